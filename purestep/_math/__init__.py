@@ -1,0 +1,1 @@
+"""Mathematics that a step is made of: precision, averages and windows."""

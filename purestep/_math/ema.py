@@ -1,0 +1,54 @@
+"""The exponential moving average of a model's weights."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from purestep._values import checks
+from purestep._values.tree import FrozenMap
+
+
+@dataclasses.dataclass(frozen=True)
+class EMA:
+    """average ← decay·average + (1 − decay)·value, on one updating call in ``every``.
+
+    Parameters and float buffers are averaged, in float32 or better; other buffers are copied.
+
+    >>> ema = ps.EMA(0.75)
+    >>> ema.update(ema.init({"w": torch.zeros(1)}), {"w": torch.ones(1)})["w"]
+    tensor([0.2500])
+    """
+
+    decay: float
+    every: int = 1
+
+    def __post_init__(self) -> None:
+        checks.real_number("The decay of ema", self.decay, 0.0, 1.0)
+        checks.whole_number("every", self.every)
+
+    def init(self, values: Mapping[str, Tensor]) -> FrozenMap:
+        """An average that starts at the values."""
+        return FrozenMap(
+            (name, value.to(_average_dtype(value), copy=True)) for name, value in values.items()
+        )
+
+    def update(self, average: FrozenMap, values: Mapping[str, Tensor]) -> FrozenMap:
+        """The average after seeing the values. Names that they lack stay as they are."""
+        return average | {name: self._blend(average[name], new) for name, new in values.items()}
+
+    def _blend(self, old: Tensor, new: Tensor) -> Tensor:
+        new = new.to(old.dtype)
+        if self.decay == 0 or not (old.is_floating_point() or old.is_complex()):
+            return new
+        # A buffer may hold infinities, such as a mask's, and their difference is NaN.
+        return torch.where(old.isfinite(), old.lerp(new, 1 - self.decay), new)
+
+
+def _average_dtype(value: Tensor) -> torch.dtype:
+    if not value.is_floating_point():
+        return value.dtype
+    return torch.promote_types(value.dtype, torch.float32)

@@ -1,0 +1,1 @@
+"""Values: trees, state, meters and keys. Nothing here knows a model or an optimizer."""

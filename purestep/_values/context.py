@@ -1,0 +1,37 @@
+"""Where in a run a loss or an optimizer is being called."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from torch import Tensor
+
+from purestep._values.tree import Tree
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Context:
+    """The third argument of a loss that declares one, and the fourth of an optimizer's update.
+
+    ``step`` and ``epoch`` are scalar tensors on the host. Compute with them, or branch on a
+    comparison: a compiled step keeps one graph for each outcome.
+
+    Attributes:
+        step: Calls of the step before this one.
+        epoch: Epochs finished.
+        phase: The phase's name; None without named phases.
+        training: False in evaluation.
+        loss: For an optimizer, the loss behind this update.
+
+    >>> def loss_fn(model, batch, context):
+    ...     penalty = 0.1 if context.step >= 1000 else 0.0
+    ...     return model(batch).square().mean() + penalty * model.weight.abs().sum()
+    """
+
+    step: Tensor
+    epoch: Tensor
+    phase: str | None = None
+    training: bool = True
+    loss: Tensor | None = None
+    # A gradient and its norm, so that clipping need not measure it again.
+    _measured: tuple[Tree, Tensor] | None = dataclasses.field(default=None, repr=False)

@@ -1,0 +1,109 @@
+"""Meters: totals that merge exactly, and become a number at the end."""
+
+from __future__ import annotations
+
+from typing import Any, Self, dataclass_transform
+
+import torch
+from torch import Tensor
+
+from purestep._values import tree
+
+
+def wide_float(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def widen(tensor: Tensor) -> Tensor:
+    """A tensor in the dtype that sums of many like it need."""
+    return tensor.to(wide_float(tensor.device) if tensor.is_floating_point() else torch.int64)
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(tree.static,))
+class Meter:
+    """An immutable summary of some examples. ``float(meter)`` is its value.
+
+    A subclass lists its totals as tensor fields and defines `compute`. Totals are added when
+    meters merge, in 64 bits, and all zeros stand for no examples.
+
+    >>> class RootMeanSquare(ps.metrics.Meter):
+    ...     squares: torch.Tensor
+    ...     count: torch.Tensor
+    ...     def compute(self):
+    ...         return (self.squares / self.count).sqrt()
+    >>> one = RootMeanSquare(torch.tensor(2.0), torch.tensor(1))
+    >>> float(one.merge(RootMeanSquare(torch.tensor(16.0), torch.tensor(1))))
+    3.0
+    """
+
+    def __init_subclass__(cls) -> None:
+        tree.node(cls)
+
+    def compute(self) -> Tensor:
+        """The value, as a scalar tensor."""
+        raise NotImplementedError(f"{type(self).__name__} must define compute().")
+
+    def merge(self, other: Self) -> Self:
+        """The meter of both meters' examples."""
+        return tree.map_tensors(lambda a, b: widen(a) + widen(b), self, other)
+
+    def __float__(self) -> float:
+        return float(self.compute().detach())
+
+    def item(self) -> float:
+        """The value as a Python number, as for a tensor."""
+        return float(self)
+
+    def __format__(self, specification: str) -> str:
+        return format(float(self), specification) if specification else str(self)
+
+
+class Mean(Meter):
+    """The mean Σtotal / Σweight, over batches, micro-batches and ranks. NaN with no weight.
+
+    As a loss, it makes the objective exact when batches hold unequal numbers of tokens or unequal
+    sample weights. As a metric, it is a weighted mean.
+
+    >>> float(ps.Mean(torch.tensor(4.0), 4).merge(ps.Mean(torch.tensor(3.0), 1)))
+    1.4
+    """
+
+    total: Tensor
+    weight: Tensor
+
+    def __init__(self, total: Tensor | float, weight: Tensor | float) -> None:
+        device = next((v.device for v in (total, weight) if isinstance(v, Tensor)), None)
+        for name, value in (("total", total), ("weight", weight)):
+            scalar = as_scalar(value, device)
+            if scalar.ndim:
+                raise ValueError(
+                    f"ps.Mean needs a scalar {name}, but got {tree.describe(value)}. "
+                    f"Pass {name}.sum()."
+                )
+            object.__setattr__(self, name, scalar)
+
+    def compute(self) -> Tensor:
+        return self.total.to(wide_float(self.total.device)) / self.weight
+
+
+def as_scalar(value: Any, device: torch.device | None) -> Tensor:
+    """A number as a tensor on a device, made there so that nothing waits for a copy."""
+    if isinstance(value, Tensor):
+        return value
+    device = device or torch.device("cpu")
+    whole = isinstance(value, int | torch.SymInt)
+    return torch.full((), value, dtype=torch.int64 if whole else wide_float(device), device=device)
+
+
+def as_meter(name: str, value: object, examples: int, device: torch.device) -> Meter:
+    """A metric as a meter. A tensor or number counts as a mean over the batch's examples."""
+    if isinstance(value, Meter):
+        return value
+    if not isinstance(value, Tensor | int | float | torch.SymInt):
+        raise TypeError(
+            f"The metric {name!r} is a {type(value).__name__}. "
+            "Return a tensor, a number or a meter such as ps.Mean(total, weight)."
+        )
+    tensor = as_scalar(value, device)
+    tensor = tensor.to(wide_float(tensor.device))
+    return Mean((tensor.mean() if tensor.ndim else tensor) * examples, examples)

@@ -1,0 +1,66 @@
+"""The gradient of an embedding table, with shapes that do not depend on the data."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from purestep._values import tree
+
+
+@tree.node
+class Rows:
+    """Some rows of a table that is zero elsewhere: the gradient of a ``sparse=True`` embedding.
+
+    A row may be listed many times. Each listing holds the row's whole value, so all write the
+    same thing, and ``counted`` is true for exactly one of them.
+
+    >>> rows = optim.Rows.summing(torch.tensor([2, 0, 2]), torch.ones(3, 1), size=4)
+    >>> rows.to_dense().flatten()
+    tensor([1., 0., 2., 0.])
+    """
+
+    index: Tensor
+    values: Tensor
+    counted: Tensor
+    size: int = tree.static()
+
+    @staticmethod
+    def summing(index: Tensor, values: Tensor, size: int) -> Rows:
+        """The table with ``values[i]`` added to row ``index[i]``."""
+        index, order = index.long().sort(stable=True)
+        position = torch.arange(index.shape[0], device=index.device)
+        first = (index != index.roll(1)) | (position == 0)
+        group = first.cumsum(0) - 1
+        sums = torch.zeros_like(values).index_add(0, group, values[order])
+        return Rows(index, sums[group], first, size)
+
+    @staticmethod
+    def masking(table: Tensor, touched: Tensor) -> Rows:
+        """The rows of a dense table where ``touched`` is true."""
+        position = torch.arange(table.shape[0], device=table.device)
+        index = torch.where(touched, position, touched.int().argmax())
+        return Rows(index, table[index], touched, table.shape[0])
+
+    def with_values(self, values: Tensor) -> Rows:
+        """The same rows, holding other values."""
+        return Rows(self.index, values, self.counted, self.size)
+
+    def distinct_values(self) -> Tensor:
+        """``values``, with zeros in the repeated listings."""
+        return torch.where(self.counted.unsqueeze(-1), self.values, 0)
+
+    def to_dense(self) -> Tensor:
+        """The whole table."""
+        table = self.values.new_zeros(self.size, self.values.shape[-1])
+        return table.index_put((self.index,), self.values)
+
+    def __mul__(self, factor: Tensor | float) -> Rows:
+        return self.with_values(self.values * factor)
+
+
+Gradient = Tensor | Rows
+
+
+def is_rows(value: object) -> bool:
+    return type(value) is Rows

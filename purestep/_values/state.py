@@ -1,0 +1,200 @@
+"""The training state."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from purestep._values import checks, tree
+from purestep._values.tree import FrozenMap, Tree
+
+HOST_FIELDS = ("step", "epoch", "seed", "counters")
+CURSOR = "cursor"
+"""The counter of the batches that `fit` has taken from the current epoch."""
+_MAPPINGS = ("params", "buffers", "ema", "counters")
+DONATED = (
+    "was donated to a function made with ps.jit(..., donate=True), which reused its memory. "
+    "Use the state that the call returned, or pass state.clone() to keep the old one."
+)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, init=False, repr=False)
+class TrainState:
+    """All that training changes, as one immutable pytree of tensors.
+
+    Attributes:
+        params: Parameters by the module's names. Tied parameters appear once.
+        buffers: Buffers, likewise.
+        ema: The moving average of both; empty without one.
+        opt_state: The optimizer's state; with named phases, a dict of them.
+        scaler: The loss scale, or None; with named phases, a dict of them.
+        pending: Gradients that wait for the end of an accumulation window, or None.
+        extras: A dict for anything else that a step carries.
+        samples: The number of examples seen.
+        step: The number of calls of the step so far.
+        epoch: The number of epochs that `fit` has finished.
+        seed: With ``step``, the source of all randomness in a step.
+        counters: Other counts that the host decides by, such as the position in the epoch.
+
+    The last four always stay on the host, so ``int(state.step)`` never waits for a device.
+
+    >>> state = ps.init_state(nn.Linear(3, 2), optim.sgd(0.1), seed=7)
+    >>> state.replace(epoch=2)
+    TrainState(step=0, epoch=2, seed=7, params=8 in 2 tensors, buffers=0, device=cpu)
+    """
+
+    params: FrozenMap
+    buffers: FrozenMap
+    ema: FrozenMap
+    opt_state: Tree
+    scaler: Tree
+    pending: Tree
+    extras: dict[str, Tree]
+    samples: Tensor
+    step: Tensor
+    epoch: Tensor
+    seed: Tensor
+    counters: FrozenMap
+
+    def __init__(self, params: Mapping[str, Tensor], **fields: Any) -> None:
+        device = next(iter(params.values())).device if params else None
+        defaults: dict[str, Any] = dict.fromkeys(_MAPPINGS, FrozenMap())
+        defaults |= {"opt_state": None, "scaler": None, "pending": None, "extras": {}}
+        defaults |= {"step": 0, "epoch": 0, "seed": 0, "counters": {CURSOR: counter()}}
+        defaults["samples"] = torch.zeros((), dtype=torch.int64, device=device)
+        vars(self).update(_normalized({**defaults, "params": params, **fields}))
+
+    def replace(self, **changes: Any) -> TrainState:
+        """A state with other values in some fields. It shares the rest with this one."""
+        values = {name: getattr(self, name) for name in FIELDS}
+        for name in ("params", "buffers", "ema"):
+            given, old = changes.get(name), values[name]
+            # The order is part of the structure, and should not follow that of a caller's dict.
+            if type(given) is dict and given.keys() == old.keys():
+                changes[name] = {key: given[key] for key in old}
+        if isinstance(changes.get("samples"), int):
+            changes["samples"] = torch.full_like(self.samples, changes["samples"])
+        return _assemble(None, (values | _normalized(changes)).values())
+
+    @property
+    def device(self) -> torch.device:
+        """The device of everything but the host's counters."""
+        return self.samples.device
+
+    def to(self, device: torch.device | str | int) -> TrainState:
+        """The same state on another device."""
+        if isinstance(device, torch.dtype):
+            raise TypeError("state.to() takes a device. For a dtype, use precision=ps.Precision().")
+        moving = {name: getattr(self, name) for name in FIELDS if name not in HOST_FIELDS}
+        return self.replace(**tree.map_tensors(lambda leaf: leaf.to(device), moving))
+
+    def clone(self) -> TrainState:
+        """A copy that shares no memory with this state, and so outlives its donation."""
+        return tree.map_tensors(torch.clone, self)
+
+    def __getattr__(self, name: str) -> Any:
+        # Reached only when a field is absent: the state is still packed, or it was donated.
+        values = vars(self)
+        if name not in FIELDS:
+            raise AttributeError(f"TrainState has no attribute {name!r}.")
+        if "_donated" in values:
+            raise RuntimeError(f"This state {DONATED}")
+        packed = values.get("_packed")
+        if packed is not None:
+            layout, leaves = packed
+            if name in layout.counter_positions:
+                return leaves[layout.counter_positions[name]]
+            values.update(vars(layout.structure.unflatten(leaves)))
+            values.pop("_packed", None)
+        return values[name]
+
+    def __reduce__(self) -> tuple[Callable[..., TrainState], tuple[Any, ...]]:
+        return _assemble, (None, [getattr(self, name) for name in FIELDS])
+
+    def __repr__(self) -> str:
+        if is_donated(self):
+            return "TrainState(donated)"
+        try:
+            size = sum(param.numel() for param in self.params.values())
+            step, epoch, seed = (c.tolist() for c in (self.step, self.epoch, self.seed))
+            device = self.device
+        except (AttributeError, RuntimeError):  # mapped to other leaves, or inside a trace
+            return f"TrainState(params={len(self.params)} leaves)"
+        parts = "".join(f", with {name}" for name in ("ema", "scaler") if getattr(self, name))
+        return (
+            f"TrainState(step={step}, epoch={epoch}, seed={seed}, params={size:,} in "
+            f"{len(self.params)} tensors, buffers={len(self.buffers)}, device={device}{parts})"
+        )
+
+
+FIELDS = tuple(field.name for field in dataclasses.fields(TrainState))
+
+
+def counter(value: int = 0) -> Tensor:
+    """A count that stays on the host."""
+    return torch.full((), value, dtype=torch.int64, device="cpu")
+
+
+def _normalized(fields: dict[str, Any]) -> dict[str, Any]:
+    for name, value in fields.items():
+        if name not in FIELDS:
+            raise TypeError(
+                f"TrainState has no field {name!r}. Its fields are {', '.join(FIELDS)}; "
+                "keep values of your own in extras."
+            )
+        if name in _MAPPINGS and type(value) is not FrozenMap:
+            fields[name] = FrozenMap(value or {})
+        elif name in ("step", "epoch", "seed") and not isinstance(value, Tensor):
+            fields[name] = counter(checks.whole_number(name, value, least=0) % 2**63)
+    return fields
+
+
+def _assemble(_: None, values: Iterable[Any]) -> TrainState:
+    state = object.__new__(TrainState)
+    vars(state).update(zip(FIELDS, values, strict=True))
+    return state
+
+
+tree.register(
+    TrainState, lambda s: ([getattr(s, name) for name in FIELDS], None, FIELDS), _assemble
+)
+
+
+def packed_state(layout: Any, leaves: Sequence[Tensor]) -> TrainState:
+    """A state that builds its fields when one is first read.
+
+    Until then nobody else holds its tensors, so a compiled step can take them back unchecked.
+    """
+    state = object.__new__(TrainState)
+    vars(state)["_packed"] = (layout, leaves)
+    return state
+
+
+def packed_leaves(state: TrainState) -> tuple[Any, Sequence[Tensor]] | None:
+    return vars(state).get("_packed")
+
+
+def is_donated(state: TrainState) -> bool:
+    return "_donated" in vars(state)
+
+
+def mark_donated(state: TrainState) -> None:
+    vars(state).clear()
+    vars(state)["_donated"] = True
+
+
+def population_size(state: TrainState) -> int | None:
+    """The number of runs that `stack` put in a state; None for a single run."""
+    return len(state.seed) if state.seed.ndim else None
+
+
+def require_state(value: object, caller: str) -> None:
+    if not isinstance(value, TrainState):
+        raise TypeError(
+            f"{caller} needs a TrainState, but got a {type(value).__name__}. "
+            "Make one with state = init(seed=0), and unpack results: state, metrics = step(...)."
+        )

@@ -1,0 +1,216 @@
+"""Meters for a loss function to return: exact over batches, micro-batches and ranks.
+
+Each function takes one batch and gives an immutable `Meter`. None of them reads a value on the
+host, so they compile with the step.
+"""
+
+from __future__ import annotations
+
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from purestep._values import checks, tree
+from purestep._values.meters import Mean, Meter, wide_float, widen
+
+__all__ = [
+    "Meter",
+    "accuracy",
+    "normalized_entropy",
+    "precision_at_k",
+    "recall_at_k",
+    "roc_auc",
+    "weighted_mean",
+]
+
+
+def weighted_mean(values: Tensor, weights: Tensor | None = None) -> Mean:
+    """Σ weight·value / Σ weight. A value of weight 0 adds nothing, even if it is not finite.
+
+    >>> float(ps.metrics.weighted_mean(torch.tensor([1.0, 3.0]), torch.tensor([1, 3])))
+    2.5
+    """
+    if weights is None:
+        return Mean(widen(values).sum(), values.numel())
+    weights = widen(_alike("weights", weights, values))
+    return Mean((widen(torch.where(weights == 0, 0, values)) * weights).sum(), weights.sum())
+
+
+def _alike(name: str, tensor: Tensor, example: Tensor) -> Tensor:
+    """``tensor`` in the shape of ``example``. Broadcasting [n] with [n, 1] would be silently wrong."""
+    if [n for n in tensor.shape if n != 1] != [n for n in example.shape if n != 1]:
+        raise ValueError(
+            f"{name} must have the shape {list(example.shape)}, not {list(tensor.shape)}."
+        )
+    return tensor.reshape(example.shape)
+
+
+def _top(scores: Tensor, k: int) -> Tensor:
+    if scores.ndim < 2 or scores.shape[-1] < max(checks.whole_number("k", k), 2):
+        raise ValueError(
+            f"The scores must have {max(k, 2)} or more classes on their last axis, but are "
+            f"{tree.describe(scores)}. For one logit, pass torch.stack([-logit, logit], -1)."
+        )
+    return scores.argmax(-1, keepdim=True) if k == 1 else scores.topk(k).indices
+
+
+def _is_soft(scores: Tensor, target: Tensor) -> bool:
+    if target.shape == scores.shape:
+        return True
+    if target.shape != scores.shape[:-1] or target.is_floating_point():
+        raise ValueError(
+            f"For scores of {list(scores.shape)}, with classes last, the target must be integers "
+            f"of {list(scores.shape[:-1])} or weights of {list(scores.shape)}, not "
+            f"{tree.describe(target)}."
+        )
+    return False
+
+
+def _hits(
+    scores: Tensor, target: Tensor, k: int, ignore_index: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The target's mass among the top k classes, its whole mass, and the number of examples."""
+    top = _top(scores, k)
+    if _is_soft(scores, target):
+        mass = widen(target)
+        return mass.gather(-1, top).sum(), mass.sum(), (mass != 0).any(-1).sum()
+    counted = target != ignore_index
+    count = counted.sum()
+    return ((top == target.unsqueeze(-1)) & counted.unsqueeze(-1)).sum(), count, count
+
+
+def accuracy(scores: Tensor, target: Tensor, k: int = 1, *, ignore_index: int = -100) -> Mean:
+    """The share of examples whose class is among the ``k`` highest scores. Classes come last.
+
+    With soft targets, such as mixup's, an example earns the probability of its top ``k`` classes.
+
+    >>> scores = torch.tensor([[0.1, 0.7, 0.2], [0.5, 0.1, 0.4]])
+    >>> float(ps.metrics.accuracy(scores, torch.tensor([1, 2])))
+    0.5
+    >>> float(ps.metrics.accuracy(scores, torch.tensor([1, 2]), k=2))
+    1.0
+    """
+    if not _is_soft(scores, target):
+        return Mean(*_hits(scores, target, k, ignore_index)[:2])
+    earned = widen(target).gather(-1, _top(scores, k)).sum(-1).clamp(max=1)
+    return Mean(earned.sum(), earned.numel())
+
+
+def precision_at_k(scores: Tensor, target: Tensor, k: int, *, ignore_index: int = -100) -> Mean:
+    """The share of the ``k`` highest-scored classes that are right. Targets may be multi-hot.
+
+    >>> float(ps.metrics.precision_at_k(torch.tensor([[3.0, 2, 1]]), torch.tensor([[1, 0, 1]]), 2))
+    0.5
+    """
+    hits, _, examples = _hits(scores, target, k, ignore_index)
+    return Mean(hits, k * examples)
+
+
+def recall_at_k(scores: Tensor, target: Tensor, k: int, *, ignore_index: int = -100) -> Mean:
+    """The share of all right classes that are among their example's ``k`` highest scores.
+
+    >>> float(ps.metrics.recall_at_k(torch.tensor([[3.0, 2, 1]]), torch.tensor([[1, 0, 1]]), 1))
+    0.5
+    """
+    return Mean(*_hits(scores, target, k, ignore_index)[:2])
+
+
+class BinnedAUC(Meter):
+    """The weights of positive and negative examples in equal bins of probability."""
+
+    positives: Tensor
+    negatives: Tensor
+
+    def compute(self) -> Tensor:
+        positives, negatives = (
+            x.to(wide_float(x.device)) for x in (self.positives, self.negatives)
+        )
+        beaten = negatives.cumsum(-1) - negatives / 2  # a tie counts as half
+        return (positives * beaten).sum(-1) / (positives.sum(-1) * negatives.sum(-1))
+
+    def binned(self, bins: int) -> BinnedAUC:
+        """The counts in ``bins`` bins, for a precision-recall curve."""
+        own = self.positives.shape[-1]
+        centres = (torch.arange(own, device=self.positives.device) + 0.5) / own
+        return _binned(centres, self.positives, self.negatives, bins)
+
+
+class ExactAUC(Meter):
+    """Every example's logit, and its weight as a positive and as a negative."""
+
+    logits: Tensor
+    positives: Tensor
+    negatives: Tensor
+
+    def merge(self, other: Self) -> Self:
+        return tree.map_tensors(lambda a, b: torch.cat([a, b], -1), self, other)
+
+    def compute(self) -> Tensor:
+        logits, order = self.logits.sort()
+        tie = (logits != logits.roll(1)).cumsum(0)
+        sums = (
+            widen(x).new_zeros(len(logits) + 1).index_add(0, tie, widen(x)[order])
+            for x in (self.positives, self.negatives)
+        )
+        return BinnedAUC(*sums).compute().masked_fill(logits.isnan().any(), torch.nan)
+
+    def binned(self, bins: int) -> BinnedAUC:
+        """The counts in ``bins`` bins, for a precision-recall curve."""
+        return _binned(self.logits.sigmoid(), self.positives, self.negatives, bins)
+
+
+def _binned(probabilities: Tensor, positives: Tensor, negatives: Tensor, bins: int) -> BinnedAUC:
+    index = (probabilities.nan_to_num() * bins).long().clamp(0, bins - 1)
+    counts = (
+        widen(x).new_zeros(bins).index_add(0, index, widen(x)) for x in (positives, negatives)
+    )
+    return BinnedAUC(*counts)
+
+
+def _binary(
+    logits: Tensor, labels: Tensor, weights: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Flat logits, and each example's weight as a positive and as a negative."""
+    labels = widen(_alike("labels", labels, logits)).flatten()
+    scale = 1 if weights is None else widen(_alike("weights", weights, logits)).flatten()
+    logits = logits.flatten().to(torch.promote_types(logits.dtype, torch.float32))
+    return logits, labels * scale, (1 - labels) * scale
+
+
+def roc_auc(
+    logits: Tensor, labels: Tensor, weights: Tensor | None = None, *, bins: int | None = None
+) -> Meter:
+    """The chance that a positive example outscores a negative one. Labels are 0 or 1.
+
+    It is exact, and keeps every score. With ``bins``, it counts sigmoid(logit) in that many bins
+    and takes fixed memory; scores in one bin tie. With only one class, it is NaN.
+
+    >>> float(ps.metrics.roc_auc(torch.tensor([0.1, 0.4, 0.35, 0.8]), torch.tensor([0, 0, 1, 1])))
+    0.75
+    """
+    exact = ExactAUC(*_binary(logits, labels, weights))
+    return exact if bins is None else exact.binned(checks.whole_number("bins", bins, least=2))
+
+
+class NormalizedEntropy(Meter):
+    loss: Tensor
+    positives: Tensor
+    weight: Tensor
+
+    def compute(self) -> Tensor:
+        rate = self.positives.to(self.loss.dtype) / self.weight
+        entropy = -torch.xlogy(rate, rate) - torch.xlogy(1 - rate, 1 - rate)
+        return self.loss / self.weight / torch.where(entropy > 0, entropy, torch.nan)
+
+
+def normalized_entropy(logits: Tensor, labels: Tensor, weights: Tensor | None = None) -> Meter:
+    """The log loss over the entropy of the rate of positives. Below 1 beats guessing that rate.
+
+    >>> round(float(ps.metrics.normalized_entropy(torch.zeros(2), torch.tensor([0, 1]))), 6)
+    1.0
+    """
+    logits, positives, negatives = _binary(logits, labels, weights)
+    loss = positives * widen(F.softplus(-logits)) + negatives * widen(F.softplus(logits))
+    return NormalizedEntropy(loss.sum(), positives.sum(), (positives + negatives).sum())

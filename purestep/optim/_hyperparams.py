@@ -1,0 +1,212 @@
+"""Hyperparameters as tensors in the state, so that changing one compiles nothing."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from purestep._values import checks, tree
+from purestep._values.context import Context
+from purestep._values.meters import as_scalar, wide_float
+from purestep._values.state import TrainState
+from purestep._values.tracing import current_tracer, is_free_to_read
+from purestep._values.tree import Tree
+from purestep.optim._stateful_schedules import StatefulSchedule
+
+T = TypeVar("T")
+Setting = float | Tensor | Callable[[Tensor], Tensor | float] | StatefulSchedule
+Scalar = Any  # a Python float where that is free, else a scalar tensor
+
+# name: (least, most, whether the most is excluded). The rest are finite and not negative.
+_RANGES = {
+    "beta1": (0.0, 1.0, True),
+    "beta2": (0.0, 1.0, True),
+    "max_norm": (0.0, math.inf, False),
+    "factor": (-math.inf, math.inf, True),
+}
+
+
+def _checked(name: str, value: object, label: str = "") -> float:
+    least, most, below = _RANGES.get(name, (0.0, math.inf, True))
+    return checks.real_number(label or name, value, least, most, below=below)
+
+
+@tree.node
+class Hyperparams:
+    """The numbers of one transform. For a schedule, ``scheduled`` has the value last applied."""
+
+    constants: dict[str, Tensor]
+    scheduled: dict[str, Tensor]
+    memory: dict[str, Tree]
+    count: Tensor | None
+
+
+class Settings:
+    """The numbers and schedules that a transform was built with."""
+
+    def __init__(self, **settings: Setting) -> None:
+        self.schedules: dict[str, Any] = {
+            name: value
+            for name, value in settings.items()
+            if callable(value) or isinstance(value, StatefulSchedule)
+        }
+        self.constants = {
+            name: self.check(name, value)
+            for name, value in settings.items()
+            if name not in self.schedules
+        }
+
+    check = staticmethod(_checked)
+
+    def init(self, params: Mapping[str, Tensor]) -> Hyperparams:
+        device = next(iter(params.values())).device if params else torch.device("cpu")
+        zero = torch.zeros((), dtype=wide_float(device), device=device)
+        scheduled, memory = {}, {}
+        for name, schedule in self.schedules.items():
+            if isinstance(schedule, StatefulSchedule):
+                value, memory[name] = schedule.init(zero)
+            else:
+                value = schedule(zero)
+            scheduled[name] = _like(zero, value)
+            if is_free_to_read(scheduled[name]):
+                self.check(name, scheduled[name], f"The first value of the schedule for {name}")
+        constants = {name: zero + value for name, value in self.constants.items()}
+        return Hyperparams(constants, scheduled, memory, zero.long() if scheduled else None)
+
+    def advance(
+        self, state: Hyperparams, context: Context | None
+    ) -> tuple[dict[str, Scalar], Hyperparams]:
+        """The values for one update, and the state after it."""
+        if state.count is not None:
+            count = state.count.to(wide_float(state.count.device))
+            scheduled, memory = {}, {}
+            for name, schedule in self.schedules.items():
+                if not isinstance(schedule, StatefulSchedule):
+                    if tracer := current_tracer():
+                        tracer.watch_function(schedule)
+                    value = schedule(count)
+                elif context is None:
+                    raise ValueError(f"The schedule for {name} needs update() to get a Context.")
+                else:
+                    value, memory[name] = schedule.advance(count, state.memory[name], context)
+                scheduled[name] = _like(count, value)
+            state = Hyperparams(state.constants, scheduled, memory, state.count + 1)
+        values = state.constants | state.scheduled
+        return {name: number(value) for name, value in values.items()}, state
+
+
+def number(scalar: Tensor) -> Scalar:
+    """A scalar tensor as a Python number where that is free, as arithmetic on it is quicker."""
+    return scalar.item() if is_free_to_read(scalar) else scalar
+
+
+def _like(example: Tensor, value: Tensor | float) -> Tensor:
+    return as_scalar(value, example.device).to(example.device, example.dtype)
+
+
+@tree.node
+class TransformState:
+    """The state of a built-in transform: its numbers, and its tensors for each parameter."""
+
+    hyper: Hyperparams
+    slots: dict[str, dict[str, Tensor]]
+
+
+def _is_transform_state(value: object) -> bool:
+    return type(value) is TransformState
+
+
+def _transform_states(opt_state: Tree, group: str = "") -> Iterator[tuple[str, TransformState]]:
+    """Each built-in transform's state, in order, with the phase and partition keys above it."""
+    if isinstance(opt_state, TransformState):
+        yield group, opt_state
+    elif isinstance(opt_state, dict):
+        for key, part in opt_state.items():
+            yield from _transform_states(part, f"{group}/{key}" if group else str(key))
+    elif isinstance(opt_state, tuple | list):
+        for part in opt_state:
+            yield from _transform_states(part, group)
+
+
+def hyperparams(state: TrainState | Tree) -> dict[str, Tensor]:
+    """The hyperparameters in a state or an optimizer's state; of a schedule, the last applied.
+
+    In a phase or a partition the name is ``"<name>/<group>"``, and the first is also ``"<name>"``.
+
+    >>> optimizer = optim.partition({"bias": optim.sgd(0.5), "*": optim.sgd(0.25)})
+    >>> values = optim.hyperparams(ps.init_state(nn.Linear(1, 1), optimizer))
+    >>> float(values["lr"]), float(values["lr/*"])
+    (0.5, 0.25)
+    """
+    values: dict[str, Tensor] = {}
+    opt_state = state.opt_state if isinstance(state, TrainState) else state
+    for group, part in _transform_states(opt_state):
+        for name, value in (part.hyper.constants | part.hyper.scheduled).items():
+            values.setdefault(name, value)
+            if group:
+                values.setdefault(f"{name}/{group}", value)
+    return values
+
+
+def with_hyperparams(state: T, group: str | None = None, **values: Any) -> T:
+    """A state with other hyperparameters. A compiled step takes it without compiling again.
+
+    ``state`` is a `TrainState` or an optimizer's state. A value changes in every transform that
+    has it; or only in ``group``, the name of a phase or a key of a partition. A tensor keeps its
+    gradient, so that a step can be differentiated with respect to it.
+
+    >>> state = ps.init_state(nn.Linear(1, 1), optim.adamw(1e-3))
+    >>> float(optim.hyperparams(optim.with_hyperparams(state, lr=0.5))["lr"])
+    0.5
+    """
+    if isinstance(state, TrainState):
+        return state.replace(opt_state=with_hyperparams(state.opt_state, group, **values))  # type: ignore[return-value]
+    if "betas" in values:
+        values["beta1"], values["beta2"] = values.pop("betas")
+    found = list(_transform_states(state))
+    chosen = [part for key, part in found if group is None or f"/{group}/" in f"/{key}/"]
+    if group is not None and not chosen:
+        groups = tree.listing(dict.fromkeys(repr(key) for key, _ in found if key)) or "none"
+        raise ValueError(f"This state has no group {group!r}. Its groups are: {groups}.")
+    for name, value in values.items():
+        _check_change(name, value, [part.hyper for part in chosen])
+
+    def changed(part: Any) -> Any:
+        if not any(part is candidate for candidate in chosen):
+            return part
+        constants = {
+            name: torch.zeros_like(old) + _like(old, values[name]) if name in values else old
+            for name, old in part.hyper.constants.items()
+        }
+        return TransformState(dataclasses.replace(part.hyper, constants=constants), part.slots)
+
+    parts, structure = tree.flatten(state, _is_transform_state)
+    return structure.unflatten(map(changed, parts))  # type: ignore[return-value]
+
+
+def _check_change(name: str, value: object, hypers: list[Hyperparams]) -> None:
+    if any(name in hyper.scheduled for hyper in hypers):
+        raise ValueError(
+            f"{name} follows a schedule, which would overwrite this value. Build the optimizer "
+            "with a number, or chain it with optim.scale(1.0) and change that factor."
+        )
+    olds = [hyper.constants[name] for hyper in hypers if name in hyper.constants]
+    if not olds:
+        known = sorted({key for hyper in hypers for key in hyper.constants})
+        hint = " Build the optimizer with a momentum above 0." if name == "momentum" else ""
+        raise ValueError(f"This optimizer has no {name!r}; it has {', '.join(known)}.{hint}")
+    if not isinstance(value, Tensor):
+        _checked(name, value)
+        return
+    if value.ndim and value.shape != olds[0].shape:
+        raise ValueError(
+            f"{name} must have the shape {list(olds[0].shape)}, not {list(value.shape)}."
+        )
+    if is_free_to_read(value):
+        for item in value.flatten().tolist():
+            _checked(name, item)

@@ -1,0 +1,271 @@
+"""The optimizers, with the argument names, defaults and numbers of ``torch.optim``."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from purestep._values import checks
+from purestep.optim._hyperparams import Scalar, Setting, Settings, number
+from purestep.optim._per_parameter import (
+    Formula,
+    Slot,
+    add_scaled,
+    blend,
+    blend_square,
+    per_parameter,
+    root,
+)
+from purestep.optim._transform import Transform
+
+
+def _is_zero(setting: Setting) -> bool:
+    return isinstance(setting, int | float) and setting == 0
+
+
+def _betas(betas: tuple[Setting, Setting]) -> dict[str, Setting]:
+    if not isinstance(betas, tuple | list) or len(betas) != 2:
+        raise TypeError(f"betas must be a pair such as (0.9, 0.999), but is {betas!r}.")
+    return {"beta1": betas[0], "beta2": betas[1]}
+
+
+def sgd(
+    lr: Setting = 1e-3,
+    momentum: Setting = 0.0,
+    dampening: Setting = 0.0,
+    weight_decay: Setting = 0.0,
+    nesterov: bool = False,
+    *,
+    maximize: bool = False,
+) -> Transform:
+    """Gradient descent: b ← momentum·b + (1 − dampening)·g, and θ ← θ − lr·b.
+
+    g includes weight_decay·θ, b starts as the first g, and ``nesterov`` steps along g + momentum·b.
+
+    >>> optimizer, params = optim.sgd(0.5), {"w": torch.zeros(1)}
+    >>> optimizer.update({"w": torch.ones(1)}, optimizer.init(params), params)[0]
+    {'w': tensor([-0.5000])}
+    """
+    heavy = not _is_zero(momentum)
+    if nesterov and not (heavy and _is_zero(dampening)):
+        raise ValueError("nesterov=True needs a momentum above 0 and no dampening.")
+    inertia = {"momentum": momentum, "dampening": dampening}
+    Settings(**inertia)  # checks them even where they are unused
+
+    def formula_for(h: dict[str, Scalar]) -> Formula:
+        descent = -h["lr"]
+
+        def formula(grad: Tensor, param: Tensor, slot: Slot) -> tuple[Tensor, Slot]:
+            grad = add_scaled(-grad if maximize else grad, h["weight_decay"], param)
+            if not heavy:
+                return grad * descent, slot
+            share = 1 - h["dampening"] * (number(slot["step"]) > 0)
+            velocity = add_scaled(slot["velocity"] * h["momentum"], share, grad)
+            direction = add_scaled(grad, h["momentum"], velocity) if nesterov else velocity
+            return direction * descent, {"velocity": velocity, "step": slot["step"] + 1}
+
+        return formula
+
+    return per_parameter(
+        "sgd",
+        Settings(lr=lr, weight_decay=weight_decay, **(inertia if heavy else {})),
+        {"velocity": 0.0} if heavy else {},
+        formula_for,
+        counts_steps=heavy,
+        sparse="rows" if not heavy and _is_zero(weight_decay) else "densify",
+    )
+
+
+def adam(
+    lr: Setting = 1e-3,
+    betas: tuple[Setting, Setting] = (0.9, 0.999),
+    eps: Setting = 1e-8,
+    weight_decay: Setting = 0.0,
+    amsgrad: bool = False,
+    *,
+    maximize: bool = False,
+    decoupled_weight_decay: bool = False,
+) -> Transform:
+    """Adam (Kingma and Ba, 2015): θ ← θ − lr·m̂/(√v̂ + eps).
+
+    m̂ and v̂ are moving averages of g and g², divided by 1 − βᵗ. g includes weight_decay·θ, unless
+    the decay is decoupled. ``amsgrad`` uses the largest v so far.
+
+    >>> optimizer, params = optim.adam(0.5), {"w": torch.zeros(1)}
+    >>> optimizer.update({"w": torch.tensor([3.0])}, optimizer.init(params), params)[0]
+    {'w': tensor([-0.5000])}
+    """
+
+    def formula_for(h: dict[str, Scalar]) -> Formula:
+        rate1, rate2, shrink = 1 - h["beta1"], 1 - h["beta2"], -h["lr"] * h["weight_decay"]
+
+        def formula(grad: Tensor, param: Tensor, slot: Slot) -> tuple[Tensor, Slot]:
+            grad = -grad if maximize else grad
+            if not decoupled_weight_decay:
+                grad = add_scaled(grad, h["weight_decay"], param)
+            new = {
+                "exp_avg": blend(slot["exp_avg"], grad, rate1),
+                "exp_avg_sq": blend_square(slot["exp_avg_sq"], grad, rate2),
+                "step": slot["step"] + 1,
+            }
+            squares = new["exp_avg_sq"]
+            if amsgrad:
+                squares = new["max_exp_avg_sq"] = torch.maximum(slot["max_exp_avg_sq"], squares)
+            size, correction = _adam_step_size(h, number(new["step"]))
+            update = new["exp_avg"] / (root(squares) + h["eps"] * correction) * size
+            return add_scaled(update, shrink, param) if decoupled_weight_decay else update, new
+
+        return formula
+
+    moments = ["exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * amsgrad
+    settings = Settings(lr=lr, **_betas(betas), eps=eps, weight_decay=weight_decay)
+    title = "adamw" if decoupled_weight_decay else "adam"
+    return per_parameter(title, settings, dict.fromkeys(moments, 0.0), formula_for)
+
+
+def _adam_step_size(h: dict[str, Scalar], step: Scalar) -> tuple[Scalar, Scalar]:
+    """The signed step size with both bias corrections in it, and the second of them."""
+    correction = (1 - h["beta2"] ** step) ** 0.5
+    return h["lr"] * correction / (h["beta1"] ** step - 1), correction
+
+
+def adamw(
+    lr: Setting = 1e-3,
+    betas: tuple[Setting, Setting] = (0.9, 0.999),
+    eps: Setting = 1e-8,
+    weight_decay: Setting = 1e-2,
+    amsgrad: bool = False,
+    *,
+    maximize: bool = False,
+) -> Transform:
+    """AdamW (Loshchilov and Hutter, 2019): θ ← θ − lr·(m̂/(√v̂ + eps) + weight_decay·θ).
+
+    >>> optimizer, params = optim.adamw(0.5, weight_decay=0.5), {"w": torch.ones(1)}
+    >>> optimizer.update({"w": torch.tensor([3.0])}, optimizer.init(params), params)[0]
+    {'w': tensor([-0.7500])}
+    """
+    return adam(
+        lr, betas, eps, weight_decay, amsgrad, maximize=maximize, decoupled_weight_decay=True
+    )
+
+
+def sparse_adam(
+    lr: Setting = 1e-3,
+    betas: tuple[Setting, Setting] = (0.9, 0.999),
+    eps: Setting = 1e-8,
+    *,
+    maximize: bool = False,
+) -> Transform:
+    """Adam on only the rows of a ``sparse=True`` table that the batch looked up.
+
+    θ ← θ − lr·√(1 − β₂ᵗ)/(1 − β₁ᵗ)·m/(√v + eps). The moments of other rows stand still.
+
+    >>> optimizer = optim.partition({"tables.*": optim.sparse_adam(), "*": optim.adam()})
+    """
+
+    def formula_for(h: dict[str, Scalar]) -> Formula:
+        rate1, rate2 = 1 - h["beta1"], 1 - h["beta2"]
+
+        def formula(grad: Tensor, param: Tensor, slot: Slot) -> tuple[Tensor, Slot]:
+            mean = blend(slot["exp_avg"], -grad if maximize else grad, rate1)
+            squares, step = blend_square(slot["exp_avg_sq"], grad, rate2), slot["step"] + 1
+            size, _ = _adam_step_size(h, number(step))
+            new = {"exp_avg": mean, "exp_avg_sq": squares, "step": step}
+            return mean / (root(squares) + h["eps"]) * size, new
+
+        return formula
+
+    settings = Settings(lr=lr, **_betas(betas), eps=eps)
+    moments = {"exp_avg": 0.0, "exp_avg_sq": 0.0}
+    return per_parameter("sparse_adam", settings, moments, formula_for, sparse="only")
+
+
+def adagrad(
+    lr: Setting = 1e-2,
+    lr_decay: Setting = 0.0,
+    weight_decay: Setting = 0.0,
+    initial_accumulator_value: float = 0.0,
+    eps: Setting = 1e-10,
+    *,
+    maximize: bool = False,
+) -> Transform:
+    """Adagrad (Duchi et al., 2011): s ← s + g², and θ ← θ − lr/(1 + t·lr_decay)·g/(√s + eps).
+
+    >>> optimizer, params = optim.adagrad(0.5), {"w": torch.zeros(1)}
+    >>> optimizer.update({"w": torch.tensor([3.0])}, optimizer.init(params), params)[0]
+    {'w': tensor([-0.5000])}
+    """
+
+    def formula_for(h: dict[str, Scalar]) -> Formula:
+        def formula(grad: Tensor, param: Tensor, slot: Slot) -> tuple[Tensor, Slot]:
+            grad = add_scaled(-grad if maximize else grad, h["weight_decay"], param)
+            squares = torch.addcmul(slot["sum"], grad, grad)
+            size = -h["lr"] / (1 + number(slot["step"]) * h["lr_decay"])
+            new = {"sum": squares, "step": slot["step"] + 1}
+            return grad / (root(squares) + h["eps"]) * size, new
+
+        return formula
+
+    return per_parameter(
+        "adagrad",
+        Settings(lr=lr, lr_decay=lr_decay, weight_decay=weight_decay, eps=eps),
+        {"sum": checks.finite_number("initial_accumulator_value", initial_accumulator_value)},
+        formula_for,
+        sparse="rows" if _is_zero(weight_decay) else "densify",
+    )
+
+
+def rmsprop(
+    lr: Setting = 1e-2,
+    alpha: Setting = 0.99,
+    eps: Setting = 1e-8,
+    weight_decay: Setting = 0.0,
+    momentum: Setting = 0.0,
+    centered: bool = False,
+    *,
+    maximize: bool = False,
+) -> Transform:
+    """RMSprop: v ← alpha·v + (1 − alpha)·g², b ← momentum·b + g/(√v + eps), and θ ← θ − lr·b.
+
+    ``centered`` subtracts the square of the average of g from v.
+
+    >>> optimizer, params = optim.rmsprop(0.5, alpha=0.75), {"w": torch.zeros(1)}
+    >>> optimizer.update({"w": torch.tensor([3.0])}, optimizer.init(params), params)[0]
+    {'w': tensor([-1.])}
+    """
+    heavy = not _is_zero(momentum)
+
+    def formula_for(h: dict[str, Scalar]) -> Formula:
+        rate, descent = 1 - h["alpha"], -h["lr"]
+
+        def formula(grad: Tensor, param: Tensor, slot: Slot) -> tuple[Tensor, Slot]:
+            grad = add_scaled(-grad if maximize else grad, h["weight_decay"], param)
+            squares = blend_square(slot["square_avg"], grad, rate)
+            new = {"square_avg": squares}
+            if centered:
+                mean = new["grad_avg"] = blend(slot["grad_avg"], grad, rate)
+                # Rounding can take the variance of a steady gradient below 0.
+                squares = (squares - mean * mean).clamp(min=0)
+            direction = grad / (root(squares) + h["eps"])
+            if heavy:
+                direction = new["velocity"] = add_scaled(direction, h["momentum"], slot["velocity"])
+            return direction * descent, new
+
+        return formula
+
+    inertia = {"momentum": momentum} if heavy else {}
+    settings = Settings(lr=lr, alpha=alpha, eps=eps, weight_decay=weight_decay, **inertia)
+    moments = ["square_avg"] + ["grad_avg"] * centered + ["velocity"] * heavy
+    return per_parameter(
+        "rmsprop", settings, dict.fromkeys(moments, 0.0), formula_for, counts_steps=False
+    )
+
+
+def norms_and_biases(name: str, param: Tensor) -> bool:
+    """A key for `partition` that takes biases, and vectors and scalars such as a norm's gain.
+
+    >>> optimizer = optim.partition(
+    ...     {optim.norms_and_biases: optim.adamw(weight_decay=0), "*": optim.adamw()}
+    ... )
+    """
+    return param.ndim < 2 or name.rpartition(".")[2] == "bias"

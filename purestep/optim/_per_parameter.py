@@ -1,0 +1,131 @@
+"""Turns a formula for one parameter into a transform, and the arithmetic such formulas use."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from purestep._values.checks import WarnOnce
+from purestep._values.context import Context
+from purestep._values.rows import Gradient, Rows
+from purestep.optim._hyperparams import Scalar, Settings, TransformState
+from purestep.optim._transform import Named, Transform, named_transform
+
+Slot = dict[str, Tensor]
+Formula = Callable[[Tensor, Tensor, Slot], tuple[Tensor, Slot]]
+"""(gradient, parameter, the parameter's state) -> (update, next state)"""
+
+
+def per_parameter(
+    title: str,
+    settings: Settings,
+    moments: Mapping[str, float],
+    formula_for: Callable[[dict[str, Scalar]], Formula],
+    *,
+    counts_steps: bool = True,
+    sparse: Literal["densify", "rows", "only"] = "densify",
+) -> Transform:
+    """A transform whose state for a parameter is ``moments``, and a count of its own updates.
+
+    ``formula_for`` gets the hyperparameters once an update. ``sparse`` says what to do with
+    `Rows`: make them dense, or apply the formula to those rows alone, or accept nothing else.
+    """
+    warn_once = WarnOnce()
+
+    def first_slot(param: Tensor) -> Slot:
+        slot = {name: torch.full_like(_as_real(param), value) for name, value in moments.items()}
+        if counts_steps:
+            slot["step"] = torch.zeros((), dtype=torch.int64, device=param.device)
+        return slot
+
+    def init(params: Named) -> TransformState:
+        slots = {name: first_slot(param) for name, param in params.items()}
+        return TransformState(settings.init(params), slots)
+
+    def update(
+        grads: Named, state: TransformState, params: Named, context: Context | None
+    ) -> tuple[Named, TransformState]:
+        values, hyper = settings.advance(state.hyper, context)
+        formula = formula_for(values)
+        updates: dict[str, Gradient] = {}
+        slots = dict(state.slots)
+        for name, grad in grads.items():
+            if name not in slots:
+                raise ValueError(
+                    f"{title} has no state for {name!r}. Give init() every trainable parameter."
+                )
+            if isinstance(grad, Rows) and sparse != "densify":
+                updates[name], slots[name] = _on_rows(formula, grad, params[name], slots[name])
+                continue
+            if sparse == "only":
+                raise ValueError(
+                    f"{title} got a dense gradient for {name!r}. Give it only tables built with "
+                    "sparse=True and used nowhere else, and the rest to optim.adam, with partition."
+                )
+            if isinstance(grad, Rows):
+                warn_once(
+                    f"{title} updates every row of a sparse table on every step. For a cost that "
+                    "follows the batch, give tables to sparse_adam, or to adagrad or sgd without "
+                    "momentum and weight decay, with optim.partition."
+                )
+                grad = grad.to_dense()
+            updates[name], slots[name] = _on_dense(formula, grad, params[name], slots[name])
+        return updates, TransformState(hyper, slots)
+
+    return named_transform(init, update)
+
+
+def _as_real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def _on_dense(formula: Formula, grad: Tensor, param: Tensor, slot: Slot) -> tuple[Tensor, Slot]:
+    if param.is_complex():
+        update, new = formula(_as_real(grad), _as_real(param), slot)
+        return torch.view_as_complex(update), new
+    update, new = formula(grad, param, slot)
+    if param.ndim == 0:  # against another scalar, a float64 hyperparameter sets the dtype
+        return update.to(param.dtype), {key: new[key].to(slot[key].dtype) for key in new}
+    return update, new
+
+
+def _on_rows(formula: Formula, grad: Rows, param: Tensor, slot: Slot) -> tuple[Rows, Slot]:
+    index = grad.index
+    rows = {key: value[index] if value.ndim else value for key, value in slot.items()}
+    update, new = formula(grad.values, param[index], rows)
+    new = {
+        key: slot[key].index_put((index,), new[key]) if new[key].ndim else new[key] for key in new
+    }
+    return grad.with_values(update), new
+
+
+def add_scaled(base: Tensor, factor: Scalar, other: Tensor) -> Tensor:
+    """base + factor·other"""
+    if isinstance(factor, Tensor):
+        return base + factor * other
+    return torch.add(base, other, alpha=factor) if factor else base
+
+
+def blend(average: Tensor, value: Tensor, weight: Scalar) -> Tensor:
+    """average + weight·(value − average)"""
+    if isinstance(weight, Tensor):
+        return average + weight * (value - average)
+    return torch.lerp(average, value, weight)
+
+
+def blend_square(average: Tensor, value: Tensor, weight: Scalar) -> Tensor:
+    """average + weight·(value² − average)"""
+    if isinstance(weight, Tensor):
+        return average + weight * (value * value - average)
+    return (average * (1 - weight)).addcmul_(value, value, value=weight)
+
+
+def root(squares: Tensor) -> Tensor:
+    """√squares, with a slope of 0 in place of infinity at 0, for callers who differentiate."""
+    if not squares.requires_grad:
+        return squares.sqrt()
+    positive = squares > 0
+    return torch.where(positive, torch.where(positive, squares, 1).sqrt(), 0)

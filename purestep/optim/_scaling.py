@@ -1,0 +1,88 @@
+"""Transforms that multiply all gradients by one factor."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from purestep._math.window import Window
+from purestep._values.context import Context
+from purestep._values.rows import Gradient, Rows
+from purestep._values.tree import Tree
+from purestep.optim._hyperparams import Scalar, Setting, Settings, TransformState, number
+from purestep.optim._transform import Named, Transform, by_name, named_transform
+
+
+def global_norm(grads: Tree) -> Tensor:
+    """The Euclidean norm of all tensors in a tree together, in float32 or better.
+
+    >>> optim.global_norm([torch.tensor([3.0]), torch.tensor([4.0])])
+    tensor(5.)
+    """
+    norms = []
+    for grad in by_name(grads).values():
+        values = grad.distinct_values() if isinstance(grad, Rows) else grad
+        norms.append(torch.linalg.vector_norm(values.float() if values.itemsize < 4 else values))
+    return torch.linalg.vector_norm(torch.stack(norms)) if norms else torch.zeros(())
+
+
+def times(grad: Gradient, factor: Scalar) -> Gradient:
+    """A gradient times a scalar, in the gradient's own dtype."""
+    scaled = grad * factor
+    if isinstance(grad, Tensor) and isinstance(scaled, Tensor) and grad.ndim == 0:
+        return scaled.to(grad.dtype)
+    return scaled
+
+
+def _scaling(
+    settings: Settings, factor_for: Callable[[dict[str, Scalar], Named, Context | None], Scalar]
+) -> Transform:
+    def update(
+        grads: Named, state: TransformState, params: Named, context: Context | None
+    ) -> tuple[Named, TransformState]:
+        values, hyper = settings.advance(state.hyper, context)
+        factor = factor_for(values, grads, context)
+        if isinstance(factor, Tensor) or factor != 1:
+            grads = {name: times(grad, factor) for name, grad in grads.items()}
+        return grads, TransformState(hyper, {})
+
+    return named_transform(lambda params: TransformState(settings.init(params), {}), update)
+
+
+def clip_by_global_norm(max_norm: Setting, *, window: Window | None = None) -> Transform:
+    """g ← g·min(1, max_norm/(‖g‖ + 1e-6)), as ``torch.nn.utils.clip_grad_norm_`` does.
+
+    With a ``window``, calls outside it are not clipped.
+
+    >>> clip, params = optim.clip_by_global_norm(1.0), {"w": torch.zeros(2)}
+    >>> clip.update({"w": torch.tensor([3.0, 4.0])}, clip.init(params), params)[0]
+    {'w': tensor([0.6000, 0.8000])}
+    """
+    if not isinstance(window, Window | None):
+        raise TypeError(f"window must be a ps.Window, but is {window!r}.")
+
+    def factor_for(h: dict[str, Scalar], grads: Named, context: Context | None) -> Scalar:
+        measured = context and context._measured
+        norm = measured[1] if measured and measured[0] is grads else global_norm(grads)
+        factor = h["max_norm"] / (number(norm) + 1e-6)
+        factor = factor.clamp(max=1.0) if isinstance(factor, Tensor) else min(factor, 1.0)
+        if window is None:
+            return factor
+        if context is None:
+            raise ValueError("Clipping in a window needs update() to get a Context.")
+        inside = window.contains(context)
+        if isinstance(factor, Tensor):
+            return torch.where(inside, factor, 1.0)
+        return factor if inside else 1.0
+
+    return _scaling(Settings(max_norm=max_norm), factor_for)
+
+
+def scale(factor: Setting) -> Transform:
+    """u ← factor·u. After an optimizer, it scales a scheduled learning rate by a number.
+
+    >>> optimizer = optim.chain(optim.adamw(optim.schedules.cosine(1, steps=99)), optim.scale(1e-3))
+    """
+    return _scaling(Settings(factor=factor), lambda h, grads, context: h["factor"])

@@ -1,0 +1,194 @@
+"""The optimizer contract, and the transforms that join other transforms."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from purestep._values import globs, tree
+from purestep._values.context import Context
+from purestep._values.rows import Gradient, Rows, is_rows
+from purestep._values.tree import FrozenMap, Tree
+
+T = TypeVar("T")
+Named = Mapping[str, Any]
+
+
+class Update(Protocol):
+    def __call__(
+        self, grads: Tree, state: Tree, params: Tree, context: Context | None = None, /
+    ) -> tuple[Tree, Tree]: ...
+
+
+class Transform(NamedTuple):
+    """An optimizer, or a part of one, as two pure functions.
+
+    ``init(params) -> state`` and ``update(grads, state, params, context) -> (updates, state)``.
+    Updates are added to the parameters. In a step, ``params`` and ``grads`` are dicts by name, and
+    a parameter that the loss did not use has no entry in ``grads``.
+
+    >>> def update(grads, state, params, context=None):
+    ...     return {name: -0.1 * grad.sign() for name, grad in grads.items()}, state
+    >>> sign_descent = optim.Transform(lambda params: (), update)
+    """
+
+    init: Callable[[Tree], Tree]
+    update: Update
+
+
+def require_transform(value: object, name: str) -> None:
+    if isinstance(value, torch.optim.Optimizer):
+        raise TypeError(
+            f"{name} is a torch.optim.{type(value).__name__}, which changes tensors in place. Use "
+            "a purestep.optim transform such as optim.adamw(1e-3), or optim.from_torch(cls, ...)."
+        )
+    if not (callable(getattr(value, "init", None)) and callable(getattr(value, "update", None))):
+        raise TypeError(
+            f"{name} must have init and update functions, as optim.adamw(1e-3) has, "
+            f"but is {value!r:.80}."
+        )
+
+
+def _is_named(values: Tree) -> bool:
+    return type(values) in (dict, FrozenMap) and all(
+        type(name) is str and isinstance(value, Tensor | Rows) for name, value in values.items()
+    )
+
+
+def by_name(values: Tree) -> Named:
+    """Any tree of tensors as a flat mapping. A None has no entry."""
+    return values if _is_named(values) else tree.named_leaves(values, is_rows)
+
+
+def shaped_like(template: Tree, named: Named) -> Tree:
+    """Undo `by_name`."""
+    if _is_named(template):
+        return named
+    _, structure = tree.flatten(template, is_rows)
+    return structure.unflatten(named[name] for name in tree.path_names(structure))
+
+
+def named_transform(
+    init: Callable[[Named], Tree],
+    update: Callable[[Named, Any, Named, Context | None], tuple[Named, Tree]],
+) -> Transform:
+    """A transform of any tree, from functions of flat mappings."""
+
+    def update_tree(
+        grads: Tree, state: Tree, params: Tree, context: Context | None = None
+    ) -> tuple[Tree, Tree]:
+        updates, state = update(by_name(grads), state, by_name(params), context)
+        return shaped_like(grads, updates), state
+
+    return Transform(lambda params: init(by_name(params)), update_tree)
+
+
+def apply_updates(params: T, updates: Tree) -> T:
+    """The parameters plus their updates. A parameter without an update stays as it is.
+
+    >>> optim.apply_updates({"a": torch.ones(1), "b": torch.ones(1)}, {"a": torch.ones(1)})
+    {'a': tensor([2.]), 'b': tensor([1.])}
+    """
+    named = by_name(params)
+    moved = {name: _add(named[name], update) for name, update in by_name(updates).items()}
+    return shaped_like(params, named | moved)  # type: ignore[operator]
+
+
+def _add(param: Tensor, update: Gradient) -> Tensor:
+    if isinstance(update, Rows):
+        return param.index_put((update.index,), _add(param[update.index], update.values))
+    moved = param + update
+    return moved if moved.dtype is param.dtype else moved.to(param.dtype)
+
+
+def chain(*transforms: Transform) -> Transform:
+    """Transforms in turn, each taking the updates of the one before.
+
+    >>> optimizer = optim.chain(optim.clip_by_global_norm(1.0), optim.adamw(1e-3))
+    """
+    for position, transform in enumerate(transforms):
+        require_transform(transform, f"Argument {position + 1} of chain")
+
+    def update(
+        grads: Tree, state: Tree, params: Tree, context: Context | None = None
+    ) -> tuple[Tree, Tree]:
+        states = []
+        for transform, part in zip(transforms, state, strict=True):
+            grads, part = transform.update(grads, part, params, context)
+            states.append(part)
+        return grads, tuple(states)
+
+    return Transform(lambda params: tuple(t.init(params) for t in transforms), update)
+
+
+def partition(groups: Mapping[Any, Transform]) -> Transform:
+    """A transform for each group of parameters. The first key that matches a name takes it.
+
+    A key is a glob, a tuple of globs, or a function ``(name, param) -> bool``. Every trainable
+    parameter needs a group, and every glob a parameter.
+
+    >>> optimizer = optim.partition({"head.*": optim.adamw(1e-3), "*": optim.sgd(1e-4)})
+    """
+    if not isinstance(groups, Mapping):
+        raise TypeError(f"partition takes a dict of globs and transforms, not {groups!r:.80}.")
+    groups = dict(groups)
+    labels = [_label(key) for key in groups]
+    labels = [f"{x}#{i}" if labels.count(x) > 1 else x for i, x in enumerate(labels)]
+    transforms = dict(zip(labels, groups.values(), strict=True))
+    for label, transform in transforms.items():
+        require_transform(transform, f"The group {label!r} of partition")
+    takers = {label: _taker(key) for label, key in zip(labels, groups, strict=True)}
+
+    def split(params: Named) -> dict[str, dict[str, Tensor]]:
+        parts: dict[str, dict[str, Tensor]] = {label: {} for label in labels}
+        for name, param in params.items():
+            label = next((label for label, takes in takers.items() if takes(name, param)), None)
+            if label is not None:
+                parts[label][name] = param
+        return parts
+
+    def init(params: Named) -> Tree:
+        parts = split(params)
+        for label, key in zip(labels, groups, strict=True):
+            if callable(key) or key == "*":
+                continue
+            globs.matching(key, params, "partition")
+            if not parts[label]:
+                raise ValueError(
+                    f"Earlier groups of partition take every parameter that {label!r} matches. "
+                    "The first match wins, so put this group before them."
+                )
+        if left := [name for name in params if not any(name in part for part in parts.values())]:
+            raise ValueError(
+                f"No group of partition covers {tree.listing(left)}. Add a last group '*', "
+                "or freeze them with requires_grad_(False)."
+            )
+        return {label: transforms[label].init(part) for label, part in parts.items()}
+
+    def update(
+        grads: Named, state: Tree, params: Named, context: Context | None
+    ) -> tuple[Named, Tree]:
+        updates: dict[str, Gradient] = {}
+        states = {}
+        for label, part in split(params).items():
+            own = {name: grads[name] for name in part if name in grads}
+            own, states[label] = transforms[label].update(own, state[label], part, context)
+            updates |= own
+        return updates, states
+
+    return named_transform(init, update)
+
+
+def _label(key: Any) -> str:
+    return getattr(key, "__name__", "group") if callable(key) else ",".join(globs.as_globs(key))
+
+
+def _taker(key: Any) -> Callable[[str, Tensor], bool]:
+    if callable(key):
+        return key
+    matches = functools.cache(lambda name: globs.matches(name, key))
+    return lambda name, _: matches(name)
