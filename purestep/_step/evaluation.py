@@ -1,0 +1,83 @@
+"""The evaluation step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from purestep._math.precision import Precision, as_precision
+from purestep._step.binding import Binding, scratch
+from purestep._step.gradient import is_differentiated, lendable, outside_dynamo, private_batch
+from purestep._step.layout import weights
+from purestep._step.loss import Loss, LossFn
+from purestep._step.phases import Phase, checked_phases, prefixed
+from purestep._values.context import Context
+from purestep._values.randomness import randomness
+from purestep._values.state import TrainState, require_state
+from purestep._values.tracing import PROCESS_LOCK
+from purestep._values.tree import Tree
+
+
+class EvalStep:
+    """``eval_step(state, batch) -> metrics``"""
+
+    def __init__(
+        self, binding: Binding, losses: Mapping[str | None, Loss], precision: Precision, ema: bool
+    ) -> None:
+        self._binding, self._losses, self._precision, self._ema = binding, losses, precision, ema
+
+    @outside_dynamo
+    def __call__(self, state: TrainState, batch: Tree) -> dict[str, Any]:
+        require_state(state, "eval_step(state, batch)")
+        params, buffers = weights(state, self._ema)
+        keep_graph = is_differentiated(params)
+        metrics: dict[str, Any] = {}
+        for name, loss in self._losses.items():
+            context = Context(state.step, state.epoch, name, training=False)
+            with PROCESS_LOCK, randomness(state, "eval"), torch.set_grad_enabled(keep_graph):
+                self._binding.layout.check_state(params, buffers)
+                own = self._binding.own_params()
+                lent = {n: lendable(p, own[n], False, keep_graph) for n, p in params.items()}
+                copies = {n: scratch(buffer) for n, buffer in buffers.items()}
+                with (
+                    self._binding.holding(lent, copies, training=False) as model,
+                    self._precision.autocast(state.device),
+                ):
+                    own_batch = private_batch(batch, state.device)
+                    _, mean, meters = loss(model, own_batch, context, keep_graph)
+            metrics |= prefixed(name, {"loss": mean, **meters})
+        return metrics
+
+
+def make_eval(
+    model: nn.Module,
+    loss_fn: LossFn | None = None,
+    *,
+    phases: Mapping[str, Phase] | None = None,
+    precision: Precision | None = None,
+    ema: bool = False,
+) -> Callable[[TrainState, Tree], dict[str, Any]]:
+    """The pure function ``eval_step(state, batch) -> metrics``, in eval mode, without gradients.
+
+    With ``phases``, every phase runs, whatever its window. ``ema=True`` uses the averaged weights.
+
+    >>> model = nn.Identity()
+    >>> eval_step = ps.make_eval(model, lambda model, x: model(x).mean())
+    >>> float(eval_step(ps.TrainState({}), torch.tensor([1.0, 3.0]))["loss"])
+    2.0
+    """
+    if (loss_fn is None) == (phases is None):
+        raise TypeError("make_eval needs either loss_fn or phases=.")
+    if not isinstance(ema, bool):
+        raise TypeError(
+            f"ema must be True or False here, but is {ema!r}. make_step takes the decay."
+        )
+    losses: dict[str | None, Loss]
+    if loss_fn is not None:
+        losses = {None: Loss(loss_fn)}
+    else:
+        losses = {name: Loss(phase.loss_fn) for name, phase in checked_phases(phases).items()}
+    return EvalStep(Binding(model), losses, as_precision(precision), ema)

@@ -1,0 +1,144 @@
+"""Calling a user's loss function, and checking what it returns."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from purestep._values import tree
+from purestep._values.context import Context
+from purestep._values.meters import Mean, Meter, as_meter
+from purestep._values.tracing import current_tracer
+from purestep._values.tree import Tree
+
+LossFn = Callable[..., Any]
+RESERVED_METRICS = (
+    "loss",
+    "grad_norm",
+    "lr",
+    "skipped",
+    "loss_scale",
+    "nonfinite",
+    "updated",
+    "output",
+    "last_batch",
+)
+
+
+def takes_context(function: Callable[..., Any], position: int) -> bool:
+    """Whether a function declares a context at a position, and not an option like ``alpha=0.1``."""
+    try:
+        signature = inspect.signature(
+            function.forward if isinstance(function, nn.Module) else function
+        )
+    except ValueError:
+        return False
+    kinds = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    positional = [p for p in signature.parameters.values() if p.kind in kinds]
+    if len(positional) <= position:
+        return False
+    return positional[position].default is None or positional[position].default is signature.empty
+
+
+class Loss:
+    """A loss function in one form: it returns a scalar, that scalar as a `Mean`, and meters."""
+
+    def __init__(self, function: LossFn) -> None:
+        if not callable(function):
+            raise TypeError(f"loss_fn must be a function of (model, batch), not {function!r:.60}.")
+        if isinstance(function, nn.Module) and type(function).__module__.startswith("torch.nn."):
+            raise TypeError(
+                f"loss_fn gets (model, batch), not (output, target) as {type(function).__name__} "
+                "does. Write: lambda model, batch: criterion(model(batch[0]), batch[1])."
+            )
+        self._function = function
+        self._takes_context = takes_context(function, 2)
+
+    def __call__(
+        self, model: nn.Module, batch: Tree, context: Context, keep_graph: bool
+    ) -> tuple[Tensor, Mean, dict[str, Meter]]:
+        if tracer := current_tracer():
+            tracer.watch_function(self._function)
+        examples = tree.count_examples(batch)
+        result = self._function(model, batch, *([context] if self._takes_context else []))
+        loss, metrics = _split(result)
+        objective, mean = _objective(loss, examples)
+        meters = {
+            name: as_meter(name, value, examples, objective.device)
+            for name, value in metrics.items()
+        }
+        if not keep_graph:
+            mean, meters = tree.map_tensors(Tensor.detach, (mean, meters))
+        return objective, mean, meters
+
+
+@contextlib.contextmanager
+def recorded_outputs(model: nn.Module) -> Iterator[dict[str, Tree]]:
+    """Collects the model's output; or, if the loss calls its parts instead, each part's."""
+    outputs: dict[str, Tree] = {}
+
+    def record(name: str, module: nn.Module, inputs: object, output: Tree) -> None:
+        values, structure = tree.flatten(output)
+        if module is model:
+            outputs.clear()
+        # A copy, as later code may change the output in place.
+        outputs[name] = structure.unflatten(
+            value.detach().clone() if isinstance(value, Tensor) else None for value in values
+        )
+
+    with contextlib.ExitStack() as stack:
+        for name, module in (("", model), *model.named_children()):
+            stack.enter_context(module.register_forward_hook(functools.partial(record, name)))
+        yield outputs
+
+
+def _split(result: Any) -> tuple[Any, Mapping[str, Any]]:
+    loss, metrics = result if type(result) is tuple and len(result) == 2 else (result, {})
+    if not isinstance(metrics, Mapping) or not all(isinstance(name, str) for name in metrics):
+        raise TypeError(
+            f"loss_fn returned a loss and {tree.describe(metrics)}. Return the loss alone, or "
+            "with a dict of named metrics: loss, {'accuracy': ...}."
+        )
+    if taken := [name for name in metrics if name in RESERVED_METRICS]:
+        raise ValueError(f"The step reports {taken[0]!r} itself. Give your metric another name.")
+    # A Hugging Face model returns its loss among other outputs.
+    return getattr(loss, "loss", loss), metrics
+
+
+def _objective(loss: object, examples: int) -> tuple[Tensor, Mean]:
+    if isinstance(loss, Mean):
+        if loss.weight.requires_grad:
+            raise ValueError(
+                "The weight of a ps.Mean loss depends on the parameters, so Σtotal / Σweight "
+                "cannot be differentiated one batch at a time. Pass weight.detach()."
+            )
+        total = _at_least_float32(loss.total)
+        weight = loss.weight.to(total.device)
+        objective = total / torch.where(weight == 0, 1, weight).to(total.dtype)
+        return objective, Mean(total, weight)
+    if not isinstance(loss, Tensor):
+        hint = " Was .item() called on it?" if isinstance(loss, float) else ""
+        hint = " A Hugging Face model needs labels= to give one." if loss is None else hint
+        raise TypeError(
+            "loss_fn must return a scalar tensor or ps.Mean(total, weight), alone or with a dict "
+            f"of metrics, but its loss is {tree.describe(loss)}.{hint}"
+        )
+    if loss.ndim and loss.numel() != 1:
+        raise ValueError(
+            f"The loss must be a scalar, but is {tree.describe(loss)}. "
+            "Return loss.mean(), or ps.Mean(loss.sum(), weight)."
+        )
+    objective = _at_least_float32(loss.reshape(()) if loss.ndim else loss)
+    return objective, as_meter("loss", objective, examples, objective.device)  # type: ignore[return-value]
+
+
+def _at_least_float32(tensor: Tensor) -> Tensor:
+    if tensor.is_complex():
+        raise ValueError("The loss must be real, but is complex. Return loss.abs() or loss.real.")
+    return tensor if tensor.dtype in (torch.float32, torch.float64) else tensor.float()
