@@ -1,0 +1,216 @@
+"""A call's arguments as flat tensors, and the key that says which graphs can take them."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import types
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import optree
+import torch
+from torch import Tensor, nn
+
+from purestep import _torch
+from purestep._transforms.shapes import size_pattern
+from purestep._values import tree
+from purestep._values.state import DONATED, HOST_FIELDS, TrainState, mark_donated, packed_leaves
+
+_BY_VALUE = (int, float, bool, complex, str, bytes, enum.Enum, torch.dtype, torch.device, range)
+_BY_IDENTITY = (types.FunctionType, type, nn.Module, functools.partial)
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+class TensorType(NamedTuple):
+    shape: tuple[Any, ...]
+    dtype: torch.dtype
+    device: torch.device
+    memory_format: torch.memory_format
+
+    def __str__(self) -> str:
+        form = "" if self.memory_format is torch.contiguous_format else " channels-last"
+        place = "" if self.device.type == "cpu" else f" on {self.device}"
+        return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}{form}{place}"
+
+
+class Constant(NamedTuple):
+    """A leaf that is not a tensor, and so is part of the graph."""
+
+    kind: type
+    value: Any
+
+    def __str__(self) -> str:
+        return tree.describe(self.value)
+
+
+class Unsupported(NamedTuple):
+    """A leaf that no graph can take."""
+
+    what: str
+
+    def __str__(self) -> str:
+        return self.what
+
+
+def memory_format(tensor: Tensor) -> torch.memory_format:
+    form = _CHANNELS_LAST.get(tensor.ndim)
+    if form is None or tensor.is_contiguous() or not tensor.is_contiguous(memory_format=form):
+        return torch.contiguous_format
+    return form
+
+
+def leaf_types(leaves: list[Any]) -> tuple[Hashable, ...]:
+    """What a graph must know of each leaf. Tensors with odd strides are replaced by copies."""
+    found: list[Hashable] = []
+    for position, leaf in enumerate(leaves):
+        if type(leaf) is Tensor or type(leaf) is nn.Parameter:
+            if leaf.layout is not torch.strided or leaf.is_nested:
+                found.append(Unsupported("a sparse or nested tensor"))
+                continue
+            form = torch.contiguous_format
+            if not leaf.is_contiguous():
+                form = memory_format(leaf)
+                leaves[position] = leaf.contiguous(memory_format=form)
+            found.append(TensorType(leaf.shape, leaf.dtype, leaf.device, form))
+        elif isinstance(leaf, _BY_VALUE + _BY_IDENTITY):
+            found.append(Constant(type(leaf), leaf))
+        elif type(leaf) is DonatedTensor:
+            raise RuntimeError(f"A tensor of this state {DONATED}")
+        else:
+            found.append(Unsupported(f"a {type(leaf).__name__}"))
+    return tuple(found)
+
+
+class StateLayout:
+    """The structure and tensor types of a state. Equal layouts are one object."""
+
+    def __init__(self, structure: optree.PyTreeSpec, leaves: tuple[Hashable, ...]) -> None:
+        self.structure, self.leaves = structure, leaves
+        paths = structure.paths()
+        self.host = [at for at, path in enumerate(paths) if path[0] in HOST_FIELDS]
+        self.counter_positions = {paths[at][0]: at for at in self.host if len(paths[at]) == 1}
+        self.all_tensors = all(type(leaf) is TensorType for leaf in leaves)
+
+
+state_layout = functools.lru_cache(maxsize=256)(StateLayout)
+
+
+class Call:
+    """The leaves of one call: a leading state's first, and then those of the other arguments."""
+
+    __slots__ = ("args", "exposed", "key", "layout", "leaves", "rest", "rest_types")
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.args = args
+        self.layout: StateLayout | None = None
+        self.exposed = True
+        """Whether the caller may hold the first argument's tensors."""
+        own: Sequence[Any] = ()
+        if args and type(args[0]) is TrainState:
+            if packed := packed_leaves(args[0]):
+                self.layout, own = packed
+                self.exposed = False
+            else:
+                own, structure = tree.flatten(args[0])
+                self.layout = state_layout(structure, leaf_types(own))  # type: ignore[arg-type]
+            args = args[1:]
+        others, self.rest = tree.flatten((args, kwargs))
+        self.rest_types = leaf_types(others)
+        self.leaves = [*own, *others]
+        self.key = (self.layout, self.rest, _ambient())
+
+    def wants_gradients(self) -> bool:
+        """Whether the caller is differentiating through this call with plain autograd."""
+        if not self.exposed or not torch.is_grad_enabled():
+            return False
+        own = self.leaves[: len(self.layout.leaves)] if self.layout else self.leaves
+        return any(getattr(leaf, "requires_grad", False) for leaf in own)
+
+    @property
+    def types(self) -> tuple[Any, ...]:
+        return (self.layout.leaves if self.layout else ()) + self.rest_types
+
+    def names(self) -> list[str]:
+        """A name for each leaf, for messages."""
+        own = tree.path_names(self.layout.structure) if self.layout else []
+        names = [f"state/{name}" for name in own]
+        for kind, key, *path in self.rest.paths():
+            position = key + bool(self.layout) if kind == 0 else None
+            argument = "batch" if self.layout and position == 1 else f"argument {position}"
+            names.append("/".join(map(str, [key if kind else argument, *path])))
+        return names
+
+    def rebuild(self, leaves: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The arguments, with other leaves."""
+        count = len(self.layout.leaves) if self.layout else 0
+        args, kwargs = self.rest.unflatten(leaves[count:])  # type: ignore[misc]
+        first = [self.layout.structure.unflatten(leaves[:count])] if self.layout else []
+        return (*first, *args), kwargs  # type: ignore[return-value]
+
+    def state_positions(self) -> tuple[set[int], set[int]]:
+        """Where the leaves of states are, in any argument, and where their host counters are."""
+        marked = self.rebuild(range(len(self.leaves)))
+        parts = tree.flatten(marked, lambda part: type(part) is TrainState)[0]
+        states = [part for part in parts if type(part) is TrainState]
+        counters = [getattr(state, field) for state in states for field in HOST_FIELDS]
+        return set(tree.leaves(states)), set(tree.leaves(counters))
+
+    def patterns(self, dynamic: bool | None) -> tuple[Any, ...]:
+        """`types`, with the sizes that stay free blanked. A state's sizes are always fixed."""
+        fixed, _ = self.state_positions()
+        return tuple(
+            kind._replace(shape=size_pattern(leaf, dynamic))
+            if type(kind) is TensorType and position not in fixed
+            else kind
+            for position, (kind, leaf) in enumerate(zip(self.types, self.leaves, strict=True))
+        )
+
+
+def _ambient() -> Hashable:
+    """The settings around a call that change what a trace records."""
+    autocast = _torch.any_autocast_enabled() and tuple(
+        torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
+        for kind in ("cpu", "cuda")
+    )
+    return autocast, torch.get_default_dtype()
+
+
+class DonatedTensor(Tensor):
+    """What a tensor becomes when its memory has been given to another."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        raise RuntimeError(f"The state that held this tensor {DONATED}")
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return "tensor(donated)"
+
+
+def take_ownership(leaves: list[Any], positions: Iterable[int]) -> list[Tensor]:
+    """Put tensors that only the callee holds at some positions. Returns the ones to `retire`."""
+    holders: dict[int, int] = {}
+    for leaf in leaves:
+        if isinstance(leaf, Tensor):
+            holders[_torch.storage_id(leaf)] = holders.get(_torch.storage_id(leaf), 0) + 1
+    taken = []
+    for position in positions:
+        leaf = leaves[position]
+        if (
+            holders[_torch.storage_id(leaf)] > 1
+            or type(leaf) is nn.Parameter
+            or _torch.is_view(leaf)
+        ):
+            leaves[position] = leaf.detach().clone()  # its memory is not the state's alone to give
+        else:
+            leaves[position] = leaf.detach()
+            taken.append(leaf)
+    return taken
+
+
+def retire(first: object, tensors: Iterable[Tensor]) -> None:
+    """Make any further use of a donated argument raise, through whatever reference."""
+    for tensor in tensors:
+        tensor.__class__ = DonatedTensor
+    if type(first) is TrainState:
+        mark_donated(first)

@@ -1,0 +1,192 @@
+"""`jit`: a pure function, traced and compiled whole."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+
+from purestep import _torch
+from purestep._step.gradient import outside_dynamo
+from purestep._step.probes import current_probe
+from purestep._transforms import arguments
+from purestep._transforms.arguments import Call, Constant
+from purestep._transforms.program import Options, Program, cause_of, free_sizes
+from purestep._values import tree
+from purestep._values.checks import WarnOnce
+from purestep._values.randomness import generator_states, set_generator_states
+from purestep._values.tracing import PROCESS_LOCK, TraceError, current_tracer
+
+log = logging.getLogger("purestep")
+_MOST_REMEMBERED_SHAPES = 4096
+
+
+class Jitted:
+    """A compiled function. ``compilations`` counts the graphs that it has compiled."""
+
+    def __init__(self, function: Callable[..., Any], options: Options, strict: bool) -> None:
+        self.__wrapped__ = function
+        self.__name__ = getattr(function, "__name__", type(function).__name__.lower())
+        self.compilations = 0
+        self._options, self._strict = options, strict
+        self._by_pattern: dict[Hashable, list[Program]] = {}
+        self._by_types: dict[Hashable, list[Program]] = {}
+        self._latest: tuple[Hashable, Program] | None = None
+        self._warn_once = WarnOnce()
+
+    @outside_dynamo
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if (
+            current_tracer() or _torch.under_func_transform() or current_probe()
+        ):  # whoever traces or transforms the caller sees through this
+            return self._untraced(*args, **kwargs)
+        call = Call(args, kwargs)
+        if call.wants_gradients():
+            self._fall_back(TraceError("autograd is following its inputs; use torch.func.grad"))
+            return self.__wrapped__(*args, **kwargs)
+        for program in self._by_types.get((call.key, call.rest_types), ()):
+            if program.objection(call.leaves) is None:
+                break
+        else:
+            with PROCESS_LOCK:
+                program = self._program_for(call)
+        if program.failure is None:
+            return program(call)
+        # Eager first: if the function itself is at fault, its own error is the useful one.
+        result = self.__wrapped__(*args, **kwargs)
+        self._fall_back(program.failure)
+        first = result[0] if type(result) is tuple and result else result
+        if self._options.donate and first is not args[0]:
+            arguments.retire(args[0], ())  # so that a script behaves the same, compiled or not
+        return result
+
+    def _untraced(self, *args: Any, **kwargs: Any) -> Any:
+        if tracer := current_tracer():
+            tracer.watch_function(self.__wrapped__)
+        return self.__wrapped__(*args, **kwargs)
+
+    def _fall_back(self, failure: Exception) -> None:
+        problem = f"ps.jit cannot compile {self.__name__}: {cause_of(failure)}."
+        if self._strict:
+            raise TraceError(problem) from failure
+        self._warn_once(f"{problem} It runs eagerly instead; strict=True makes this an error.")
+
+    def _program_for(self, call: Call) -> Program:
+        patterns = call.patterns(self._options.dynamic)
+        sizes = free_sizes(call, patterns)
+        # A program checks the strings that it read, and ignores the rest.
+        blanked = tuple(str if type(p) is Constant and p.kind is str else p for p in patterns)
+        family = self._by_pattern.setdefault((call.key, blanked), [])
+        fitting = [program for program in family if program.takes_sizes(sizes)]
+        objections = [program.objection(call.leaves) for program in fitting]
+        if None not in objections:
+            change = next(filter(None, reversed(objections)), "") if fitting else self._change(call)
+            if change:
+                log.warning("purestep: compiling %s again, as %s.", self.__name__, change)
+            fitting.append(self._compile(call, patterns))
+            family.append(fitting[-1])
+            objections.append(None)
+        if len(self._by_types) >= _MOST_REMEMBERED_SHAPES:
+            self._by_types.clear()
+        self._by_types[call.key, call.rest_types] = fitting
+        return fitting[objections.index(None)]
+
+    def _compile(self, call: Call, patterns: tuple[Any, ...]) -> Program:
+        generators = generator_states()
+        try:
+            program = Program(self.__wrapped__, call, patterns, self._options)
+        finally:
+            set_generator_states(generators)
+        if program.failure is None:
+            self.compilations += 1
+            self._latest = call.key, program
+            if program.recording.side_effects and self.compilations == 1:
+                log.warning(
+                    "purestep: %s changes %s as it runs. Compiled, it will not, and it will go on "
+                    "seeing the old value. Return what you need as a metric, or keep it in the "
+                    "state.",
+                    self.__name__,
+                    tree.listing(program.recording.side_effects),
+                )
+        return program
+
+    def _change(self, call: Call) -> str:
+        """How a call differs from the last one that was compiled."""
+        if self._latest is None:
+            return ""
+        key, program = self._latest
+        old = dict(zip(program.names, program.types, strict=True))
+        new = dict(zip(call.names(), call.types, strict=True))
+        changes = [
+            f"{name} changed from {old.get(name, 'absent')} to {new.get(name, 'absent')}"
+            for name in old | new
+            if old.get(name) != new.get(name)
+        ]
+        if changes:
+            return tree.listing(changes, 3)
+        if key[2] != call.key[2]:  # type: ignore[index]
+            return "autocast or the default dtype changed"
+        return "the structure of its arguments changed" if key != call.key else ""
+
+    def _sibling(self, name: str, donate: bool) -> Jitted:
+        function = getattr(self.__wrapped__, name)
+        return Jitted(function, dataclasses.replace(self._options, donate=donate), self._strict)
+
+    @functools.cached_property
+    def flush(self) -> Jitted:
+        """The compiled ``step.flush``."""
+        return self._sibling("flush", self._options.donate)
+
+    @functools.cached_property
+    def evaluate(self) -> Jitted:
+        """The compiled ``step.evaluate``."""
+        return self._sibling("evaluate", donate=False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Jitted, (self.__wrapped__, self._options, self._strict)
+
+
+def jit(
+    fn: Callable[..., Any],
+    *,
+    donate: bool = False,
+    backend: str | Callable[..., Any] = "inductor",
+    strict: bool = False,
+    dynamic: bool | None = None,
+    cuda_graphs: bool = True,
+) -> Jitted:
+    """Compile a pure function of pytrees as one graph: forward, backward and update together.
+
+    Args:
+        fn: A step, or any pure function, also one that calls steps.
+        donate: Reuse the first argument's memory for the result. Using it again raises.
+        backend: A ``torch.compile`` backend. ``"eager"`` runs the traced graph as it is.
+        strict: Raise `TraceError` where the function would warn and run eagerly.
+        dynamic: Whether one graph serves many batch shapes. By default, round sizes get graphs of
+            their own and the others share one.
+        cuda_graphs: On a GPU, replay graphs of fixed shapes as CUDA graphs.
+
+    >>> init, step = ps.make_step(nn.Linear(2, 1), lambda m, x: m(x).square().mean(), optim.sgd())
+    >>> fast = ps.jit(step, donate=True, backend="eager")
+    >>> state, metrics = fast(init(), torch.ones(8, 2))
+    >>> state, metrics = fast(state, torch.ones(8, 2))
+    >>> int(state.step), fast.compilations
+    (2, 1)
+    """
+    if not callable(fn):
+        hint = " make_step returns (init, step)." if isinstance(fn, tuple) else ""
+        raise TypeError(f"jit needs a function, but got a {type(fn).__name__}.{hint}")
+    if not isinstance(dynamic, bool | None):
+        raise TypeError(f"dynamic must be True, False or None, but is {dynamic!r}.")
+    if not callable(backend) and backend != "inductor":
+        known = torch.compiler.list_backends(exclude_tags=())
+        if backend not in known:
+            raise ValueError(
+                f"There is no backend {backend!r}. Use 'inductor', 'aot_eager' or 'eager'."
+            )
+    function = fn.__wrapped__ if isinstance(fn, Jitted) else fn
+    return Jitted(function, Options(donate, backend, dynamic, cuda_graphs), strict)

@@ -1,0 +1,286 @@
+"""One compiled graph, the calls that it is right for, and how to run it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import operator
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from purestep import _torch
+from purestep._transforms import arguments, passes, shapes
+from purestep._transforms.arguments import Call, Constant, TensorType
+from purestep._transforms.cuda_graph import CudaGraphed
+from purestep._transforms.graph import DonationError, Graph, fake_inputs, trace
+from purestep._transforms.tracer import Recording
+from purestep._values.randomness import seeded_torch
+from purestep._values.state import packed_state
+from purestep._values.tracing import PROCESS_LOCK, TraceError
+
+# The key of a call already holds every size and stride.
+_INDUCTOR_OPTIONS = {"size_asserts": False}
+# These read values on the host, which a CUDA graph cannot record.
+_WAITING_OPERATORS = ("purestep.opaque", "aten.linalg_", "aten._linalg_", "aten.multinomial")
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    donate: bool
+    backend: Any
+    dynamic: bool | None
+    cuda_graphs: bool
+
+
+def free_sizes(call: Call, patterns: Sequence[Any]) -> list[int]:
+    return [
+        size
+        for leaf, pattern in zip(call.leaves, patterns, strict=True)
+        if type(pattern) is TensorType
+        for size, wanted in zip(leaf.shape, pattern.shape, strict=True)
+        if isinstance(wanted, str)
+    ]
+
+
+def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    if len(positions) > 1:
+        return operator.itemgetter(*positions)
+    return lambda values: [values[position] for position in positions]
+
+
+class Program:
+    """The outcome of tracing one call: a compiled graph, or the ``failure`` that prevented one."""
+
+    def __init__(
+        self, function: Callable[..., Any], call: Call, patterns: Sequence[Any], options: Options
+    ) -> None:
+        self.types, self.names = call.types, call.names()
+        self.failure: Exception | None = None
+        self._options, self._patterns = options, patterns
+        self._conditions: list[Callable[[Sequence[int]], bool]] = []
+        self._strings: dict[int, Any] = {}
+        strings = {
+            at: kind
+            for at, kind in enumerate(call.types)
+            if type(kind) is Constant and kind.kind is str
+        }
+        sizes = free_sizes(call, patterns)
+        # From the most general graph to the least. Each attempt depends on this call alone.
+        attempts = [(bool(sizes), True)] if strings else []
+        attempts += [(True, False), (False, False)] if sizes else [(False, False)]
+        for symbolic, hide_strings in attempts:
+            self._strings = {} if hide_strings else strings
+            try:
+                self._build(function, call, sizes, symbolic, hide_strings)
+            except DonationError:
+                raise
+            except Exception as failure:
+                self.failure = failure
+                if not hide_strings and (
+                    isinstance(failure, TraceError) or _lacks_compiler(failure)
+                ):
+                    self._strings = {}
+                    break
+            else:
+                self.failure = None
+                break
+        # Its frames would keep the call's tensors alive for as long as this program.
+        error: BaseException | None = self.failure
+        while error is not None:
+            traceback.clear_frames(error.__traceback__)
+            error = error.__cause__ or error.__context__
+
+    def _build(
+        self,
+        function: Callable[..., Any],
+        call: Call,
+        sizes: list[int],
+        symbolic: bool,
+        hide_strings: bool,
+    ) -> None:
+        self.recording = Recording(call.leaves, call.state_positions()[1])
+        self._conditions = [] if symbolic else [lambda others: others == sizes]
+        world = _torch.FakeWorld()
+        inputs = fake_inputs(world, self._patterns, sizes, [symbolic] * len(sizes))
+        try:
+            self._graph = trace(
+                function,
+                call,
+                world,
+                inputs,
+                self.recording,
+                donate=self._options.donate,
+                hide_strings=hide_strings,
+            )
+        finally:
+            self._decisions, self._watches = self.recording.decisions, self.recording.watches
+            if symbolic:
+                self._conditions = [world.assumptions()]
+        free = [bool(formula.free_symbols) for formula in world.formulas()] or [False] * len(sizes)
+        typical = sizes
+        if any(free):
+            typical = shapes.typical_sizes(world.formulas(), sizes, self._conditions[0]) or []
+            if not typical:
+                raise LookupError("no typical sizes")
+        self._compile(self._graph, typical, free)
+        if not self.takes_sizes(sizes):
+            raise LookupError("the kernels for typical sizes do not fit these")
+
+    def _compile(self, graph: Graph, sizes: list[int], free: list[bool]) -> None:
+        world = _torch.FakeWorld()
+        inputs = fake_inputs(world, self._patterns, sizes, free)
+        self._captured = graph.captured
+        self._captured_forms = _forms(graph.captured)
+        inputs += [world.mode.from_tensor(tensor.detach()) for tensor in self._captured]
+        positions = [at for at, kind in enumerate(self.types) if type(kind) is TensorType]
+        self._tensors = picker(positions)
+        self._device = next((x.device for x in inputs if not x.is_cpu), torch.device("cpu"))
+        # As under Dynamo, free sizes are inputs: Inductor's cache keeps its guards on those.
+        axes = [
+            (at, axis)
+            for at in positions
+            for axis, size in enumerate(self._patterns[at].shape)
+            if isinstance(size, str)
+        ]
+        self._free_axes = [place for place, keep in zip(axes, free, strict=True) if keep]
+        module = graph.module
+        for number in range(len(world.symbols)):
+            passes.add_input(module.graph, f"size_{number}")
+        backend = self._options.backend
+        if backend == "inductor":
+            passes.hoist_scalars(module.graph)
+        module.recompile()
+
+        def compiled(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+            with _torch.without_autocast(), seeded_torch(0, self._device):
+                return world.compile(module, inputs, backend, _INDUCTOR_OPTIONS)
+
+        split = None
+        if self._device.type != "cpu" and not world.symbols:
+            for node, value in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True):
+                node.meta["val"] = value
+            split = passes.split_off_host(module)
+        if split is None:
+            self._run = compiled(module, [*inputs, *world.symbols])
+        else:
+            overwritten = {positions.index(at) for at in graph.overwritten}
+            self._run = self._on_device(split, world, inputs, overwritten, compiled)
+        if world.symbols:
+            assumed = world.assumptions()
+            self._conditions.append(
+                lambda others: assumed([s for s, keep in zip(others, free, strict=True) if keep])
+            )
+        results = graph.results
+        self._state_leaves, self._other_leaves = (
+            picker(results.state_sources),
+            picker(results.sources),
+        )
+
+    def _on_device(
+        self,
+        split: tuple[torch.fx.GraphModule, torch.fx.GraphModule, list[bool]],
+        world: _torch.FakeWorld,
+        inputs: list[Tensor],
+        overwritten: set[int],
+        compiled: Callable[..., Callable[..., Any]],
+    ) -> Callable[..., Any]:
+        host, device, given_by_host = split
+        examples, sources = passes.device_inputs(host, inputs, world.mode)
+        replayable = not any(
+            str(node.target).startswith(_WAITING_OPERATORS) for node in device.graph.nodes
+        )
+        run = compiled(device, examples)
+        if self._device.type == "cuda" and self._options.cuda_graphs and replayable:
+            run = CudaGraphed(
+                run, [at for at, source in enumerate(sources) if source in overwritten]
+            )
+
+        def run_both(*values: Tensor) -> list[Tensor]:
+            sent, early = host.forward(*values)
+            parts = {True: iter(early), False: iter(run(*sent))}
+            return [next(parts[from_host]) for from_host in given_by_host]
+
+        return run_both
+
+    def takes_sizes(self, sizes: list[int]) -> bool:
+        return all(condition(sizes) for condition in self._conditions)
+
+    def objection(self, leaves: Sequence[Any]) -> str | None:
+        """None if this program is right for a call that has its types. Else why not, or ""."""
+        for test, outcome in self._decisions:
+            if test(leaves) is not outcome:
+                return ""
+        for at, kind in self._strings.items():
+            if leaves[at] != kind.value:
+                return f"{self.names[at]} changed from {kind} to {leaves[at]!r:.40}"
+        for watch in self._watches:
+            if change := watch.change():
+                return change
+        if (
+            self.failure is None
+            and self._captured
+            and _forms(self._captured) != self._captured_forms
+        ):
+            return "a tensor that it closes over changed its shape, dtype or device"
+        return None
+
+    def __call__(self, call: Call) -> Any:
+        leaves, graph = call.leaves, self._graph
+        taken: Sequence[Tensor] = ()
+        if graph.overwritten and call.exposed:
+            taken = arguments.take_ownership(leaves, graph.overwritten)
+        inputs = [*self._tensors(leaves), *self._captured]
+        for at, axis in self._free_axes:
+            inputs.append(leaves[at].shape[axis])
+        plain = not (self.recording.keys or _torch.any_autocast_enabled())
+        try:
+            with torch.no_grad() if plain else self._surroundings(leaves):
+                outputs = self._run(*inputs)
+        finally:  # a kernel that raises may have overwritten some of the state already
+            if self._options.donate:
+                arguments.retire(call.args[0], taken)
+
+        results = graph.results
+        values = [*leaves, *outputs, *results.constants]
+        rest = results.structure.unflatten(self._other_leaves(values))
+        if results.layout is None:
+            return rest
+        own = self._state_leaves(values)
+        if results.layout.all_tensors:
+            state = packed_state(results.layout, own)
+        else:
+            state = results.layout.structure.unflatten(own)  # type: ignore[assignment]
+        return state if results.state_is_alone else (state, *rest)  # type: ignore[misc]
+
+    def _surroundings(self, leaves: Sequence[Any]) -> contextlib.ExitStack:
+        stack = contextlib.ExitStack()
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(_torch.without_autocast())  # the graph has its casts already
+        if self.recording.keys:
+            key = functools.reduce(operator.xor, {key(leaves) for key in self.recording.keys})
+            stack.enter_context(PROCESS_LOCK)
+            stack.enter_context(seeded_torch(key, self._device))
+        return stack
+
+
+def _forms(tensors: Sequence[Tensor]) -> list[Any]:
+    return [(tensor.shape, tensor.stride(), tensor.dtype, tensor.device) for tensor in tensors]
+
+
+def _lacks_compiler(error: BaseException) -> bool:
+    return "InvalidCxxCompiler" in f"{type(error).__name__} {error}"
+
+
+def cause_of(failure: Exception) -> str:
+    """Why a function could not be compiled, as a clause."""
+    if isinstance(failure, TraceError):
+        return str(failure)
+    if _lacks_compiler(failure):
+        return "no working C++ compiler was found; install g++ or clang++, or name one in CXX"
+    first_line = next(iter(str(failure).strip().splitlines()), "")
+    return f"{type(failure).__name__}: {first_line[:300].rstrip('.')}"

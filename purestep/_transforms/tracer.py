@@ -1,0 +1,217 @@
+"""Recording a pure function as one graph of ATen operators."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx, nn
+
+from purestep import _torch
+from purestep._values import checks
+from purestep._values.keyed_random import KeyedRandom
+from purestep._values.randomness import host_generator_states
+from purestep._values.tracing import TraceError, Watch, tracing
+from purestep._values.watching import Snapshot
+
+aten = torch.ops.aten
+
+
+class HostValue:
+    """A value of the graph that depends on counters alone, so that the host can work it out."""
+
+    def __init__(
+        self, node: fx.Node, counters: dict[fx.Node, int], written: Collection[int]
+    ) -> None:
+        graph = fx.Graph()
+        copies: dict[fx.Node, fx.Node] = {}
+        self._positions: list[int] = []
+        for source in _ancestors(node):
+            value = source.meta.get("val")
+            if source in counters:
+                self._positions.append(counters[source])
+                copies[source] = graph.placeholder(source.name)
+            elif (
+                source.op == "call_function"
+                and isinstance(value, Tensor)
+                and value.is_cpu
+                and _torch.storage_id(value) not in written
+                and torch.Tag.nondeterministic_seeded not in getattr(source.target, "tags", ())
+            ):
+                copies[source] = graph.node_copy(source, copies.__getitem__)
+            else:
+                raise LookupError(source)
+        graph.output(copies[node])
+        self._run = fx.GraphModule({}, graph).forward
+
+    def __call__(self, inputs: Sequence[Tensor]) -> Any:
+        return self._run(*[inputs[position] for position in self._positions]).item()
+
+
+def _ancestors(node: fx.Node) -> list[fx.Node]:
+    found, waiting = {node}, [node]
+    while waiting:
+        for parent in waiting.pop().all_input_nodes:
+            if parent not in found:
+                found.add(parent)
+                waiting.append(parent)
+    return sorted(found)
+
+
+class Decision(NamedTuple):
+    """A branch that the trace took on the host."""
+
+    test: HostValue
+    outcome: bool
+
+
+def _users_line() -> str:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code is not Recording.run.__code__:
+        if not checks.is_library_frame(frame):
+            return f" at {frame.f_code.co_filename}:{frame.f_lineno}"
+        if frame.f_code.co_name == "forward" and isinstance(frame.f_locals.get("self"), nn.Module):
+            return f" in {type(frame.f_locals['self']).__name__}"
+        frame = frame.f_back
+    return ""
+
+
+class Recording(_torch.DispatchMode):
+    """Sees each operator of one trace, and collects what the graph alone does not say.
+
+    Attributes:
+        decisions: Branches on the host's counters. The graph holds only if they go the same way.
+        watches: Python values that the graph has frozen.
+        keys: What to seed the generators with, if the graph still draws from them.
+        side_effects: Python values that the traced code changed, which the graph will not.
+    """
+
+    supports_higher_order_operators = True
+
+    def __init__(self, real_inputs: Sequence[Tensor], host: Collection[int]) -> None:
+        """``host`` has the positions of the inputs that are counters on the host."""
+        super().__init__()
+        self._host = host
+        self._real_inputs = real_inputs
+        self._counters: dict[fx.Node, int] = {}
+        self._written: dict[int, Tensor] = {}  # holds each storage, so that its id stays its own
+        self._clones: dict[int, tuple[Tensor, int, Any]] = {}
+        self._functions = Snapshot()
+        self._watched: dict[int, Watch] = {0: self._functions}
+        self.decisions: list[Decision] = []
+        self.keys: list[HostValue] = []
+        self.side_effects: list[str] = []
+
+    @property
+    def watches(self) -> list[Watch]:
+        return list(self._watched.values())
+
+    def run(self, function: Callable[[], Any], inputs: Mapping[int, Tensor]) -> Any:
+        self._counters = {_torch.traced_node(inputs[at]): at for at in self._host}  # type: ignore[misc]
+        generators = host_generator_states()
+        try:
+            with self, tracing(self):
+                result = function()
+        finally:
+            self.side_effects = self._functions.forget_changed()
+            self._real_inputs = ()
+        self._check_host_generators(generators)
+        return result
+
+    def _check_host_generators(self, before: tuple[Any, Any]) -> None:
+        for name, old, new in zip(
+            ("Python", "NumPy"), before, host_generator_states(), strict=True
+        ):
+            if old != new:
+                raise TraceError(
+                    f"it draws from {name}'s random generator, and a graph would repeat one draw "
+                    "for ever; use torch.rand and its kin"
+                )
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not hasattr(op, "tags"):  # torch.cond and its kin
+            return op(*args, **kwargs)
+        if torch.Tag.data_dependent_output in op.tags and not _torch.is_traced_constant(args[0]):
+            return self._decide(op, args[0])
+        if any(isinstance(value, torch.Generator) for value in (*args, *kwargs.values())):
+            raise TraceError(f"it draws from a torch.Generator of its own{_users_line()}")
+        for tensor in _torch.written_arguments(op, args, kwargs):
+            if not _torch.is_fake(tensor):
+                raise TraceError(
+                    f"it changes a tensor that is not in its arguments{_users_line()}, so it is "
+                    "not pure; register the tensor as a buffer, or return it"
+                )
+            self._written[_torch.storage_id(tensor)] = tensor
+        result = op(*args, **kwargs)
+        if torch.Tag.dynamic_output_shape in op.tags and _torch.has_unknown_size(result):
+            raise TraceError(
+                f"the shape that {op.overloadpacket.__name__} gives{_users_line()} depends on the "
+                "data; mask with torch.where instead"
+            )
+        return result
+
+    def _host_value(self, tensor: Tensor) -> HostValue:
+        node = _torch.traced_node(tensor)
+        if node is None:
+            raise LookupError(tensor)
+        return HostValue(node, self._counters, self._written)
+
+    def _decide(self, op: Any, tensor: Tensor) -> bool:
+        try:
+            if op is not aten._local_scalar_dense.default or tensor.dtype is not torch.bool:
+                raise LookupError(tensor)
+            test = self._host_value(tensor)
+        except LookupError:
+            raise TraceError(
+                f"it reads a tensor's value on the host{_users_line()}, as `if`, float() and "
+                ".item() do; use tensor operations such as torch.where"
+            ) from None
+        with _torch.without_modes():
+            self.decisions.append(Decision(test, test(self._real_inputs)))
+        return self.decisions[-1].outcome
+
+    def is_written(self, tensor: Tensor) -> bool:
+        return _torch.storage_id(tensor) in self._written
+
+    def idle_copies(self) -> set[fx.Node]:
+        """The nodes of the copies from `clone` that nothing wrote to."""
+        return {node for _, storage, node in self._clones.values() if storage not in self._written}
+
+    # The Tracer protocol
+
+    def watch(self, owner: object, make: Callable[[], Watch]) -> None:
+        if id(owner) not in self._watched:
+            self._watched[id(owner)] = make()
+
+    def watch_function(self, function: Callable[..., object]) -> None:
+        self._functions.add_function(function)
+
+    def clone(self, tensor: Tensor) -> Tensor:
+        copy = tensor.clone()
+        plain = _torch.unwrap_func_tensor(copy)
+        self._clones[id(plain)] = (plain, _torch.storage_id(plain), _torch.traced_node(plain))
+        return copy
+
+    def was_written(self, copy: Tensor) -> bool:
+        plain = _torch.unwrap_func_tensor(copy)
+        storage = self._clones[id(plain)][1]
+        if _torch.storage_id(plain) != storage:
+            raise TraceError("it assigns to a parameter's .data, which no trace sees; use .copy_()")
+        return storage in self._written
+
+    @contextlib.contextmanager
+    def randomness(self, key: Tensor) -> Iterator[None]:
+        with KeyedRandom(key) as mode:
+            yield
+        if mode.needs_generator:
+            try:
+                self.keys.append(self._host_value(key))
+            except LookupError:
+                raise TraceError(
+                    "its random numbers need a seed that only the device has"
+                ) from None
