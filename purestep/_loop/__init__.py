@@ -1,0 +1,1 @@
+"""Effects: the loop and its files. Only this layer touches clocks, files or the terminal."""

@@ -1,0 +1,158 @@
+"""Saving and loading states."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from purestep._loop import codec, storage
+from purestep._loop.storage import CheckpointError, DamagedCheckpointError
+from purestep._values import checks, tree
+from purestep._values.state import TrainState, require_state
+from purestep._values.tree import Tree
+
+T = TypeVar("T")
+PathLike = str | os.PathLike[str]
+CHECKPOINTS = "checkpoints"
+_STATE = "state/"
+
+
+def save(path: PathLike, state: Tree) -> None:
+    """Write a state to the folder ``path``, as safetensors and JSON, all at once or not at all.
+
+    >>> state = ps.init_state(nn.Linear(2, 1), optim.adam())
+    >>> ps.save(folder / "first", state.replace(step=5))
+    >>> int(ps.load(folder / "first", like=state).step)
+    5
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"save takes the path first: ps.save(path, state). It got {path!r:.60}.")
+    write(Path(path), state, None)
+
+
+def write(folder: Path, state: Tree, run: Any) -> None:
+    """Save a state, with whatever else the loop needs to go on."""
+    named = tree.named_leaves(state)
+    tensors = {_STATE + name: leaf for name, leaf in named.items() if isinstance(leaf, Tensor)}
+    others = {name: leaf for name, leaf in named.items() if not isinstance(leaf, Tensor)}
+    values = {
+        "state": codec.encode(others, tensors, "state"),
+        "run": codec.encode(run, tensors, "run"),
+    }
+    with storage.writing(folder):
+        storage.write_manifest(folder, storage.write_tensors(folder, tensors), values)
+
+
+def read(folder: Path) -> tuple[dict[str, Any], Any]:
+    """A checkpoint's leaves by path, and what `write` got as ``run``."""
+    tensors, values = storage.read(folder)
+    leaves = {k.removeprefix(_STATE): v for k, v in tensors.items() if k.startswith(_STATE)}
+    # Cloned, as safetensors maps the file, which pruning may soon remove.
+    copies = {key: tensor.clone() for key, tensor in tensors.items() if not key.startswith(_STATE)}
+    try:
+        return leaves | codec.decode(values["state"], copies), codec.decode(values["run"], copies)
+    except (KeyError, TypeError, ValueError, IndexError) as error:
+        raise DamagedCheckpointError(f"The checkpoint {folder} is damaged: {error!r}.") from None
+
+
+def saved_steps(run_dir: Path) -> list[Path]:
+    """A run's complete checkpoints, oldest first."""
+    found = [
+        (int(match[1]), path.parent)
+        for path in (run_dir / CHECKPOINTS).glob(f"step-*/{storage.MANIFEST}")
+        if (match := re.fullmatch(r"step-(\d+)", path.parent.name))
+    ]
+    return [path for _, path in sorted(found)]
+
+
+def read_newest(run_dir: Path) -> tuple[Path, dict[str, Any], Any]:
+    """The newest of a run's checkpoints that is whole."""
+    failures: list[DamagedCheckpointError] = []
+    for folder in reversed(saved_steps(run_dir)):
+        try:
+            leaves, run = read(folder)
+        except DamagedCheckpointError as failure:
+            failures.append(failure)
+            continue
+        for skipped in failures:
+            checks.warn(f"{skipped} Falling back to {folder}.")
+        return folder, leaves, run
+    raise CheckpointError(
+        f"No checkpoint in {run_dir} can be read. {failures[0]} To start again, use a new run_dir."
+    )
+
+
+def restore(folder: Path, saved: Mapping[str, Any], like: T) -> T:
+    """``like``, with the saved leaves in the place of its own."""
+    wanted = tree.named_leaves(like)
+    problems = [
+        f"{name} is {_form(saved[name])} there but {_form(leaf)} here"
+        for name, leaf in wanted.items()
+        if name in saved and _form(saved[name]) != _form(leaf)
+    ]
+    problems += [f"{name} is missing" for name in wanted if name not in saved]
+    problems += [f"{name} is extra" for name in saved if name not in wanted]
+    if problems:
+        problems.sort(key=lambda problem: not problem.startswith(("params/", "buffers/")))
+        raise CheckpointError(
+            f"The checkpoint {folder} is of another model or step: {tree.listing(problems, 12)}. "
+            "Build the step as it was built then, or use a new run_dir. For the weights alone, "
+            "use ps.load(path, like=state, weights_only=True)."
+        )
+    return tree.flatten(like)[1].unflatten(  # type: ignore[return-value]
+        torch.empty_like(leaf).copy_(saved[name]) if isinstance(leaf, Tensor) else saved[name]
+        for name, leaf in wanted.items()
+    )
+
+
+def _form(leaf: object) -> str:
+    if not isinstance(leaf, Tensor):
+        return "not a tensor"
+    return f"{str(leaf.dtype).removeprefix('torch.')}{list(leaf.shape)}"
+
+
+def load(path: PathLike, like: T, *, weights_only: bool = False) -> T:
+    """The state in a checkpoint, or in the newest whole checkpoint of a ``run_dir``.
+
+    ``like`` gives the structure and the devices; a fresh ``init()`` will do. With ``weights_only``,
+    only the parameters, the buffers and their average are read, and the rest stays as in ``like``.
+    An average that the checkpoint lacks starts from the loaded weights.
+
+    >>> model = nn.Linear(2, 1)
+    >>> ps.save(folder / "weights", ps.init_state(model, optim.adam()).replace(step=5))
+    >>> int(ps.load(folder / "weights", ps.init_state(model, optim.sgd()), weights_only=True).step)
+    0
+    """
+    folder = Path(path)
+    if saved_steps(folder) and not (folder / storage.MANIFEST).exists():
+        folder, saved, _ = read_newest(folder)
+    else:
+        saved, _ = read(folder)
+    if not weights_only:
+        return restore(folder, saved, like)
+    require_state(like, "load(weights_only=True)")
+    return _with_weights(folder, saved, like)  # type: ignore[arg-type, return-value]
+
+
+def _with_weights(folder: Path, saved: Mapping[str, Any], like: TrainState) -> TrainState:
+    fields = {"params": like.params, "buffers": like.buffers}
+    wanted = tree.named_leaves(fields)
+    # A weight that was frozen then may be trained now, and so be kept in another float type.
+    found = {
+        name: leaf.to(wanted[name].dtype) if name in wanted and leaf.is_floating_point() else leaf
+        for name, leaf in saved.items()
+        if name.partition("/")[0] in fields
+    }
+    fields = restore(folder, found, fields)
+    live = {**fields["params"], **fields["buffers"]}
+    ema = {
+        name: torch.empty_like(old).copy_(saved.get(f"ema/{name}", live[name]))
+        for name, old in like.ema.items()
+    }
+    return like.replace(**fields, ema=ema)

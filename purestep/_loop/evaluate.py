@@ -1,0 +1,71 @@
+"""`evaluate`: an evaluation step over some data."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from purestep._loop.feed import borrowed, require_batches
+from purestep._loop.tally import Block, Tally
+from purestep._values import randomness, tree
+from purestep._values.state import TrainState, population_size, require_state
+from purestep._values.tree import Tree
+
+EvalFn = Callable[[TrainState, Tree], Mapping[str, Any]]
+_BLOCK = 100
+
+
+def tally_of(eval_step: EvalFn, state: TrainState, data: Iterable[Tree], name: str) -> Tally:
+    device, members, tally = state.device, population_size(state), Tally()
+
+    def one(batch: Tree) -> tuple[Mapping[str, Any], int]:
+        metrics = eval_step(state, tree.to_device(batch, device))
+        if not isinstance(metrics, Mapping):
+            raise TypeError(
+                "eval_step must return a dict of metrics. Make it with ps.make_eval, or pass "
+                "step.evaluate; a training step will not do."
+            )
+        return metrics, tree.count_examples(batch)
+
+    done = 0
+    key = randomness.derive_key(first_seed(state), 0, "val")
+    with randomness.seeded(key, device), borrowed(data, 0):
+        results = map(one, data)
+        while some := list(itertools.islice(results, _BLOCK)):
+            block = Block(some, members, keep_bad=True)
+            for prefix, flags in block.bad.items():
+                # In a population, a diverged member's own result shows it.
+                if members is None and flags.any():
+                    raise FloatingPointError(
+                        f"The {prefix}loss is not finite on batch "
+                        f"{done + int(flags.int().argmax())} "
+                        f"of {name}. Look for NaN in that batch, or for overflow in half precision."
+                    )
+            tally.add(block.columns)
+            done += len(some)
+    if not done:
+        once = (
+            " An iterator can be read only once; pass a list." if isinstance(data, Iterator) else ""
+        )
+        raise ValueError(f"{name} is empty: it gave no batches.{once}")
+    return tally
+
+
+def first_seed(state: TrainState) -> int:
+    """The state's seed; of a population, the first member's."""
+    return int(state.seed.flatten()[0])
+
+
+def evaluate(eval_step: EvalFn, state: TrainState, data: Iterable[Tree]) -> dict[str, float]:
+    """The metrics of all of ``data`` together: exact, whatever the sizes of its batches.
+
+    Raises FloatingPointError if a loss is not finite.
+
+    >>> eval_step = ps.make_eval(nn.Identity(), lambda model, x: model(x).mean())
+    >>> ps.evaluate(eval_step, ps.TrainState({}), [torch.ones(4), torch.tensor([3.0])])
+    {'loss': 1.4}
+    """
+    require_state(state, "evaluate(eval_step, state, data)")
+    require_batches(data, "data")
+    return tally_of(eval_step, state, data, "data").values(population_size(state))

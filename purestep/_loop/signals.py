@@ -1,0 +1,47 @@
+"""Holding Ctrl-C and SIGTERM back until the run has been saved."""
+
+from __future__ import annotations
+
+import os
+import signal
+import threading
+from types import FrameType
+from typing import Any
+
+
+class DeferredSignals:
+    """Notes the first signal, and delivers it on exit. A second one is delivered at once."""
+
+    def __init__(self) -> None:
+        self.received: int | None = None
+        self._previous: dict[int, Any] = {}
+        self._process = os.getpid()
+
+    def __enter__(self) -> DeferredSignals:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                    self._previous[number] = signal.signal(number, self._note)
+        return self
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        if os.getpid() != self._process and number == signal.SIGINT:
+            return  # a loader's forked worker, which must live until the step has finished
+        if self.received is None and os.getpid() == self._process:
+            self.received = number
+        else:
+            self.received = None
+            self._deliver(number)
+
+    def _deliver(self, number: int) -> None:
+        handler = self._previous[number]
+        if callable(handler):
+            handler(number, None)
+        # An exception, not the default's sudden death, so that the caller's clean-up runs.
+        raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+
+    def __exit__(self, *error: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+        if self.received is not None:
+            self._deliver(self.received)

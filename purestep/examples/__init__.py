@@ -1,0 +1,1 @@
+"""Runnable examples: ``python -m purestep.examples.<name> --help``."""
