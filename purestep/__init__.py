@@ -1,6 +1,6 @@
 """JAX-style training for ordinary PyTorch models."""
 
-from purestep import augment, data, debug, hooks, loggers, metrics, optim
+from purestep import augment, data, debug, hooks, loggers, metrics, optim, testing
 from purestep._loop.checkpoint import load, save
 from purestep._loop.evaluate import evaluate
 from purestep._loop.fit import fit
@@ -51,6 +51,7 @@ __all__ = [
     "randomness",
     "save",
     "select",
+    "testing",
     "to_module",
     "value_and_grad",
 ]

@@ -86,7 +86,7 @@ def _on_pair(
 
 
 def _box(inputs: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
-    """A box at a random centre, of 1 − share of the image; and the share outside it once clipped."""
+    """A random box of 1 − share of the image, and the share outside it once clipped."""
     if inputs.ndim < 4:
         raise ValueError(
             f"CutMix needs images of [n, channels, h, w], not {tree.describe(inputs)}."

@@ -39,7 +39,7 @@ def weighted_mean(values: Tensor, weights: Tensor | None = None) -> Mean:
 
 
 def _alike(name: str, tensor: Tensor, example: Tensor) -> Tensor:
-    """``tensor`` in the shape of ``example``. Broadcasting [n] with [n, 1] would be silently wrong."""
+    """``tensor`` in the shape of ``example``. Broadcasting [n] with [n, 1] would be wrong."""
     if [n for n in tensor.shape if n != 1] != [n for n in example.shape if n != 1]:
         raise ValueError(
             f"{name} must have the shape {list(example.shape)}, not {list(tensor.shape)}."

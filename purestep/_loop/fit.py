@@ -71,7 +71,7 @@ def fit(
         max_nonfinite: Raise FloatingPointError after this many non-finite steps in a row.
         compile: Whether to `jit` the step, with donation. By default only on CUDA.
 
-    >>> init, step = ps.make_step(nn.Linear(2, 1), lambda m, x: m(x).square().mean(), optim.sgd(0.1))
+    >>> init, step = ps.make_step(nn.Linear(2, 1), lambda m, x: m(x).pow(2).mean(), optim.sgd(0.1))
     >>> state, history = ps.fit(step, init(), [torch.ones(4, 2)] * 5, epochs=2, loggers=[])
     >>> int(state.step), history[1]["loss"] < history[0]["loss"]
     (10, True)

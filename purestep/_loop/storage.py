@@ -61,7 +61,7 @@ def _body_checksum(manifest: Mapping[str, Any]) -> int:
 
 @contextlib.contextmanager
 def writing(folder: Path) -> Iterator[None]:
-    """Prepares a checkpoint's folder, and afterwards removes whatever its manifest does not list."""
+    """Prepares a checkpoint's folder, and afterwards removes what its manifest does not list."""
     if folder.is_file():
         raise FileExistsError(
             f"{folder} is a file, but a checkpoint is a folder. Choose another path."

@@ -166,7 +166,7 @@ class Tally:
                 self.meters[name] = _merged([*before, _merged(column)])
 
     def values(self, members: int | None = None) -> dict[str, float]:
-        """Each meter as a number. A population's is the mean, and ``"<name>/<i>"`` is member i's."""
+        """Each meter as a number. Of a population: the mean, and ``"<name>/<i>"`` for each."""
         values: dict[str, float] = {}
         for name, meter in self.meters.items():
             if members is None or any(leaf.ndim == 0 for leaf in tree.tensors(meter)):

@@ -66,6 +66,7 @@ class Step:
         ema: EMA | None,
         augment: Callable[..., Tree] | None,
     ) -> None:
+        self._rebuild = functools.partial(Step, model, phases, precision, ema=ema, augment=augment)
         self._binding = Binding(model)
         self._ema, self._augment = ema, augment
         self._augment_takes_context = augment is not None and takes_context(augment, 1)
@@ -122,6 +123,11 @@ class Step:
             counters += [_EMA_CALLS] * (self._ema.every > 1)
         fields["counters"] = {name: counter() for name in (CURSOR, *counters)}
         return TrainState(params, buffers=buffers, seed=seed, **fields)
+
+    def accumulating(self, calls: int) -> tuple[Callable[..., TrainState], Step]:
+        """The ``(init, step)`` of the same `make_step` call with ``accumulate=calls``."""
+        step = self._rebuild(accumulate=checks.whole_number("calls", calls))
+        return step.init, step
 
     def _was_refrozen(self) -> bool:
         with PROCESS_LOCK:
@@ -236,7 +242,7 @@ def make_step(
         ema: A decay, or an `EMA`, for a moving average of the weights.
         augment: A function of the batch, run inside the step with its randomness.
 
-    >>> init, step = ps.make_step(nn.Linear(2, 1), lambda m, x: m(x).square().mean(), optim.sgd(0.5))
+    >>> init, step = ps.make_step(nn.Linear(2, 1), lambda m, x: m(x).pow(2).mean(), optim.sgd(0.5))
     >>> state, metrics = step(init(seed=0), torch.ones(4, 2))
     >>> int(state.step), float(metrics["lr"]), sorted(metrics)
     (1, 0.5, ['grad_norm', 'loss', 'lr', 'nonfinite', 'skipped'])

@@ -32,6 +32,7 @@ class Jitted:
         self.__wrapped__ = function
         self.__name__ = getattr(function, "__name__", type(function).__name__.lower())
         self.compilations = 0
+        self.donates = options.donate
         self._options, self._strict = options, strict
         self._by_pattern: dict[Hashable, list[Program]] = {}
         self._by_types: dict[Hashable, list[Program]] = {}

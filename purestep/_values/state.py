@@ -33,6 +33,7 @@ class TrainState:
         opt_state: The optimizer's state; with named phases, a dict of them.
         scaler: The loss scale, or None; with named phases, a dict of them.
         pending: Gradients that wait for the end of an accumulation window, or None.
+        grads_state: The state of the gradient maker, such as curvature, or None.
         extras: A dict for anything else that a step carries.
         samples: The number of examples seen.
         step: The number of calls of the step so far.
@@ -53,6 +54,7 @@ class TrainState:
     opt_state: Tree
     scaler: Tree
     pending: Tree
+    grads_state: Tree
     extras: dict[str, Tree]
     samples: Tensor
     step: Tensor
@@ -63,7 +65,9 @@ class TrainState:
     def __init__(self, params: Mapping[str, Tensor], **fields: Any) -> None:
         device = next(iter(params.values())).device if params else None
         defaults: dict[str, Any] = dict.fromkeys(_MAPPINGS, FrozenMap())
-        defaults |= {"opt_state": None, "scaler": None, "pending": None, "extras": {}}
+        defaults |= dict.fromkeys(("opt_state", "scaler", "pending", "grads_state")) | {
+            "extras": {}
+        }
         defaults |= {"step": 0, "epoch": 0, "seed": 0, "counters": {CURSOR: counter()}}
         defaults["samples"] = torch.zeros((), dtype=torch.int64, device=device)
         vars(self).update(_normalized({**defaults, "params": params, **fields}))

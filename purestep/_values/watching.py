@@ -87,7 +87,7 @@ class Snapshot:
                 self._add_object(type(function).__name__, function)
         elif not _is_installed(function):
             self._seen.add(id(function))
-            for name, read in _variables(function):
+            for name, read in variables(function):
                 value = read()
                 self._variables.append((name, read, value))
                 if callable(value) and not isinstance(value, nn.Module):
@@ -119,12 +119,12 @@ class Snapshot:
 
     def forget_changed(self) -> list[str]:
         """Stop watching the values that have changed, and name them."""
-        variables = [v for v in self._variables if not _equal(v[1](), v[2])]
+        moved = [v for v in self._variables if not _equal(v[1](), v[2])]
         containers = [c for c in self._containers if _container_change(*c)]
-        changed = {id(entry) for entry in (*variables, *containers)}
+        changed = {id(entry) for entry in (*moved, *containers)}
         self._variables = [v for v in self._variables if id(v) not in changed]
         self._containers = [c for c in self._containers if id(c) not in changed]
-        return [entry[0] for entry in variables] + [entry[0] for entry in containers]
+        return [entry[0] for entry in moved] + [entry[0] for entry in containers]
 
 
 def _values(container: Any) -> Any:
@@ -152,7 +152,7 @@ def _is_installed(function: types.FunctionType) -> bool:
     return function.__code__.co_filename.startswith(_INSTALLED) or module.startswith("purestep.")
 
 
-def _variables(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
+def variables(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
     """The name of each enclosed or global variable of a function, and a way to read it."""
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         yield name, functools.partial(_read_cell, cell)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 
 import purestep as ps
 from purestep import optim
-from purestep.examples._digits import Split, default_device, load_digits
+from purestep.examples._shared import Split, argument_parser, load_digits
 
 
 def make_model() -> nn.Module:
@@ -36,12 +35,7 @@ def loss_fn(model: nn.Module, batch: Split) -> tuple[Tensor, dict[str, Any]]:
 
 
 def main(arguments: list[str] | None = None) -> float:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--epochs", type=int, default=15)
-    parser.add_argument("--run-dir", default="runs/digits")
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--device", default=default_device())
-    args = parser.parse_args(arguments)
+    args = argument_parser("digits", __doc__, epochs=15).parse_args(arguments)
 
     train, held_out = load_digits()
     train_data = ps.data.batches(train, 32, seed=args.seed)
@@ -53,7 +47,7 @@ def main(arguments: list[str] | None = None) -> float:
 
     print("The first step compiles, which can take a minute. Later runs use the cache.", flush=True)
     state, _ = ps.fit(
-        ps.jit(step, donate=True),
+        ps.jit(step, donate=True, backend=args.backend),
         init(seed=args.seed),
         train_data,
         epochs=args.epochs,

@@ -1,0 +1,93 @@
+"""Click data in the layout of Criteo's public logs: a label, 13 counts and 26 categories."""
+
+from __future__ import annotations
+
+import zlib
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from purestep.examples._shared import needed
+
+COUNTS, CATEGORIES = 13, 26
+_COLUMNS = 1 + COUNTS + CATEGORIES
+
+
+def _table(path: Path, rows: int | None) -> Any:
+    """The file's cells as text, indexed by line number. Tabs, commas or semicolons part them."""
+    pandas = needed("pandas")
+    problem = "it is empty"
+    for encoding in ("utf-8-sig", "utf-16"):
+        for separator in "\t,;":
+            try:
+                table = pandas.read_csv(
+                    path,
+                    sep=separator,
+                    encoding=encoding,
+                    header=None,
+                    dtype=str,
+                    keep_default_na=False,
+                    skip_blank_lines=False,
+                    nrows=rows,
+                    engine="python",  # only this one tells a short line from empty cells
+                )
+            except OSError as error:
+                raise SystemExit(f"Cannot read {path}: {error}.") from None
+            except (UnicodeError, pandas.errors.EmptyDataError):
+                continue
+            except pandas.errors.ParserError as error:
+                problem = str(error).strip().rstrip(".")
+                continue
+            if table.shape[1] == _COLUMNS:
+                table.index += 1
+                return table
+            if table.shape[1] > 1 or problem == "it is empty":
+                problem = f"its first line has {table.shape[1]}"
+    raise SystemExit(f"{path} must have {_COLUMNS} columns from its first line on, but {problem}.")
+
+
+def read(path: Path, buckets: int, rows: int | None = None) -> dict[str, Tensor]:
+    """Counts become log(1 + count), and categories are hashed into ``buckets`` rows."""
+    pandas = needed("pandas")
+    table = _table(path, rows).map(str.strip, na_action="ignore")
+    table = table[(table.fillna("") != "").any(axis=1)]
+    if len(table) and table.iloc[0, 0].lower() in ("label", "click", "target"):
+        table = table.iloc[1:]
+    if (short := table.isna().any(axis=1)).any():
+        raise SystemExit(f"Line {short.idxmax()} of {path} has fewer than {_COLUMNS} columns.")
+    cells = table.iloc[:, : 1 + COUNTS]
+    numbers = cells.apply(pandas.to_numeric, errors="coerce")
+    wrong = (numbers % 1 != 0) & (cells != "")
+    wrong[0] = ~numbers[0].isin([0, 1])
+    if wrong.any(axis=None):
+        line, column = wrong.stack().idxmax()
+        raise SystemExit(
+            f"Line {line} of {path} has {table.loc[line, column]!r} in column {column + 1}. "
+            "Column 1 must be 0 or 1, and columns 2 to 14 whole numbers or empty."
+        )
+    values = torch.tensor(numbers.fillna(0).to_numpy("float32"))
+    hashed = table.iloc[:, 1 + COUNTS :].map(
+        lambda text: zlib.crc32(text.lower().encode()) % buckets
+    )
+    return {
+        "label": values[:, 0],
+        "counts": values[:, 1:].clamp(min=0).log1p(),
+        "categories": torch.tensor(hashed.to_numpy("int64")),
+    }
+
+
+def generate(rows: int, buckets: int) -> dict[str, Tensor]:
+    """Made-up clicks, whose chance depends on a few of the columns."""
+    generator = torch.Generator().manual_seed(0)
+    counts = (torch.randn(rows, COUNTS, generator=generator) + 1).exp().floor().log1p()
+    categories = (torch.rand(rows, CATEGORIES, generator=generator) ** 6 * buckets).long()
+    effects = torch.randn(buckets, generator=generator)
+    logits = effects[categories[:, :4]].sum(1) + counts[:, 0] - counts[:, 1]
+    chance = (logits - logits.mean() - 1.5).sigmoid()
+    return {
+        "label": chance.bernoulli(generator=generator),
+        "counts": counts,
+        "categories": categories,
+    }

@@ -1,0 +1,47 @@
+"""What the examples have in common."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Split = tuple[Tensor, Tensor]
+
+
+def needed(module: str) -> Any:
+    """A module from the ``examples`` extra."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise SystemExit(
+            f"This example needs {error.name}. In the checkout, run: pip install '.[examples]'"
+        ) from None
+
+
+def load_digits() -> tuple[Split, Split]:
+    """scikit-learn's digits, as images of [n, 1, 8, 8] in [0, 1]: 1,440, and 357 held out."""
+    digits = needed("sklearn.datasets").load_digits()
+    images = torch.tensor(digits.images, dtype=torch.float32).unsqueeze(1) / 16
+    labels = torch.tensor(digits.target, dtype=torch.int64)
+    order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
+    train, held_out = order[:1440], order[1440:]
+    return (images[train], labels[train]), (images[held_out], labels[held_out])
+
+
+def argument_parser(name: str, description: str | None, *, epochs: int) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        f"python -m purestep.examples.{name}",
+        description=description,
+        formatter_class=argparse.ArgumentDefaultsHelpFormatter,
+    )
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    parser.add_argument("--epochs", type=int, default=epochs, help="in total, across resumes")
+    parser.add_argument("--run-dir", default=f"runs/{name}", help="for logs and checkpoints")
+    parser.add_argument("--seed", type=int, default=0, help="for weights, data order and dropout")
+    parser.add_argument("--device", default=device, help="where to train")
+    parser.add_argument("--backend", default="inductor", help="'eager' needs no C++ compiler")
+    return parser

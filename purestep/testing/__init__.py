@@ -1,0 +1,19 @@
+"""Property tests for steps and optimizers. The strategies need the extra ``testing``."""
+
+from purestep.testing._laws import LawViolation
+from purestep.testing._step import check_step
+from purestep.testing._strategies import batches_like, pytrees, splits
+from purestep.testing._transform import check_transform
+from purestep.testing._trees import assert_finite, assert_trees_close, assert_trees_equal
+
+__all__ = [
+    "LawViolation",
+    "assert_finite",
+    "assert_trees_close",
+    "assert_trees_equal",
+    "batches_like",
+    "check_step",
+    "check_transform",
+    "pytrees",
+    "splits",
+]
