@@ -30,20 +30,23 @@ def register_pytree(
 ) -> None:
     """Register an optree-style node with the pytree that ``torch.func`` uses."""
 
-    def children(node: Any) -> tuple[list[Any], Any]:
-        values, static, _ = flatten(node)
-        return list(values), static
-
     def keyed_children(node: Any) -> tuple[list[Any], Any]:
         values, static, keys = flatten(node)
-        return [(_pytree.MappingKey(k), v) for k, v in zip(keys, values, strict=True)], static
+        # To optree None is an empty node; to torch it would be a leaf.
+        kept = [
+            (_pytree.MappingKey(k), v) for k, v in zip(keys, values, strict=True) if v is not None
+        ]
+        return kept, (static, tuple(value is None for value in values))
 
-    _pytree.register_pytree_node(
-        cls,
-        children,
-        lambda values, static: unflatten(static, values),
-        flatten_with_keys_fn=keyed_children,
-    )
+    def children(node: Any) -> tuple[list[Any], Any]:
+        kept, context = keyed_children(node)
+        return [value for _, value in kept], context
+
+    def rebuild(values: Any, context: Any) -> Any:
+        (static, absent), kept = context, iter(values)
+        return unflatten(static, [None if gap else next(kept) for gap in absent])
+
+    _pytree.register_pytree_node(cls, children, rebuild, flatten_with_keys_fn=keyed_children)
 
 
 def is_observed() -> bool:

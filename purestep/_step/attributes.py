@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import operator
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -110,7 +111,7 @@ def watch_modules(modules: Mapping[str, nn.Module]) -> Snapshot:
 def user_code(modules: Mapping[str, nn.Module]) -> Iterator[Any]:
     """The hooks and forward methods of modules, whose closures and globals a trace reads too."""
     for module in modules.values():
-        yield type(module).forward
+        yield inspect.getattr_static(type(module), "forward")
         yield from (
             value
             for value in vars(module).values()

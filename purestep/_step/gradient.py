@@ -86,6 +86,7 @@ class Differentiator:
     ) -> None:
         self.binding, self.loss, self.precision = binding, Loss(loss_fn), precision
         self.trained = list(trained)
+        self._reentrant = False
         self.tables = lookups.sparse_tables(binding.layout) & set(trained)
         if not self.trained:
             raise ValueError("The model has no parameter with requires_grad=True to train.")
@@ -97,6 +98,17 @@ class Differentiator:
         context: Context,
         scale: Tensor | None = None,
         observe: bool = False,
+    ) -> Gradients:
+        try:
+            return self._pass(state, batch, context, scale, observe)
+        except RuntimeError as error:
+            if self._reentrant or "use_reentrant=True" not in str(error):
+                raise
+        self._reentrant = True  # a pass is pure, so it can simply be done again
+        return self._pass(state, batch, context, scale, observe)
+
+    def _pass(
+        self, state: TrainState, batch: Tree, context: Context, scale: Tensor | None, observe: bool
     ) -> Gradients:
         stream = f"train/{context.phase or ''}"
         keep_graph = is_differentiated(state.params)
@@ -149,7 +161,8 @@ class Differentiator:
             seen = getattr(recorder, "seen", [])
             strays = {name: p for name, p in own.items() if p.requires_grad and name in sources}
             inputs = [params[name] for name in sources] + [lookup.rows for lookup in seen]
-            found = _backward(objective, scale, inputs, strays, keep_graph)
+            differentiate = _grad_by_backward if self._reentrant else _grad
+            found = _backward(differentiate, objective, scale, inputs, strays, keep_graph)
             new_params = binding.written(layout.params, params, state.params)
             new_buffers = binding.written(layout.buffers, buffers, state.buffers)
 
@@ -189,7 +202,28 @@ def _dense(grad: Tensor) -> Tensor:
     return grad.to_dense() if grad.is_sparse else grad
 
 
+_grad = functools.partial(torch.autograd.grad, allow_unused=True)
+
+
+def _grad_by_backward(
+    objective: Tensor, inputs: list[Tensor], seed: Tensor | None, *, create_graph: bool
+) -> tuple[Tensor | None, ...]:
+    """`_grad` for reentrant activation checkpointing, which works only with ``backward``."""
+    before = []
+    for tensor in inputs:
+        tensor.retain_grad()
+        before.append(tensor.grad)
+        tensor.grad = None
+    try:
+        objective.backward(seed, create_graph=create_graph)
+        return tuple(tensor.grad for tensor in inputs)
+    finally:
+        for tensor, grad in zip(inputs, before, strict=True):
+            tensor.grad = grad
+
+
 def _backward(
+    differentiate: Callable[..., tuple[Tensor | None, ...]],
     objective: Tensor,
     scale: Tensor | None,
     inputs: list[Tensor],
@@ -201,12 +235,11 @@ def _backward(
         strays = {}
     found: tuple[Tensor | None, ...] = ()
     if objective.requires_grad:
-        found = torch.autograd.grad(
+        found = differentiate(
             objective,
             [*inputs, *strays.values()],
             None if scale is None else scale.to(objective.dtype),
             create_graph=keep_graph,
-            allow_unused=True,
         )
     if used := [
         n for n, grad in zip(strays, found[len(inputs) :], strict=False) if grad is not None

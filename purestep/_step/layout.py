@@ -159,6 +159,12 @@ def to_module(model: M, state: TrainState, *, ema: bool = False) -> M:
                 memo[id(value)] = value.detach().clone()
     result = copy.deepcopy(layout.model, memo)
     copied = ModuleLayout(result)
+    for source, place in zip(
+        layout.params + layout.buffers, copied.params + copied.buffers, strict=True
+    ):
+        place.store[place.key] = memo[
+            id(source.store[source.key])
+        ]  # a scripted module ignores the memo
     for store, key, child in copied.compiled_children:
         store[key] = _torch.without_compile_wrapper(child)
     for module in copied.modules.values():

@@ -43,7 +43,12 @@ class UnreadText:
         self.reads.append(self.position)  # even if the code catches the error
         raise TraceError("it reads a string")
 
-    __getattr__ = __eq__ = __hash__ = __str__ = __repr__ = __format__ = __bool__ = _read
+    def __getattr__(self, name: str) -> Any:
+        if not hasattr(str, name):
+            raise AttributeError(name)
+        return self._read()
+
+    __eq__ = __hash__ = __str__ = __repr__ = __format__ = __bool__ = _read
     __len__ = __getitem__ = __contains__ = __iter__ = __add__ = __radd__ = __lt__ = _read
     __int__ = __float__ = __fspath__ = _read
 

@@ -17,11 +17,13 @@ class TraceableLayers(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if getattr(func, "__name__", "") == "_pack_padded_sequence" or (
+            func is torch.lstm and isinstance(args[1], Tensor)
+        ):
+            raise TraceError("it packs sequences, whose lengths the host must read")
         if func is torch.lstm:
-            if isinstance(args[1], Tensor):
-                raise TraceError("it packs sequences, whose lengths the host must read")
             return _lstm(*args)
-        if func in (Tensor.tolist, Tensor.numpy, Tensor.__array__):
+        if func in (Tensor.numpy, Tensor.__array__):
             raise TraceError(f"it reads a tensor on the host with {func.__name__}()")
         return func(*args, **(kwargs or {}))
 

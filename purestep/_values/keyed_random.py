@@ -25,7 +25,8 @@ class _Stream:
         self._halves, self._salt, self.given = halves, salt, given
         like = given.get("self", given.get("input"))
         self.shape: Sequence[int] = given["size"] if "size" in given else getattr(like, "shape", ())
-        self.dtype = given.get("dtype") or getattr(like, "dtype", torch.get_default_dtype())
+        dtype = given.get("dtype") or getattr(like, "dtype", torch.get_default_dtype())
+        self.dtype = dtype if isinstance(dtype, torch.dtype) else torch.int64  # a schema's default
         self.device = given.get("device") or getattr(like, "device", "cpu")
 
     def bits(self) -> Tensor:

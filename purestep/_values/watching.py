@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dis
 import functools
+import inspect
 import operator
 import sysconfig
 import types
@@ -98,7 +99,7 @@ class Snapshot:
     def _add_object(self, label: str, value: object) -> None:
         if isinstance(getattr(value, "__dict__", None), dict):
             self.add_attributes(label, vars(value), ignored={"training"})
-        call = getattr(type(value), "forward", None) or type(value).__call__
+        call = inspect.getattr_static(type(value), "forward", None) or type(value).__call__
         if isinstance(call, types.FunctionType):
             self.add_function(call)
 

@@ -42,11 +42,11 @@ class _ByEpoch(StatefulSchedule):
     start: int
 
     def init(self, zero: Tensor) -> tuple[Tensor | float, Tree]:
-        return self.schedule(zero), None
+        return self.schedule(zero), ()
 
     def advance(self, count: Tensor, memory: Any, context: Context) -> tuple[Tensor | float, Tree]:
         epoch = torch.zeros_like(count) + (context.epoch - self.start)
-        return self.schedule(epoch.clamp(min=0)), None
+        return self.schedule(epoch.clamp(min=0)), ()
 
 
 def by_epoch(schedule: Callable[[Tensor], Tensor | float], *, start: int = 0) -> StatefulSchedule:

@@ -1,0 +1,31 @@
+import os
+
+import hypothesis
+import pytest
+import torch
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=20,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+# The models are tiny, and two test processes share the machine.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["eager", "jitted"])
+def wrap(request):
+    """Runs a test on a plain step, and on a traced one with a cheap backend."""
+    from kit import traced
+
+    return traced if request.param == "jitted" else lambda step: step

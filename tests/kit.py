@@ -1,0 +1,124 @@
+"""Models, data and hand-written loops that the tests share."""
+
+import copy
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import purestep as ps
+from purestep.testing import assert_trees_close
+
+TESTS = Path(__file__).parent
+NAN = float("nan")
+
+
+def traced(function, **options):
+    return ps.jit(function, **{"backend": "eager", "strict": True, **options})
+
+
+def mlp(dtype=torch.float64):
+    return nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 3)).to(dtype)
+
+
+def noisy_mlp(dtype=torch.float32):
+    layers = [
+        nn.Linear(4, 6, bias=False),
+        nn.BatchNorm1d(6),
+        nn.Tanh(),
+        nn.Dropout(0.3),
+        nn.Linear(6, 3),
+    ]
+    return nn.Sequential(*layers).to(dtype)
+
+
+def batch(size=8, seed=0, dtype=torch.float64):
+    generator = torch.Generator().manual_seed(seed)
+    inputs = torch.randn(size, 4, generator=generator, dtype=torch.float64).to(dtype)
+    return inputs, torch.randint(3, (size,), generator=generator)
+
+
+def batches(count, size=8, dtype=torch.float64):
+    return [batch(size, seed, dtype) for seed in range(count)]
+
+
+def poisoned(good, value=NAN):
+    inputs = good[0].clone()
+    inputs[0, 0] = value
+    return inputs, *good[1:]
+
+
+def joined(parts):
+    return tuple(torch.cat(column) for column in zip(*parts, strict=True))
+
+
+def cross_entropy(model, batch):
+    return F.cross_entropy(model(batch[0]), batch[1])
+
+
+def with_accuracy(model, batch):
+    logits = model(batch[0])
+    return F.cross_entropy(logits, batch[1]), {"accuracy": ps.metrics.accuracy(logits, batch[1])}
+
+
+def run(step, state, data):
+    for one in data:
+        state, _ = step(state, one)
+    return state
+
+
+def by_hand(model, loss_fn, make_optimizer, data, clip=None):
+    """A trained copy of the model, from the loop that everyone writes."""
+    model = copy.deepcopy(model)
+    optimizer = make_optimizer([p for p in model.parameters() if p.requires_grad])
+    for one in data:
+        optimizer.zero_grad()
+        loss_fn(model, one).backward()
+        if clip is not None:
+            nn.utils.clip_grad_norm_(model.parameters(), clip)
+        optimizer.step()
+    return model
+
+
+def assert_matches(state, model, **tolerance):
+    ours = {**state.params, **state.buffers}
+    assert_trees_close(
+        ours, dict(model.named_parameters()) | dict(model.named_buffers()), **tolerance
+    )
+
+
+def learned(state):
+    return {
+        name: getattr(state, name)
+        for name in ("params", "buffers", "opt_state", "ema", "grads_state")
+    }
+
+
+def untimed(history):
+    timed = ("data_time", "step_time", "total_time", "peak_memory", "samples_per_second")
+    return [{k: v for k, v in epoch.items() if k not in timed} for epoch in history]
+
+
+def environment(**variables):
+    return os.environ | {"PYTHONPATH": str(TESTS)} | variables
+
+
+def python(*arguments, check=True, cwd=None, **variables):
+    """Run Python in a new process that can import these tests' modules."""
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(
+        command, env=environment(**variables), capture_output=True, text=True, cwd=cwd, timeout=900
+    )
+    assert not check or done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
+    return done
+
+
+def events(folder):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    guidance = dict.fromkeys(("scalars", "images", "histograms", "tensors"), 0)
+    return EventAccumulator(str(folder), guidance).Reload()

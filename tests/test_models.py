@@ -1,0 +1,170 @@
+import contextlib
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import purestep as ps
+from kit import assert_matches, batch, batches, cross_entropy, mlp, noisy_mlp, run, traced
+from purestep import optim
+from purestep.testing import assert_trees_close, assert_trees_equal
+from zoo import EAGER_ONLY, ZOO, Custom
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script.*")
+
+
+def built(name):
+    torch.manual_seed(1)
+    return ZOO[name]()
+
+
+def check_against_hand_written_loop(name, compile_step):
+    model, loss_fn, data = built(name)
+    before = copy.deepcopy(model.state_dict())
+    init, step = ps.make_step(model, loss_fn, optim.sgd(0.1))
+    state = run(compile_step(step), init(), map(data, range(4)))
+    assert_trees_equal(model.state_dict(), before)
+
+    reference, _, _ = built(name)
+    optimizer = torch.optim.SGD(reference.parameters(), 0.1)
+    for seed in range(4):
+        optimizer.zero_grad()
+        loss = loss_fn(reference, data(seed))
+        getattr(loss, "loss", loss).backward()
+        optimizer.step()
+    # Hugging Face takes its loss in float32.
+    tolerance = {"atol": 1e-6} if name in ("gpt2", "bert") else {}
+    assert_matches(state, reference, **tolerance)
+    assert_trees_close(ps.to_module(model, state).state_dict(), reference.state_dict(), **tolerance)
+
+
+@pytest.mark.parametrize("name", ZOO)
+def test_eager(name):
+    check_against_hand_written_loop(name, lambda step: step)
+
+
+@pytest.mark.parametrize("name", ZOO)
+def test_jitted(name):
+    cause = EAGER_ONLY.get(name)
+    with pytest.warns(ps.PurestepWarning, match=cause) if cause else contextlib.nullcontext():
+        check_against_hand_written_loop(
+            name, lambda step: ps.jit(step, donate=True, backend="aot_eager")
+        )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["lstm", "gradient_penalty"])
+def test_through_inductor(name):
+    check_against_hand_written_loop(name, lambda step: ps.jit(step, donate=True))
+
+
+def test_float32_lstm_compiles():
+    model, loss_fn, _ = built("lstm")
+    init, step = ps.make_step(model.float(), loss_fn, optim.adam(0.01))
+    data = batches(3, dtype=torch.float32)
+    assert_trees_close(run(traced(step), init(), data), run(step, init(), data))
+
+
+def test_checkpointing_recomputes_the_same_dropout(wrap):
+    def train(call):
+        torch.manual_seed(0)
+        model = Custom(lambda m, x: call(lambda h: m.b(F.dropout(m.a(h)).tanh()), x)).double()
+        init, step = ps.make_step(model, cross_entropy, optim.sgd(0.5))
+        return run(wrap(step), init(), batches(3))
+
+    assert_trees_close(
+        train(lambda f, x: checkpoint(f, x, use_reentrant=False)), train(lambda f, x: f(x))
+    )
+
+
+def test_tied_weights_are_one_leaf_and_stay_tied():
+    model, loss_fn, data = built("tied_embedding")
+    init, step = ps.make_step(model, loss_fn, optim.adam())
+    state, _ = step(init(), data(0))
+    trained = ps.to_module(model, state)
+    assert list(state.params) == ["a.weight", "b.bias"]
+    assert trained.a.weight is trained.b.weight
+    assert trained.a.weight.data_ptr() != state.params["a.weight"].data_ptr()
+
+
+def test_compiled_modules_train_and_export_under_plain_names(wrap):
+    plain = mlp()
+    model = copy.deepcopy(plain)
+    model[0] = torch.compile(model[0])
+    model[2].compile()
+    model = torch.compile(model)
+    init, step = ps.make_step(model, cross_entropy, optim.sgd(0.1))
+    trained = ps.to_module(model, run(wrap(step), init(), batches(2)))
+    init, step = ps.make_step(plain, cross_entropy, optim.sgd(0.1))
+    assert_trees_close(dict(trained.state_dict()), dict(run(step, init(), batches(2)).params))
+    assert_trees_close(
+        trained(batch()[0]), ps.to_module(plain, run(step, init(), batches(2)))(batch()[0])
+    )
+
+
+def counts(m):
+    m.calls += 1
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("calls", counts),
+        ("seen", lambda m: m.seen.append(1)),
+        ("hidden", lambda m: setattr(m, "hidden", torch.ones(1))),
+        ("late", lambda m: m.register_buffer("late", torch.ones(1))),
+    ],
+)
+def test_python_state_is_undone_and_named_once(name, change, wrap):
+    model = Custom(lambda m, x: (change(m), m.a(x))[1]).double()
+    model.calls, model.seen, model.hidden = 0, [], None
+    init, step = ps.make_step(model, cross_entropy, optim.sgd())
+    with pytest.warns(ps.PurestepWarning, match=f"sets {name} during a step") as caught:
+        run(wrap(step), init(), batches(3))
+    assert len(caught) == 1
+    assert (model.calls, model.seen, model.hidden, list(model.buffers())) == (0, [], None, [])
+
+
+def test_a_reference_to_the_modules_own_parameters_is_refused(wrap):
+    model = mlp()
+    saved = list(model.parameters())
+    init, step = ps.make_step(
+        model, lambda m, b: cross_entropy(m, b) + saved[0].square().sum(), optim.sgd()
+    )
+    with pytest.raises(ValueError, match=r"module's own 0\.weight"):
+        wrap(step)(init(), batch())
+
+
+def test_a_buffer_that_changes_shape_is_refused():
+    model = Custom(
+        lambda m, x: (setattr(m, "queue", torch.cat([m.queue, x])), m.a(x))[1],
+        queue=torch.zeros(1, 4),
+    ).double()
+    init, step = ps.make_step(model, cross_entropy, optim.sgd())
+    with pytest.raises(ValueError, match=r"queue from float64\[1, 4\] to float64\[9, 4\]"):
+        step(init(), batch())
+
+
+def test_channels_last_weights_keep_their_layout_and_one_graph():
+    model = nn.Sequential(nn.Conv2d(2, 3, 2), nn.BatchNorm2d(3)).to(
+        memory_format=torch.channels_last
+    )
+    init, step = ps.make_step(model, lambda m, x: m(x).sin().mean(), optim.sgd(0.1, 0.9))
+    fast, data = traced(step), [torch.randn(8, 2, 3, 3).to(memory_format=torch.channels_last)] * 3
+    state = run(fast, init(), data)
+    assert_trees_close(state, run(step, init(), data))
+    assert state.params["0.weight"].stride() == model[0].weight.stride() and fast.compilations == 1
+
+
+def test_freezing_after_make_step_is_not_ignored_silently():
+    model = noisy_mlp(torch.float64)
+    init, step = ps.make_step(model, cross_entropy, optim.sgd())
+    state = init()
+    model[0].requires_grad_(False)
+    with pytest.warns(ps.PurestepWarning, match="requires_grad has changed"):
+        step(state, batch())
+    with pytest.raises(ValueError, match="Call make_step again"):
+        init()
