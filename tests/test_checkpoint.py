@@ -209,7 +209,10 @@ def test_weights_alone_load_into_another_optimizers_state(tmp_path):
 
 
 def test_two_runs_cannot_share_a_folder(tmp_path):
-    script = "import sys, pathlib; from purestep._loop.run_directory import locked; locked(pathlib.Path(sys.argv[1])).__enter__()"
+    script = (
+        "import sys, pathlib; from purestep._loop.run_directory import locked; "
+        "locked(pathlib.Path(sys.argv[1])).__enter__()"
+    )
     errors = []
 
     def intrude(run):

@@ -283,7 +283,8 @@ def test_compiled_random_numbers_have_their_distribution_and_follow_the_state(na
 CACHED = """
 import sys, torch, purestep as ps
 from torch._dynamo.utils import counters
-init, step = ps.make_step(torch.nn.Linear(2, 1, bias=False), lambda m, x: m(x).sum(), ps.optim.sgd(1.0))
+model = torch.nn.Linear(2, 1, bias=False)
+init, step = ps.make_step(model, lambda m, x: m(x).sum(), ps.optim.sgd(1.0))
 state = init()
 new, _ = ps.jit(step)(state, torch.ones(1, 2))
 assert torch.allclose(new.params["weight"], state.params["weight"] - 1)

@@ -21,13 +21,38 @@ def grid(name, **options):
 BOTH, DECAY = [False, True], [0, 0.1]
 CASES = [
     *[(name, {}) for name in ("SGD", "Adam", "AdamW", "Adagrad", "RMSprop")],
-    *grid("SGD", lr=[0.1], momentum=[0, 0.9], dampening=[0, 0.3], weight_decay=DECAY, maximize=BOTH),
+    *grid(
+        "SGD", lr=[0.1], momentum=[0, 0.9], dampening=[0, 0.3], weight_decay=DECAY, maximize=BOTH
+    ),
     *grid("SGD", momentum=[0.8], nesterov=[True], weight_decay=DECAY),
-    *grid("Adam", betas=[(0.5, 0.6), (0.0, 0.9)], eps=[1e-3], weight_decay=DECAY, amsgrad=BOTH, maximize=BOTH, decoupled_weight_decay=BOTH),
+    *grid(
+        "Adam",
+        betas=[(0.5, 0.6), (0.0, 0.9)],
+        eps=[1e-3],
+        weight_decay=DECAY,
+        amsgrad=BOTH,
+        maximize=BOTH,
+        decoupled_weight_decay=BOTH,
+    ),
     *grid("AdamW", lr=[0.1], betas=[(0.8, 0.5)], weight_decay=DECAY, amsgrad=BOTH, maximize=BOTH),
-    *grid("Adagrad", lr_decay=[0, 0.2], weight_decay=DECAY, initial_accumulator_value=[0, 0.5], eps=[1e-4], maximize=BOTH),
-    *grid("RMSprop", alpha=[0.8], eps=[1e-4], weight_decay=DECAY, momentum=[0, 0.7], centered=BOTH, maximize=BOTH),
-]  # fmt: skip
+    *grid(
+        "Adagrad",
+        lr_decay=[0, 0.2],
+        weight_decay=DECAY,
+        initial_accumulator_value=[0, 0.5],
+        eps=[1e-4],
+        maximize=BOTH,
+    ),
+    *grid(
+        "RMSprop",
+        alpha=[0.8],
+        eps=[1e-4],
+        weight_decay=DECAY,
+        momentum=[0, 0.7],
+        centered=BOTH,
+        maximize=BOTH,
+    ),
+]
 
 
 def compare_with_torch(transform, make_reference, params, update=None):

@@ -368,8 +368,9 @@ def settings():
         dict(os.environ), torch.get_rng_state().tolist(), random.getstate(),
         numpy.random.get_state()[1].tolist(), torch.get_num_threads(), torch.is_grad_enabled(),
         torch.get_float32_matmul_precision(), torch.are_deterministic_algorithms_enabled(),
-        signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM), list(logging.root.handlers),
-        inductor.get_config_copy(), torch._dynamo.config.cache_size_limit, torch.backends.mkldnn.enabled,
+        signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM),
+        list(logging.root.handlers), inductor.get_config_copy(),
+        torch._dynamo.config.cache_size_limit, torch.backends.mkldnn.enabled,
     )
 before = settings()
 import purestep as ps

@@ -52,20 +52,50 @@ def differs_when_traced(old, new, batch):
 
 
 BROKEN = [
-    ("no mutation", "state/params/0.bias", then(lambda old, new, b: old.params["0.bias"].add_(1) is None), {}),
+    (
+        "no mutation",
+        "state/params/0.bias",
+        then(lambda old, new, b: old.params["0.bias"].add_(1) is None),
+        {},
+    ),
     ("no mutation", "batch/0", then(lambda old, new, b: b[0].zero_() is None), {}),
     ("no mutation", "torch's generator", then(lambda old, new, b: torch.rand(1) is None), {}),
-    ("no mutation", "model/0.training", then(lambda old, new, b: MODEL[0].train(not MODEL[0].training) is None), {}),
+    (
+        "no mutation",
+        "model/0.training",
+        then(lambda old, new, b: MODEL[0].train(not MODEL[0].training) is None),
+        {},
+    ),
     ("determinism", "ps.randomness", then(lambda old, new, b: nudged(new, torch.rand(()))), {}),
     ("determinism", "params/0.bias", then(lambda old, new, b: nudged(new, next(CALLS))), {}),
-    ("stable shape", "samples is float32", then(lambda old, new, b: new.replace(samples=new.samples.float())), {}),
-    ("stable shape", "grad_fn", then(lambda old, new, b: nudged(new, torch.zeros((), requires_grad=True))), {}),
+    (
+        "stable shape",
+        "samples is float32",
+        then(lambda old, new, b: new.replace(samples=new.samples.float())),
+        {},
+    ),
+    (
+        "stable shape",
+        "grad_fn",
+        then(lambda old, new, b: nudged(new, torch.zeros((), requires_grad=True))),
+        {},
+    ),
     ("all or nothing", "params/0.weight", careless, {}),
-    ("all or nothing", "opt_state", then(lambda old, new, b: optim.with_hyperparams(new, lr=0.5 / (1 + int(new.step)))), {}),
+    (
+        "all or nothing",
+        "opt_state",
+        then(lambda old, new, b: optim.with_hyperparams(new, lr=0.5 / (1 + int(new.step)))),
+        {},
+    ),
     ("partition", "params/0.weight", STEP, {"partition": mean_of_means}),
     ("compiled equals eager", "params/0.bias", then(differs_when_traced), {"compiled": "eager"}),
-    ("overfit", "at best", then(lambda old, new, b: new.replace(params=old.params)), {"overfit": True}),
-]  # fmt: skip
+    (
+        "overfit",
+        "at best",
+        then(lambda old, new, b: new.replace(params=old.params)),
+        {"overfit": True},
+    ),
+]
 
 
 @pytest.mark.parametrize(("law", "leaf", "step", "options"), BROKEN)

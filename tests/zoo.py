@@ -1,4 +1,4 @@
-"""Awkward models. Each entry builds a float64 model, its loss, and a function of a seed for batches."""
+"""Awkward models. An entry builds a float64 model, its loss, and a batch for each seed."""
 
 import numpy as np
 import torch
