@@ -1,6 +1,17 @@
 """JAX-style training for ordinary PyTorch models."""
 
-from purestep import augment, data, debug, hooks, loggers, metrics, optim, testing
+from purestep import (
+    augment,
+    curvature,
+    data,
+    debug,
+    hooks,
+    loggers,
+    metrics,
+    optim,
+    parallel,
+    testing,
+)
 from purestep._loop.checkpoint import load, save
 from purestep._loop.evaluate import evaluate
 from purestep._loop.fit import fit
@@ -11,9 +22,12 @@ from purestep._math.window import Window
 from purestep._step.evaluation import make_eval
 from purestep._step.gradient import value_and_grad
 from purestep._step.layout import to_module
+from purestep._step.makers import GradientMaker
 from purestep._step.phases import Phase
 from purestep._step.step import init_state, make_step
 from purestep._transforms.jit import jit
+from purestep._transforms.population import stack, unstack, vmap
+from purestep._transforms.scan import scan
 from purestep._values.checks import PurestepWarning
 from purestep._values.context import Context
 from purestep._values.meters import Mean
@@ -26,6 +40,7 @@ __all__ = [
     "EMA",
     "CheckpointError",
     "Context",
+    "GradientMaker",
     "Mean",
     "Phase",
     "Precision",
@@ -35,6 +50,7 @@ __all__ = [
     "Window",
     "all_finite",
     "augment",
+    "curvature",
     "data",
     "debug",
     "evaluate",
@@ -48,10 +64,15 @@ __all__ = [
     "make_step",
     "metrics",
     "optim",
+    "parallel",
     "randomness",
     "save",
+    "scan",
     "select",
+    "stack",
     "testing",
     "to_module",
+    "unstack",
     "value_and_grad",
+    "vmap",
 ]

@@ -33,7 +33,7 @@ def register_pytree(
     def keyed_children(node: Any) -> tuple[list[Any], Any]:
         values, static, keys = flatten(node)
         # To optree None is an empty node; to torch it would be a leaf.
-        kept = [
+        kept: list[Any] = [
             (_pytree.MappingKey(k), v) for k, v in zip(keys, values, strict=True) if v is not None
         ]
         return kept, (static, tuple(value is None for value in values))
@@ -110,7 +110,7 @@ def is_mutating(op: Any) -> bool:
 
 def has_effect(node: fx.Node) -> bool:
     """Whether a node matters even if nothing uses its result."""
-    return node.is_impure() or "batch_norm" in str(node.target)
+    return node.is_impure() or any(name in str(node.target) for name in ("batch_norm", "c10d"))
 
 
 def is_view(tensor: Tensor) -> bool:
@@ -143,6 +143,30 @@ def own_hooks(module: nn.Module) -> list[dict[int, Any]]:
     return [module._forward_pre_hooks, module._forward_hooks, module._backward_hooks]
 
 
+def all_hook_stores(module: nn.Module) -> list[dict[int, Any]]:
+    extras = (
+        module._forward_hooks_with_kwargs,
+        module._forward_pre_hooks_with_kwargs,
+        module._forward_hooks_always_called,
+    )
+    return [*own_hooks(module), module._backward_pre_hooks, *extras]
+
+
+@contextlib.contextmanager
+def unvalidated_distributions() -> Iterator[None]:
+    """Validation reads values on the host, and raises on the NaN that a step should skip."""
+    base = torch.distributions.Distribution
+    before, base._validate_args = base._validate_args, False
+    try:
+        yield
+    finally:
+        base._validate_args = before
+
+
+def version(tensor: Tensor) -> int:
+    return tensor._version
+
+
 def tensor_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
     return list((tensor._backward_hooks or {}).values())
 
@@ -167,6 +191,7 @@ def without_compile_wrapper(module: nn.Module) -> nn.Module:
 
 
 COMPILED_CALL = "_compiled_call_impl"  # where Module.compile() keeps its compiled forward
+HARMLESS_FLAGS = frozenset({"_output_capturing_hooks_installed"})  # of Hugging Face's models
 RECOMPUTED_ATTRIBUTES = frozenset({"_flat_weights", "_flat_weight_refs"})  # of nn.RNNBase
 
 
@@ -282,3 +307,24 @@ def quiet_fake_errors() -> Iterator[None]:
         yield
     finally:
         log.removeFilter(drop)
+
+
+# Collectives that return their result, and so can be traced
+
+
+def _world() -> str:
+    import torch.distributed._functional_collectives  # registers their fake kernels
+
+    return torch.distributed.group.WORLD.group_name  # type: ignore[union-attr]
+
+
+def start_sum(tensor: Tensor) -> Tensor:
+    return torch.ops._c10d_functional.all_reduce(tensor, "sum", _world())
+
+
+def start_gather(tensor: Tensor, size: int) -> Tensor:
+    return torch.ops._c10d_functional.all_gather_into_tensor(tensor, size, _world())
+
+
+def wait(started: Tensor) -> Tensor:
+    return torch.ops._c10d_functional.wait_tensor(started)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from purestep._loop.feed import has_own_state, require_batches
+from purestep._step.replicas import DataParallel
 from purestep._values import checks, tree
 from purestep._values.randomness import derive_key
 from purestep._values.tree import Tree
@@ -19,7 +20,15 @@ __all__ = ["batches", "keep_on_device", "map_batches", "prefetch", "require_keys
 
 
 class _Batches:
-    def __init__(self, data: Tree, size: int, shuffle: bool, seed: int, drop_last: bool) -> None:
+    def __init__(
+        self,
+        data: Tree,
+        size: int,
+        shuffle: bool,
+        seed: int,
+        drop_last: bool,
+        parallel: DataParallel | None,
+    ) -> None:
         values, self._structure = tree.flatten(data)
         self._tensors = [
             v if isinstance(v, Tensor) else tree.to_device(v, torch.device("cpu")) for v in values
@@ -38,6 +47,7 @@ class _Batches:
         self._count, self._size = len(self._tensors[0]), checks.whole_number("batch_size", size)
         self._shuffle, self._drop_last = shuffle, drop_last
         self._seed = checks.whole_number("seed", seed, least=0)
+        self._rank, self._ranks = (parallel.rank, parallel.size) if parallel else (0, 1)
         self.set_epoch(0)
 
     def __len__(self) -> int:
@@ -61,14 +71,14 @@ class _Batches:
         for position in range(start, len(self)):
             rows = self._rows(position)
             index = {device: own[rows] for device, own in orders.items()}
-            self._position = position + 1
+            self._epoch, self._position = epoch, position + 1
             yield self._structure.unflatten(
                 [t.index_select(0, index[t.device]) for t in self._tensors]
             )
         self.set_epoch(epoch + 1)
 
     def _rows(self, position: int) -> slice:
-        return slice(position * self._size, (position + 1) * self._size)
+        return slice(position * self._size + self._rank, (position + 1) * self._size, self._ranks)
 
     def _identity(self) -> dict[str, Any]:
         return {
@@ -93,17 +103,24 @@ class _Batches:
 
 
 def batches(
-    tensors: Tree, batch_size: int, *, shuffle: bool = True, seed: int = 0, drop_last: bool = False
+    tensors: Tree,
+    batch_size: int,
+    *,
+    shuffle: bool = True,
+    seed: int = 0,
+    drop_last: bool = False,
+    parallel: DataParallel | None = None,
 ) -> _Batches:
     """Batches of a tree of tensors, in an order that depends only on ``seed`` and the epoch.
 
     It has ``len``, ``set_epoch``, ``state_dict`` and ``load_state_dict``, and resumes without
-    replaying. Tensors on a GPU are indexed there.
+    replaying. Tensors on a GPU are indexed there. With ``parallel``, ``batch_size`` is that of all
+    ranks together, and each gets its own examples of it: of a last batch, perhaps none.
 
     >>> list(ps.data.batches({"x": torch.arange(5)}, 3, shuffle=False))
     [{'x': tensor([0, 1, 2])}, {'x': tensor([3, 4])}]
     """
-    return _Batches(tensors, batch_size, shuffle, seed, drop_last)
+    return _Batches(tensors, batch_size, shuffle, seed, drop_last, parallel)
 
 
 class _Wrapper:

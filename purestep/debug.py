@@ -123,7 +123,8 @@ class _Detective:
                 (
                     "loss",
                     "",
-                    f"The loss is {float(result.loss)}, though every module's output was finite.",
+                    f"The loss is {float(result.loss)}, though no module gave NaN or +inf. A "
+                    "module's -inf, as from a mask, may be the cause.",
                 )
             )
         if grads:

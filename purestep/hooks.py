@@ -47,6 +47,13 @@ class _Monitor(Hook):
         self._monitor, self._sign = monitor, 1 if mode == "min" else -1
         self._warn_once = checks.WarnOnce()
 
+    def on_end(self, run: Run) -> None:
+        if not run.history and run.step == run.total_steps:
+            self._warn_once(
+                f"{type(self).__name__} acts when an epoch ends, and none has. For an endless "
+                "stream, pass data whose __iter__ gives an epoch's worth of it."
+            )
+
     def _costs(self, run: Run) -> list[float]:
         """The values so far, turned so that lower is better. NaN is the worst."""
         values = [epoch[self._monitor] for epoch in run.history if self._monitor in epoch]
@@ -124,11 +131,15 @@ class KeepBest(_Monitor):
     def on_start(self, run: Run) -> None:
         if self._path is None and run.run_dir is None:
             raise ValueError("KeepBest needs a path, or a run_dir in fit.")
+        self._folder = Path(self._path or f"{run.run_dir}/best")
+        if self._folder in run._claimed:
+            raise ValueError(f"Two KeepBest hooks would write to {self._folder}. Give one a path=.")
+        run._claimed.add(self._folder)
 
     def on_epoch_end(self, run: Run) -> None:
         costs = self._costs(run)
         if self._monitor in run.history[-1] and costs[-1] < min(costs[:-1], default=math.inf):
-            checkpoint.save(self._path or f"{run.run_dir}/best", run.state)
+            checkpoint.save(self._folder, run.state)
 
 
 class Sample(Call):

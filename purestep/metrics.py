@@ -14,6 +14,7 @@ from torch import Tensor
 
 from purestep._values import checks, tree
 from purestep._values.meters import Mean, Meter, wide_float, widen
+from purestep._values.tracing import is_free_to_read
 
 __all__ = [
     "Meter",
@@ -176,7 +177,13 @@ def _binary(
     labels = widen(_alike("labels", labels, logits)).flatten()
     scale = 1 if weights is None else widen(_alike("weights", weights, logits)).flatten()
     logits = logits.flatten().to(torch.promote_types(logits.dtype, torch.float32))
-    return logits, labels * scale, (1 - labels) * scale
+    counted = labels != -100
+    wrong = counted & ((labels < 0) | (labels > 1))
+    if is_free_to_read(wrong) and wrong.any():
+        raise ValueError(f"labels must be 0 or 1, or -100 to be ignored, not {labels[wrong][0]:g}.")
+    # Where raising would wait for the device, the meter reads as NaN instead.
+    labels = labels.to(wide_float(labels.device)).masked_fill(wrong, torch.nan)
+    return logits, labels * scale * counted, (1 - labels) * scale * counted
 
 
 def roc_auc(

@@ -10,7 +10,7 @@ from torch import nn
 import kit
 import purestep as ps
 from kit import assert_matches, run
-from purestep.examples import _criteo, classify, clicks, digits, finetune, gan
+from purestep.examples import _criteo, classify, clicks, digits, finetune, gan, second_order
 from purestep.examples._shared import load_digits
 from purestep.testing import assert_trees_equal
 
@@ -250,3 +250,12 @@ def test_finetune_matches_a_hand_written_loop_and_exports(tmp_path):
     assert (
         exported(**batch).logits.log_softmax(-1) - model(**batch).logits.log_softmax(-1)
     ).abs().max() < 0.01
+
+
+@pytest.mark.filterwarnings("ignore:shampoo leaves the plain")
+@pytest.mark.parametrize("method", second_order.METHODS)
+def test_second_order_learns_with_each_method(tmp_path, method):
+    history = second_order.main(
+        [*CHEAP, "--method", method, "--epochs", "4", "--run-dir", str(tmp_path)]
+    )
+    assert history[-1]["val/accuracy"] > 0.85

@@ -103,11 +103,11 @@ def test_nothing_is_read_between_log_points():
         ps.fit(
             step,
             init(),
-            batches(20, dtype=torch.float32),
+            batches(25, dtype=torch.float32),
             log_every=10,
             hooks=[lambda run: counts.append(reads.count)],
         )
-    assert [at + 2 for at, (a, b) in enumerate(itertools.pairwise(counts)) if a != b] == [10, 20]
+    assert [at + 1 for at, (a, b) in enumerate(itertools.pairwise(counts)) if a != b] == [10, 20]
 
 
 def test_an_asynchronous_device_is_timed_by_its_own_events(monkeypatch):
@@ -214,3 +214,17 @@ def test_the_history_goes_through_a_pipe():
     receiver, sender = multiprocessing.Pipe(duplex=False)
     sender.send(history)
     assert receiver.recv() == history
+
+
+def test_a_run_by_steps_is_validated_at_its_end():
+    init, step = simple()
+    with pytest.warns(ps.PurestepWarning, match="acts when an epoch ends"):
+        state, history = ps.fit(
+            step,
+            init(),
+            itertools.cycle(batches(2)),
+            steps=5,
+            val_data=[batch()],
+            hooks=[ps.hooks.EarlyStopping()],
+        )
+    assert history[-1]["val/loss"] == ps.evaluate(step.evaluate, state, [batch()])["loss"]

@@ -216,7 +216,15 @@ def test_dataclasses_and_odd_strides():
     assert fast.compilations == 1
 
 
+def forgiving(batch):
+    try:
+        return float(batch[0].max())
+    except RuntimeError:
+        return 1
+
+
 UNTRACEABLE = {
+    "on the host at": forgiving,
     "reads a tensor's value on the host at .*test_jit.py": lambda b: 2 if b[0].sum() > 0 else 1,
     "Python's random": lambda b: random.random(),
     "NumPy's random": lambda b: np.random.rand(),
@@ -301,3 +309,38 @@ def test_a_second_process_finds_the_compiled_step_in_the_cache():
 def test_without_a_compiler_it_warns_and_runs_eagerly(tmp_path):
     done = kit.python("-c", CACHED, CXX="/no/such/compiler", TORCHINDUCTOR_CACHE_DIR=str(tmp_path))
     assert done.stderr.count("no working C++ compiler") == 1
+
+
+@pytest.mark.parametrize("make", [np.random.default_rng, np.random.RandomState, random.Random])
+def test_a_private_generator_is_not_frozen(make):
+    generator = make(0)
+    init, step = simple(lambda m, b: cross_entropy(m, b) * generator.random())
+    with pytest.raises(ps.TraceError, match="draws from generator"):
+        traced(step)(init(), batch())
+
+
+def test_closed_over_modules_and_arrays_are_watched():
+    criterion, factor = nn.CrossEntropyLoss(torch.ones(3).double()), np.ones(1)
+    init, step = simple(lambda m, b: criterion(m(b[0]), b[1]) * factor[0])
+    fast = traced(step)
+    for change in (
+        lambda: None,
+        lambda: setattr(criterion, "weight", torch.rand(3).double()),
+        lambda: factor.fill(3),
+    ):
+        change()
+        assert_trees_close(fast(init(), batch()), step(init(), batch()))
+
+
+def test_distributions_compile_and_their_nan_is_skipped(wrap):
+    def loss_fn(model, batch):
+        return -torch.distributions.Normal(model(batch[0]), 1.0).log_prob(torch.ones(3)).mean()
+
+    init, step = simple(loss_fn)
+    step = wrap(step)
+    assert [bool(step(init(), one)[1]["skipped"]) for one in (batch(), kit.poisoned(batch()))] == [
+        False,
+        True,
+    ]
+    with pytest.raises(ValueError, match="constraint"):
+        torch.distributions.Normal(0.0, -1.0)

@@ -147,8 +147,9 @@ def test_resume(tmp_path_factory, built, data, stop):
 def eager_and_compiled(backend):
     model = noisy_mlp(torch.float64)
     model[3].p = 0.0
+    # Equal rows give BatchNorm a gradient of pure rounding, which a smaller eps would magnify.
     optimizer = optim.chain(
-        optim.clip_by_global_norm(0.5), optim.adamw(optim.schedules.cosine(0.1, steps=9))
+        optim.clip_by_global_norm(0.5), optim.adamw(optim.schedules.cosine(0.1, steps=9), eps=1e-4)
     )
     accumulate = 1 if backend == "inductor" else 2
     init, step = ps.make_step(model, kit.with_accuracy, optimizer, accumulate=accumulate, ema=0.9)

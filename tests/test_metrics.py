@@ -160,3 +160,23 @@ def test_a_users_meter_compiles_and_survives_resume(tmp_path):
     for stop in (2, 5):
         _, history = ps.fit(fast, init(), data, steps=stop, run_dir=tmp_path, loggers=[])
     assert history[0]["largest"] == float(data[0][0].max())
+
+
+def test_labels_other_than_0_and_1_are_never_scored():
+    scores = torch.tensor([0.1, 0.4, 0.35, 0.8, 0.9])
+    assert float(metrics.roc_auc(scores, torch.tensor([0, 0, 1, 1, -100]))) == 0.75
+    signs = torch.tensor([-1, -1, 1, 1, 1])
+    with pytest.raises(ValueError, match="not -1"):
+        metrics.roc_auc(scores, signs)
+    assert math.isnan(float(kit.traced(metrics.roc_auc)(scores, signs)))
+
+
+@pytest.mark.filterwarnings("ignore:The loss or its gradient")
+def test_a_skipped_batch_stays_out_of_a_users_meter():
+    init, step = ps.make_step(
+        torch.nn.Linear(1, 1), lambda m, x: (m(x).sum(), {"it": Largest(x.max())}), ps.optim.sgd()
+    )
+    _, history = ps.fit(
+        step, init(), [torch.tensor([x]) for x in (-2.0, kit.NAN, -3.0)], loggers=[]
+    )
+    assert history[0]["it"] == -2

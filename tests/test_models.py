@@ -1,6 +1,9 @@
+import collections
 import contextlib
 import copy
+import types
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -114,6 +117,9 @@ def counts(m):
     [
         ("calls", counts),
         ("seen", lambda m: m.seen.append(1)),
+        ("bank", lambda m: m.bank.append(torch.ones(1))),
+        ("array", lambda m: m.array.fill(1)),
+        ("config.counts", lambda m: m.config.counts.update(a=1)),
         ("hidden", lambda m: setattr(m, "hidden", torch.ones(1))),
         ("late", lambda m: m.register_buffer("late", torch.ones(1))),
     ],
@@ -121,11 +127,17 @@ def counts(m):
 def test_python_state_is_undone_and_named_once(name, change, wrap):
     model = Custom(lambda m, x: (change(m), m.a(x))[1]).double()
     model.calls, model.seen, model.hidden = 0, [], None
+    model.bank, model.array, model.config = (
+        collections.deque(),
+        np.zeros(2),
+        types.SimpleNamespace(counts={}),
+    )
     init, step = ps.make_step(model, cross_entropy, optim.sgd())
     with pytest.warns(ps.PurestepWarning, match=f"sets {name} during a step") as caught:
         run(wrap(step), init(), batches(3))
     assert len(caught) == 1
     assert (model.calls, model.seen, model.hidden, list(model.buffers())) == (0, [], None, [])
+    assert not (model.bank or model.array.any() or model.config.counts)
 
 
 def test_a_reference_to_the_modules_own_parameters_is_refused(wrap):
@@ -168,3 +180,31 @@ def test_freezing_after_make_step_is_not_ignored_silently():
         step(state, batch())
     with pytest.raises(ValueError, match="Call make_step again"):
         init()
+
+
+def test_hooks_that_a_model_installs_once_do_not_pile_up(wrap):
+    model, _, data = built("bert")
+
+    def loss_fn(model, batch):
+        output = model(**batch, output_hidden_states=True)
+        return output.loss, {"layers": len(output.hidden_states)}
+
+    init, step = ps.make_step(model, loss_fn, optim.sgd())
+    step = wrap(step)
+    assert [float(step(init(), data(0))[1]["layers"]) for _ in range(3)] == [2, 2, 2]
+    assert getattr(step, "compilations", 1) == 1
+
+
+def test_a_models_own_generator_is_named():
+    model = Custom(lambda m, x: m.a(x) * m.generator.random()).double()
+    model.generator = np.random.default_rng(0)
+    init, step = ps.make_step(model, cross_entropy, optim.sgd())
+    with pytest.warns(ps.PurestepWarning, match="moves generator on"):
+        step(init(), batch())
+
+
+def test_weights_tied_through_their_memory_are_refused():
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    model[1].weight.data = model[0].weight.data
+    with pytest.raises(ValueError, match="share memory"):
+        ps.make_step(model, cross_entropy, optim.sgd())

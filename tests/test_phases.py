@@ -143,3 +143,19 @@ def test_the_clipping_window_closes(wrap):
 def test_parameters_that_no_phase_trains_are_named():
     with pytest.warns(ps.PurestepWarning, match="No phase trains b.0.weight"):
         ps.make_step(pair(), phases={"a": phases()["a"]})
+
+
+def test_a_late_phases_plateau_waits_for_it():
+    lr = optim.schedules.plateau(0.1, monitor="val/b/loss", patience=0, threshold=0.99)
+    init, step = ps.make_step(pair(), phases=phases(ps.Window(start_epoch=4), optim.sgd(lr)))
+    _, history = ps.fit(step, init(), batches(1), epochs=5, val_data=[batch()], loggers=[])
+    assert history[-1]["b/lr"] == 0.1
+
+
+def test_a_window_that_closes_applies_what_is_pending(wrap):
+    init, step = ps.make_step(pair(), phases=phases(ps.Window(end_step=3)), accumulate=2)
+    state, step, updated = init(), wrap(step), []
+    for one in batches(6):
+        state, metrics = step(state, one)
+        updated.append(bool(metrics.get("b/updated", False)))
+    assert updated == [False, True, False, True, False, False]

@@ -8,12 +8,12 @@ import time
 import numpy as np
 import pytest
 import torch
-import training_process
 from torch.utils.data import DataLoader, Dataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import kit
 import purestep as ps
+import training_process
 from kit import noisy_mlp, untimed
 from purestep import optim
 from purestep.testing import assert_trees_equal
@@ -200,3 +200,13 @@ def test_a_process_killed_at_random_moments_ends_bit_identical(tmp_path, backend
         for name in ("whole", "killed")
     ]
     assert logs[0] == logs[1]
+
+
+def test_a_hook_may_read_the_training_data(tmp_path):
+    def with_reader(**options):
+        data = LOADERS["batches"]()
+        return fit(lambda: data, 0, hooks=[ps.hooks.Call(lambda run: list(data), 2)], **options)[0]
+
+    for stop in (2, 3, 8, 18):
+        state = with_reader(steps=stop, run_dir=tmp_path)
+    assert_trees_equal(state, with_reader())

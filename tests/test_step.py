@@ -251,6 +251,7 @@ def test_the_context(wrap):
 
     init, step = ps.make_step(mlp(), loss_fn, optim.sgd())
     _, history = ps.fit(wrap(step), init(), batches(2), epochs=2, val_data=[batch()], loggers=[])
+    assert (history[1]["step"], history[1]["metric/step"]) == (4, 2.5)
     assert [history[1][name] for name in ("training", "val/training", "val/step", "val/epoch")] == [
         1,
         0,
@@ -379,3 +380,17 @@ ps.fit(ps.jit(step, backend="aot_eager"), init(), data, run_dir=sys.argv[1])
 print([at for at, (old, new) in enumerate(zip(before, settings())) if old != new])
 """
     assert kit.python("-c", script, tmp_path).stdout.splitlines()[-1] == "[]"
+
+
+def test_a_regulariser_adds_to_a_mean():
+    model, one = mlp(), masked(9, 0)
+    init, step = ps.make_step(
+        model, lambda m, b: 2 * token_loss(m, b) + m[0].bias.square().sum(), optim.sgd(0.1)
+    )
+    expected = by_hand(
+        model,
+        lambda m, b: 2 * cross_entropy(m, b) + m[0].bias.square().sum(),
+        lambda p: torch.optim.SGD(p, 0.1),
+        [one],
+    )
+    assert_matches(step(init(), one)[0], expected)

@@ -52,6 +52,7 @@ def differs_when_traced(old, new, batch):
 
 
 BROKEN = [
+    ("determinism", "did not advance", then(lambda old, new, b: new.replace(step=old.step)), {}),
     (
         "no mutation",
         "state/params/0.bias",

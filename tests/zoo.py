@@ -359,6 +359,6 @@ def bert():
 EAGER_ONLY = {
     "cumulative_batch_norm": "reads a tensor's value on the host in BatchNorm1d",
     "data_dependent_branch": "reads a tensor's value on the host at",
-    "data_assignment": r"assigns to a parameter's \.data",
+    "data_assignment": r"assigns to a .*\.data",
     "packed_lstm": "packs sequences",
 }

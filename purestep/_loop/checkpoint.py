@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 from collections.abc import Mapping
@@ -11,20 +12,24 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from purestep._loop import codec, storage
+from purestep._loop import codec, pieces, storage
+from purestep._loop.group import group_of
+from purestep._loop.pieces import Saved
 from purestep._loop.storage import CheckpointError, DamagedCheckpointError
 from purestep._values import checks, tree
+from purestep._values.ranks import Shard
 from purestep._values.state import TrainState, require_state
 from purestep._values.tree import Tree
 
 T = TypeVar("T")
 PathLike = str | os.PathLike[str]
 CHECKPOINTS = "checkpoints"
-_STATE = "state/"
 
 
 def save(path: PathLike, state: Tree) -> None:
     """Write a state to the folder ``path``, as safetensors and JSON, all at once or not at all.
+
+    With several ranks, all must call it, and the folder must be one that they share.
 
     >>> state = ps.init_state(nn.Linear(2, 1), optim.adam())
     >>> ps.save(folder / "first", state.replace(step=5))
@@ -38,25 +43,33 @@ def save(path: PathLike, state: Tree) -> None:
 
 def write(folder: Path, state: Tree, run: Any) -> None:
     """Save a state, with whatever else the loop needs to go on."""
-    named = tree.named_leaves(state)
-    tensors = {_STATE + name: leaf for name, leaf in named.items() if isinstance(leaf, Tensor)}
-    others = {name: leaf for name, leaf in named.items() if not isinstance(leaf, Tensor)}
-    values = {
-        "state": codec.encode(others, tensors, "state"),
-        "run": codec.encode(run, tensors, "run"),
-    }
-    with storage.writing(folder):
-        storage.write_manifest(folder, storage.write_tensors(folder, tensors), values)
+    group, named = group_of(state), pieces.saved_leaves(state)
+    tensors, spread = pieces.own_tensors(named, state, group)
+    others = {n: leaf for n, leaf in named.items() if not isinstance(leaf, Tensor | Shard)}
+    values: dict[str, Any] = {"ranks": group.size, "spread": spread}
+    if group.rank == 0:
+        values |= {
+            "state": codec.encode(others, tensors, "state"),
+            "run": codec.encode(run, tensors, "run"),
+        }
+    with contextlib.ExitStack() as stack:
+        group.on_first(lambda: stack.enter_context(storage.writing(folder)))
+        entries = group.attempt(
+            lambda: storage.write_tensors(folder, tensors) if tensors or not group.rank else {}
+        )
+        files = {name: entry for own in entries for name, entry in own.items()}
+        group.on_first(lambda: storage.write_manifest(folder, files, values))
+        group.on_first(stack.close)
 
 
-def read(folder: Path) -> tuple[dict[str, Any], Any]:
-    """A checkpoint's leaves by path, and what `write` got as ``run``."""
+def read(folder: Path) -> tuple[Saved, Any]:
+    """A checkpoint's leaves, and what `write` got as ``run``."""
     tensors, values = storage.read(folder)
-    leaves = {k.removeprefix(_STATE): v for k, v in tensors.items() if k.startswith(_STATE)}
     # Cloned, as safetensors maps the file, which pruning may soon remove.
-    copies = {key: tensor.clone() for key, tensor in tensors.items() if not key.startswith(_STATE)}
+    copies = {key: tensor.clone() for key, tensor in tensors.items() if key.startswith("run/")}
     try:
-        return leaves | codec.decode(values["state"], copies), codec.decode(values["run"], copies)
+        leaves = pieces.leaves_from(tensors, values) | codec.decode(values["state"], copies)
+        return Saved(leaves, values["ranks"]), codec.decode(values["run"], copies)
     except (KeyError, TypeError, ValueError, IndexError) as error:
         raise DamagedCheckpointError(f"The checkpoint {folder} is damaged: {error!r}.") from None
 
@@ -71,7 +84,7 @@ def saved_steps(run_dir: Path) -> list[Path]:
     return [path for _, path in sorted(found)]
 
 
-def read_newest(run_dir: Path) -> tuple[Path, dict[str, Any], Any]:
+def read_newest(run_dir: Path) -> tuple[Path, Saved, Any]:
     """The newest of a run's checkpoints that is whole."""
     failures: list[DamagedCheckpointError] = []
     for folder in reversed(saved_steps(run_dir)):
@@ -88,9 +101,9 @@ def read_newest(run_dir: Path) -> tuple[Path, dict[str, Any], Any]:
     )
 
 
-def restore(folder: Path, saved: Mapping[str, Any], like: T) -> T:
+def restore(folder: Path, found: Saved, like: T) -> T:
     """``like``, with the saved leaves in the place of its own."""
-    wanted = tree.named_leaves(like)
+    wanted, saved = pieces.saved_leaves(like), found.leaves
     problems = [
         f"{name} is {_form(saved[name])} there but {_form(leaf)} here"
         for name, leaf in wanted.items()
@@ -105,16 +118,14 @@ def restore(folder: Path, saved: Mapping[str, Any], like: T) -> T:
             "Build the step as it was built then, or use a new run_dir. For the weights alone, "
             "use ps.load(path, like=state, weights_only=True)."
         )
-    return tree.flatten(like)[1].unflatten(  # type: ignore[return-value]
-        torch.empty_like(leaf).copy_(saved[name]) if isinstance(leaf, Tensor) else saved[name]
-        for name, leaf in wanted.items()
-    )
+    return pieces.filled(like, found)
 
 
-def _form(leaf: object) -> str:
-    if not isinstance(leaf, Tensor):
+def _form(leaf: Any) -> str:
+    if not isinstance(leaf, Tensor | Shard | pieces.Spread):
         return "not a tensor"
-    return f"{str(leaf.dtype).removeprefix('torch.')}{list(leaf.shape)}"
+    dtype = leaf.values.dtype if isinstance(leaf, Shard) else leaf.dtype
+    return f"{str(dtype).removeprefix('torch.')}{list(leaf.shape)}"
 
 
 def load(path: PathLike, like: T, *, weights_only: bool = False) -> T:
@@ -137,7 +148,7 @@ def load(path: PathLike, like: T, *, weights_only: bool = False) -> T:
     if not weights_only:
         return restore(folder, saved, like)
     require_state(like, "load(weights_only=True)")
-    return _with_weights(folder, saved, like)  # type: ignore[arg-type, return-value]
+    return _with_weights(folder, saved.of_first_rank(), like)  # type: ignore[arg-type, return-value]
 
 
 def _with_weights(folder: Path, saved: Mapping[str, Any], like: TrainState) -> TrainState:
@@ -149,7 +160,7 @@ def _with_weights(folder: Path, saved: Mapping[str, Any], like: TrainState) -> T
         for name, leaf in saved.items()
         if name.partition("/")[0] in fields
     }
-    fields = restore(folder, found, fields)
+    fields = restore(folder, Saved(found, 1), fields)
     live = {**fields["params"], **fields["buffers"]}
     ema = {
         name: torch.empty_like(old).copy_(saved.get(f"ema/{name}", live[name]))

@@ -8,17 +8,18 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from purestep._loop.checkpoint import PathLike
-from purestep._loop.hook import Every, Run
-from purestep._loop.logger import Logger
+from purestep._loop.hook import Run
+from purestep._loop.logger import FileLogger
 
 
 def _as_text(name: str) -> str:
     """A spreadsheet would run ``=...`` as a formula, and read ``1/2`` or ``1e3`` as a number."""
-    return name if name[:1].isalpha() and name.upper() not in ("TRUE", "FALSE") else f"'{name}"
+    return (
+        name if name[:1].isalpha() and name.upper() not in ("TRUE", "FALSE", "STEP") else f"'{name}"
+    )
 
 
-class CSV(Logger):
+class CSV(FileLogger):
     """A row for each window and each epoch, and a column for each name.
 
     On resume the file is cut back to the checkpoint. A name that does not begin with a letter gets
@@ -27,14 +28,8 @@ class CSV(Logger):
     >>> logger = ps.loggers.CSV(every=100)  # metrics.csv in the run's folder
     """
 
-    def __init__(self, path: PathLike | None = None, every: Every | int = 50) -> None:
-        super().__init__(every)
-        self._given_path = path
-
     def open(self, run: Run, saved: dict[str, Any] | None) -> None:
         self._path: Path | None = None
-        if self._given_path is None and run.run_dir is None:
-            raise ValueError("CSV needs a path, or a run_dir in fit.")
         path = Path(self._given_path or f"{run.run_dir}/metrics.csv")
         path.parent.mkdir(parents=True, exist_ok=True)
         self._columns, rows = _read(path) if path.exists() else (["step"], [])

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from purestep._loop.feed import borrowed, require_batches
+from torch.utils.data import DistributedSampler
+
+from purestep._loop.feed import borrowed, parts_of, require_batches
+from purestep._loop.group import group_of
 from purestep._loop.tally import Block, Tally
 from purestep._values import randomness, tree
+from purestep._values.meters import Meter
 from purestep._values.state import TrainState, population_size, require_state
 from purestep._values.tree import Tree
 
@@ -17,6 +22,39 @@ _BLOCK = 100
 
 
 def tally_of(eval_step: EvalFn, state: TrainState, data: Iterable[Tree], name: str) -> Tally:
+    """The meters of all ranks' batches."""
+    group, tally = group_of(state), Tally()
+    parts = group.attempt(lambda: _own_meters(eval_step, state, data, name))
+    if not any(count for count, _ in parts):
+        once = (
+            " An iterator can be read only once; pass a list." if isinstance(data, Iterator) else ""
+        )
+        raise ValueError(f"{name} is empty: it gave no batches.{once}")
+    for _, meters in parts:
+        tally.add({key: [meter] for key, meter in meters.items()})
+    return tally
+
+
+def _without_padding(data: Iterable[Tree]) -> Iterator[Tree]:
+    """Leaves out empty batches, and the example that a DistributedSampler repeats on some ranks."""
+    sampler: Any = next(
+        (part for part in parts_of(data) if isinstance(part, DistributedSampler)), None
+    )
+    left = (
+        math.inf
+        if sampler is None
+        else len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))
+    )
+    for batch in data:
+        count = tree.count_examples(batch)
+        if min(count, left):
+            yield batch if count <= left else tree.take_rows(batch, range(int(left)))
+        left = max(left - count, 0)
+
+
+def _own_meters(
+    eval_step: EvalFn, state: TrainState, data: Iterable[Tree], name: str
+) -> tuple[int, dict[str, Meter]]:
     device, members, tally = state.device, population_size(state), Tally()
 
     def one(batch: Tree) -> tuple[Mapping[str, Any], int]:
@@ -31,7 +69,7 @@ def tally_of(eval_step: EvalFn, state: TrainState, data: Iterable[Tree], name: s
     done = 0
     key = randomness.derive_key(first_seed(state), 0, "val")
     with randomness.seeded(key, device), borrowed(data, 0):
-        results = map(one, data)
+        results = map(one, _without_padding(data))
         while some := list(itertools.islice(results, _BLOCK)):
             block = Block(some, members, keep_bad=True)
             for prefix, flags in block.bad.items():
@@ -44,12 +82,7 @@ def tally_of(eval_step: EvalFn, state: TrainState, data: Iterable[Tree], name: s
                     )
             tally.add(block.columns)
             done += len(some)
-    if not done:
-        once = (
-            " An iterator can be read only once; pass a list." if isinstance(data, Iterator) else ""
-        )
-        raise ValueError(f"{name} is empty: it gave no batches.{once}")
-    return tally
+    return done, tally.meters
 
 
 def first_seed(state: TrainState) -> int:

@@ -19,6 +19,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from purestep import _torch
+from purestep._loop.group import Group
 from purestep._values import checks, randomness, tree
 from purestep._values.tree import Tree
 
@@ -44,12 +45,12 @@ def length_of(data: Any) -> int | None:
         return None
 
 
-def _parts(data: object) -> Iterator[Any]:
+def parts_of(data: object) -> Iterator[Any]:
     """The data and the objects behind it, such as a loader's sampler."""
     yield data
     for name in _PARTS:
         if (part := getattr(data, "__dict__", {}).get(name)) is not None:
-            yield from _parts(part)
+            yield from parts_of(part)
 
 
 def has_own_state(data: object) -> bool:
@@ -57,12 +58,12 @@ def has_own_state(data: object) -> bool:
 
 
 def _generators(data: object) -> list[torch.Generator]:
-    found = (getattr(part, "generator", None) for part in _parts(data))
+    found = (getattr(part, "generator", None) for part in parts_of(data))
     return [generator for generator in found if isinstance(generator, torch.Generator)]
 
 
 def _set_epoch(data: object, epoch: int) -> None:
-    for part in _parts(data):
+    for part in parts_of(data):
         if callable(getattr(part, "set_epoch", None)):
             part.set_epoch(epoch)
 
@@ -92,9 +93,10 @@ def _fingerprint(batch: Tree) -> int:
 class Feed:
     """One epoch's batches after another's. ``cursor`` counts those of this epoch that were used."""
 
-    def __init__(self, data: Iterable[Tree], seed: int, cursor: int) -> None:
+    def __init__(self, data: Iterable[Tree], seed: int, cursor: int, group: Group) -> None:
         self.data, self._seed, self.cursor = data, seed, cursor
-        self.length = length_of(data)
+        self.length, self._group = length_of(data), group
+        self._noted: Any = None
         self._generators = _generators(data)
         self._iterator: Iterator[Tree] | None = None
         self._saved: dict[str, Any] = {}
@@ -116,14 +118,14 @@ class Feed:
     def start_epoch(self, epoch: int) -> None:
         """Go to ``cursor`` in this epoch. The caller puts the global generators back."""
         saved, self._saved = self._saved, {}
-        self._epoch = epoch
+        self._epoch, self._fetched, self._noted = epoch, None, None
         self._at_epoch_start = saved.get("epoch_start", self._at_epoch_start)
         if saved:
             states = self._at_epoch_start["generators"]
             for generator, state in zip(self._generators, states, strict=False):
                 generator.set_state(state)
         _set_epoch(self.data, epoch)
-        for part in _parts(self.data):
+        for part in parts_of(self.data):
             if isinstance(part, DataLoader) and part.persistent_workers:
                 self._warn_once(
                     "fit restarts a loader's persistent workers each epoch, as their random "
@@ -134,9 +136,11 @@ class Feed:
         own = exact["own"] if exact else self._at_epoch_start["own"] if saved else None
         if own is not None and has_own_state(self.data):
             self.data.load_state_dict(own)  # type: ignore[attr-defined]
-        randomness.seed_host(randomness.derive_key(self._seed, epoch, "shuffle"))
+        randomness.seed_host(
+            randomness.derive_key(self._seed, epoch, f"shuffle@{self._group.rank}")
+        )
         self._iterator = iter(self.data)
-        randomness.seed_host(randomness.derive_key(self._seed, epoch, "data"))
+        randomness.seed_host(randomness.derive_key(self._seed, epoch, f"data@{self._group.rank}"))
         if exact:
             randomness.set_generator_states(exact["global"])
             for generator, state in zip(self._generators, exact["generators"], strict=False):
@@ -147,8 +151,11 @@ class Feed:
     def _replay(self, iterator: Iterator[Tree], fingerprint: int | None) -> None:
         self._settled = False
         for taken in range(self.cursor):
-            self._previous = next(iterator, END)
-            if self._previous is END:
+            batch = next(iterator, END)
+            if batch is END and self._group.size > 1:  # this rank's share ended earlier
+                break
+            self._previous = batch
+            if batch is END:
                 raise ValueError(
                     f"The state is {self.cursor} batches into its epoch, but data has only "
                     f"{taken}. Pass the same data, or start the epoch again with "
@@ -165,27 +172,43 @@ class Feed:
     def fetch(self) -> Tree:
         """The next batch, or `END`."""
         assert self._iterator is not None
-        self._settled = False
-        self._fetched = next(self._iterator, END)
-        if self._fetched is END and self.cursor == 0:
-            if self._epoch and self._is_one_shot():
-                raise ValueError(
-                    f"data is exhausted at the start of epoch {self._epoch + 1}: an iterator or "
-                    "generator can be read only once. Pass a list, a DataLoader, or an object "
-                    "whose __iter__ starts again."
-                )
-            raise ValueError(
-                "data is empty: it gave no batches. Check the dataset, and whether drop_last=True "
-                "drops its only batch."
-            )
-        if self._fetched is END:  # now, as validation or a hook may read the same data next
-            own = self.data.state_dict() if has_own_state(self.data) else None  # type: ignore[attr-defined]
-            self._at_epoch_end = {"generators": self._generator_states(), "own": copy.deepcopy(own)}
+        if self._fetched is not END:
+            self._settled, self._noted = False, None
+            self._fetched = next(self._iterator, END)
+            if self._fetched is END:  # now, as validation or a hook may read the same data next
+                self._at_epoch_end = {
+                    "generators": self._generator_states(),
+                    "own": self._own_state(),
+                }
         return self._fetched
+
+    def _own_state(self) -> Any:
+        return copy.deepcopy(self.data.state_dict()) if has_own_state(self.data) else None  # type: ignore[attr-defined]
+
+    def note_place(self) -> None:
+        """Before hooks run, as one may read the same data and so move its position."""
+        self._noted = self._own_state()
+
+    def has_ended(self) -> bool:
+        """Whether it is known, without fetching, that the epoch has no more batches."""
+        return self._fetched is END or self.cursor == self.length
+
+    def emptiness(self) -> ValueError:
+        if self._epoch and self._is_one_shot():
+            return ValueError(
+                f"data is exhausted at the start of epoch {self._epoch + 1}: an iterator or "
+                "generator can be read only once. Pass a list, a DataLoader, or an object "
+                "whose __iter__ starts again."
+            )
+        return ValueError(
+            "data is empty: it gave no batches. Check the dataset, and whether drop_last=True "
+            "drops its only batch."
+        )
 
     def used(self) -> None:
         """The step has taken the batch that was fetched."""
-        self._previous, self._settled = self._fetched, True
+        if self._fetched is not END:
+            self._previous, self._settled = self._fetched, True
         self.cursor += 1
 
     def end_epoch(self) -> None:
@@ -205,7 +228,7 @@ class Feed:
             and has_own_state(self.data)
         ):
             state["exact"] = {
-                "own": copy.deepcopy(self.data.state_dict()),  # type: ignore[attr-defined]
+                "own": self._own_state() if self._noted is None else self._noted,
                 "global": randomness.generator_states(),
                 "generators": self._generator_states(),
             }

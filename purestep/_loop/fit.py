@@ -17,6 +17,7 @@ from purestep._loop.checkpoint import PathLike
 from purestep._loop.console import Console
 from purestep._loop.evaluate import EvalFn, first_seed
 from purestep._loop.feed import require_batches
+from purestep._loop.group import group_of
 from purestep._loop.hook import Cadence, Every, Hook, Run
 from purestep._loop.logger import Logger
 from purestep._loop.loop import Loop, Plan, StepFn
@@ -101,17 +102,25 @@ def fit(
         else checks.whole_number("max_nonfinite", max_nonfinite),
     )
     keep = keep if keep is None else checks.whole_number("keep", keep)
-    directory = None if run_dir is None else RunDirectory(Path(run_dir), keep)
+    group = group_of(state)
+    directory = None if run_dir is None else RunDirectory(Path(run_dir), keep, group)
+    if not isinstance(loggers, Sequence | None):
+        raise TypeError(f"loggers must be a list, but is a {type(loggers).__name__}.")
     log_every = Cadence(log_every, "log_every").every
     if loggers is None:
         loggers = [Console(log_every), *([TensorBoard(every=log_every)] if directory else [])]
+    if run_dir is None and (
+        homeless := [x for x in loggers if getattr(x, "_needs_run_dir", False)]
+    ):
+        raise ValueError(f"{type(homeless[0]).__name__} needs a path, or a run_dir in fit.")
+    loggers = loggers if group.rank == 0 else []
     observers = _observers(step, hooks, loggers, state)
 
     with contextlib.ExitStack() as stack:
         stack.callback(randomness.set_generator_states, randomness.generator_states())
         resumed = None
         if directory is not None:
-            stack.enter_context(run_directory.locked(directory.path))
+            group.on_first(lambda: stack.enter_context(run_directory.locked(directory.path)))
             resumed = directory.resume(state)
         # A step that donates must not take the caller's memory.
         loop = Loop(plan, resumed[1] if resumed else state.clone(), data, observers, directory)
@@ -121,8 +130,9 @@ def fit(
             directory.set_aside_after(folder)
             if saved_run is not None:
                 loop.load_state_dict(saved_run)
-            _say(loggers, f"Resuming from {folder}, at step {loop.run.step}.")
-        if loop.is_finished():
+            if group.rank == 0:
+                _say(loggers, f"Resuming from {folder}, at step {loop.run.step}.")
+        if loop.is_finished() and group.rank == 0:
             place = f"step {loop.run.step} and has finished {loop.run.epoch} epochs"
             _say(loggers, f"Nothing to do: epochs and steps are totals, and the run is at {place}.")
         return loop()
@@ -146,9 +156,8 @@ def _eval_step(
 
 
 def _observers(step: StepFn, hooks: Any, loggers: Any, state: TrainState) -> Observers:
-    for name, value in (("hooks", hooks), ("loggers", loggers)):
-        if not isinstance(value, Iterable):
-            raise TypeError(f"{name} must be a list, but is a {type(value).__name__}.")
+    if not isinstance(hooks, Iterable):
+        raise TypeError(f"hooks must be a list, but is a {type(hooks).__name__}.")
     hooks = list(hooks)
     if any(isinstance(hook, Logger) for hook in hooks):
         raise TypeError("hooks holds a logger. Pass it in loggers=[...].")
@@ -175,7 +184,7 @@ def _say(loggers: Iterable[Logger], message: str) -> None:
 
 def _warn_of_ignored(given: TrainState, saved: TrainState, run_dir: Path) -> None:
     """A script that was edited and run again would otherwise go on with the old settings."""
-    old, new = (tree.named_leaves(state.opt_state) for state in (saved, given))
+    old, new = (tree.named_leaves((state.opt_state, state.grads_state)) for state in (saved, given))
     changed = [
         name.rpartition("/")[2]
         for name, value in new.items()

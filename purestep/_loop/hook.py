@@ -56,6 +56,7 @@ class Run:
         self._loggers: list[Callable[..., None]] = []
         self._stopping = False
         self._validate_every = 1
+        self._claimed: set[Path] = set()
         self.step, self.epoch = int(state.step), int(state.epoch)
         self.batch = int(state.counters.get(CURSOR, 0))
         self.examples = 0
@@ -70,6 +71,12 @@ class Run:
     def state(self) -> TrainState:
         """The current state. The next step may reuse its memory, so keep only a ``clone()``."""
         return self._state.replace(counters=self._state.counters | {CURSOR: counter(self.batch)})
+
+    @state.setter
+    def state(self, value: TrainState) -> None:
+        raise AttributeError(
+            "Hooks only observe. To change the state between epochs, use Hook.revise."
+        )
 
     def stop(self) -> None:
         """End the run before its next step. It is saved as usual."""
@@ -93,6 +100,13 @@ class Hook:
     """
 
     needs_last_batch = False
+
+    def __init_subclass__(cls) -> None:
+        events = [name for name in vars(Hook) if name.startswith("on_")]
+        if unknown := [name for name in vars(cls) if name.startswith("on_") and name not in events]:
+            checks.warn(
+                f"fit never calls {cls.__name__}.{unknown[0]}. It calls {', '.join(events)}."
+            )
 
     def on_start(self, run: Run) -> None:
         """When `fit` begins, after a checkpoint has been loaded."""
@@ -173,6 +187,15 @@ class Cadence:
         return self.every.epochs is not None and run.epoch % self.every.epochs == 0
 
 
+def obey(answer: Any, run: Run) -> None:
+    """Stop the run if a hook has returned True."""
+    if isinstance(answer, TrainState):
+        run.state = answer
+    is_flag = getattr(answer, "shape", None) == () and "bool" in str(answer.dtype)
+    if answer is True or (is_flag and answer):
+        run.stop()
+
+
 class Call(Hook):
     """Calls ``function(run)`` now and then. It stops the run by returning True.
 
@@ -194,20 +217,13 @@ class Call(Hook):
         self._function, self._cadence = function, Cadence(every)
         self.needs_last_batch = needs_last_batch
 
-    def _call(self, run: Run) -> None:
-        answer: Any = self._function(run)
-        if answer is True or (
-            getattr(answer, "shape", None) == () and "bool" in str(answer.dtype) and answer
-        ):  # type: ignore[attr-defined]
-            run.stop()
-
     def on_step(self, run: Run) -> None:
         if self._cadence.after_step(run):
-            self._call(run)
+            obey(self._function(run), run)
 
     def on_epoch_end(self, run: Run) -> None:
         if self._cadence.after_epoch(run):
-            self._call(run)
+            obey(self._function(run), run)
 
     def on_end(self, run: Run) -> None:
         self._cadence.restart()

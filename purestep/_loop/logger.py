@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
+from purestep._loop.checkpoint import PathLike
 from purestep._loop.hook import Cadence, Every, Run
 from purestep._loop.tally import Tally
 from purestep._values import checks
@@ -26,6 +28,7 @@ class Logger:
     """
 
     every: Every | int = 50
+    _needs_run_dir = False
 
     def __init__(self, every: Every | int = 50) -> None:
         self.every = Cadence(every).every
@@ -53,6 +56,16 @@ class Logger:
 
     def close(self) -> None:
         """When `fit` ends, also by an error."""
+
+
+class FileLogger(Logger):
+    """Writes to a path, or by default into the run's folder."""
+
+    def __init__(self, path: PathLike | None = None, every: Every | int = 50) -> None:
+        if not isinstance(path, str | os.PathLike | None):
+            raise TypeError(f"The first argument is a path, but is {path!r}. Write every={path!r}.")
+        super().__init__(every)
+        self._given_path, self._needs_run_dir = path, path is None
 
 
 class Channel:

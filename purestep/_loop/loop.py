@@ -9,11 +9,14 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import torch
+
 from purestep import optim
 from purestep._loop import checkpoint
 from purestep._loop.divergence import Divergence
 from purestep._loop.evaluate import EvalFn, first_seed, tally_of
 from purestep._loop.feed import END, Feed
+from purestep._loop.group import group_of
 from purestep._loop.hook import Cadence, LastBatch, Run
 from purestep._loop.observers import Observers
 from purestep._loop.run_directory import RunDirectory
@@ -21,8 +24,16 @@ from purestep._loop.signals import DeferredSignals
 from purestep._loop.tally import Block, Tally
 from purestep._loop.timing import Stopwatch
 from purestep._values import checks, tree
+from purestep._values.meters import Meter
 from purestep._values.selection import all_finite
-from purestep._values.state import CURSOR, TrainState, counter, is_donated, population_size
+from purestep._values.state import (
+    CURSOR,
+    TrainState,
+    counter,
+    is_accumulating,
+    is_donated,
+    population_size,
+)
 from purestep._values.tree import Tree
 from purestep.optim._stateful_schedules import monitored_names
 
@@ -62,7 +73,9 @@ class Loop:
         )
         self.run = Run(state, directory.path if directory else None)
         self.run._validate_every = plan.validate_every
-        self._feed = Feed(data, self._seed, self.run.batch)
+        self._group = group_of(state)
+        self._halting, self._is_idle = False, False
+        self._feed = Feed(data, self._seed, self.run.batch, self._group)
         self._divergence = Divergence(plan.max_nonfinite)
         self._stopwatch = Stopwatch(self._device)
         self._signals = DeferredSignals()
@@ -80,7 +93,7 @@ class Loop:
         return {
             "history": self.run.history,
             "epoch": self._epoch_tally.meters,
-            "feed": self._feed.state_dict(),
+            "feeds": self._group.gather(self._feed.state_dict()),
             "divergence": self._divergence.state_dict(),
             "observers": self._observers.state_dict(),
             "samples_since_saving": self._plan.checkpoints.samples,
@@ -88,7 +101,11 @@ class Loop:
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         self.run.history, self._epoch_tally = saved["history"], Tally(saved["epoch"])
-        self._feed.load_state_dict(saved["feed"])
+        feeds = saved["feeds"]
+        if len(feeds) == self._group.size:
+            self._feed.load_state_dict(feeds[self._group.rank])
+        else:  # right for ps.data.batches, whose state does not depend on the ranks
+            self._feed.load_state_dict(feeds[0])
         self._divergence.load_state_dict(saved["divergence"])
         self._observers.load_state_dict(saved["observers"])
         self._plan.checkpoints.samples = saved["samples_since_saving"]
@@ -97,7 +114,17 @@ class Loop:
         return self.run.epoch >= self._plan.epochs or self.run.step >= self._plan.steps
 
     def _should_stop(self) -> bool:
-        return self.run._stopping or self._signals.received is not None or self.is_finished()
+        return self._halting or self.is_finished()
+
+    def _agree(self, *wishes: bool) -> list[bool]:
+        """Whether any rank has each wish. It also settles whether to stop."""
+        stop, signal, *agreed = self._group.sums(
+            self.run._stopping, self._signals.received is not None, *wishes
+        )
+        self._halting = bool(stop or signal)
+        if signal:
+            self._signals.join()
+        return [bool(count) for count in agreed]
 
     def __call__(self) -> tuple[TrainState, list[dict[str, float]]]:
         run, plan = self.run, self._plan
@@ -110,6 +137,7 @@ class Loop:
                 stack.enter_context(self._signals)
             stack.enter_context(self._observers.watching(run, self._seed))
             try:
+                self._agree()
                 while not self._should_stop():
                     self._run_epoch()
                 self._save()
@@ -120,34 +148,76 @@ class Loop:
                 self._feed.leave(self._place())
             for channel in self._observers.channels:
                 channel.write_window(run.step)
-            unfinished = [self._summary()] if self._epoch_tally.meters else []
-            return run.state, run.history + unfinished
+            self._set_idle(False)
+            return run.state, run.history + self._unfinished_epoch()
+
+    def _unfinished_epoch(self) -> list[dict[str, float]]:
+        if not self._epoch_tally.meters:
+            return []
+        validation: dict[str, float] = {}
+        if self._plan.val_data is not None and self.is_finished():
+            validation, _ = self._validate(self.run.state)
+            self.run.log(validation)
+        return [self._summary() | validation]
+
+    def _validate(self, state: TrainState) -> tuple[dict[str, float], dict[str, Meter]]:
+        assert self._plan.eval_step is not None and self._plan.val_data is not None
+        tally = tally_of(self._plan.eval_step, state, self._plan.val_data, "val_data")
+        values = {f"val/{name}": value for name, value in tally.values(self._members).items()}
+        return values, {f"val/{name}": meter for name, meter in tally.meters.items()}
 
     def _run_epoch(self) -> None:
         run, feed = self.run, self._feed
         if run.batch == 0:
             self._observers.tell("on_epoch_start", run)
-            if run._stopping:
+            self._agree()
+            if self._halting:
                 return
         feed.start_epoch(run.epoch)
         self._stopwatch.restart()
-        save_due = False
+        save_due, goes_on = False, True
         # After an epoch's last batch, finish the epoch even if it is time to stop.
-        while not self._should_stop() or feed.cursor == feed.length:
-            if save_due and feed.cursor != feed.length:
+        while not (self._should_stop() and goes_on):
+            if save_due and goes_on:
                 self._save()
             started = time.perf_counter()
-            batch = feed.fetch()
+            batch, own, examples = self._next_batch()
             if batch is END:
+                if run.batch == 0:
+                    raise feed.emptiness()
                 self._end_epoch(save_due)
                 return
-            if feed.cursor == feed.length and self._should_stop():  # longer than it said
+            if self._should_stop():  # it is longer than it said
                 return
-            batch = tree.to_device(batch, self._device)
-            self._take_step(batch, time.perf_counter() - started)
-            save_due = self._plan.checkpoints.after_step(run)
+            self._take_step(batch, own, examples, time.perf_counter() - started)
+            save_due, goes_on = self._after_step()
 
-    def _take_step(self, batch: Tree, fetch_time: float) -> None:
+    def _next_batch(self) -> tuple[Tree, int, int]:
+        """A batch or `END`, and the number of examples on this rank and on all."""
+        batch = self._feed.fetch()
+        own = 0 if batch is END else tree.count_examples(batch)
+        if self._group.size == 1:
+            return batch if batch is END else tree.to_device(batch, self._device), own, own
+        # A rank with no examples steps on an old batch at no weight, as the others wait for it.
+        busy, examples, bare = self._group.sums(
+            batch is not END, own, not own and self._latest_batch is None
+        )
+        if not busy:
+            return END, 0, 0
+        if bare:
+            offers = self._group.gather(tree.to_device(batch, torch.device("cpu")) if own else None)
+            self._latest_batch = next((offer for offer in offers if offer is not None), batch)
+        self._set_idle(not own)
+        return tree.to_device(batch if own else self._latest_batch, self._device), own, examples
+
+    def _set_idle(self, idle: bool) -> None:
+        if idle != self._is_idle:
+            self._is_idle, state = idle, self.run._state
+            assert state.ranks is not None
+            active = torch.full_like(state.ranks.active, not idle)
+            self.run._state = state.replace(ranks=dataclasses.replace(state.ranks, active=active))
+
+    def _take_step(self, batch: Tree, own: int, examples: int, fetch_time: float) -> None:
         run, observers, stopwatch = self.run, self._observers, self._stopwatch
         stopwatch.fetched(fetch_time)
         stopwatch.mark()
@@ -161,22 +231,31 @@ class Loop:
         run._state, metrics = result
         self._feed.used()
         self._latest_batch = batch
-        run.step, run.batch, run.examples = run.step + 1, run.batch + 1, tree.count_examples(batch)
+        run.step, run.batch, run.examples = run.step + 1, run.batch + 1, examples
         if observers.need_last_batch:
             metrics = dict(metrics)
             run.last_batch = _last_batch(batch, metrics, fetch_time)
         run.metrics = metrics
-        self._unread.append((metrics, run.examples))
+        self._unread.append((metrics, own))
 
+    def _after_step(self) -> tuple[bool, bool]:
+        """Hooks and logs. Returns whether to save, and whether the epoch may have more batches."""
+        run, observers = self.run, self._observers
+        if observers.listeners["on_step"]:
+            self._feed.note_place()
+            observers.tell("on_step", run)
         due = [channel for channel in observers.channels if channel.cadence.after_step(run)]
-        if due or len(self._unread) >= _LONGEST_BLOCK:
+        logs, saves, goes_on = self._agree(
+            bool(due), self._plan.checkpoints.after_step(run), not self._feed.has_ended()
+        )
+        if logs or len(self._unread) >= _LONGEST_BLOCK:
             self._read_metrics()
         for channel in observers.channels:
             if channel.watches_steps:
                 channel.attempt("on_step", run)
             if channel in due:
                 channel.write_window(run.step)
-        observers.tell("on_step", run)
+        return saves, goes_on
 
     def _check_result(self, result: Any) -> None:
         self._step_is_checked = True
@@ -194,8 +273,8 @@ class Loop:
         unread, self._unread = self._unread, []
         if not unread:
             return
-        block = Block(unread, self._members)
-        self._add(block.columns | self._stopwatch.read(len(unread), sum(n for _, n in unread)))
+        block = Block(unread, self._members, self._group)
+        self._add(block.columns | self._stopwatch.read(len(unread), block.examples))
         self._divergence.check(block, self.run.step - len(unread), len(unread))
 
     def _add(self, columns: Mapping[str, Any]) -> None:
@@ -214,10 +293,8 @@ class Loop:
         state = self._observers.revised(run.state)
         summary, meters = self._summary(), dict(self._epoch_tally.meters)
         if plan.val_data is not None and (run.epoch + 1) % plan.validate_every == 0:
-            assert plan.eval_step is not None
-            tally = tally_of(plan.eval_step, state, plan.val_data, "val_data")
-            summary |= {f"val/{name}": v for name, v in tally.values(self._members).items()}
-            meters |= {f"val/{name}": meter for name, meter in tally.meters.items()}
+            values, validation = self._validate(state)
+            summary, meters = summary | values, meters | validation
         if plan.val_data is None or (run.epoch + 1) % plan.validate_every == 0:
             state = self._reported(state, summary)
         self._feed.end_epoch()
@@ -234,15 +311,14 @@ class Loop:
                 channel.write_window(run.step)
             channel.attempt("write_epoch", run, tagged)
         self._observers.tell("on_epoch_end", run)
+        self._agree()
         if save_due or plan.checkpoints.after_epoch(run):
             self._save()
 
     def _flush(self) -> None:
         """Apply a partly filled accumulation window."""
         state = self.run._state
-        if not any(
-            n.startswith("accumulated") and count > 0 for n, count in state.counters.items()
-        ):
+        if not is_accumulating(state):
             return
         flush = getattr(self._plan.step, "flush", None)
         if flush is None:
@@ -274,6 +350,8 @@ class Loop:
         run = self.run
         if self._directory is None or is_donated(run._state):
             return
+        if self._group.size > 1 and not isinstance(error, FloatingPointError):
+            return  # saving takes all ranks, and only that error reaches them all
         try:
             with contextlib.suppress(FloatingPointError):
                 self._read_metrics()

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from purestep._loop.hook import Call, Hook, Run
+from purestep._loop.hook import Call, Hook, Run, obey
 from purestep._loop.logger import Channel, Logger
 from purestep._values import randomness
 from purestep._values.state import TrainState, require_state
@@ -19,7 +19,7 @@ class Observers:
         self.hooks = [hook if isinstance(hook, Hook) else Call(hook) for hook in hooks]
         self.channels = [Channel(logger, members) for logger in loggers]
         self.need_last_batch = any(hook.needs_last_batch for hook in self.hooks)
-        self._listeners = {
+        self.listeners = {
             event: [h for h in self.hooks if getattr(type(h), event) is not getattr(Hook, event)]
             for event in (
                 "on_start",
@@ -48,13 +48,13 @@ class Observers:
         return randomness.seeded(randomness.derive_key(self._seed, step, event), self._device)
 
     def tell(self, event: str, run: Run) -> None:
-        if self._listeners[event]:
+        if self.listeners[event]:
             with self._own_randomness(event, run.step):
-                for hook in self._listeners[event]:
-                    getattr(hook, event)(run)
+                for hook in self.listeners[event]:
+                    obey(getattr(hook, event)(run), run)
 
     def revised(self, state: TrainState) -> TrainState:
-        for hook in self._listeners["revise"]:
+        for hook in self.listeners["revise"]:
             with self._own_randomness("revise", int(state.step)):
                 state = hook.revise(state)
             require_state(state, f"The result of {type(hook).__name__}.revise")

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from purestep._loop import checkpoint, storage
+from purestep._loop.group import Group
 from purestep._values import checks
 from purestep._values.state import TrainState
 
@@ -60,8 +61,8 @@ def locked(path: Path) -> Iterator[None]:
 
 
 class RunDirectory:
-    def __init__(self, path: Path, keep: int | None) -> None:
-        self.path, self._keep = path, keep
+    def __init__(self, path: Path, keep: int | None, group: Group) -> None:
+        self.path, self._keep, self._group = path, keep, group
 
     def resume(self, like: TrainState) -> tuple[Path, TrainState, Any] | None:
         """The newest whole checkpoint, if there is one."""
@@ -72,6 +73,10 @@ class RunDirectory:
 
     def set_aside_after(self, folder: Path) -> None:
         """Move damaged checkpoints, so that pruning does not keep them in place of whole ones."""
+        self._group.gather(None)  # every rank has finished reading
+        self._group.on_first(lambda: self._set_aside_after(folder))
+
+    def _set_aside_after(self, folder: Path) -> None:
         folders = checkpoint.saved_steps(self.path)
         for damaged in folders[folders.index(folder) + 1 :]:
             aside = damaged.with_name(f"damaged-{damaged.name}")
@@ -81,7 +86,7 @@ class RunDirectory:
     def save(self, state: TrainState, run: Any) -> Path:
         folder = self.path / checkpoint.CHECKPOINTS / f"step-{int(state.step):08d}"
         checkpoint.write(folder, state, run)
-        self._prune()
+        self._group.on_first(self._prune)
         return folder
 
     def _prune(self) -> None:

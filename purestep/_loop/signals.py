@@ -15,6 +15,7 @@ class DeferredSignals:
     def __init__(self) -> None:
         self.received: int | None = None
         self._previous: dict[int, Any] = {}
+        self._joined = False
         self._process = os.getpid()
 
     def __enter__(self) -> DeferredSignals:
@@ -23,6 +24,11 @@ class DeferredSignals:
                 if signal.getsignal(number) not in (signal.SIG_IGN, None):
                     self._previous[number] = signal.signal(number, self._note)
         return self
+
+    def join(self) -> None:
+        """Another rank has had a signal, so this one ends too."""
+        if self.received is None and signal.SIGTERM in self._previous:
+            self._joined = True
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         if os.getpid() != self._process and number == signal.SIGINT:
@@ -43,5 +49,5 @@ class DeferredSignals:
     def __exit__(self, *error: object) -> None:
         for number, handler in self._previous.items():
             signal.signal(number, handler)
-        if self.received is not None:
-            self._deliver(self.received)
+        if self.received is not None or self._joined:
+            self._deliver(self.received or signal.SIGTERM)

@@ -8,8 +8,19 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from purestep._loop.group import ALONE, Group
 from purestep._values import tree
-from purestep._values.meters import Mean, Meter, widen
+from purestep._values.meters import Mean, Meter, is_additive, widen
+
+_LOOPS_OWN = (
+    "epoch",
+    "step",
+    "data_time",
+    "step_time",
+    "total_time",
+    "samples_per_second",
+    "peak_memory",
+)
 
 
 class Sum(Meter):
@@ -53,6 +64,7 @@ class Block:
         self,
         steps: Sequence[tuple[Mapping[str, Any], int]],
         members: int | None,
+        group: Group = ALONE,
         keep_bad: bool = False,
     ) -> None:
         self._members, self._keep_bad = members, keep_bad
@@ -64,9 +76,36 @@ class Block:
                 self.steps.setdefault(name, []).append(position)
         self._examples = torch.tensor([examples for _, examples in steps], device="cpu")
         self._host: dict[str, Any] = {name: self._fetch(name) for name in self._raw}
+        if group.size > 1:
+            self._join(group.gather((self._host, self._examples)))
+        self.examples = int(self._examples.sum())
         prefixes = [name[:-4] for name in self._raw if name == "loss" or name.endswith("/loss")]
         self.bad = {prefix: self._bad(prefix) for prefix in prefixes if self._is_phase(prefix)}
-        self.columns = {name: self._column(name) for name in self._raw}
+        # A metric may not take the place of one of the loop's own numbers.
+        self.columns = {
+            f"metric/{name}" if name in _LOOPS_OWN and not keep_bad else name: self._column(name)
+            for name in self._raw
+        }
+
+    def _join(self, ranks: list[tuple[dict[str, Any], Tensor]]) -> None:
+        """Make the metrics those of all ranks, where the step has not already."""
+        self._examples = torch.stack([examples for _, examples in ranks]).sum(0)
+        local = any(name.rpartition("/")[2] == "updated" for name in self._raw)
+        for name, own in self._host.items():
+            each = [host[name] for host, _ in ranks]
+            if isinstance(own, list):
+                busy = [[bool(n) for n in examples[self.steps[name]]] for _, examples in ranks]
+                self._host[name] = [
+                    _merged(
+                        [meters[at] for meters, flags in zip(each, busy, strict=True) if flags[at]]
+                        or [meter]
+                    )
+                    for at, meter in enumerate(own)
+                ]
+            elif name.rpartition("/")[2] in ("skipped", "nonfinite"):
+                self._host[name] = torch.stack(each).amax(0)
+            elif isinstance(own, Meter) and local:
+                self._host[name] = _merged(each)
 
     def _is_phase(self, prefix: str) -> bool:
         return not prefix or "loss" not in self._raw
@@ -75,7 +114,7 @@ class Block:
         values = self._raw[name]
         first = values[0]
         if isinstance(first, Meter):
-            if type(first).merge is not Meter.merge:
+            if not is_additive(first):
                 return tree.map_tensors(lambda leaf: leaf.detach().cpu(), values)
             if type(first) is Mean:  # by far the most common, so without the tree's overhead
                 stacked = [
@@ -113,7 +152,7 @@ class Block:
         if isinstance(values, Tensor):
             if parts[-1] in ("skipped", "nonfinite", "updated"):
                 return Sum(values)
-            if parts[-1] == "loss_scale" or "lr" in parts[:2]:
+            if parts[-1] in ("loss_scale", "curvature_failures") or "lr" in parts[:2]:
                 return [Last(values[-1])]
             weights = self._examples[self.steps[name]]
             if parts[-1] == "grad_norm":  # of updates only
@@ -121,13 +160,18 @@ class Block:
             weights = _by_step(weights, values).expand_as(values)
             stacked = [torch.where(weights == 0, 0, values * weights), weights]
             values = tree.flatten(Mean(0, 0))[1].unflatten(stacked)
-        # A step that reports "nonfinite" has emptied its meters itself.
-        guarded = self._keep_bad or prefix + "nonfinite" in self._raw
-        if guarded or prefix not in self.bad or self.steps[name] != self.steps[prefix + "loss"]:
+        if (
+            self._keep_bad
+            or prefix not in self.bad
+            or self.steps[name] != self.steps[prefix + "loss"]
+        ):
             return values
-        bad = self.bad[prefix]
-        if isinstance(values, list):
-            return [meter for meter, flag in zip(values, bad, strict=True) if not flag.any()]
+        bad, loss = self.bad[prefix], self._host[prefix + "loss"]
+        if isinstance(values, list):  # for these, zeros need not mean no examples
+            void = bad | (loss.weight == 0) if isinstance(loss, Mean) else bad
+            return [meter for meter, flag in zip(values, void, strict=True) if not flag.all()]
+        if not bad.any():
+            return values
         return tree.map_tensors(lambda leaf: leaf.masked_fill(_by_step(bad, leaf), 0), values)
 
     def _applied(self, prefix: str, name: str, norms: Tensor) -> Tensor:

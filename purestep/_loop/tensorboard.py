@@ -17,7 +17,7 @@ from torch import Tensor
 
 from purestep._loop.checkpoint import PathLike
 from purestep._loop.hook import Cadence, Every, Run
-from purestep._loop.logger import Logger
+from purestep._loop.logger import FileLogger
 from purestep._values import globs
 from purestep.metrics import BinnedAUC, ExactAUC
 
@@ -60,7 +60,7 @@ def _tensorboardx() -> Any:
     return tensorboardX
 
 
-class TensorBoard(Logger):
+class TensorBoard(FileLogger):
     """Scalars, images and text; a precision-recall curve for each ROC-AUC meter, each epoch.
 
     On resume the log is cut back to the checkpoint, so that each step has one value.
@@ -82,15 +82,13 @@ class TensorBoard(Logger):
         histograms: Every | int | None = None,
         exclude: globs.Globs = (),
     ) -> None:
-        super().__init__(every)
-        self._path, self._exclude = path, globs.as_globs(exclude)
+        super().__init__(path, every)
+        self._exclude = globs.as_globs(exclude)
         self._histograms = None if histograms is None else Cadence(histograms, "histograms")
         self._writer: Any = None
 
     def open(self, run: Run, saved: dict[str, Any] | None) -> None:
-        if (folder := self._path or run.run_dir) is None:
-            raise ValueError("TensorBoard needs a path, or a run_dir in fit.")
-        self._folder = Path(folder)
+        self._folder = Path(self._given_path or str(run.run_dir))
         self._folder.mkdir(parents=True, exist_ok=True)
         if self._histograms is not None:
             self._histograms.samples = saved["samples"] if saved else 0

@@ -50,3 +50,7 @@ class Window:
             if end is not None:
                 tests.append(count < end)
         return functools.reduce(operator.and_, tests) if tests else torch.tensor(True, device="cpu")
+
+    def _has_closed(self, context: Context) -> bool:
+        ends = (context.step, self.end_step), (context.epoch, self.end_epoch)
+        return any(end is not None and count >= end for count, end in ends)

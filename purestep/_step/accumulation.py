@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Collection, Mapping
 
 import torch
@@ -10,6 +11,8 @@ from torch import Tensor
 from purestep._values import tree
 from purestep._values.meters import Mean, wide_float
 from purestep._values.rows import Gradient, Rows, is_rows
+from purestep._values.selection import all_finite
+from purestep._values.tree import Tree
 from purestep.optim._scaling import times
 
 
@@ -23,60 +26,91 @@ class Pending:
         loss: The sum of the losses, and of their weights.
         spoiled: Whether a micro-batch was not finite, which loses the whole window, just as it
             would lose the batch that the micro-batches were cut from.
+        examples: The number of examples.
+        statistics: Σ weight·statistic, for a gradient maker.
+        lost_statistics: Whether those overflowed.
     """
 
     sums: dict[str, Tensor]
     used: dict[str, Tensor]
     loss: Mean
     spoiled: Tensor
+    examples: Tensor
+    statistics: Tree
+    lost_statistics: Tensor
 
     @staticmethod
-    def empty(params: Mapping[str, Tensor], tables: Collection[str]) -> Pending:
+    def empty(params: Mapping[str, Tensor], tables: Collection[str], statistics: Tree) -> Pending:
         device = next(iter(params.values())).device
 
-        def unused(name: str, param: Tensor) -> Tensor:
-            shape = param.shape[:1] if name in tables else ()
-            return torch.zeros(shape, dtype=torch.bool, device=device)
+        def zeros(dtype: torch.dtype, shape: tuple[int, ...] = ()) -> Tensor:
+            return torch.zeros(shape, dtype=dtype, device=device)
 
         return Pending(
             {name: torch.zeros_like(param) for name, param in params.items()},
-            {name: unused(name, param) for name, param in params.items()},
-            Mean(*(torch.zeros((), dtype=wide_float(device), device=device) for _ in range(2))),
-            torch.zeros((), dtype=torch.bool, device=device),
+            {n: zeros(torch.bool, p.shape[:1] if n in tables else ()) for n, p in params.items()},
+            Mean(zeros(wide_float(device)), zeros(wide_float(device))),
+            zeros(torch.bool),
+            zeros(torch.int64),
+            statistics,
+            zeros(torch.bool),
         )
 
-    def emptied(self) -> Pending:
-        return tree.map_tensors(torch.zeros_like, self)
+    def emptied(self, gathers: bool) -> Pending:
+        """With ``gathers`` false, the statistics are zeros already."""
+        if gathers:
+            return tree.map_tensors(torch.zeros_like, self)
+        rest = dataclasses.replace(self, statistics=None).emptied(True)
+        return dataclasses.replace(rest, statistics=self.statistics)
 
     def adding(
-        self, grads: Mapping[str, Gradient], loss: Mean, taken: Tensor, bad: Tensor
+        self,
+        grads: Mapping[str, Gradient],
+        statistics: Tree,
+        loss: Mean,
+        examples: Tensor | int,
+        taken: Tensor,
+        bad: Tensor,
     ) -> Pending:
         """These sums with a micro-batch, if it is ``taken``."""
+
+        def add(total: Tensor, value: Tensor) -> Tensor:
+            return total + torch.where(taken, times(value, loss.weight), 0)
+
         sums, used = dict(self.sums), dict(self.used)
         for name, grad in grads.items():
-            weighted = times(grad, loss.weight)
-            if isinstance(weighted, Rows):
-                at = (weighted.index,)
-                values = sums[name][at] + torch.where(taken, weighted.values, 0)
-                sums[name] = sums[name].index_put(at, values)
+            if isinstance(grad, Rows):
+                at = (grad.index,)
+                sums[name] = sums[name].index_put(at, add(sums[name][at], grad.values))
                 used[name] = used[name].index_put(at, used[name][at] | taken)
             else:
-                sums[name] = sums[name] + torch.where(taken, weighted, 0)
-                used[name] = used[name] | taken
-        kept = tree.map_tensors(lambda total: torch.where(taken, total, 0), loss)
-        return Pending(sums, used, self.loss.merge(kept), self.spoiled | bad)
+                sums[name], used[name] = add(sums[name], grad), used[name] | taken
+        totals, lost = self.statistics, self.lost_statistics
+        if statistics is not None:
+            if totals is None:
+                raise TypeError("A gradient maker that gives statistics needs zero_statistics().")
+            totals = tree.map_tensors(add, totals, statistics)
+            lost = lost | ~all_finite(totals)
+            totals = tree.map_tensors(lambda total: total.masked_fill(lost, 0), totals)
+        loss = self.loss.merge(tree.map_tensors(lambda total: torch.where(taken, total, 0), loss))
+        return Pending(sums, used, loss, self.spoiled | bad, self.examples + examples, totals, lost)
 
-    def mean(self, latest: Mapping[str, Gradient]) -> tuple[dict[str, Gradient], dict[str, Tensor]]:
-        """The window's gradient, and which parameters were used, where only the device knows.
+    def averaged(self, gathers: bool) -> Pending:
+        """The sums as means."""
+        inverse = torch.where(self.loss.weight == 0, 1, self.loss.weight).reciprocal()
+        sums, statistics = tree.map_tensors(
+            lambda total: times(total, inverse), (self.sums, self.statistics if gathers else None)
+        )
+        return dataclasses.replace(self, sums=sums, statistics=statistics)
+
+    def gradients(self, latest: Mapping[str, Gradient]) -> dict[str, Gradient]:
+        """The sums, with sparse tables as rows.
 
         ``latest`` is the last micro-batch's gradient, which shows the tables that are not sparse.
         """
-        inverse = torch.where(self.loss.weight == 0, 1, self.loss.weight).reciprocal()
-        grads: dict[str, Gradient] = {}
-        used = {}
-        for name, total in self.sums.items():
-            flags = self.used[name]
-            sparse = flags.ndim and (name not in latest or is_rows(latest[name]))
-            grads[name] = times(Rows.masking(total, flags) if sparse else total, inverse)
-            used[name] = flags.any() if flags.ndim else flags
-        return grads, used
+        return {
+            name: Rows.masking(total, self.used[name])
+            if self.used[name].ndim and (name not in latest or is_rows(latest[name]))
+            else total
+            for name, total in self.sums.items()
+        }

@@ -1,82 +1,93 @@
-"""A module's Python attributes: putting them back after a call, and watching them under `jit`."""
+"""Putting a module's Python attributes back after a call."""
 
 from __future__ import annotations
 
-import copy
-import inspect
-import operator
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from purestep import _torch
 from purestep._values import tree
-from purestep._values.watching import LONGEST_WATCHED, Snapshot
-
-_BUILT_IN = frozenset(vars(nn.Module()))
-
-
-def _same(now: Any, before: Any) -> bool:
-    if isinstance(now, dict):
-        now, before = now.values(), before.values()
-    return len(now) == len(before) and all(map(operator.is_, now, before))
+from purestep._values.cells import ABSENT, cells_in, equal, identical
+from purestep._values.watching import BUILT_IN
 
 
-def containers(modules: Mapping[str, nn.Module]) -> list[tuple[str, str, Any]]:
-    """The lists, dicts and sets that modules hold, which a forward pass could change in place."""
-    found = []
-    for prefix, module in modules.items():
-        for key, value in vars(module).items():
-            if key not in _BUILT_IN and type(value) in (list, dict, set):
-                found.append((prefix, key, value))
-    return [entry for entry in found if len(entry[2]) <= LONGEST_WATCHED]
+class Attributes:
+    """The attributes and hooks of some modules, and the containers in them."""
 
-
-class SavedAttributes:
-    """The attributes of some modules at one moment."""
-
-    def __init__(self, modules: Mapping[str, nn.Module], inner: list[tuple[str, str, Any]]) -> None:
+    def __init__(self, modules: Mapping[str, nn.Module]) -> None:
         self._modules = modules
-        self._attributes = [vars(module).copy() for module in modules.values()]
-        self._sizes = [_size(module) for module in modules.values()]
-        self._inner = [(prefix, key, value, copy.copy(value)) for prefix, key, value in inner]
+        seen: set[int] = set()
+        self._cells = [
+            cell
+            for prefix, module in modules.items()
+            for key, value in vars(module).items()
+            if key not in BUILT_IN and not is_derived(module, key)
+            for cell in cells_in(_name(prefix, key), value, seen)
+        ]
+        self._derived = [
+            value
+            for module in modules.values()
+            for key, value in vars(module).items()
+            if isinstance(value, list) and is_derived(module, key)
+        ]
+        self._hooks = [
+            hooks for module in modules.values() for hooks in _torch.all_hook_stores(module)
+        ]
+        self._stores = [
+            (prefix, store)
+            for prefix, module in modules.items()
+            for store in (_torch.own_parameters(module), _torch.own_buffers(module))
+        ]
 
-    def restore(self) -> list[str]:
-        """Undo every change, and name those that a later call might have depended on."""
-        lost = []
-        saved = zip(self._modules.items(), self._attributes, self._sizes, strict=True)
-        for (prefix, module), before, size in saved:
+    def remember(self) -> None:
+        self._attributes = [vars(module).copy() for module in self._modules.values()]
+        self._lists = [value.copy() for value in self._derived]
+        self._sizes = [len(store) for _, store in self._stores]
+        self._hook_count = sum(map(len, self._hooks))
+        self._old_hooks = {id(hooks): hooks.copy() for hooks in filter(None, self._hooks)}
+        for cell in self._cells:
+            cell.remember()
+
+    def restore(self) -> tuple[list[str], list[str]]:
+        """Undo the changes. Names those that a later call might miss, and those that stay."""
+        lost, kept = [], []
+        for (prefix, module), before in zip(self._modules.items(), self._attributes, strict=True):
             now = vars(module)
-            if not _same(now, before):
+            if not identical(now, before):
                 lost += [_name(prefix, key) for key in _carried(module, before)]
                 now.clear()
                 now.update(before)
-            if _size(module) != size:
-                lost += [_name(prefix, key) for key in _drop_additions(module, size)]
-        for prefix, key, value, before in self._inner:
-            if not (value == before if isinstance(value, set) else _same(value, before)):
-                if key not in _torch.RECOMPUTED_ATTRIBUTES and not _is_activation(value):
-                    lost.append(_name(prefix, key))
-                value.clear()
-                (value.extend if isinstance(value, list) else value.update)(before)
-        return lost
-
-
-def _size(module: nn.Module) -> tuple[int, int]:
-    return len(_torch.own_parameters(module)), len(_torch.own_buffers(module))
-
-
-def _drop_additions(module: nn.Module, size: tuple[int, int]) -> Iterator[str]:
-    stores = _torch.own_parameters(module), _torch.own_buffers(module)
-    for store, length in zip(stores, size, strict=True):
-        for key in list(store)[length:]:
-            del store[key]
-            yield key
+        for value, old in zip(self._derived, self._lists, strict=True):
+            value[:] = old
+        for (prefix, store), size in zip(self._stores, self._sizes, strict=True):
+            for key in list(store)[size:] if len(store) > size else ():
+                del store[key]
+                lost.append(_name(prefix, key))
+        # Or a model that installs hooks once, behind a flag, would install them on every step.
+        for hooks in self._hooks if sum(map(len, self._hooks)) != self._hook_count else ():
+            hooks.clear()
+            hooks.update(self._old_hooks.get(id(hooks), ()))
+        for cell in self._cells:
+            if not cell.change():
+                continue
+            if not cell.undoable:
+                kept.append(cell.label)
+                continue
+            lost += [] if _is_activation(cell.value) else [cell.label]
+            cell.restore()
+        return lost, kept
 
 
 def _name(prefix: str, key: str) -> str:
     return f"{prefix}.{key}" if prefix else key
+
+
+def is_derived(module: nn.Module, key: str) -> bool:
+    """Whether each forward pass computes an attribute anew, as weight norm does its weight."""
+    own = _torch.own_parameters(module)
+    return key in _torch.RECOMPUTED_ATTRIBUTES or f"{key}_orig" in own or f"{key}_g" in own
 
 
 def _is_activation(value: object) -> bool:
@@ -85,37 +96,8 @@ def _is_activation(value: object) -> bool:
 
 
 def _carried(module: nn.Module, before: dict[str, Any]) -> Iterator[str]:
-    own = _torch.own_parameters(module)
     for key, value in vars(module).items():
-        old = before.get(key, before)
-        unchanged = value is old or (
-            type(value) is type(old) and isinstance(value, int | float | str) and value == old
-        )
-        derived = key in _torch.RECOMPUTED_ATTRIBUTES or f"{key}_orig" in own or f"{key}_g" in own
-        if not (unchanged or derived or key in _BUILT_IN or _is_activation(value)):
+        if equal(value, before.get(key, ABSENT)) or key in BUILT_IN or is_derived(module, key):
+            continue
+        if not _is_activation(value) and key not in _torch.HARMLESS_FLAGS:
             yield key
-
-
-def watch_modules(modules: Mapping[str, nn.Module]) -> Snapshot:
-    """A watch on what a forward pass can read of its modules, besides the state's tensors."""
-    snapshot = Snapshot()
-    for prefix, module in modules.items():
-        label = _name("model", prefix) if prefix else "model"
-        # The step sets the mode itself, so a user's model.eval() changes nothing.
-        snapshot.add_attributes(label, vars(module), ignored={"training"}, unopened=_BUILT_IN)
-        for hooks in _torch.own_hooks(module):
-            snapshot.add_container(f"the hooks of {label}", hooks)
-    return snapshot
-
-
-def user_code(modules: Mapping[str, nn.Module]) -> Iterator[Any]:
-    """The hooks and forward methods of modules, whose closures and globals a trace reads too."""
-    for module in modules.values():
-        yield inspect.getattr_static(type(module), "forward")
-        yield from (
-            value
-            for value in vars(module).values()
-            if callable(value) and not isinstance(value, Tensor)
-        )
-        for hooks in _torch.own_hooks(module):
-            yield from hooks.values()

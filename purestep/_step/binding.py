@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Mapping
 
 import torch
@@ -38,6 +39,31 @@ def _rewritten(old: Tensor, now: Tensor) -> Tensor:
     return torch.where(now == old.to(now.dtype), old, now.to(old.dtype))
 
 
+def _refuse_shared_memory(layout: ModuleLayout) -> None:
+    """Tensors that share memory move together in torch, but would be separate leaves of a state."""
+    tensors = held(layout.params) | held(layout.buffers)
+    for prefix, module in layout.modules.items():
+        for key, value in vars(module).items():
+            if isinstance(value, Tensor) and not (
+                value.requires_grad or attributes.is_derived(module, key)
+            ):
+                tensors[f"{prefix}.{key}".lstrip(".")] = value
+    spans = sorted(
+        (t.data_ptr(), t.data_ptr() + t.numel() * t.itemsize, name)
+        for name, t in tensors.items()
+        if t.layout is torch.strided
+        and not t.is_meta
+        and t.numel()
+        and type(t) in (Tensor, nn.Parameter)
+    )
+    for (_, end, one), (start, _, other) in itertools.pairwise(spans):
+        if start < end and (tensors[one].requires_grad or tensors[other].requires_grad):
+            raise ValueError(
+                f"{one} and {other} share memory, but a state would keep them apart. Tie weights "
+                "by assigning the parameter itself, as in b.weight = a.weight; or clone one."
+            )
+
+
 class Binding:
     """A module, with the training flags that it had when the step was made."""
 
@@ -46,7 +72,8 @@ class Binding:
             self.layout = ModuleLayout(model)
             self._modules = list(self.layout.modules.values())
             self._flags = {training: self._flags_in(training) for training in (True, False)}
-        self._containers = attributes.containers(self.layout.modules)
+        self._attributes = attributes.Attributes(self.layout.modules)
+        _refuse_shared_memory(self.layout)
         self._empty_buffers = [
             (f"{prefix}.{key}".lstrip("."), _torch.own_buffers(module), key)
             for prefix, module in self.layout.modules.items()
@@ -76,9 +103,7 @@ class Binding:
         """
         layout = self.layout
         if tracer := current_tracer():
-            tracer.watch(self, lambda: attributes.watch_modules(layout.modules))
-            for function in attributes.user_code(layout.modules):
-                tracer.watch_function(function)
+            tracer.watch_modules(layout.modules)
         lent = [(p.store, p.key, params[p.name]) for p in layout.params]
         lent += [(p.store, p.key, buffers[p.name]) for p in layout.buffers]
         lent += [(store, key, None) for _, store, key in self._empty_buffers]  # type: ignore[misc]
@@ -95,16 +120,24 @@ class Binding:
         originals = [(store, key, store[key]) for store, key, _ in lent]
         for store, key, value in lent:
             store[key] = value
-        saved = attributes.SavedAttributes(layout.modules, self._containers)
+        self._attributes.remember()
         try:
-            yield layout.model
+            with _torch.unvalidated_distributions():
+                yield layout.model
         finally:
-            lost = saved.restore()
+            lost, kept = self._attributes.restore()
             lost += [name for name, store, key in self._empty_buffers if store[key] is not None]
             for store, key, value in originals:
                 store[key] = value
         if lost and training:
             self._warn_of_lost(lost)
+        if kept and training:
+            self.warn_once(
+                f"The model moves {tree.listing(kept)} on during a step. That is outside the "
+                "state, "
+                "so the step is not pure and will not resume exactly. Use a buffer, or for random "
+                "numbers the global generators."
+            )
 
     def _warn_of_lost(self, names: list[str]) -> None:
         self.warn_once(

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from purestep import _torch
+from purestep._math import collectives
 from purestep._math.precision import LossScale, Precision, as_precision
-from purestep._step import lookups
+from purestep._step import autodiff, lookups
 from purestep._step.binding import Binding, scratch
 from purestep._step.loss import Loss, LossFn, recorded_outputs
 from purestep._step.probes import current_probe
+from purestep._step.replicas import SharedBatchNorm
 from purestep._values import tree
 from purestep._values.context import Context
 from purestep._values.meters import Mean, Meter
@@ -40,6 +44,7 @@ class Gradients:
         params: The parameters after the pass. Few models change them, but ``max_norm`` does.
         buffers: The buffers after the pass.
         output: The model's output, if a hook has asked for it.
+        statistics: Means over the batch that a gradient maker wants averaged with the gradient.
     """
 
     loss: Mean
@@ -48,6 +53,7 @@ class Gradients:
     params: FrozenMap
     buffers: FrozenMap
     output: Tree = None
+    statistics: Tree = None
 
 
 def is_differentiated(params: Mapping[str, Tensor]) -> bool:
@@ -78,16 +84,46 @@ def private_batch(batch: Tree, device: torch.device) -> Tree:
     return structure.unflatten(values)
 
 
+class Tap(Protocol):
+    """Looks into one pass, to gather a gradient maker's statistics."""
+
+    def recording(
+        self, modules: Mapping[str, nn.Module]
+    ) -> contextlib.AbstractContextManager[object]:
+        """The context of the forward pass."""
+
+    def statistics(
+        self, loss: Tensor, weight: Tensor, params: dict[str, Tensor], scale: Tensor | None
+    ) -> Tree:
+        """Before the backward pass, whose graph it must retain."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Pass:
+    state: TrainState
+    batch: Tree
+    context: Context
+    scale: Tensor | None
+    observe: bool
+    tap: Tap | None
+    keep_graph: bool
+
+
 class Differentiator:
     """Differentiates a loss with respect to some of a module's parameters."""
 
     def __init__(
-        self, binding: Binding, loss_fn: LossFn, precision: Precision, trained: Collection[str]
+        self,
+        binding: Binding,
+        loss_fn: LossFn,
+        precision: Precision,
+        trained: Collection[str],
+        sync_batch_norm: bool = False,
     ) -> None:
         self.binding, self.loss, self.precision = binding, Loss(loss_fn), precision
         self.trained = list(trained)
-        self._reentrant = False
         self.tables = lookups.sparse_tables(binding.layout) & set(trained)
+        self._sync_batch_norm, self._reentrant = sync_batch_norm, False
         if not self.trained:
             raise ValueError("The model has no parameter with requires_grad=True to train.")
 
@@ -98,76 +134,86 @@ class Differentiator:
         context: Context,
         scale: Tensor | None = None,
         observe: bool = False,
+        tap: Tap | None = None,
     ) -> Gradients:
+        call = _Pass(state, batch, context, scale, observe, tap, is_differentiated(state.params))
         try:
-            return self._pass(state, batch, context, scale, observe)
+            return self._prepared(call)
         except RuntimeError as error:
+            if "through the graph a second time" in str(error):
+                error.add_note("If loss_fn calls backward(), remove that: the step differentiates.")
             if self._reentrant or "use_reentrant=True" not in str(error):
                 raise
         self._reentrant = True  # a pass is pure, so it can simply be done again
-        return self._pass(state, batch, context, scale, observe)
+        return self._prepared(call)
 
-    def _pass(
-        self, state: TrainState, batch: Tree, context: Context, scale: Tensor | None, observe: bool
-    ) -> Gradients:
-        stream = f"train/{context.phase or ''}"
-        keep_graph = is_differentiated(state.params)
-
-        def run(sources: Mapping[str, Tensor], anchor: Tensor | None) -> Gradients:
-            return self._run(state, batch, context, scale, sources, anchor, keep_graph, observe)
-
-        with PROCESS_LOCK, randomness(state, stream), torch.enable_grad():
+    def _prepared(self, call: _Pass) -> Gradients:
+        state, phase = call.state, call.context.phase
+        with PROCESS_LOCK, randomness(state, f"train/{phase or ''}"), torch.enable_grad():
             self.binding.layout.check_state(state.params, state.buffers)
             sources = {name: state.params[name] for name in self.trained}
             anchor = torch.zeros((), device=state.device) if self.tables else None
             if _torch.under_func_transform():
-                return _in_func_grad(run, sources, anchor)
+                return autodiff.in_func_grad(functools.partial(self._run, call), sources, anchor)
             anchor = anchor if anchor is None else anchor.requires_grad_()
             if (probe := current_probe()) is None:
-                return run(sources, anchor)
+                return self._run(call, sources, anchor)
             with contextlib.ExitStack() as stack:
-                probe.begin(self.binding.layout.modules, context.phase, stack)
-                result = run(sources, anchor)
+                probe.begin(self.binding.layout.modules, phase, stack)
+                result = self._run(call, sources, anchor)
             probe.end(state, result)
             return result
 
-    def _run(
-        self,
-        state: TrainState,
-        batch: Tree,
-        context: Context,
-        scale: Tensor | None,
-        sources: Mapping[str, Tensor],
-        anchor: Tensor | None,
-        keep_graph: bool,
-        observe: bool,
-    ) -> Gradients:
-        binding, layout = self.binding, self.binding.layout
+    def _run(self, call: _Pass, sources: Mapping[str, Tensor], anchor: Tensor | None) -> Gradients:
+        binding, layout, state, scale = self.binding, self.binding.layout, call.state, call.scale
         own = binding.own_params()
         params = {
-            name: lendable(sources.get(name, param), own[name], name in sources, keep_graph)
+            name: lendable(sources.get(name, param), own[name], name in sources, call.keep_graph)
             for name, param in state.params.items()
         }
         buffers = {name: scratch(buffer) for name, buffer in state.buffers.items()}
-        batch = private_batch(batch, state.device)
-        recorder: Any = contextlib.nullcontext()
-        if anchor is not None:
-            recorder = lookups.Lookups({name: params[name] for name in self.tables}, anchor)
+        batch = private_batch(call.batch, state.device)
+        trained = {name: params[name] for name in sources}
+        seen: list[lookups.Lookup] = []
+        outputs: dict[str, Tree] = {}
         # The backward pass runs inside too: activation checkpointing reads the weights again.
-        with binding.holding(params, buffers, training=True) as model:
-            watching: Any = recorded_outputs(model) if observe else contextlib.nullcontext({})
-            with self.precision.autocast(state.device), recorder, watching as outputs:
-                objective, loss, metrics = self.loss(model, batch, context, keep_graph)
-            seen = getattr(recorder, "seen", [])
+        with (
+            binding.holding(params, buffers, training=True) as model,
+            attention_for(call.keep_graph),
+        ):
+            with contextlib.ExitStack() as forward:
+                forward.enter_context(self.precision.autocast(state.device))
+                if anchor is not None:
+                    seen = forward.enter_context(
+                        lookups.Lookups({n: params[n] for n in self.tables}, anchor)
+                    ).seen
+                if call.observe:
+                    outputs = forward.enter_context(recorded_outputs(model))
+                if call.tap is not None:
+                    forward.enter_context(call.tap.recording(layout.modules))
+                if self._sync_batch_norm and state.ranks:
+                    forward.enter_context(SharedBatchNorm(state.ranks))
+                objective, loss, metrics = self.loss(model, batch, call.context, call.keep_graph)
+            if state.ranks:
+                loss = Mean(loss.total, loss.weight * state.ranks.active)
+            if self._sync_batch_norm and state.ranks:
+                scale = _as_share(loss.weight, scale)
+            statistics = None
+            if call.tap is not None and objective.requires_grad:
+                statistics = call.tap.statistics(objective, loss.weight, trained, call.scale)
             strays = {name: p for name, p in own.items() if p.requires_grad and name in sources}
-            inputs = [params[name] for name in sources] + [lookup.rows for lookup in seen]
-            differentiate = _grad_by_backward if self._reentrant else _grad
-            found = _backward(differentiate, objective, scale, inputs, strays, keep_graph)
-            new_params = binding.written(layout.params, params, state.params)
-            new_buffers = binding.written(layout.buffers, buffers, state.buffers)
+            inputs = [*trained.values(), *(lookup.rows for lookup in seen)]
+            differentiate = (
+                autodiff.grad_by_backward if self._reentrant else autodiff.grad_by_autograd
+            )
+            found = autodiff.backward(
+                differentiate, objective, scale, inputs, strays, call.keep_graph
+            )
+            new_params = state.params | binding.written(layout.params, params, state.params)
+            new_buffers = state.buffers | binding.written(layout.buffers, buffers, state.buffers)
 
         grads: dict[str, Gradient] = {
-            name: _dense(grad).to(sources[name].dtype)
+            name: autodiff.dense(grad).to(sources[name].dtype)
             for name, grad in zip(sources, found, strict=False)
             if grad is not None
         }
@@ -177,9 +223,22 @@ class Differentiator:
             inverse = scale.reciprocal()
             grads = {name: times(grad, inverse) for name, grad in grads.items()}
         output = next(iter(outputs.values())) if len(outputs) == 1 else outputs or None
-        return Gradients(
-            loss, metrics, grads, state.params | new_params, state.buffers | new_buffers, output
-        )
+        return Gradients(loss, metrics, grads, new_params, new_buffers, output, statistics)
+
+
+def attention_for(keep_graph: bool) -> contextlib.AbstractContextManager[object]:
+    """Fused attention has neither second derivatives nor a rule for ``vmap``."""
+    plain = keep_graph or _torch.under_func_transform()
+    return sdpa_kernel(SDPBackend.MATH) if plain else contextlib.nullcontext()
+
+
+def _as_share(weight: Tensor, scale: Tensor | None) -> Tensor:
+    """A loss scale in proportion to this rank's share of the batch.
+
+    Shared statistics add the ranks' backward passes together, so those need one common unit.
+    """
+    share = weight / collectives.summed(weight.double()).clamp(min=1e-30)
+    return share if scale is None else share * scale
 
 
 def lendable(param: Tensor, own: Tensor, trained: bool, keep_graph: bool) -> Tensor:
@@ -195,84 +254,6 @@ def lendable(param: Tensor, own: Tensor, trained: bool, keep_graph: bool) -> Ten
     for hook in _torch.tensor_hooks(own):
         lent.register_hook(hook)
     return lent
-
-
-def _dense(grad: Tensor) -> Tensor:
-    # F.embedding(sparse=True) on a weight that is no embedding module's own.
-    return grad.to_dense() if grad.is_sparse else grad
-
-
-_grad = functools.partial(torch.autograd.grad, allow_unused=True)
-
-
-def _grad_by_backward(
-    objective: Tensor, inputs: list[Tensor], seed: Tensor | None, *, create_graph: bool
-) -> tuple[Tensor | None, ...]:
-    """`_grad` for reentrant activation checkpointing, which works only with ``backward``."""
-    before = []
-    for tensor in inputs:
-        tensor.retain_grad()
-        before.append(tensor.grad)
-        tensor.grad = None
-    try:
-        objective.backward(seed, create_graph=create_graph)
-        return tuple(tensor.grad for tensor in inputs)
-    finally:
-        for tensor, grad in zip(inputs, before, strict=True):
-            tensor.grad = grad
-
-
-def _backward(
-    differentiate: Callable[..., tuple[Tensor | None, ...]],
-    objective: Tensor,
-    scale: Tensor | None,
-    inputs: list[Tensor],
-    strays: dict[str, Tensor],
-    keep_graph: bool,
-) -> tuple[Tensor | None, ...]:
-    """Gradients for ``inputs``. ``strays`` are the module's own tensors, which must get none."""
-    if _torch.under_func_transform():
-        strays = {}
-    found: tuple[Tensor | None, ...] = ()
-    if objective.requires_grad:
-        found = differentiate(
-            objective,
-            [*inputs, *strays.values()],
-            None if scale is None else scale.to(objective.dtype),
-            create_graph=keep_graph,
-        )
-    if used := [
-        n for n, grad in zip(strays, found[len(inputs) :], strict=False) if grad is not None
-    ]:
-        raise ValueError(
-            f"The loss uses the module's own {tree.listing(used)} through a reference taken before "
-            "the step, such as a saved list of parameters, so it would miss the trained values. "
-            "Reach them through the model argument, inside loss_fn or forward."
-        )
-    if all(grad is None for grad in found):
-        raise ValueError(
-            "The loss does not depend on any parameter being trained. Look for .detach(), .item(), "
-            "argmax or no_grad on its path, and use loss_fn's own model argument."
-        )
-    return found[: len(inputs)]
-
-
-def _in_func_grad(
-    run: Callable[[Mapping[str, Tensor], Tensor | None], T],
-    sources: dict[str, Tensor],
-    anchor: Tensor | None,
-) -> T:
-    """Under torch.func, only its own ``vjp`` can make a tensor require a gradient."""
-    structures = []
-
-    def opened(sources: dict[str, Tensor], anchors: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
-        values, structure = tree.flatten(run(sources, anchors[0] if anchors else None))
-        structures.append(structure)
-        return torch.zeros(()), values
-
-    anchors = [] if anchor is None else [anchor]
-    values = torch.func.vjp(opened, sources, anchors, has_aux=True)[2]  # type: ignore[misc]
-    return structures[0].unflatten(values)  # type: ignore[return-value]
 
 
 def outside_dynamo(function: Callable[..., T]) -> Callable[..., T]:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 from purestep._math.window import Window
 from purestep._step.loss import LossFn
+from purestep._step.makers import GradientMaker, require_maker
 from purestep._values import globs
 from purestep.optim import Transform
 from purestep.optim._transform import require_transform
@@ -18,7 +19,8 @@ class Phase:
 
     Phases run in order, each with its own forward pass, so a later one sees an earlier one's
     update. A phase trains the parameters that its ``params`` globs match. Outside its ``window``
-    it runs nothing and reports nothing, and its schedules stand still.
+    it runs nothing and reports nothing, and its schedules stand still. ``grads`` overrides the
+    step's gradient maker.
 
     >>> def critic_loss(model, batch): ...
     >>> critic = ps.Phase(
@@ -30,10 +32,12 @@ class Phase:
     optimizer: Transform
     params: globs.Globs = "*"
     window: Window | None = None
+    grads: GradientMaker | None = None
 
     def __post_init__(self) -> None:
         require_transform(self.optimizer, "optimizer")
         globs.as_globs(self.params)
+        require_maker(self.grads)
         if not isinstance(self.window, Window | None):
             raise TypeError(f"window must be a ps.Window, but is {self.window!r}.")
 

@@ -18,13 +18,15 @@ from purestep._step.evaluation import EvalStep
 from purestep._step.gradient import Differentiator, outside_dynamo, private_batch
 from purestep._step.layout import ModuleLayout, copy_tensors
 from purestep._step.loss import LossFn, takes_context
+from purestep._step.makers import GradientMaker, require_maker
 from purestep._step.phases import Phase, checked_phases, prefixed
+from purestep._step.replicas import DataParallel, Exchange, joined, warn_of_unsharded
 from purestep._step.update import Metrics, Outcome, Updater
 from purestep._values import checks, globs, tree
 from purestep._values.context import Context
 from purestep._values.randomness import randomness
 from purestep._values.selection import select
-from purestep._values.state import CURSOR, TrainState, counter, require_state
+from purestep._values.state import TrainState, counter, require_state
 from purestep._values.tracing import PROCESS_LOCK, current_tracer
 from purestep._values.tree import Tree
 from purestep.optim import Transform
@@ -65,20 +67,31 @@ class Step:
         accumulate: int,
         ema: EMA | None,
         augment: Callable[..., Tree] | None,
+        grads: GradientMaker,
+        parallel: DataParallel | None,
     ) -> None:
-        self._rebuild = functools.partial(Step, model, phases, precision, ema=ema, augment=augment)
+        self._rebuild = functools.partial(
+            Step, model, phases, precision, ema=ema, augment=augment, grads=grads, parallel=parallel
+        )
         self._binding = Binding(model)
         self._ema, self._augment = ema, augment
         self._augment_takes_context = augment is not None and takes_context(augment, 1)
         self._trainable = self._binding.layout.trainable()
         self._windows = [phase.window for phase in phases.values()]
+        self._parallel = parallel if parallel is not None and parallel.size > 1 else None
+        exchange = Exchange(self._parallel, self._binding.layout) if self._parallel else None
+        sync = self._parallel is not None and self._parallel.sync_batch_norm
         self._updaters = []
         for name, phase in phases.items():
             trained = self._trainable and globs.matching(
                 phase.params, self._trainable, f"the phase {name!r}"
             )
-            differentiate = Differentiator(self._binding, phase.loss_fn, precision, trained)
-            self._updaters.append(Updater(name, differentiate, phase.optimizer, accumulate))
+            differentiate = Differentiator(self._binding, phase.loss_fn, precision, trained, sync)
+            self._updaters.append(
+                Updater(
+                    name, differentiate, phase.grads or grads, phase.optimizer, accumulate, exchange
+                )
+            )
         losses = {updater.name: updater.differentiate.loss for updater in self._updaters}
         self.evaluate = EvalStep(self._binding, losses, precision, ema=False)
         self._warn_of_the_untrained()
@@ -108,21 +121,29 @@ class Step:
                     "Call make_step again."
                 )
             params, buffers = copy_tensors(layout)
-        parts = {updater.name: updater.init(params) for updater in self._updaters}
+        state = TrainState(params, buffers=buffers, seed=seed)
+        if self._parallel is not None:
+            state = joined(state, self._parallel)
+        shard_among = state.ranks if self._parallel and self._parallel.shard_optimizer else None
+        parts = {
+            updater.name: updater.init(state.params, shard_among) for updater in self._updaters
+        }
         fields: dict[str, Any] = (
             parts[None]
             if None in parts
             else {
-                field: None if part is None else {name: own[field] for name, own in parts.items()}
-                for field, part in next(iter(parts.values())).items()
+                field: {name: own[field] for name, own in parts.items() if own[field] is not None}
+                or None
+                for field in next(iter(parts.values()))
             }
         )
-        counters = [updater.waiting for updater in self._updaters if updater.accumulate > 1]
+        if shard_among is not None:
+            warn_of_unsharded(fields["opt_state"])
+        counters = [name for updater in self._updaters for name in updater.counters]
         if self._ema is not None:
-            fields["ema"] = self._ema.init({**params, **buffers})
+            fields["ema"] = self._ema.init({**state.params, **state.buffers})
             counters += [_EMA_CALLS] * (self._ema.every > 1)
-        fields["counters"] = {name: counter() for name in (CURSOR, *counters)}
-        return TrainState(params, buffers=buffers, seed=seed, **fields)
+        return state.replace(**fields, counters=state.counters | {n: counter() for n in counters})
 
     def accumulating(self, calls: int) -> tuple[Callable[..., TrainState], Step]:
         """The ``(init, step)`` of the same `make_step` call with ``accumulate=calls``."""
@@ -157,7 +178,11 @@ class Step:
                 "requires_grad has changed on the model since make_step, and this step ignores "
                 "that. Make a new step, or start parameters late with a ps.Phase and a ps.Window."
             )
-        examples = tree.count_examples(batch)
+        if (state.ranks is None) != (self._parallel is None):
+            raise ValueError("Of this step and this state, only one was made with parallel=.")
+        examples: Any = tree.count_examples(batch)
+        if state.ranks is not None:
+            examples = state.ranks.active * examples
         now = Context(state.step, state.epoch)
         active = [
             updater
@@ -166,15 +191,25 @@ class Step:
         ]
         if active and self._augment is not None:
             batch = self._augmented(state, batch, now)
+        # A phase whose window has closed applies what it has pending now, while that is fresh.
+        closing = [
+            updater
+            for updater, window in zip(self._updaters, self._windows, strict=True)
+            if window is not None and updater.accumulates and window._has_closed(now)
+        ]
         state, metrics = self._run(
-            state, active, lambda updater, state, context: updater(state, batch, context, observe)
+            state,
+            [updater for updater in self._updaters if updater in active or updater in closing],
+            lambda u, state: u(state, batch, examples, observe) if u in active else u.flush(state),
         )
+        if state.ranks is None:
+            state = state.replace(samples=state.samples + examples)
         if observe:
             outputs = {
                 u.name: metrics.pop(f"{u.name}/output" if u.name else "output") for u in active
             }
             metrics["last_batch"] = {"sample": batch, "output": outputs.get(None, outputs)}
-        return state.replace(step=state.step + 1, samples=state.samples + examples), metrics
+        return state.replace(step=state.step + 1), metrics
 
     def flush(self, state: TrainState) -> tuple[TrainState, Metrics]:
         """Update with the gradients that are pending, if any. The step counter stands still."""
@@ -195,15 +230,19 @@ class Step:
         self,
         state: TrainState,
         updaters: list[Updater],
-        run: Callable[[Updater, TrainState, Context], Outcome],
+        run: Callable[[Updater, TrainState], Outcome],
     ) -> tuple[TrainState, Metrics]:
         metrics: Metrics = {}
-        applied = []
+        applied: list[Tensor] = []
+        examples: list[Tensor] = []
         for updater in updaters:
-            outcome = run(updater, state, Context(state.step, state.epoch, updater.name))
+            outcome = run(updater, state)
             state = outcome.state
+            examples += [] if outcome.examples is None else [outcome.examples]
             metrics |= prefixed(updater.name, outcome.metrics)
             applied += [] if outcome.applied is None else [outcome.applied]
+        if examples and state.ranks is not None:  # ranks learn of each other's only on an update
+            state = state.replace(samples=state.samples + functools.reduce(torch.maximum, examples))
         if applied and self._ema is not None:
             state = self._averaged(state, self._ema, functools.reduce(operator.or_, applied))
         return state, metrics
@@ -227,7 +266,9 @@ def make_step(
     precision: Precision | None = None,
     accumulate: int = 1,
     ema: EMA | float | None = None,
+    grads: GradientMaker | None = None,
     augment: Callable[..., Tree] | None = None,
+    parallel: DataParallel | None = None,
 ) -> tuple[Callable[..., TrainState], Step]:
     """Build ``init(seed) -> state`` and the pure ``step(state, batch) -> (state, metrics)``.
 
@@ -240,7 +281,9 @@ def make_step(
         precision: Autocast, and loss scaling.
         accumulate: Every ``accumulate``-th call updates, with the gradient of the joined batches.
         ema: A decay, or an `EMA`, for a moving average of the weights.
+        grads: A `GradientMaker`, such as one from `purestep.curvature`.
         augment: A function of the batch, run inside the step with its randomness.
+        parallel: From `purestep.parallel.data_parallel`, to train on several processes.
 
     >>> init, step = ps.make_step(nn.Linear(2, 1), lambda m, x: m(x).pow(2).mean(), optim.sgd(0.5))
     >>> state, metrics = step(init(seed=0), torch.ones(4, 2))
@@ -255,7 +298,19 @@ def make_step(
         raise TypeError("make_step needs either loss_fn and optimizer, or phases=.")
     if augment is not None and not callable(augment):
         raise TypeError(f"augment must be a function of the batch, but is {augment!r}.")
+    require_maker(grads)
+    if not isinstance(parallel, DataParallel | None):
+        raise TypeError(f"parallel must be ps.parallel.data_parallel(), but is {parallel!r:.60}.")
     average = ema if ema is None or isinstance(ema, EMA) else EMA(ema)
     accumulate = checks.whole_number("accumulate", accumulate)
-    step = Step(model, named, as_precision(precision), accumulate, average, augment)
+    step = Step(
+        model,
+        named,
+        as_precision(precision),
+        accumulate,
+        average,
+        augment,
+        grads or GradientMaker(),
+        parallel,
+    )
     return step.init, step

@@ -9,18 +9,23 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from purestep._math import collectives
 from purestep._math.precision import LossScale
 from purestep._step.accumulation import Pending
 from purestep._step.gradient import Differentiator, Gradients
+from purestep._step.makers import GradientMaker, Objective
+from purestep._step.replicas import Exchange
 from purestep._values import tree
 from purestep._values.context import Context
 from purestep._values.meters import Mean
+from purestep._values.ranks import Ranks
 from purestep._values.rows import Gradient
 from purestep._values.selection import select
 from purestep._values.state import TrainState, counter
-from purestep._values.tracing import is_free_to_read
-from purestep._values.tree import FrozenMap, Tree
+from purestep._values.tracing import current_tracer, is_free_to_read
+from purestep._values.tree import Tree
 from purestep.optim import Transform, apply_updates, global_norm, hyperparams
+from purestep.optim._hyperparams import TransformState
 
 Metrics = dict[str, Any]
 
@@ -28,127 +33,226 @@ Metrics = dict[str, Any]
 class Outcome(NamedTuple):
     state: TrainState
     metrics: Metrics
-    applied: Tensor | None
+    applied: Tensor | None = None
     """Whether the parameters moved; None if this call only accumulated."""
+    examples: Tensor | None = None
+    """The examples behind the update, on all ranks."""
+
+
+class _Window(NamedTuple):
+    """The gradient behind one update."""
+
+    grads: dict[str, Gradient]
+    statistics: Tree
+    used: dict[str, Tensor]
+    loss: Mean
+    norm: Tensor
+    bad: Tensor
+    usable: Tensor
 
 
 class Updater:
     """Runs one phase. Its name is None in a step with a single loss."""
 
     def __init__(
-        self, name: str | None, differentiate: Differentiator, optimizer: Transform, accumulate: int
+        self,
+        name: str | None,
+        differentiate: Differentiator,
+        maker: GradientMaker,
+        optimizer: Transform,
+        accumulate: int,
+        exchange: Exchange | None,
     ) -> None:
-        self.name, self.differentiate = name, differentiate
-        self.optimizer, self.accumulate = optimizer, accumulate
-        self.precision = differentiate.precision
-        self.waiting = "accumulated" if name is None else f"accumulated/{name}"
+        self.name, self.differentiate, self._maker = name, differentiate, maker
+        self._optimizer, self._accumulate, self._exchange = optimizer, accumulate, exchange
+        suffix = "" if name is None else f"/{name}"
+        # The host's counts: calls in this window, those of them that gave statistics, and updates.
+        self._waiting, self._gathered, self._updates = (
+            kind + suffix for kind in ("accumulated", "gathered", "updates")
+        )
+        accumulates, custom = accumulate > 1, type(maker) is not GradientMaker
+        self.accumulates = accumulates
+        self.counters = [self._waiting] * accumulates + [self._updates] * custom
+        self.counters += [self._gathered] * (accumulates and custom)
 
-    def init(self, params: Mapping[str, Tensor]) -> dict[str, Tree]:
+    def init(self, params: Mapping[str, Tensor], shard_among: Ranks | None) -> dict[str, Tree]:
         """This phase's part of each field of the state."""
         trained = self._trained(params)
-        tables = self.differentiate.tables
+        own = self._maker.init(self.differentiate.binding.layout.model, trained)
+        with collectives.sharding(shard_among, whole=self.differentiate.tables):
+            opt_state = self._optimizer.init(trained)
+        if isinstance(opt_state, TransformState) and "max_norm" in hyperparams(opt_state):
+            raise ValueError("Clipping alone would climb the loss. Chain an optimizer after it.")
         return {
-            "opt_state": self.optimizer.init(trained),
-            "scaler": self.precision.init(next(iter(trained.values())).device),
-            "pending": Pending.empty(trained, tables) if self.accumulate > 1 else None,
+            "opt_state": opt_state,
+            "scaler": self.differentiate.precision.init(next(iter(trained.values())).device),
+            "pending": self._empty(params, self._maker.zero_statistics(own))
+            if self._accumulate > 1
+            else None,
+            "grads_state": own,
         }
 
     def _trained(self, params: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return {name: params[name] for name in self.differentiate.trained}
 
+    def _empty(self, params: Mapping[str, Tensor], statistics: Tree) -> Pending:
+        return Pending.empty(self._trained(params), self.differentiate.tables, statistics)
+
     def _part(self, state: TrainState, field: str) -> Any:
         value = getattr(state, field)
-        return value if self.name is None or value is None else value[self.name]
+        return value if self.name is None or value is None else value.get(self.name)
 
-    def _with_parts(self, state: TrainState, **parts: Tree) -> TrainState:
+    def _with_parts(
+        self, state: TrainState, counts: dict[str, Tensor], **parts: Tree
+    ) -> TrainState:
         parts = {field: part for field, part in parts.items() if part is not None}
         if self.name is not None:
             parts = {field: getattr(state, field) | {self.name: p} for field, p in parts.items()}
-        return state.replace(**parts)
+        counts = {name: count for name, count in counts.items() if name in self.counters}
+        return state.replace(**parts, counters=state.counters | counts)
 
-    def __call__(self, state: TrainState, batch: Tree, context: Context, observe: bool) -> Outcome:
-        scaler: LossScale | None = self._part(state, "scaler")
-        found = self.differentiate(state, batch, context, scaler.scale if scaler else None, observe)
+    def _context(self, state: TrainState) -> Context:
+        if missing := [name for name in self.counters if name not in state.counters]:
+            raise ValueError(
+                f"This state has no counter {missing[0]!r}, so it is another step's. Use this "
+                "step's own init(), and carry weights over with state.replace(params=...)."
+            )
+        updates = state.counters.get(self._updates)
+        return Context(state.step, state.epoch, self.name, updates=updates, _seed=state.seed)
+
+    def __call__(
+        self, state: TrainState, batch: Tree, examples: Tensor | int, observe: bool
+    ) -> Outcome:
+        context, scaler, pending = (
+            self._context(state),
+            self._part(state, "scaler"),
+            self._part(state, "pending"),
+        )
+        if tracer := current_tracer():
+            tracer.watch_function(self._maker.gradients)
+        scale, before = scaler.scale if scaler else None, pending.examples if pending else None
+        objective = Objective(context, self.differentiate, state, batch, scale, observe, before)
+        found = self._maker.gradients(objective, self._part(state, "grads_state"))
         norm = global_norm(found.grads)
-        empty = found.loss.weight == 0
-        finite = _is_finite(found, norm, state)
+        empty, finite = found.loss.weight == 0, _is_finite(found, norm, state)
         taken, bad = finite & ~empty, ~(finite | empty)
-        meters = {"loss": found.loss, **found.metrics}
-        metrics: Metrics = _unless(~taken, meters)
-        if observe:
-            metrics["output"] = found.output
+        meters = _only_if(taken, {"loss": found.loss, **found.metrics})
+        seen = {"output": found.output} if observe else {}
         after = state.replace(params=found.params, buffers=found.buffers)
 
-        if self.accumulate == 1:
-            window = _Window(found.grads, {}, found.loss, norm, bad, taken)
+        if pending is None and self._exchange is None:
+            window = _Window(found.grads, found.statistics, {}, found.loss, norm, bad, taken)
             outcome = self._update(state, after, window, context)
-            return outcome._replace(metrics=metrics | outcome.metrics)
+            return outcome._replace(metrics=meters | outcome.metrics | seen)
 
-        pending: Pending = self._part(state, "pending").adding(found.grads, found.loss, taken, bad)
+        gathers = found.statistics is not None
+        if pending is None:
+            pending = self._empty(
+                state.params, tree.map_tensors(torch.zeros_like, found.statistics)
+            )
+        pending = pending.adding(found.grads, found.statistics, found.loss, examples, taken, bad)
         after = _choose_weights(taken, after, state)
-        waiting = state.counters[self.waiting]
-        if waiting >= self.accumulate - 1:  # a decision on the host: jit keeps a graph for each
-            outcome = self._close_window(state, after, pending, found.grads, context)
-            return outcome._replace(metrics=metrics | outcome.metrics)
-        after = after.replace(counters=state.counters | {self.waiting: waiting + 1})
-        metrics |= self._report(self._part(state, "opt_state"), scaler, norm, bad, bad)
-        metrics["updated"] = torch.zeros_like(bad)
-        return Outcome(self._with_parts(after, pending=pending), metrics, None)
+        # A decision on the host: jit keeps a graph for each outcome.
+        if self._accumulate == 1 or state.counters[self._waiting] >= self._accumulate - 1:
+            outcome = self._close_window(
+                state, after, pending, gathers, found.grads, meters, context
+            )
+            return outcome._replace(metrics=outcome.metrics | seen)
+        counts = {self._waiting: state.counters[self._waiting] + 1}
+        counts |= {self._gathered: counter(1)} if gathers else {}
+        report = self._report(state, self._part(state, "opt_state"), norm, bad, bad)
+        metrics = meters | report | {"updated": torch.zeros_like(bad)} | seen
+        return Outcome(self._with_parts(after, counts, pending=pending), metrics)
 
-    def flush(self, state: TrainState, context: Context) -> Outcome:
+    def flush(self, state: TrainState) -> Outcome:
         """Apply a window that is not full."""
-        if self.accumulate == 1 or not state.counters[self.waiting] > 0:
-            return Outcome(state, {}, None)
-        return self._close_window(state, state, self._part(state, "pending"), {}, context)
+        if self._accumulate == 1 or not state.counters[self._waiting] > 0:
+            return Outcome(state, {})
+        pending = self._part(state, "pending")
+        return self._close_window(state, state, pending, False, {}, {}, self._context(state))
 
     def _close_window(
         self,
         state: TrainState,
         after: TrainState,
         pending: Pending,
+        gathers: bool,
         latest: Mapping[str, Gradient],
+        meters: Metrics,
         context: Context,
     ) -> Outcome:
-        grads, used = pending.mean(latest)
+        gathers = gathers or (
+            self._gathered in self.counters and bool(state.counters[self._gathered] > 0)
+        )
+        if self._exchange is None:
+            whole = pending.averaged(gathers)
+        else:
+            # Calls that only accumulate exchange nothing, so then all calls' meters stay local.
+            shared = meters if self._accumulate == 1 else {}
+            whole, buffers, shared = self._exchange(pending, gathers, after.buffers, shared)
+            meters = meters | _only_if(~whole.spoiled, shared)
+            after = after.replace(buffers=buffers)
+            if self._accumulate > 1:  # even a skipped update leaves the ranks with equal buffers
+                state = state.replace(buffers=buffers)
+        grads = whole.gradients(latest)
         norm = global_norm(grads)
-        bad = pending.spoiled | ~norm.isfinite()
-        window = _Window(grads, used, pending.loss, norm, bad, ~bad & (pending.loss.weight != 0))
-        state, metrics, applied = self._update(state, after, window, context)
-        state = state.replace(counters=state.counters | {self.waiting: counter()})
-        metrics["updated"] = window.usable
-        return Outcome(self._with_parts(state, pending=pending.emptied()), metrics, applied)
+        bad = whole.spoiled | ~norm.isfinite()
+        usable = ~bad & (whole.loss.weight != 0)
+        statistics = tree.map_tensors(
+            lambda s: s.masked_fill(whole.lost_statistics, torch.nan), whole.statistics
+        )
+        used = {name: flags.any() if flags.ndim else flags for name, flags in whole.used.items()}
+        window = _Window(grads, statistics, used, whole.loss, norm, bad, usable)
+        state, metrics, applied, _ = self._update(state, after, window, context)
+        if self._accumulate > 1:
+            counts = {self._waiting: counter(), self._gathered: counter()}
+            state = self._with_parts(state, counts, pending=pending.emptied(gathers))
+            metrics["updated"] = applied
+        return Outcome(state, meters | metrics, applied, whole.examples)
 
     def _update(
         self, state: TrainState, after: TrainState, window: _Window, context: Context
     ) -> Outcome:
         """``after`` is ``state`` with what the forward pass wrote."""
-        old, scaler = self._part(state, "opt_state"), self._part(state, "scaler")
-        context = dataclasses.replace(
-            context, loss=window.loss.compute(), _measured=(window.grads, window.norm)
-        )
-        grads, unsure = window.grads, window.used
-        if unsure and is_free_to_read(window.usable):
-            grads = grads if all(unsure.values()) else {n: g for n, g in grads.items() if unsure[n]}
-            unsure = {}
-        new, moved = old, after.params
-        if not is_free_to_read(window.usable) or window.usable:
-            updates, new = self.optimizer.update(grads, old, self._trained(after.params), context)
-            moved = apply_updates(after.params, updates)
-        metrics = self._report(new, scaler, window.norm, ~window.usable, window.bad)
+        old = self._part(state, "opt_state"), self._part(state, "grads_state")
+        grads, unsure, usable, bad = window.grads, window.used, window.usable, window.bad
+        free = is_free_to_read(usable)
+        if free and unsure:
+            grads, unsure = (
+                grads if all(unsure.values()) else {n: g for n, g in grads.items() if unsure[n]},
+                {},
+            )
+        new, moved, norm = old, after.params, window.norm
+        if not free or usable:
+            context = dataclasses.replace(context, loss=window.loss.compute())
+            shaped, own = self._maker.precondition(grads, window.statistics, old[1], context)
+            if shaped is not grads:
+                norm = global_norm(shaped)
+                usable, bad = usable & norm.isfinite(), bad | (usable & ~norm.isfinite())
+            context = dataclasses.replace(context, _measured=(shaped, norm))
+            updates, opt_state = self._optimizer.update(
+                shaped, old[0], self._trained(moved), context
+            )
+            new, moved = (opt_state, own), apply_updates(moved, updates)
+        applied_rates = new[0]
         if unsure:
             new, moved = _keep_unused(unsure, (new, moved), (old, after.params))
-        state = _choose_weights(window.usable, after.replace(params=moved), state)
+        new = select(usable, new, old)
+        scaler: LossScale | None = self._part(state, "scaler")
         if scaler is not None:
             # A window with no examples says nothing about the scale.
-            scaler = select(
-                window.bad | window.usable, self.precision.update(scaler, ~window.bad), scaler
-            )
-        state = self._with_parts(state, opt_state=select(window.usable, new, old), scaler=scaler)
-        return Outcome(state, metrics, window.usable)
+            changed = self.differentiate.precision.update(scaler, ~window.bad)
+            scaler = select(window.bad | window.usable, changed, scaler)
+        metrics = self._report(
+            state, applied_rates, window.norm, ~usable, bad
+        ) | self._maker.metrics(new[1])
+        counts = {} if context.updates is None else {self._updates: context.updates + 1}
+        state = _choose_weights(usable, after.replace(params=moved), state)
+        state = self._with_parts(state, counts, opt_state=new[0], grads_state=new[1], scaler=scaler)
+        return Outcome(state, metrics, usable)
 
-    @staticmethod
     def _report(
-        opt_state: Tree, scaler: LossScale | None, norm: Tensor, skipped: Tensor, bad: Tensor
+        self, state: TrainState, opt_state: Tree, norm: Tensor, skipped: Tensor, bad: Tensor
     ) -> Metrics:
         rates = {k: v for k, v in hyperparams(opt_state).items() if k.partition("/")[0] == "lr"}
         metrics = {
@@ -156,18 +260,8 @@ class Updater:
             **(rates or {"lr": torch.full_like(norm, torch.nan)}),
         }
         metrics |= {"skipped": skipped, "nonfinite": bad}
+        scaler = self._part(state, "scaler")
         return metrics if scaler is None else metrics | {"loss_scale": scaler.scale}
-
-
-class _Window(NamedTuple):
-    """The gradient behind one update."""
-
-    grads: dict[str, Gradient]
-    used: dict[str, Tensor]
-    loss: Mean
-    norm: Tensor
-    bad: Tensor
-    usable: Tensor
 
 
 def _is_finite(found: Gradients, norm: Tensor, state: TrainState) -> Tensor:
@@ -178,19 +272,18 @@ def _is_finite(found: Gradients, norm: Tensor, state: TrainState) -> Tensor:
         for name, new in found.buffers.items()
         if new is not state.buffers[name] and new.is_floating_point()
     ]
-    if not written:
-        return finite
-    if is_free_to_read(finite):  # fewer, larger operations
+    if written and is_free_to_read(finite):  # fewer, larger operations
         written = [tuple(torch.cat(column) for column in zip(*written, strict=True))]  # type: ignore[list-item]
     for new, old in written:
         finite = finite & (new.isfinite() | ~old.isfinite()).all()
     return finite
 
 
-def _unless(dropped: Tensor, meters: Metrics) -> Metrics:
+def _only_if(kept: Tensor, meters: Metrics) -> Metrics:
     """The meters, or meters of no examples."""
-    if is_free_to_read(dropped) and not dropped:
+    if is_free_to_read(kept) and kept:
         return meters
+    dropped = ~kept
     return tree.map_tensors(lambda total: total.masked_fill(dropped, 0), meters)
 
 
@@ -199,14 +292,12 @@ def _choose_weights(condition: Tensor, new: TrainState, old: TrainState) -> Trai
     return old.replace(params=params, buffers=buffers)
 
 
-def _keep_unused(
-    used: Mapping[str, Tensor], new: tuple[Tree, FrozenMap], old: tuple[Tree, FrozenMap]
-) -> tuple[Tree, FrozenMap]:
+def _keep_unused(used: Mapping[str, Tensor], new: Tree, old: Tree) -> Tree:
     """Undo the update of all that is filed under the name of a parameter that went unused."""
     values, structure = tree.flatten(new)
-    olds: list[Any] = structure.flatten_up_to(old)  # type: ignore[arg-type]
+    olds: list[Any] = structure.flatten_up_to(old)
     for position, path in enumerate(structure.paths()):
         name = next((key for key in reversed(path) if key in used), None)
         if name is not None and values[position] is not olds[position]:
-            values[position] = torch.where(used[name], values[position], olds[position])  # type: ignore[call-overload]
-    return structure.unflatten(values)  # type: ignore[return-value]
+            values[position] = torch.where(used[name], values[position], olds[position])
+    return structure.unflatten(values)

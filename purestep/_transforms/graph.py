@@ -36,11 +36,7 @@ class DonationError(ValueError):
 class UnreadText:
     """Stands in for a string, to learn whether the graph depends on it. File names seldom do."""
 
-    def __init__(self, position: int, reads: list[int]) -> None:
-        self.position, self.reads = position, reads
-
     def _read(self, *_: object) -> Any:
-        self.reads.append(self.position)  # even if the code catches the error
         raise TraceError("it reads a string")
 
     def __getattr__(self, name: str) -> Any:
@@ -117,14 +113,13 @@ def trace(
                 f"{name} is {kind}; pass tensors in dicts, tuples, lists or dataclasses"
             )
     positions = [at for at, kind in enumerate(call.types) if type(kind) is TensorType]
-    reads: list[int] = []
     collected: list[_Collector] = []
 
     def flat_function(*tensors: Tensor) -> list[Tensor]:
         leaves = list(call.leaves)
         for at, kind in enumerate(call.types):
             if hide_strings and type(kind) is Constant and kind.kind is str:
-                leaves[at] = UnreadText(at, reads)
+                leaves[at] = UnreadText()
         for at, tensor in zip(positions, tensors, strict=True):
             leaves[at] = tensor
         args, kwargs = call.rebuild(leaves)
@@ -141,8 +136,6 @@ def trace(
             collected.append(_Collector(leaves, args[0] if args else None, result, call, donate))
 
         recording.run(run, dict(zip(positions, tensors, strict=True)))
-        if reads:
-            raise TraceError("it reads a string")
         return collected[0].outputs
 
     with _torch.quiet_fake_errors():

@@ -17,7 +17,7 @@ from purestep._transforms import arguments
 from purestep._transforms.arguments import Call, Constant
 from purestep._transforms.program import Options, Program, cause_of, free_sizes
 from purestep._values import tree
-from purestep._values.checks import WarnOnce
+from purestep._values.checks import WarnOnce, warn
 from purestep._values.randomness import generator_states, set_generator_states
 from purestep._values.tracing import PROCESS_LOCK, TraceError, current_tracer
 
@@ -86,6 +86,8 @@ class Jitted:
         objections = [program.objection(call.leaves) for program in fitting]
         if None not in objections:
             change = next(filter(None, reversed(objections)), "") if fitting else self._change(call)
+            if change and family and not fitting:
+                change += "; the code fixes a size, as len(x) does where x.shape[0] would not"
             if change:
                 log.warning("purestep: compiling %s again, as %s.", self.__name__, change)
             fitting.append(self._compile(call, patterns))
@@ -149,6 +151,15 @@ class Jitted:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Jitted, (self.__wrapped__, self._options, self._strict)
+
+
+def uncompiled(step: Any, transform: str) -> Callable[..., Any]:
+    """Checks the argument of a transform that must come before `jit`."""
+    if not callable(step):
+        raise TypeError(f"{transform} needs a step, but got a {type(step).__name__}.")
+    if isinstance(step, Jitted) and transform == "vmap":
+        warn("A compiled step runs eagerly inside vmap. Compile last: ps.jit(ps.vmap(step)).")
+    return step
 
 
 def jit(

@@ -26,7 +26,14 @@ from purestep._values.tracing import PROCESS_LOCK, TraceError
 # The key of a call already holds every size and stride.
 _INDUCTOR_OPTIONS = {"size_asserts": False}
 # These read values on the host, which a CUDA graph cannot record.
-_WAITING_OPERATORS = ("purestep.opaque", "aten.linalg_", "aten._linalg_", "aten.multinomial")
+_WAITING_OPERATORS = (
+    "purestep.opaque",
+    "aten.linalg_",
+    "aten._linalg_",
+    "aten.multinomial",
+    "aten.cholesky",
+    "_c10d",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,7 +125,7 @@ class Program:
                 hide_strings=hide_strings,
             )
         finally:
-            self._decisions, self._watches = self.recording.decisions, self.recording.watches
+            self._decisions = self.recording.decisions
             if symbolic:
                 self._conditions = [world.assumptions()]
         free = [bool(formula.free_symbols) for formula in world.formulas()] or [False] * len(sizes)
@@ -218,9 +225,8 @@ class Program:
         for at, kind in self._strings.items():
             if leaves[at] != kind.value:
                 return f"{self.names[at]} changed from {kind} to {leaves[at]!r:.40}"
-        for watch in self._watches:
-            if change := watch.change():
-                return change
+        if change := self.recording.frozen.change():
+            return change
         if (
             self.failure is None
             and self._captured

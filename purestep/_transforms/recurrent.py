@@ -25,6 +25,8 @@ class TraceableLayers(TorchFunctionMode):
             return _lstm(*args)
         if func in (Tensor.numpy, Tensor.__array__):
             raise TraceError(f"it reads a tensor on the host with {func.__name__}()")
+        if getattr(func, "__self__", None) is Tensor.data and func.__name__ == "__set__":
+            raise TraceError("it assigns to a tensor's .data, which no trace sees; use .copy_()")
         return func(*args, **(kwargs or {}))
 
 

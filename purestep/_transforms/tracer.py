@@ -15,7 +15,7 @@ from purestep import _torch
 from purestep._values import checks
 from purestep._values.keyed_random import KeyedRandom
 from purestep._values.randomness import host_generator_states
-from purestep._values.tracing import TraceError, Watch, tracing
+from purestep._values.tracing import TraceError, tracing
 from purestep._values.watching import Snapshot
 
 aten = torch.ops.aten
@@ -85,7 +85,7 @@ class Recording(_torch.DispatchMode):
 
     Attributes:
         decisions: Branches on the host's counters. The graph holds only if they go the same way.
-        watches: Python values that the graph has frozen.
+        frozen: Python values that the graph has frozen.
         keys: What to seed the generators with, if the graph still draws from them.
         side_effects: Python values that the traced code changed, which the graph will not.
     """
@@ -100,15 +100,11 @@ class Recording(_torch.DispatchMode):
         self._counters: dict[fx.Node, int] = {}
         self._written: dict[int, Tensor] = {}  # holds each storage, so that its id stays its own
         self._clones: dict[int, tuple[Tensor, int, Any]] = {}
-        self._functions = Snapshot()
-        self._watched: dict[int, Watch] = {0: self._functions}
+        self.frozen = Snapshot()
+        self.refusal: TraceError | None = None
         self.decisions: list[Decision] = []
         self.keys: list[HostValue] = []
         self.side_effects: list[str] = []
-
-    @property
-    def watches(self) -> list[Watch]:
-        return list(self._watched.values())
 
     def run(self, function: Callable[[], Any], inputs: Mapping[int, Tensor]) -> Any:
         self._counters = {_torch.traced_node(inputs[at]): at for at in self._host}  # type: ignore[misc]
@@ -117,8 +113,14 @@ class Recording(_torch.DispatchMode):
             with self, tracing(self):
                 result = function()
         finally:
-            self.side_effects = self._functions.forget_changed()
+            self.side_effects, moved = self.frozen.forget_changed()
             self._real_inputs = ()
+        if self.refusal is not None:
+            raise self.refusal
+        if moved:
+            raise TraceError(
+                f"it draws from {moved[0]}, and a graph would repeat one draw for ever"
+            )
         self._check_host_generators(generators)
         return result
 
@@ -184,12 +186,11 @@ class Recording(_torch.DispatchMode):
 
     # The Tracer protocol
 
-    def watch(self, owner: object, make: Callable[[], Watch]) -> None:
-        if id(owner) not in self._watched:
-            self._watched[id(owner)] = make()
+    def watch_modules(self, modules: Mapping[str, nn.Module]) -> None:
+        self.frozen.add_modules("model", modules.items(), lent=True)
 
     def watch_function(self, function: Callable[..., object]) -> None:
-        self._functions.add_function(function)
+        self.frozen.add_function(function)
 
     def clone(self, tensor: Tensor) -> Tensor:
         copy = tensor.clone()

@@ -22,6 +22,7 @@ class Context:
         phase: The phase's name; None without named phases.
         training: False in evaluation.
         loss: For an optimizer, the loss behind this update.
+        updates: With a gradient maker, the phase's updating calls so far, on the host.
 
     >>> def loss_fn(model, batch, context):
     ...     penalty = 0.1 if context.step >= 1000 else 0.0
@@ -33,5 +34,7 @@ class Context:
     phase: str | None = None
     training: bool = True
     loss: Tensor | None = None
+    updates: Tensor | None = None
+    _seed: Tensor | None = dataclasses.field(default=None, repr=False)
     # A gradient and its norm, so that clipping need not measure it again.
     _measured: tuple[Tree, Tensor] | None = dataclasses.field(default=None, repr=False)

@@ -48,7 +48,13 @@ class Meter:
         return tree.map_tensors(lambda a, b: widen(a) + widen(b), self, other)
 
     def __float__(self) -> float:
-        return float(self.compute().detach())
+        value = self.compute().detach()
+        if value.numel() != 1:
+            raise ValueError(
+                f"This {type(self).__name__} holds {tree.describe(value)}, not one number. "
+                "Use .compute() for all of them, and give fit one meter for each."
+            )
+        return float(value)
 
     def item(self) -> float:
         """The value as a Python number, as for a tensor."""
@@ -56,6 +62,10 @@ class Meter:
 
     def __format__(self, specification: str) -> str:
         return format(float(self), specification) if specification else str(self)
+
+
+def is_additive(meter: object) -> bool:
+    return isinstance(meter, Meter) and type(meter).merge is Meter.merge
 
 
 class Mean(Meter):
@@ -84,6 +94,17 @@ class Mean(Meter):
 
     def compute(self) -> Tensor:
         return self.total.to(wide_float(self.total.device)) / self.weight
+
+    def __add__(self, term: Tensor | float) -> Mean:
+        """The mean plus a term, such as a regulariser."""
+        if isinstance(term, Meter):
+            raise TypeError("Add one ps.Mean's .compute() to the other, or join them with merge().")
+        return Mean(self.total + term * self.weight.to(self.total.dtype), self.weight)
+
+    def __mul__(self, factor: Tensor | float) -> Mean:
+        return Mean(self.total * factor, self.weight)
+
+    __radd__, __rmul__ = __add__, __mul__
 
 
 def as_scalar(value: Any, device: torch.device | None) -> Tensor:

@@ -25,12 +25,7 @@ def call_opaque(name: str, function: Callable[[T, Any], T], current: T, inputs: 
     A trace does not look inside it, so it may read values on the host. ``name`` must tell it from
     every function that computes something else, and be the same in every process.
     """
-    if _torch.under_func_transform() or any(t.requires_grad for t in tree.tensors(inputs)):
-        raise ValueError(
-            f"{name.split()[0]} runs outside autograd and torch.func, so a step that uses it "
-            "cannot be vmapped or differentiated. Use one of purestep.optim's own optimizers."
-        )
-    if current_tracer() is None:
+    if current_tracer() is None or _torch.under_func_transform():
         return function(current, inputs)
     own, own_structure = tree.flatten(current)
     values, structure = tree.flatten((current, inputs))

@@ -151,7 +151,7 @@ def _seeded_alone(key: int, device: torch.device) -> Iterator[None]:
 
 
 def randomness(state: TrainState, stream: str = "") -> contextlib.AbstractContextManager[object]:
-    """A context in which random numbers depend only on the seed, the step and ``stream``.
+    """A context in which random numbers depend only on the seed, step, rank and ``stream``.
 
     Code inside uses the global generators as usual; they are as before when it ends. Give each
     use within one step its own ``stream``.
@@ -163,8 +163,16 @@ def randomness(state: TrainState, stream: str = "") -> contextlib.AbstractContex
     >>> torch.equal(noise(state), noise(state))
     True
     """
+    rank = state.ranks.rank if state.ranks else 0
+    return keyed(state.seed, state.step, f"{stream}@{rank}" if rank else stream, state.device)
+
+
+def keyed(
+    seed: Tensor, step: Tensor, stream: str, device: torch.device
+) -> contextlib.AbstractContextManager[object]:
+    """`randomness` for any count, the same on all ranks."""
     # Under vmap one key serves all members, as vmap itself gives each its own numbers.
-    seed, step = (_torch.unwrap_func_tensor(value) for value in (state.seed, state.step))
+    seed, step = (_torch.unwrap_func_tensor(value) for value in (seed, step))
     if seed.ndim or step.ndim:
         members = torch.arange(seed.numel(), device="cpu")
         seed = (derive_key(seed.flatten(), members, "member") & LOW_32).sum()
@@ -174,7 +182,7 @@ def randomness(state: TrainState, stream: str = "") -> contextlib.AbstractContex
         return tracer.randomness(_torch.unwrap_func_tensor(derive_key(seed, step, stream)))
     if (replacement := getattr(_local, "replacement", None)) is not None:
         return replacement(derive_key(seed, step, stream))
-    return _seeded_alone(derive_key(host_integer(seed), host_integer(step), stream), state.device)
+    return _seeded_alone(derive_key(host_integer(seed), host_integer(step), stream), device)
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from purestep._values import checks, tree
+from purestep._values.ranks import Ranks
 from purestep._values.tree import FrozenMap, Tree
 
 HOST_FIELDS = ("step", "epoch", "seed", "counters")
@@ -35,6 +36,7 @@ class TrainState:
         pending: Gradients that wait for the end of an accumulation window, or None.
         grads_state: The state of the gradient maker, such as curvature, or None.
         extras: A dict for anything else that a step carries.
+        ranks: This process's place among several, or None.
         samples: The number of examples seen.
         step: The number of calls of the step so far.
         epoch: The number of epochs that `fit` has finished.
@@ -56,6 +58,7 @@ class TrainState:
     pending: Tree
     grads_state: Tree
     extras: dict[str, Tree]
+    ranks: Ranks | None
     samples: Tensor
     step: Tensor
     epoch: Tensor
@@ -65,7 +68,7 @@ class TrainState:
     def __init__(self, params: Mapping[str, Tensor], **fields: Any) -> None:
         device = next(iter(params.values())).device if params else None
         defaults: dict[str, Any] = dict.fromkeys(_MAPPINGS, FrozenMap())
-        defaults |= dict.fromkeys(("opt_state", "scaler", "pending", "grads_state")) | {
+        defaults |= dict.fromkeys(("opt_state", "scaler", "pending", "grads_state", "ranks")) | {
             "extras": {}
         }
         defaults |= {"step": 0, "epoch": 0, "seed": 0, "counters": {CURSOR: counter()}}
@@ -189,6 +192,13 @@ def is_donated(state: TrainState) -> bool:
 def mark_donated(state: TrainState) -> None:
     vars(state).clear()
     vars(state)["_donated"] = True
+
+
+def is_accumulating(state: TrainState) -> bool:
+    """Whether gradients are pending."""
+    return any(
+        name.startswith("accumulated") and count > 0 for name, count in state.counters.items()
+    )
 
 
 def population_size(state: TrainState) -> int | None:

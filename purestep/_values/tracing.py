@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Protocol
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from purestep import _torch
 
@@ -18,17 +18,17 @@ PROCESS_LOCK = threading.RLock()
 class TraceError(RuntimeError):
     """A function cannot be compiled as one graph. `jit` raises it with ``strict=True``."""
 
-
-class Watch(Protocol):
-    """Python values that a trace may have read, and so frozen."""
-
-    def change(self) -> str | None:
-        """What has changed since the trace, in words; None if nothing has."""
+    def __init__(self, *args: object) -> None:
+        super().__init__(*args)
+        if tracer := current_tracer():  # the traced code might catch it, and take another path
+            tracer.refusal = tracer.refusal or self
 
 
 class Tracer(Protocol):
-    def watch(self, owner: object, make: Callable[[], Watch]) -> None:
-        """Trace again when the watch, made once for each owner, reports a change."""
+    refusal: TraceError | None
+
+    def watch_modules(self, modules: Mapping[str, nn.Module]) -> None:
+        """Trace again when an attribute or a hook of the step's own modules changes."""
 
     def watch_function(self, function: Callable[..., object]) -> None:
         """Trace again when a value that the function reads from outside itself changes."""

@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import functools
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, TypeVar, dataclass_transform
 
 import numpy as np
@@ -246,3 +246,25 @@ def count_examples(batch: Tree) -> int:
     if len(sizes) < 3:
         return sizes[-1] if sizes else 1
     return max(reversed(sizes), key=sizes.count)
+
+
+def take_rows(batch: Tree, rows: Sequence[int]) -> Tree:
+    """Some examples of a batch. Leaves without an axis of examples stay whole."""
+    count = count_examples(batch)
+
+    def is_texts(value: object) -> bool:
+        return (
+            isinstance(value, list)
+            and len(value) == count
+            and all(isinstance(v, str) for v in value)
+        )
+
+    values, structure = flatten(batch, is_texts)
+    return structure.unflatten(
+        [value[row] for row in rows]
+        if is_texts(value)
+        else value[list(rows)]
+        if getattr(value, "ndim", 0) and len(value) == count
+        else value
+        for value in values
+    )

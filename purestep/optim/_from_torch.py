@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from purestep import _torch
 from purestep._values import tree
 from purestep._values.context import Context
 from purestep._values.meters import as_scalar
@@ -116,6 +117,13 @@ class _Wrapped:
         _, hyper = self.settings.advance(state.hyper, context)
         if not grads:
             return {}, TransformState(hyper, state.slots)
+        if _torch.under_func_transform() or any(
+            t.requires_grad for t in tree.tensors((grads, hyper))
+        ):
+            raise ValueError(
+                f"{self.cls.__name__} runs outside autograd and torch.func, so its step cannot be "
+                "vmapped or differentiated. Use one of purestep.optim's own optimizers."
+            )
         dense = {name: g.to_dense() if isinstance(g, Rows) else g for name, g in grads.items()}
         own_params = {name: params[name] for name in grads}
         slots = {name: state.slots[name] for name in grads}

@@ -26,6 +26,8 @@ Scalar = Any  # a Python float where that is free, else a scalar tensor
 _RANGES = {
     "beta1": (0.0, 1.0, True),
     "beta2": (0.0, 1.0, True),
+    "decay": (0.0, 1.0, True),
+    "rate": (0.0, 1.0, True),
     "max_norm": (0.0, math.inf, False),
     "factor": (-math.inf, math.inf, True),
 }
@@ -91,7 +93,10 @@ class Settings:
                         tracer.watch_function(schedule)
                     value = schedule(count)
                 elif context is None:
-                    raise ValueError(f"The schedule for {name} needs update() to get a Context.")
+                    raise ValueError(
+                        f"The schedule for {name} needs a fourth argument to update(): "
+                        "ps.Context(state.step, state.epoch, loss=loss)."
+                    )
                 else:
                     value, memory[name] = schedule.advance(count, state.memory[name], context)
                 scheduled[name] = _like(count, value)
@@ -144,7 +149,7 @@ def hyperparams(state: TrainState | Tree) -> dict[str, Tensor]:
     (0.5, 0.25)
     """
     values: dict[str, Tensor] = {}
-    opt_state = state.opt_state if isinstance(state, TrainState) else state
+    opt_state = (state.opt_state, state.grads_state) if isinstance(state, TrainState) else state
     for group, part in _transform_states(opt_state):
         for name, value in (part.hyper.constants | part.hyper.scheduled).items():
             values.setdefault(name, value)
@@ -165,7 +170,8 @@ def with_hyperparams(state: T, group: str | None = None, **values: Any) -> T:
     0.5
     """
     if isinstance(state, TrainState):
-        return state.replace(opt_state=with_hyperparams(state.opt_state, group, **values))  # type: ignore[return-value]
+        own = with_hyperparams((state.opt_state, state.grads_state), group, **values)
+        return state.replace(opt_state=own[0], grads_state=own[1])  # type: ignore[return-value]
     if "betas" in values:
         values["beta1"], values["beta2"] = values.pop("betas")
     found = list(_transform_states(state))

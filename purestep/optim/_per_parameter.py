@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
+from purestep._math import collectives
 from purestep._values.checks import WarnOnce
 from purestep._values.context import Context
+from purestep._values.ranks import Shard, is_shard, part_length
 from purestep._values.rows import Gradient, Rows
 from purestep.optim._hyperparams import Scalar, Settings, TransformState
 from purestep.optim._transform import Named, Transform, named_transform
@@ -35,14 +37,21 @@ def per_parameter(
     """
     warn_once = WarnOnce()
 
-    def first_slot(param: Tensor) -> Slot:
-        slot = {name: torch.full_like(_as_real(param), value) for name, value in moments.items()}
+    def first_moment(name: str, param: Tensor, value: float) -> Tensor | Shard:
+        ranks = collectives.sharded_among(name)
+        if ranks is None or param.ndim == 0 or param.is_complex():
+            return torch.full_like(_as_real(param), value)
+        part = param.new_full((part_length(param.shape, ranks.size),), value)
+        return Shard(part, tuple(param.shape), ranks.rank, ranks.size)
+
+    def first_slot(name: str, param: Tensor) -> Slot:
+        slot: dict[str, Any] = {key: first_moment(name, param, v) for key, v in moments.items()}
         if counts_steps:
             slot["step"] = torch.zeros((), dtype=torch.int64, device=param.device)
         return slot
 
     def init(params: Named) -> TransformState:
-        slots = {name: first_slot(param) for name, param in params.items()}
+        slots = {name: first_slot(name, param) for name, param in params.items()}
         return TransformState(settings.init(params), slots)
 
     def update(
@@ -52,6 +61,7 @@ def per_parameter(
         formula = formula_for(values)
         updates: dict[str, Gradient] = {}
         slots = dict(state.slots)
+        shards: dict[str, Shard] = {}
         for name, grad in grads.items():
             if name not in slots:
                 raise ValueError(
@@ -72,7 +82,15 @@ def per_parameter(
                     "momentum and weight decay, with optim.partition."
                 )
                 grad = grad.to_dense()
-            updates[name], slots[name] = _on_dense(formula, grad, params[name], slots[name])
+            on_part = _on_dense
+            if moments and isinstance(shard := slots[name][next(iter(moments))], Shard):
+                on_part, shards[name] = _on_shard, shard
+            updates[name], slots[name] = on_part(formula, grad, params[name], slots[name])
+        if shards:
+            parts: list[Any] = [updates[name] for name in shards]
+            wholes = collectives.gathered(parts, next(iter(shards.values())).size)
+            for name, whole in zip(shards, wholes, strict=True):
+                updates[name] = whole[: params[name].numel()].view(params[name].shape)
         return updates, TransformState(hyper, slots)
 
     return named_transform(init, update)
@@ -90,6 +108,13 @@ def _on_dense(formula: Formula, grad: Tensor, param: Tensor, slot: Slot) -> tupl
     if param.ndim == 0:  # against another scalar, a float64 hyperparameter sets the dtype
         return update.to(param.dtype), {key: new[key].to(slot[key].dtype) for key in new}
     return update, new
+
+
+def _on_shard(formula: Formula, grad: Tensor, param: Tensor, slot: Any) -> tuple[Tensor, Any]:
+    shard = next(filter(is_shard, slot.values()))
+    own = {key: value.values if is_shard(value) else value for key, value in slot.items()}
+    update, new = formula(shard.cut(grad), shard.cut(param), own)
+    return update, {k: shard.holding(v) if is_shard(slot[k]) else v for k, v in new.items()}
 
 
 def _on_rows(formula: Formula, grad: Rows, param: Tensor, slot: Slot) -> tuple[Rows, Slot]:

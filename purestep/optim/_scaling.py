@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,6 +14,8 @@ from purestep._values.rows import Gradient, Rows
 from purestep._values.tree import Tree
 from purestep.optim._hyperparams import Scalar, Setting, Settings, TransformState, number
 from purestep.optim._transform import Named, Transform, by_name, named_transform
+
+G = TypeVar("G", bound=Gradient)
 
 
 def global_norm(grads: Tree) -> Tensor:
@@ -28,12 +31,10 @@ def global_norm(grads: Tree) -> Tensor:
     return torch.linalg.vector_norm(torch.stack(norms)) if norms else torch.zeros(())
 
 
-def times(grad: Gradient, factor: Scalar) -> Gradient:
+def times(grad: G, factor: Scalar) -> G:
     """A gradient times a scalar, in the gradient's own dtype."""
-    scaled = grad * factor
-    if isinstance(grad, Tensor) and isinstance(scaled, Tensor) and grad.ndim == 0:
-        return scaled.to(grad.dtype)
-    return scaled
+    scaled: Any = grad * factor
+    return scaled.to(grad.dtype) if isinstance(grad, Tensor) and grad.ndim == 0 else scaled
 
 
 def _scaling(
@@ -60,6 +61,8 @@ def clip_by_global_norm(max_norm: Setting, *, window: Window | None = None) -> T
     >>> clip.update({"w": torch.tensor([3.0, 4.0])}, clip.init(params), params)[0]
     {'w': tensor([0.6000, 0.8000])}
     """
+    if isinstance(max_norm, int | float) and max_norm == 0:
+        raise ValueError("max_norm=0 would stop training. For no clipping, pass float('inf').")
     if not isinstance(window, Window | None):
         raise TypeError(f"window must be a ps.Window, but is {window!r}.")
 

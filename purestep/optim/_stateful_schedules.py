@@ -79,7 +79,21 @@ class PlateauState:
     misses: Tensor
     resting: Tensor
     warming: Tensor
+    trained: Tensor
+    """Whether there was an update since the last report. If not, the report says nothing."""
     rule: _PlateauRule = tree.static()
+
+    def reported(self, metrics: Mapping[str, float]) -> PlateauState:
+        name = self.rule.monitor
+        if name is None or name not in metrics:
+            return self
+        signal: Any = metrics[name]
+        if self.best.ndim:  # each member of a population follows its own
+            signal = self.best.new_tensor([metrics[f"{name}/{i}"] for i in range(len(self.best))])
+        seen = tree.map_tensors(
+            lambda new, old: torch.where(self.trained, new, old), self.seeing(signal), self
+        )
+        return dataclasses.replace(seen, trained=torch.zeros_like(self.trained))
 
     def seeing(self, signal: Tensor | float) -> PlateauState:
         rule = self.rule
@@ -108,7 +122,7 @@ class _Plateau(StatefulSchedule):
     def init(self, zero: Tensor) -> tuple[Tensor | float, Tree]:
         misses, resting, warming = (zero.long() + n for n in (0, 0, self.rule.warmup))
         memory = PlateauState(
-            zero + self.peak, zero + math.inf, misses, resting, warming, self.rule
+            zero + self.peak, zero + math.inf, misses, resting, warming, zero > 0, self.rule
         )
         return self.start if self.rule.warmup else self.peak, memory
 
@@ -119,7 +133,11 @@ class _Plateau(StatefulSchedule):
             if context.loss is None:
                 raise ValueError("plateau follows the loss: pass update() a Context with loss=.")
             memory = memory.seeing(context.loss.detach())
-        return value, dataclasses.replace(memory, warming=(memory.warming - 1).clamp(min=0))
+        return value, dataclasses.replace(
+            memory,
+            warming=(memory.warming - 1).clamp(min=0),
+            trained=torch.ones_like(memory.trained),
+        )
 
 
 def plateau(
@@ -182,8 +200,5 @@ def report(state: T, metrics: Mapping[str, float]) -> T:
     """
     parts, structure = tree.flatten(state, _monitors)
     return structure.unflatten(  # type: ignore[return-value]
-        part.seeing(metrics[part.rule.monitor])
-        if _monitors(part) and part.rule.monitor in metrics
-        else part
-        for part in parts
+        part.reported(metrics) if _monitors(part) else part for part in parts
     )

@@ -30,7 +30,7 @@ from purestep.testing._laws import (
     law,
     reloaded,
 )
-from purestep.testing._strategies import cut, take_rows
+from purestep.testing._strategies import cut
 from purestep.testing._trees import assert_finite, assert_trees_close, assert_trees_equal
 
 StepFn = Callable[[TrainState, Tree], tuple[TrainState, Mapping[str, Any]]]
@@ -112,6 +112,9 @@ class _Checker:
         for batch in batches:
             result = call_purely(self._call, {"state": state, "batch": batch}, self._outside)
             check_stable_shape({"state": result["state"]}, {"state": state}, result)
+            with law("determinism", "each step must draw other random numbers"):
+                if int(result["state"].step) <= int(state.step):
+                    raise AssertionError("state/step did not advance. Return it plus 1.")
             self._all_or_nothing(state, result)
             self._poison(state, batch)
             loaded = reloaded(state, first)
@@ -209,7 +212,7 @@ def _shrunk(check: _Checker, batches: list[Tree], failure: LawViolation) -> LawV
                 yield batches[:at] + batches[at + 1 :]
             if (count := tree.count_examples(batch)) > 1:
                 for rows in (range(count // 2), range(count // 2, count)):
-                    yield [*batches[:at], take_rows(batch, rows), *batches[at + 1 :]]
+                    yield [*batches[:at], tree.take_rows(batch, rows), *batches[at + 1 :]]
 
     candidates = smaller(batches)
     for _ in range(60):
@@ -271,6 +274,8 @@ def check_step(
     >>> init, step = ps.make_step(nn.Linear(3, 1), lambda m, x: m(x).pow(2).mean(), optim.sgd(0.1))
     >>> ps.testing.check_step(init, step, [torch.randn(5, 3)], partition=True, overfit=True)
     """
+    if not callable(init):
+        raise TypeError("check_step takes the function init, not a state. Or: lambda seed: state.")
     plain = step.__wrapped__ if isinstance(step, Jitted) else step
     if partition is True:
         if not isinstance(plain, Step):

@@ -25,28 +25,6 @@ def _strategies() -> Any:
     return strategies
 
 
-def take_rows(batch: Tree, rows: Sequence[int]) -> Tree:
-    """Some examples of a batch. Leaves without an axis of examples stay whole."""
-    count = tree.count_examples(batch)
-
-    def is_texts(value: object) -> bool:
-        return (
-            isinstance(value, list)
-            and len(value) == count
-            and all(isinstance(v, str) for v in value)
-        )
-
-    values, structure = tree.flatten(batch, is_texts)
-    return structure.unflatten(
-        [value[row] for row in rows]
-        if is_texts(value)
-        else value[list(rows)]
-        if getattr(value, "ndim", 0) and len(value) == count
-        else value
-        for value in values
-    )
-
-
 def batches_like(
     example: Tree,
     *,
@@ -77,7 +55,9 @@ def batches_like(
     @st.composite
     def batches(draw: Any) -> Tree:
         rows = draw(st.lists(st.integers(0, count - 1), min_size=min_size, max_size=max_size))
-        values, structure = tree.flatten(tree.map_tensors(torch.clone, take_rows(example, rows)))
+        values, structure = tree.flatten(
+            tree.map_tensors(torch.clone, tree.take_rows(example, rows))
+        )
         floats = [
             v for v in values if isinstance(v, Tensor) and v.is_floating_point() and v.numel()
         ]
@@ -106,7 +86,7 @@ def splits(batch: Tree, parts: int | None = None) -> SearchStrategy[list[Tree]]:
 
 def cut(batch: Tree, cuts: Sequence[int]) -> list[Tree]:
     edges = [0, *cuts, tree.count_examples(batch)]
-    return [take_rows(batch, range(start, end)) for start, end in itertools.pairwise(edges)]
+    return [tree.take_rows(batch, range(start, end)) for start, end in itertools.pairwise(edges)]
 
 
 def pytrees(

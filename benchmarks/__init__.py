@@ -1,0 +1,1 @@
+"""Speed, beside the loops that people write. Run: python -m benchmarks --help"""

@@ -1,0 +1,74 @@
+"""What the hosts of a run's processes tell each other. Alone, a process tells itself."""
+
+from __future__ import annotations
+
+import datetime
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from purestep._values.state import TrainState
+
+T = TypeVar("T")
+
+
+@functools.cache
+def _host_group(world: object) -> Any:
+    """A group for tensors on the host, so that agreeing never waits for a GPU."""
+    if "gloo" in dist.get_backend_config():
+        return None
+    return dist.new_group(backend="gloo", timeout=datetime.timedelta(minutes=30))
+
+
+class Group:
+    def __init__(self, rank: int, size: int) -> None:
+        self.rank, self.size = rank, size
+
+    def sums(self, *counts: int) -> list[int]:
+        if self.size == 1:
+            return list(counts)
+        tensor = torch.tensor(counts, dtype=torch.int64, device="cpu")
+        dist.all_reduce(tensor, group=_host_group(dist.group.WORLD))
+        return tensor.tolist()
+
+    def gather(self, value: T) -> list[T]:
+        """Each rank's value."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=_host_group(dist.group.WORLD))
+        return values
+
+    def attempt(self, action: Callable[[], T]) -> list[T]:
+        """Each rank's result. If one rank raises, all do, and none is left waiting."""
+        if self.size == 1:
+            return [action()]
+        outcome: tuple[Any, Exception | None]
+        try:
+            outcome = action(), None
+        except Exception as error:
+            outcome = None, error
+        outcomes: list[Any] = self.gather(outcome)
+        for _, failure in (outcome, *outcomes):
+            if failure is not None:
+                raise failure
+        return [result for result, _ in outcomes]
+
+    def on_first(self, action: Callable[[], object]) -> None:
+        """Rank 0 acts, and the others wait for it."""
+
+        def act() -> None:
+            if self.rank == 0:
+                action()
+
+        self.attempt(act)
+
+
+ALONE = Group(0, 1)
+
+
+def group_of(state: object) -> Group:
+    ranks = state.ranks if isinstance(state, TrainState) else None
+    return ALONE if ranks is None else Group(ranks.rank, ranks.size)

@@ -1,0 +1,93 @@
+"""The contract for ``grads=``: other ways to get from a loss to a gradient."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from purestep._step.gradient import Differentiator, Gradients, Tap
+from purestep._values.context import Context
+from purestep._values.state import TrainState
+from purestep._values.tree import Tree
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Objective:
+    """The loss on one batch, as a function of the trained parameters.
+
+    ``objective()`` gives its `Gradients` at ``objective.params``, and ``objective(others)`` at
+    other values. Each call draws the same random numbers, and its gradient is unscaled.
+    """
+
+    context: Context
+    _differentiate: Differentiator
+    _state: TrainState
+    _batch: Tree
+    _scale: Tensor | None
+    _observe: bool
+    _examples_before: Tensor | None  # in this window, on this rank
+
+    @property
+    def params(self) -> dict[str, Tensor]:
+        return {name: self._state.params[name] for name in self._differentiate.trained}
+
+    def _example_numbers(self, count: int) -> Tensor:
+        """Where each of an update's first ``count`` examples is in this batch, if it is."""
+        numbers, ranks = torch.arange(count, device=self._state.device), self._state.ranks
+        if ranks is not None:  # dealt out in turn
+            numbers = torch.where(numbers % ranks.size == ranks.rank, numbers // ranks.size, -1)
+        return numbers if self._examples_before is None else numbers - self._examples_before
+
+    def __call__(
+        self, params: Mapping[str, Tensor] | None = None, *, _tap: Tap | None = None
+    ) -> Gradients:
+        state = self._state
+        if params is not None:
+            state = state.replace(params=state.params | params)
+        return self._differentiate(
+            state, self._batch, self.context, self._scale, self._observe, _tap
+        )
+
+
+class GradientMaker:
+    """A value for ``make_step(grads=...)``. This class itself gives the plain gradient.
+
+    `gradients` runs on each micro-batch of each rank. Its ``grads`` and ``statistics`` are averaged
+    with the batches' weights, and `precondition` gets both once an update, before clipping. The
+    maker's state is in ``state.grads_state``, and is rolled back with the rest on a bad step.
+
+    >>> class Signs(ps.GradientMaker):
+    ...     def precondition(self, grads, statistics, state, context):
+    ...         return {name: grad.sign() for name, grad in grads.items()}, state
+    """
+
+    def init(self, model: nn.Module, params: Mapping[str, Tensor]) -> Tree:
+        """The maker's first state, for the parameters that it will get."""
+        return None
+
+    def gradients(self, objective: Objective, state: Tree) -> Gradients:
+        """The gradient on one batch. Change a result with ``dataclasses.replace``."""
+        return objective()
+
+    def zero_statistics(self, state: Tree) -> Tree:
+        """Zeros shaped like the ``statistics`` that `gradients` gives, on calls that give any."""
+        return None
+
+    def precondition(
+        self, grads: dict[str, Any], statistics: Tree, state: Tree, context: Context
+    ) -> tuple[dict[str, Any], Tree]:
+        """The gradient for the optimizer, and the next state. ``statistics`` may be None."""
+        return grads, state
+
+    def metrics(self, state: Tree) -> dict[str, Tensor]:
+        """Scalars to report with each step."""
+        return {}
+
+
+def require_maker(value: object) -> None:
+    if not isinstance(value, GradientMaker | None):
+        raise TypeError(f"grads must be like ps.curvature.kfac(), but is {value!r:.60}.")

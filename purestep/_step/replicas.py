@@ -1,0 +1,187 @@
+"""Data parallelism inside a step: from each rank's sums to those of all ranks."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from purestep import _torch
+from purestep._math import collectives
+from purestep._step.accumulation import Pending
+from purestep._step.layout import ModuleLayout
+from purestep._values import checks, tree
+from purestep._values.meters import Meter, is_additive
+from purestep._values.ranks import Ranks, is_shard
+from purestep._values.state import TrainState
+from purestep._values.tree import FrozenMap
+from purestep.optim._scaling import times
+
+
+@dataclasses.dataclass(frozen=True)
+class DataParallel:
+    """From `purestep.parallel.data_parallel`.
+
+    Attributes:
+        rank: This process's number, from 0.
+        size: The number of processes.
+        device: Where this process should put its model.
+    """
+
+    rank: int
+    size: int
+    device: torch.device
+    shard_optimizer: bool
+    exchange: torch.dtype | None
+    sync_batch_norm: bool
+
+
+def joined(state: TrainState, parallel: DataParallel) -> TrainState:
+    """A rank's first state, with rank 0's weights and seed."""
+    shapes = [
+        (name, tuple(value.shape)) for name, value in {**state.params, **state.buffers}.items()
+    ]
+    everyone: list[Any] = [None] * parallel.size
+    torch.distributed.all_gather_object(everyone, (shapes, int(state.seed)))
+    for rank, (theirs, _) in enumerate(everyone):
+        if odd := [name for name, _ in set(theirs) ^ set(everyone[0][0])]:
+            raise ValueError(
+                f"Ranks 0 and {rank} have other models: see {tree.listing(sorted(set(odd)))}."
+            )
+    for tensor in tree.tensors((state.params, state.buffers)):  # fresh copies, so ours to fill
+        flat = tensor.contiguous()
+        torch.distributed.broadcast(flat, 0)
+        tensor.copy_(flat)
+    active = torch.ones((), dtype=torch.bool, device=state.device)
+    return state.replace(seed=everyone[0][1], ranks=Ranks(active, parallel.rank, parallel.size))
+
+
+def warn_of_unsharded(opt_state: tree.Tree) -> None:
+    leaves = tree.named_leaves(opt_state, is_shard)
+    if whole := [name for name, leaf in leaves.items() if getattr(leaf, "ndim", 0)]:
+        checks.warn(
+            f"Every rank keeps the whole of {tree.listing(whole, 3)}. shard_optimizer splits the "
+            "state of purestep.optim's own optimizers, except for sparse tables."
+        )
+
+
+class Exchange:
+    """What the ranks of one step send each other on an updating call."""
+
+    def __init__(self, parallel: DataParallel, layout: ModuleLayout) -> None:
+        self._parallel = parallel
+        for name, module in layout.modules.items():
+            if getattr(module, "max_norm", None) is not None:
+                raise ValueError(
+                    f"{name} has a max_norm, by which each rank would change other rows."
+                )
+        kept = [p for p in layout.buffers if _torch.is_persistent(p.module, p.key)]
+        self._averaged = {p.name for p in kept if p.key in ("running_mean", "running_var")}
+        self._buffers = list(dict.fromkeys(place.name for place in kept))
+
+    def __call__(
+        self, pending: Pending, gathers: bool, buffers: FrozenMap, meters: dict[str, Meter]
+    ) -> tuple[Pending, FrozenMap, dict[str, Meter]]:
+        """The window, buffers and meters of all ranks. Its sums come back as means."""
+        weight = pending.loss.weight
+        additive = {name: meter for name, meter in meters.items() if is_additive(meter)}
+        # Running statistics are averaged. Other buffers are rank 0's, as zeros add nothing.
+        own = {
+            name: buffers[name].double() * weight
+            if name in self._averaged
+            else torch.zeros_like(buffers[name])
+            if self._parallel.rank
+            else buffers[name]
+            for name in self._buffers
+        }
+        small = {
+            n: b
+            for n, b in own.items()
+            if n in self._averaged or not (b.is_floating_point() or b.is_complex())
+        }
+        flags = {name: used for name, used in pending.used.items() if used.ndim == 0}
+        counts = pending.loss, pending.examples, pending.spoiled, pending.lost_statistics
+        counts, flags, small, additive = collectives.summed(
+            (counts, flags, small, additive), via=torch.float64
+        )
+        loss, examples, spoiled, lost = counts
+        inverse = torch.where(loss.weight == 0, 1, loss.weight).reciprocal()
+
+        # Divided first, so that a gradient fits half precision whenever one batch's would.
+        means = {name: times(total, inverse) for name, total in pending.sums.items()}
+        rest = (
+            {name: used.float() for name, used in pending.used.items() if used.ndim},
+            {name: buffer for name, buffer in own.items() if name not in small},
+            tree.map_tensors(lambda total: times(total, inverse), pending.statistics)
+            if gathers
+            else None,
+        )
+        if self._parallel.exchange is None:
+            means, rest = collectives.summed((means, rest))
+        else:
+            means, rest = (
+                collectives.summed(means, via=self._parallel.exchange),
+                collectives.summed(rest),
+            )
+        rows, large, statistics = rest
+        for name in self._averaged:
+            mean = (small[name] * inverse).to(buffers[name].dtype)
+            small[name] = torch.where(loss.weight == 0, buffers[name], mean)
+        used = flags | {name: count > 0 for name, count in rows.items()}
+        joined = Pending(means, used, loss, spoiled, examples, statistics, lost)  # type: ignore[arg-type]
+        return joined, buffers | small | large, meters | additive
+
+
+_BATCH_NORM = inspect.signature(F.batch_norm)
+
+
+class SharedBatchNorm(TorchFunctionMode):
+    """Normalises with the statistics of all ranks' examples together."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        super().__init__()
+        self._active = ranks.active
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is F.batch_norm:
+            given = _BATCH_NORM.bind(*args, **(kwargs or {}))
+            given.apply_defaults()
+            if given.arguments["training"]:
+                return self._normalised(*given.args)
+        return func(*args, **(kwargs or {}))
+
+    def _normalised(
+        self,
+        inputs: Tensor,
+        running_mean: Tensor | None,
+        running_var: Tensor | None,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        training: bool,
+        momentum: float,
+        eps: float,
+    ) -> Tensor:
+        x = inputs.to(torch.promote_types(inputs.dtype, torch.float32)).movedim(1, -1)
+        # In float64, as E[x²] − E[x]² cancels.
+        rows = x.reshape(-1, x.shape[-1]).double()
+        totals = torch.cat([rows.sum(0), rows.square().sum(0), rows.new_full((1,), rows.shape[0])])
+        totals = collectives.differentiable_sum(torch.where(self._active, totals, 0))
+        count = totals[-1].clamp(min=1)
+        mean, squares = (totals[:-1] / count).chunk(2)
+        variance = (squares - mean.square()).clamp(min=0)
+        if running_mean is not None and running_var is not None:
+            with torch.no_grad():
+                unbiased = variance * count / (count - 1).clamp(min=1)
+                running_mean.copy_(running_mean + momentum * (mean - running_mean))
+                running_var.copy_(running_var + momentum * (unbiased - running_var))
+        x = (x - mean.to(x.dtype)) * (variance + eps).rsqrt().to(x.dtype)
+        x = x if weight is None else x * weight
+        return (x if bias is None else x + bias).movedim(-1, 1).contiguous().to(inputs.dtype)

@@ -1,0 +1,148 @@
+"""Many runs as one."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from purestep._transforms.jit import uncompiled
+from purestep._values import tree
+from purestep._values.state import FIELDS, TrainState, population_size, require_state
+from purestep._values.tracing import current_tracer
+
+_SHARED = ("step", "epoch", "counters")  # the host decides by them, once for all members
+
+
+def _own(state: TrainState) -> dict[str, tree.Tree]:
+    return {name: getattr(state, name) for name in FIELDS if name not in _SHARED}
+
+
+def stack(states: Iterable[TrainState]) -> TrainState:
+    """A population: one state whose tensors have a first axis of members, for `vmap`.
+
+    Members may differ in weights, seeds and hyperparameters. They share the step and the epoch.
+
+    >>> init, step = ps.make_step(nn.Linear(2, 1), lambda m, x: m(x).mean(), optim.sgd())
+    >>> ps.stack([init(seed) for seed in range(3)]).params["weight"].shape
+    torch.Size([3, 1, 2])
+    """
+    states = list(states)
+    if not states:
+        raise ValueError("stack needs at least one state.")
+    for number, state in enumerate(states):
+        require_state(state, "stack")
+        if state.ranks is not None or population_size(state) is not None:
+            raise ValueError(
+                "stack takes single runs: no populations, and none made with parallel=."
+            )
+        first, own = (
+            {
+                n: leaf.item() if n.startswith(_SHARED) else tree.describe(leaf)
+                for n, leaf in tree.named_leaves(s).items()
+            }
+            for s in (states[0], state)
+        )
+        if odd := [name for name in first | own if first.get(name) != own.get(name)]:
+            raise ValueError(
+                f"States 0 and {number} differ in {tree.listing(odd)}. Members must come from one "
+                "init, and have taken equally many steps."
+            )
+    return states[0].replace(
+        **tree.map_tensors(lambda *leaves: torch.stack(leaves), *map(_own, states))
+    )
+
+
+def _size(state: TrainState, caller: str) -> int:
+    require_state(state, caller)
+    if (size := population_size(state)) is None:
+        raise ValueError(f"{caller} needs a population. Make one with ps.stack(states).")
+    return size
+
+
+def unstack(state: TrainState) -> list[TrainState]:
+    """The members of a population, as copies.
+
+    >>> state = ps.init_state(nn.Linear(2, 1), optim.sgd())
+    >>> [int(member.seed) for member in ps.unstack(ps.stack([state, state.replace(seed=4)]))]
+    [0, 4]
+    """
+    return [
+        state.replace(**tree.map_tensors(lambda leaf, at=at: leaf[at].clone(), _own(state)))
+        for at in range(_size(state, "unstack"))
+    ]
+
+
+class Vmapped:
+    def __init__(self, function: Callable[..., Any], shared_batch: bool) -> None:
+        self.__wrapped__, self._shared_batch = function, shared_batch
+
+    def __call__(self, state: TrainState, *batch: tree.Tree, **options: Any) -> Any:
+        size = _size(state, "A function from vmap")
+        values, structure = tree.flatten((_own(state), () if self._shared_batch else batch))
+        positions = [at for at, value in enumerate(values) if isinstance(value, Tensor)]
+        if odd := [values[at] for at in positions if values[at].shape[:1] != (size,)]:
+            raise ValueError(
+                f"Each tensor needs a first axis of {size} members, but one is "
+                f"{tree.describe(odd[0])}."
+            )
+        seen: list[Any] = []
+
+        def member(tensors: list[Tensor]) -> list[Tensor]:
+            if tracer := current_tracer():
+                tracer.watch_function(self.__wrapped__)
+            leaves = list(values)
+            for at, tensor in zip(positions, tensors, strict=True):
+                leaves[at] = tensor
+            own, own_batch = structure.unflatten(leaves)  # type: ignore[misc]
+            result = self.__wrapped__(
+                state.replace(**own), *(batch if self._shared_batch else own_batch), **options
+            )
+            results, shape = tree.flatten(result)
+            states = [part for part in tree.flatten(result, _is_state)[0] if _is_state(part)]
+            shared = {
+                id(leaf) for s in states for leaf in tree.leaves([getattr(s, n) for n in _SHARED])
+            }
+            mapped = [
+                at
+                for at, leaf in enumerate(results)
+                if isinstance(leaf, Tensor) and id(leaf) not in shared
+            ]
+            seen.extend((results, shape, mapped))
+            return [results[at] for at in mapped]
+
+        stacked = torch.func.vmap(member, randomness="different")([values[at] for at in positions])
+        results, shape, mapped = seen
+        for at, tensor in zip(mapped, stacked, strict=True):
+            results[at] = tensor.contiguous()
+        return shape.unflatten(results)
+
+    @functools.cached_property
+    def flush(self) -> Vmapped:
+        return Vmapped(self.__wrapped__.flush, True)  # type: ignore[attr-defined]
+
+    @functools.cached_property
+    def evaluate(self) -> Vmapped:
+        return Vmapped(self.__wrapped__.evaluate, self._shared_batch)  # type: ignore[attr-defined]
+
+
+def _is_state(value: object) -> bool:
+    return type(value) is TrainState
+
+
+def vmap(step: Callable[..., Any], *, shared_batch: bool = True) -> Vmapped:
+    """A step, or an evaluation step, of every member of a population at once. Compile the result.
+
+    Each member draws its own random numbers and skips its own bad steps. Metrics get a first axis
+    of members: read a meter with ``.compute()``. With ``shared_batch=False`` the batch has one too.
+
+    >>> init, step = ps.make_step(nn.Linear(2, 1), lambda m, x: m(x).mean(), optim.sgd())
+    >>> members = [optim.with_hyperparams(init(), lr=lr) for lr in (0.5, 0.25)]
+    >>> state, metrics = ps.vmap(step)(ps.stack(members), torch.ones(4, 2))
+    >>> metrics["lr"].tolist()
+    [0.5, 0.25]
+    """
+    return Vmapped(uncompiled(step, "vmap"), shared_batch)

@@ -1,0 +1,142 @@
+"""Mutable Python objects, each with a copy of what it held at one moment."""
+
+from __future__ import annotations
+
+import collections
+import copy
+import itertools
+import operator
+import random
+import types
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from purestep import _torch
+from purestep._values import tree
+
+LONGEST = 1000
+DEEPEST = 3
+PLAIN = (int, float, bool, str, type(None))
+ABSENT = object()
+
+
+def equal(now: object, before: object) -> bool:
+    if type(now) is type(before) and isinstance(now, tuple) and isinstance(before, tuple):
+        return len(now) == len(before) and all(map(equal, now, before))
+    return now is before or (type(now) is type(before) and isinstance(now, PLAIN) and now == before)
+
+
+def described(label: str, now: object, before: object) -> str:
+    if isinstance(now, PLAIN) and isinstance(before, PLAIN):
+        return f"{label} changed from {tree.describe(before)} to {tree.describe(now)}"
+    return f"{label} changed"
+
+
+def identical(now: Collection[Any], before: Collection[Any]) -> bool:
+    """Whether two containers hold the very same objects, without a Python loop."""
+    if isinstance(now, dict) and isinstance(before, dict):
+        now, before = now.values(), before.values()
+    return len(now) == len(before) and all(map(operator.is_, now, before))
+
+
+class Cell:
+    """A dict, list, deque or set."""
+
+    undoable = True
+    """False for a thing that is meant to move on, such as a random generator."""
+
+    def __init__(self, label: str, value: Any, ignored: Collection[str] = ()) -> None:
+        self.label, self.value, self._ignored = label, value, ignored
+        self.remember()
+
+    def remember(self) -> None:
+        self._before = copy.copy(self.value)
+
+    def change(self) -> str | None:
+        now, before = self.value, self._before
+        if isinstance(now, set):
+            return None if now == before else f"{self.label} changed"
+        if identical(now, before):
+            return None
+        if not isinstance(now, dict):
+            now, before = dict(enumerate(now)), dict(enumerate(before))
+        for key in {**before, **now}:
+            new, old = now.get(key, ABSENT), before.get(key, ABSENT)
+            if key not in self._ignored and not equal(new, old):
+                return described(
+                    f"{self.label}.{key}" if isinstance(key, str) else self.label, new, old
+                )
+        self.remember()  # equal, so the next look can be the quick one
+        return None
+
+    def restore(self) -> None:
+        self.value.clear()
+        (self.value.update if isinstance(self.value, dict | set) else self.value.extend)(
+            self._before
+        )
+
+
+class _Array(Cell):
+    def change(self) -> str | None:
+        return None if self.value.tobytes() == self._before.tobytes() else f"{self.label} changed"
+
+    def restore(self) -> None:
+        self.value[...] = self._before
+
+
+class _Source(Cell):
+    """A random generator, a counter, or a tensor that is neither parameter nor buffer."""
+
+    undoable = False
+
+    def _position(self) -> object:
+        value = self.value
+        if isinstance(value, Tensor):
+            return _torch.version(value)
+        if isinstance(value, np.random.Generator):
+            return repr(value.bit_generator.state)
+        if isinstance(value, np.random.RandomState):
+            return hash(
+                tuple(x.tobytes() if isinstance(x, np.ndarray) else x for x in value.get_state())
+            )
+        return value.getstate() if type(value) is random.Random else repr(value)
+
+    def remember(self) -> None:
+        self._before = self._position()
+
+    def change(self) -> str | None:
+        return None if self._position() == self._before else f"{self.label} moved on"
+
+
+def cells_in(label: str, value: Any, seen: set[int], depth: int = 1) -> Iterator[Cell]:
+    """The mutable objects in a value, such as a configuration and the lists inside it."""
+    if (
+        isinstance(value, (*PLAIN, nn.Module, types.ModuleType))
+        or callable(value)
+        or depth > DEEPEST
+    ):
+        return
+    if id(value) in seen or type(value).__module__.startswith(("purestep.", "logging")):
+        return
+    if isinstance(
+        value,
+        Tensor | np.random.Generator | np.random.RandomState | random.Random | itertools.count,
+    ):
+        if not isinstance(value, Tensor) or not (value.requires_grad or value.is_inference()):
+            seen.add(id(value))
+            yield _Source(label, value)
+    elif isinstance(value, np.ndarray):
+        if value.size <= LONGEST and value.flags.writeable:
+            seen.add(id(value))
+            yield _Array(label, value)
+    elif isinstance(value, dict | list | set | collections.deque):
+        if len(value) <= LONGEST:
+            seen.add(id(value))
+            yield Cell(label, value)
+            for key, item in value.items() if isinstance(value, dict) else ():
+                yield from cells_in(f"{label}.{key}", item, seen, depth + 1)
+    elif isinstance(getattr(value, "__dict__", None), dict):
+        yield from cells_in(label, vars(value), seen, depth)

@@ -1,0 +1,53 @@
+"""A process's place among those that train together, and its share of a tensor."""
+
+from __future__ import annotations
+
+import math
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from purestep._values import tree
+
+
+@tree.node
+class Ranks:
+    """In the state of a run on several processes. It is never saved.
+
+    ``active`` is false while this rank has run out of data, and only keeps the others company.
+    """
+
+    active: Tensor
+    rank: int = tree.static()
+    size: int = tree.static()
+
+
+@tree.node
+class Shard:
+    """One rank's part of a flattened tensor. All parts are equally long, so the last are padded."""
+
+    values: Tensor
+    shape: tuple[int, ...] = tree.static()
+    rank: int = tree.static()
+    size: int = tree.static()
+
+    @property
+    def start(self) -> int:
+        return self.rank * part_length(self.shape, self.size)
+
+    def cut(self, whole: Tensor) -> Tensor:
+        """The same part of another tensor."""
+        length = part_length(self.shape, self.size)
+        part = whole.reshape(-1)[self.start : self.start + length]
+        return part if len(part) == length else F.pad(part, (0, length - len(part)))
+
+    def holding(self, values: Tensor) -> Shard:
+        return Shard(values, self.shape, self.rank, self.size)
+
+
+def part_length(shape: tuple[int, ...], size: int) -> int:
+    return -(-math.prod(shape) // size)
+
+
+def is_shard(value: object) -> bool:
+    return type(value) is Shard

@@ -1,0 +1,163 @@
+"""K-BFGS."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from purestep._step.gradient import Gradients
+from purestep._step.makers import GradientMaker, Objective
+from purestep._values.context import Context
+from purestep._values.opaque import call_opaque
+from purestep._values.tracing import is_free_to_read
+from purestep._values.tree import Tree
+from purestep.curvature._layers import Capture, Layer
+from purestep.curvature._linalg import bfgs_update, damped_inverse, gram, identity
+from purestep.curvature._method import (
+    CurvatureState,
+    Method,
+    Numbers,
+    Refresh,
+    Slot,
+    captured,
+    running_mean,
+)
+from purestep.optim._hyperparams import Setting
+
+POWELL = 0.2
+
+
+def kbfgs(
+    damping: Setting = 0.3, every: int = 10, *, warmup: int = 0, decay: Setting = 0.9
+) -> GradientMaker:
+    """K-BFGS (Goldfarb et al., 2020): G ← H_B·G·H_A for each layer, both kept by BFGS updates.
+
+    H_A starts as (A + √λ·I)⁻¹, for the moving average A of the inputs' aaᵀ with weight ``decay``
+    on the old, and learns the pair s = H_A·mean(a), y = (A + √λ·I)·s. H_B starts as I, and learns
+    how the mean output gradient y changed with the mean output s since the last refresh, after
+    Powell's damping with μ = 0.2, and y ← y + √λ·s. Both ends of that pair are measured on the same
+    batch, so a refresh takes a second pass, at the parameters of the refresh before.
+
+    >>> maker = ps.curvature.kbfgs(damping=0.1, every=5)
+    """
+    return _KBFGS(Refresh(every, warmup), damping=damping, decay=decay)
+
+
+def powell_damped(inverse: Tensor, step: Tensor, change: Tensor) -> Tensor:
+    """The step, moved towards H·y until sᵀy ≥ μ·yᵀHy."""
+    mapped = inverse @ change
+    expected, actual = change @ mapped, step @ change
+    share = torch.where(
+        actual < POWELL * expected, (1 - POWELL) * expected / (expected - actual), 1
+    )
+    return share * step + (1 - share) * mapped
+
+
+def _started_inverse(inverse: Tensor, given: tuple[Tensor, Tensor, Tensor]) -> Tensor:
+    """Only the first refresh that is kept must factorise, and only the device knows which."""
+    moment, damping, started = given
+    if is_free_to_read(started) and started:
+        return inverse
+    return torch.where(started, inverse, damped_inverse(moment, damping))
+
+
+class _KBFGS(Method):
+    title = "kbfgs"
+
+    def first_slot(self, layer: Layer, params: Mapping[str, Tensor]) -> Slot:
+        matrix = layer.matrix(params)
+        outer, inner = (identity(size, matrix) for size in matrix.shape)
+        started = matrix.new_zeros((), dtype=torch.bool)
+        return {
+            "A": inner * 0,
+            "H_A": inner,
+            "H_B": outer,
+            "earlier": matrix.clone(),
+            "started": started,
+        }
+
+    def zeros_for(self, slot: Slot) -> Slot:
+        like = {
+            "A": slot["A"],
+            "a": slot["A"][0],
+            "s": slot["H_B"][0],
+            "y": slot["H_B"][0],
+            "now": slot["earlier"],
+        }
+        return {key: torch.zeros_like(value) for key, value in like.items()}
+
+    def measure(self, objective: Objective, state: CurvatureState) -> Gradients:
+        capture, params = Capture(list(state.layers)), objective.params
+
+        def means(loss: Tensor, weight: Tensor, _: Tree, scale: Tensor | None) -> Tree:
+            deltas = capture.example_gradients(loss, weight, scale)
+            count = torch.where(weight == 0, 1, weight)
+            return {
+                layer.weight: (
+                    capture.outputs(layer).mean((0, 1)),
+                    deltas[layer.weight].sum((0, 1)) / count,
+                )
+                for layer in capture.called
+            }
+
+        earlier: dict[str, Tensor] = {}
+        for layer in state.layers:
+            earlier |= layer.parts(state.own.slots[layer.weight]["earlier"], params)
+        before = captured(objective, capture, means, earlier).statistics
+
+        def statistics(*given: Any) -> Tree:
+            now, found = means(*given), {}
+            for layer in capture.called:
+                name, inputs = layer.weight, capture.inputs(layer)
+                step, change = (
+                    new - old
+                    for new, old in zip(now[name], before.get(name, now[name]), strict=True)
+                )
+                second_moment = gram(inputs) / (inputs.shape[0] * inputs.shape[1])
+                found[name] = {
+                    "A": second_moment,
+                    "a": inputs.mean((0, 1)),
+                    "s": step,
+                    "y": change,
+                    "now": layer.matrix(params),
+                }
+            return found
+
+        return captured(objective, capture, statistics)
+
+    def advanced(
+        self,
+        layer: Layer,
+        slot: Slot,
+        statistics: Slot | None,
+        grads: dict[str, Tensor],
+        numbers: Numbers,
+        context: Context,
+    ) -> Slot:
+        assert statistics is not None
+        root, started = numbers["damping"] ** 0.5, slot["started"]
+        moment = running_mean(slot["A"], statistics["A"], numbers["decay"], started)
+        inner = call_opaque(
+            "kbfgs start",
+            _started_inverse,
+            slot["H_A"],
+            (moment, torch.zeros_like(moment[0, 0]) + root, started),
+        )
+        step = inner @ statistics["a"]
+        inner = bfgs_update(inner, step, moment @ step + root * step)
+        step = powell_damped(slot["H_B"], statistics["s"], statistics["y"])
+        outer = bfgs_update(slot["H_B"], step, statistics["y"] + root * step)
+        outer = torch.where(started, outer, slot["H_B"])  # the first pair has no step in it
+        return {
+            "A": moment,
+            "H_A": inner,
+            "H_B": outer,
+            "earlier": statistics["now"],
+            "started": torch.ones_like(started),
+        }
+
+    def applied(self, layer: Layer, slot: Slot, grads: dict[str, Tensor]) -> dict[str, Tensor]:
+        return layer.parts(slot["H_B"] @ layer.matrix(grads) @ slot["H_A"], grads)

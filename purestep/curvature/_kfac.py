@@ -1,0 +1,192 @@
+"""K-FAC."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from purestep._step.gradient import Gradients
+from purestep._step.makers import GradientMaker, Objective
+from purestep._values.context import Context
+from purestep._values.tree import Tree
+from purestep.curvature._layers import Capture, Layer
+from purestep.curvature._linalg import damped_inverse, gram, identity, working
+from purestep.curvature._method import (
+    CurvatureState,
+    Method,
+    Numbers,
+    Refresh,
+    Slot,
+    captured,
+    running_mean,
+)
+from purestep.optim._hyperparams import Setting
+
+_CHOICES = {
+    "fisher": ("mc", "empirical", "exact"),
+    "likelihood": ("categorical", "gaussian"),
+    "bias": ("joint", "separate"),
+}
+
+
+def kfac(
+    damping: Setting = 1e-2,
+    every: int = 10,
+    fisher: Literal["mc", "empirical", "exact"] = "mc",
+    *,
+    likelihood: Literal["categorical", "gaussian"] = "categorical",
+    warmup: int = 0,
+    statistics_every: int | None = None,
+    decay: Setting = 0.0,
+    bias: Literal["joint", "separate"] = "joint",
+    output: str | None = None,
+) -> GradientMaker:
+    """K-FAC (Martens and Grosse, 2015): G ← (B + √λ/π·I)⁻¹·G·(A + π√λ·I)⁻¹ for each layer.
+
+    A is the mean of aaᵀ over examples and positions, for the layer's inputs a. B = Σδδᵀ/n, for the
+    gradients δ of each example's loss at its outputs. π = √(mean diag A / mean diag B).
+
+    Args:
+        damping: λ.
+        every: Updates between inversions.
+        fisher: Whose gradients δ are: of labels sampled from the model, of your own loss, or of
+            all labels by their probability, which takes a backward pass for each class.
+        likelihood: What the prediction is for ``"mc"`` and ``"exact"``: logits, with the classes
+            last, or the mean of a Gaussian of variance 1.
+        warmup: The first updates, which all refresh.
+        statistics_every: Updates between measurements of A and B. By default ``every``.
+        decay: The weight of the old A and B in a moving average.
+        bias: ``"joint"`` appends a 1 to a, as the paper does. ``"separate"`` gives a bias B⁻¹g.
+        output: The module that gives the prediction. By default the last to return one.
+
+    >>> maker = ps.curvature.kfac(damping=0.03, every=10)
+    """
+    chosen = {"fisher": fisher, "likelihood": likelihood, "bias": bias}
+    for name, value in chosen.items():
+        if value not in _CHOICES[name]:
+            raise ValueError(f"{name} must be one of {_CHOICES[name]}, but is {value!r}.")
+    gather = Refresh(every if statistics_every is None else statistics_every, warmup)
+    method = _KFAC(Refresh(every, warmup), gather, damping=damping, decay=decay)
+    method.fisher, method.likelihood, method.joint, method.output = (
+        fisher,
+        likelihood,
+        bias == "joint",
+        output,
+    )
+    return method
+
+
+class _KFAC(Method):
+    title = "kfac"
+    fisher: str
+    likelihood: str
+    joint: bool
+    output: str | None
+
+    def first_slot(self, layer: Layer, params: Mapping[str, Tensor]) -> Slot:
+        matrix = layer.matrix(params) if self.joint else params[layer.weight].flatten(1)
+        outer, inner = (identity(size, matrix) for size in matrix.shape)
+        started = matrix.new_zeros((), dtype=torch.bool)
+        return {"A": inner * 0, "B": outer * 0, "A_inv": inner, "B_inv": outer, "started": started}
+
+    def zeros_for(self, slot: Slot) -> Slot:
+        return {key: torch.zeros_like(slot[key]) for key in "AB"}
+
+    def measure(self, objective: Objective, state: CurvatureState) -> Gradients:
+        capture = Capture(list(state.layers), self.output)
+
+        def statistics(loss: Tensor, weight: Tensor, params: Tree, scale: Tensor | None) -> Tree:
+            if self.fisher == "empirical":
+                count = torch.where(weight == 0, 1, weight)
+                outer = {
+                    n: gram(d) / count
+                    for n, d in capture.example_gradients(loss, weight, scale).items()
+                }
+            else:
+                outer = self._model_fisher(capture)
+            found = {}
+            for layer in capture.called:
+                inputs = capture.inputs(layer, ones=self.joint)
+                found[layer.weight] = {
+                    "A": gram(inputs) / (inputs.shape[0] * inputs.shape[1]),
+                    "B": outer[layer.weight],
+                }
+            return found
+
+        return captured(objective, capture, statistics)
+
+    def _model_fisher(self, capture: Capture) -> dict[str, Tensor]:
+        prediction = capture.prediction
+        if prediction is None or (
+            self.likelihood == "categorical" and (prediction.ndim < 2 or prediction.shape[-1] < 2)
+        ):
+            raise ValueError(
+                "kfac found no logits with classes on their last axis. Name their module with "
+                "output=, or pass likelihood='gaussian', or fisher='empirical' for any loss."
+            )
+        values = working(prediction.detach()).reshape(
+            -1, prediction.shape[-1] if prediction.ndim > 1 else 1
+        )
+        totals: dict[str, Tensor] = {}
+        for seed in self._square_roots(values):
+            for name, grads in capture.pulled_back(prediction, seed.view(prediction.shape)).items():
+                totals[name] = gram(grads) / values.shape[0] + totals.get(name, 0)
+        return totals
+
+    def _square_roots(self, values: Tensor) -> Iterator[Tensor]:
+        """Rows z whose Σzzᵀ is, or estimates, the Fisher matrix of each row of the prediction."""
+        classes = torch.arange(values.shape[1], device=values.device)
+        if self.likelihood == "gaussian":
+            if self.fisher == "mc":
+                yield torch.randn_like(values)
+            for column in range(values.shape[1] * (self.fisher == "exact")):
+                yield torch.zeros_like(values) + (classes == column)
+            return
+        chances = values.softmax(-1)
+        if self.fisher == "mc":
+            label = (chances.cumsum(-1)[:, :-1] < torch.rand_like(chances[:, :1])).sum(
+                -1, keepdim=True
+            )
+            yield chances - (classes == label).to(chances.dtype)
+        for column in range(values.shape[1] * (self.fisher == "exact")):
+            yield chances[:, column, None].sqrt() * (
+                chances - (classes == column).to(chances.dtype)
+            )
+
+    def advanced(
+        self,
+        layer: Layer,
+        slot: Slot,
+        statistics: Slot | None,
+        grads: dict[str, Tensor],
+        numbers: Numbers,
+        context: Context,
+    ) -> Slot:
+        if statistics is not None:
+            means = {
+                k: running_mean(slot[k], statistics[k], numbers["decay"], slot["started"])
+                for k in "AB"
+            }
+            slot = slot | means | {"started": torch.ones_like(slot["started"])}
+        if not self.refresh.is_due(context):
+            return slot
+        balance = (slot["A"].diagonal().mean() / slot["B"].diagonal().mean()).sqrt()
+        balance = torch.where(balance.isfinite() & (balance > 0), balance, 1)
+        root = numbers["damping"] ** 0.5
+        inverses = {
+            "A_inv": damped_inverse(slot["A"], root * balance),
+            "B_inv": damped_inverse(slot["B"], root / balance),
+        }
+        return slot | {
+            key: torch.where(slot["started"], new, slot[key]) for key, new in inverses.items()
+        }
+
+    def applied(self, layer: Layer, slot: Slot, grads: dict[str, Tensor]) -> dict[str, Tensor]:
+        if self.joint or layer.bias is None:
+            return layer.parts(slot["B_inv"] @ layer.matrix(grads) @ slot["A_inv"], grads)
+        weight = grads[layer.weight]
+        shaped = (slot["B_inv"] @ weight.flatten(1) @ slot["A_inv"]).view(weight.shape)
+        return {layer.weight: shaped, layer.bias: slot["B_inv"] @ grads[layer.bias]}

@@ -1,0 +1,175 @@
+"""Linear and Conv2d layers as matrices, and capturing what flows through them."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from purestep._step.layout import ModuleLayout
+from purestep._values import tree
+from purestep.curvature._linalg import working
+
+
+@tree.node
+class Layer:
+    """A layer as one matrix: a row for each output, with the bias as a last column."""
+
+    module: str = tree.static()
+    weight: str = tree.static()
+    bias: str | None = tree.static()
+    convolves: bool = tree.static()
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (self.weight,) if self.bias is None else (self.weight, self.bias)
+
+    def matrix(self, values: Mapping[str, Tensor]) -> Tensor:
+        weight = values[self.weight].flatten(1)
+        return weight if self.bias is None else torch.cat([weight, values[self.bias][:, None]], 1)
+
+    def parts(self, matrix: Tensor, like: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Undo `matrix`."""
+        shape = like[self.weight].shape
+        if self.bias is None:
+            return {self.weight: matrix.reshape(shape)}
+        return {self.weight: matrix[:, :-1].reshape(shape), self.bias: matrix[:, -1]}
+
+
+def find_layers(model: nn.Module, params: Mapping[str, Tensor]) -> list[Layer]:
+    """The layers whose weight is trained, real, and not tied to another module's."""
+    places = ModuleLayout(model).params
+    owners = [place.name for place in places]
+    own = {
+        (id(p.module), p.key): p.name
+        for p in places
+        if p.name in params and owners.count(p.name) == 1
+    }
+    return [
+        Layer(name, weight, own.get((id(module), "bias")), isinstance(module, nn.Conv2d))
+        for name, module in ModuleLayout(model).modules.items()
+        if isinstance(module, nn.Linear) or (isinstance(module, nn.Conv2d) and module.groups == 1)
+        if (weight := own.get((id(module), "weight"))) and not params[weight].is_complex()
+    ]
+
+
+def _patches(module: Any, images: Tensor) -> Tensor:
+    reach = [d * (k - 1) for d, k in zip(module.dilation, module.kernel_size, strict=True)]
+    if isinstance(module.padding, str):
+        sides = [(r // 2, r - r // 2) if module.padding == "same" else (0, 0) for r in reach]
+    else:
+        sides = [(pad, pad) for pad in module.padding]
+    mode = "constant" if module.padding_mode == "zeros" else module.padding_mode
+    padded = F.pad(images if images.ndim == 4 else images[None], (*sides[1], *sides[0]), mode)
+    return F.unfold(padded, module.kernel_size, module.dilation, 0, module.stride).mT
+
+
+def _by_position(layer: Layer, values: Tensor) -> Tensor:
+    """A layer's outputs, or a Linear's inputs, as [examples, positions, features]."""
+    if layer.convolves:
+        return (values if values.ndim == 4 else values[None]).flatten(2).mT
+    return values.flatten(1, -2) if values.ndim > 2 else values.reshape(-1, 1, values.shape[-1])
+
+
+def _side_by_side(calls: list[Tensor]) -> Tensor:
+    """Several calls of a layer count as more positions; or, on other rows, as more examples."""
+    if len(calls) == 1:
+        return calls[0]
+    if all(call.shape[0] == calls[0].shape[0] for call in calls):
+        return torch.cat(calls, 1)
+    return torch.cat([call.flatten(0, 1) for call in calls])[:, None]
+
+
+@dataclasses.dataclass
+class Capture:
+    """The inputs and outputs of layers in one forward pass, and the model's prediction."""
+
+    layers: list[Layer]
+    predictor: str | None = None
+    """The module whose output is the prediction. By default, the last to return."""
+
+    @contextlib.contextmanager
+    def recording(self, modules: Mapping[str, nn.Module]) -> Iterator[None]:
+        self._modules = modules
+        self._calls: dict[str, list[tuple[Tensor, Tensor]]] = {}
+        self.prediction: Tensor | None = None
+        if self.predictor is not None and self.predictor not in modules:
+            raise ValueError(
+                f"output={self.predictor!r} is no module. See {tree.listing(modules)}."
+            )
+        with contextlib.ExitStack() as stack:
+            for layer in self.layers:
+                hook = functools.partial(self._record, layer.weight)
+                handle = modules[layer.module].register_forward_hook(
+                    hook, prepend=True, with_kwargs=True
+                )
+                stack.enter_context(handle)
+            for name, module in modules.items():
+                if self.predictor in (None, name) and not isinstance(
+                    module, torch.jit.ScriptModule
+                ):
+                    stack.enter_context(module.register_forward_hook(self._predicted))
+            yield
+
+    def _record(
+        self, name: str, module: nn.Module, args: Any, kwargs: Any, output: Tensor
+    ) -> Tensor:
+        if not output.requires_grad:
+            return output
+        inputs = args[0] if args else kwargs["input"]
+        self._calls.setdefault(name, []).append((inputs.detach(), output))
+        return output.clone()  # an activation may overwrite it
+
+    def _predicted(self, module: nn.Module, args: Any, output: Any) -> None:
+        output = getattr(output, "logits", output)
+        # A criterion that is a module returns after the model, but gives a scalar.
+        if isinstance(output, Tensor) and output.ndim and output.requires_grad:
+            self.prediction = output
+
+    @property
+    def called(self) -> list[Layer]:
+        return [layer for layer in self.layers if layer.weight in self._calls]
+
+    def inputs(self, layer: Layer, *, ones: bool = True) -> Tensor:
+        """[examples, positions, features], with a last feature of 1 for a bias."""
+        module, calls = self._modules[layer.module], self._calls[layer.weight]
+        shaped = [
+            _patches(module, x) if layer.convolves else _by_position(layer, x) for x, _ in calls
+        ]
+        inputs = working(_side_by_side(shaped))
+        return F.pad(inputs, (0, 1), value=1.0) if layer.bias and ones else inputs
+
+    def outputs(self, layer: Layer) -> Tensor:
+        calls = self._calls[layer.weight]
+        return working(_side_by_side([_by_position(layer, out.detach()) for _, out in calls]))
+
+    def pulled_back(self, source: Tensor, seed: Tensor | None) -> dict[str, Tensor]:
+        """The gradient of Σ seed·source at each layer's output, shaped like `outputs`."""
+        outputs = [out for layer in self.called for _, out in self._calls[layer.weight]]
+        if not outputs:
+            return {}
+        seed = seed if seed is None else seed.to(source.dtype)
+        grads = iter(
+            torch.autograd.grad(source, outputs, seed, retain_graph=True, materialize_grads=True)
+        )
+        return {
+            layer.weight: working(
+                _side_by_side(
+                    [_by_position(layer, next(grads).detach()) for _ in self._calls[layer.weight]]
+                )
+            )
+            for layer in self.called
+        }
+
+    def example_gradients(
+        self, loss: Tensor, weight: Tensor, scale: Tensor | None
+    ) -> dict[str, Tensor]:
+        """`pulled_back` of each example's own loss: that of the mean, times the batch's weight."""
+        factor = weight if scale is None else weight / scale
+        return {name: grad * factor for name, grad in self.pulled_back(loss, scale).items()}

@@ -1,0 +1,63 @@
+"""The linear algebra of the methods. A factorisation that fails gives NaN, and never raises."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from purestep._values.opaque import call_opaque
+
+
+def working(tensor: Tensor) -> Tensor:
+    """In float32 or better."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def identity(size: int, like: Tensor) -> Tensor:
+    return torch.eye(size, dtype=like.dtype, device=like.device)
+
+
+def gram(rows: Tensor) -> Tensor:
+    """Σ row·rowᵀ, over all axes but the last."""
+    rows = rows.reshape(-1, rows.shape[-1])
+    return rows.T @ rows
+
+
+def damped_inverse(matrix: Tensor, damping: Tensor | float) -> Tensor:
+    """(matrix + damping·I)⁻¹, for a positive semi-definite matrix."""
+    eye = identity(len(matrix), matrix)
+    factor, info = torch.linalg.cholesky_ex(matrix + eye * damping)
+    failed = (info != 0) | ~factor.diagonal().isfinite().all()
+    return torch.cholesky_inverse(torch.where(failed, eye, factor)).masked_fill(failed, torch.nan)
+
+
+def _eigen(_: object, matrix: Tensor) -> tuple[Tensor, Tensor]:
+    try:
+        return tuple(torch.linalg.eigh(matrix))
+    except torch.linalg.LinAlgError:  # it has no form that reports a failure as a value
+        return torch.full_like(matrix[0], torch.nan), matrix
+
+
+def inverse_root(matrix: Tensor, damping: Tensor | float, degree: int) -> Tensor:
+    """(matrix + damping·eigmax·I)^(−1/degree); the identity for a matrix of zeros."""
+    size = matrix.diagonal().amax()
+    usable = size.isfinite() & (size > 0)
+    unit = torch.where(usable, matrix / size, identity(len(matrix), matrix))
+    values, vectors = call_opaque("eigh", _eigen, (unit.diagonal().clone(), unit), unit)
+    # Below the rounding error of the largest, an eigenvalue is noise.
+    values = (values.clamp(min=0) + damping * values[-1]).maximum(
+        values[-1] * torch.finfo(values.dtype).eps
+    )
+    scale = torch.where(usable, values * size, 1) ** (-1 / degree)
+    return ((vectors * scale) @ vectors.T).masked_fill(~size.isfinite(), torch.nan)
+
+
+def bfgs_update(inverse: Tensor, step: Tensor, change: Tensor) -> Tensor:
+    """The symmetric matrix nearest to ``inverse`` that maps ``change`` to ``step``.
+
+    H ← (I − ρsyᵀ)·H·(I − ρysᵀ) + ρssᵀ with ρ = 1/sᵀy. A pair of no curvature changes nothing.
+    """
+    curvature, mapped = step @ change, inverse @ change
+    rho = torch.where(curvature <= 0, 0, 1 / curvature)
+    half = rho * ((1 + rho * (change @ mapped)) / 2 * step - mapped)
+    return inverse + (torch.outer(half, step) + torch.outer(step, half))

@@ -1,0 +1,57 @@
+"""Train an MLP on digits with a second-order method. One flag chooses which."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import purestep as ps
+from purestep import curvature, optim
+from purestep.examples._shared import Split, argument_parser, load_digits
+
+METHODS = {
+    "plain": ps.GradientMaker,
+    "kfac": curvature.kfac,
+    "shampoo": curvature.shampoo,
+    "psgd": curvature.psgd,
+    "seng": curvature.seng,
+    "kbfgs": curvature.kbfgs,
+}
+
+
+def loss_fn(model: nn.Module, batch: Split) -> tuple[Tensor, dict[str, Any]]:
+    logits = model(batch[0])
+    return F.cross_entropy(logits, batch[1]), {"accuracy": ps.metrics.accuracy(logits, batch[1])}
+
+
+def main(arguments: list[str] | None = None) -> list[dict[str, float]]:
+    parser = argument_parser("second_order", __doc__, epochs=10)
+    parser.add_argument("--method", choices=METHODS, default="kfac", help="how to precondition")
+    parser.add_argument("--lr", type=float, default=0.05, help="of SGD with momentum")
+    args = parser.parse_args(arguments)
+
+    train, held_out = load_digits()
+    torch.manual_seed(args.seed)
+    model = nn.Sequential(nn.Flatten(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 10))
+    optimizer = optim.chain(optim.clip_by_global_norm(1.0), optim.sgd(args.lr, momentum=0.9))
+    maker: Any = METHODS[args.method]
+    init, step = ps.make_step(model.to(args.device), loss_fn, optimizer, grads=maker())
+    _, history = ps.fit(
+        ps.jit(step, donate=True, backend=args.backend),
+        init(seed=args.seed),
+        ps.data.batches(train, 96, seed=args.seed),
+        epochs=args.epochs,
+        val_data=[held_out],
+        eval_step=step.evaluate,
+        run_dir=f"{args.run_dir}/{args.method}",
+    )
+    last = history[-1]
+    print(f"{args.method}: loss {last['loss']:.4f}, held-out accuracy {last['val/accuracy']:.2%}")
+    return history
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,122 @@
+"""vmap, scan, and differentiating through a step."""
+
+import pytest
+import torch
+from torch import nn
+
+import kit
+import purestep as ps
+import zoo
+from kit import batch, batches, cross_entropy, mlp, run
+from purestep import optim
+from purestep.testing import assert_trees_close, assert_trees_equal
+
+OPTIMIZER = optim.chain(optim.clip_by_global_norm(1.0), optim.adam(eps=1e-4))
+
+
+def members(init, rates=(0.1, 0.01, 0.0)):
+    return [optim.with_hyperparams(init(seed), lr=lr) for seed, lr in enumerate(rates)]
+
+
+@pytest.mark.filterwarnings("ignore:adam updates every row", "ignore:There is a performance drop")
+@pytest.mark.parametrize(
+    "name", ["batch_norm", "transformer_layer", "tied_embedding", "sparse_embedding"]
+)
+def test_each_member_equals_its_own_run(name, wrap):
+    model, loss_fn, data = zoo.ZOO[name]()
+    model.unused = nn.Parameter(torch.ones(1).double())
+    init, step = ps.make_step(model, loss_fn, OPTIMIZER, ema=0.5)
+    some = [data(seed) for seed in range(3)]
+    together = run(wrap(ps.vmap(step)), ps.stack(members(init)), some)
+    assert_trees_close(ps.unstack(together), [run(step, member, some) for member in members(init)])
+
+
+def test_members_draw_different_dropout_repeatably(wrap):
+    init, step = ps.make_step(kit.noisy_mlp(), cross_entropy, OPTIMIZER)
+    fast, population, one = (
+        wrap(ps.vmap(step)),
+        ps.stack([init(0), init(0), init(1)]),
+        batch(dtype=torch.float32),
+    )
+    assert len(set(fast(population, one)[1]["loss"].compute().tolist())) == 3
+    assert_trees_equal(fast(population, one), fast(population, one))
+
+
+@pytest.mark.filterwarnings("ignore:The loss or its gradient")
+def test_fit_with_a_member_that_diverges(tmp_path):
+    init, step = ps.make_step(mlp(), kit.with_accuracy, OPTIMIZER, accumulate=2)
+    sound = members(init)[0]
+    broken = sound.replace(params={name: p * kit.NAN for name, p in sound.params.items()})
+    options = {"epochs": 3, "val_data": [batch()], "loggers": None}
+    expected, alone = ps.fit(step, sound, batches(5), **options)
+    for stop in (3, 15):
+        state, history = ps.fit(
+            ps.vmap(step),
+            ps.stack([broken, sound]),
+            batches(5),
+            steps=stop,
+            run_dir=tmp_path,
+            **options,
+        )
+    assert_trees_close(ps.unstack(state)[1], expected)
+    for name in ("loss", "accuracy", "val/loss", "grad_norm", "lr", "skipped"):
+        assert history[-1][f"{name}/1"] == pytest.approx(alone[-1][name])
+    assert history[-1]["skipped/0"] > 0
+
+
+def test_members_can_have_their_own_batches():
+    init, step = ps.make_step(mlp(), cross_entropy, OPTIMIZER)
+    stacked = tuple(map(torch.stack, zip(*batches(3), strict=True)))
+    state, _ = ps.vmap(step, shared_batch=False)(ps.stack(members(init)), stacked)
+    assert_trees_close(
+        ps.unstack(state),
+        [step(m, one)[0] for m, one in zip(members(init), batches(3), strict=True)],
+    )
+
+
+def test_stack_names_what_differs():
+    init, _ = ps.make_step(mlp(), cross_entropy, OPTIMIZER)
+    with pytest.raises(ValueError, match="differ in step"):
+        ps.stack([init(), init().replace(step=1)])
+
+
+def test_scan_equals_calls_in_turn_with_dropout_and_accumulation(wrap):
+    init, step = ps.make_step(kit.noisy_mlp(), cross_entropy, OPTIMIZER, accumulate=2)
+    data, scanned, state = batches(6, dtype=torch.float32), wrap(ps.scan(step)), init()
+    for some in (data[:3], data[3:]):
+        state, metrics = scanned(state, tuple(map(torch.stack, zip(*some, strict=True))))
+    assert_trees_equal(state, run(wrap(step), init(), data))
+    assert metrics["updated"].tolist() == [True, False, True]
+
+
+@pytest.mark.parametrize("optimizer", [optim.sgd(momentum=0.9), OPTIMIZER])
+@pytest.mark.parametrize("name", ["batch_norm", "transformer_layer"])
+def test_gradients_through_steps_match_finite_differences(optimizer, name):
+    model, loss_fn, data = zoo.ZOO[name]()
+    if name == "batch_norm":
+        model[1] = nn.BatchNorm1d(6, track_running_stats=False).double()
+    init, step = ps.make_step(model, loss_fn, optimizer)
+    first = init()
+    direction = {n: torch.randn_like(p) for n, p in first.params.items()}
+
+    def held_out_loss(lr, shift):
+        state = first.replace(params={n: p + shift * direction[n] for n, p in first.params.items()})
+        state = run(step, optim.with_hyperparams(state, lr=lr), map(data, range(2)))
+        return step.evaluate(state, data(9))["loss"].compute()
+
+    at = torch.tensor([0.05, 0.0], dtype=torch.float64)
+    expected = torch.stack(
+        [
+            (held_out_loss(*(at + d)) - held_out_loss(*(at - d))) / 2e-8
+            for d in 1e-8 * torch.eye(2, dtype=torch.float64)
+        ]
+    )
+    assert_trees_close(
+        torch.func.grad(lambda x: held_out_loss(*x))(at), expected, rtol=1e-4, atol=1e-6
+    )
+    assert_trees_close(
+        torch.autograd.grad(held_out_loss(*at.requires_grad_()), at)[0],
+        expected,
+        rtol=1e-4,
+        atol=1e-6,
+    )
