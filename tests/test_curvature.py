@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.func import functional_call, grad, jacrev, vmap
+from torch.utils.flop_counter import FlopCounterMode
 
 import kit
 import purestep as ps
@@ -109,7 +110,8 @@ def test_kfac_matches_asdl(make, fisher, likelihood):
 
 @pytest.mark.parametrize("make", [mlp, cnn])
 def test_shampoo_matches_asdl(make, monkeypatch):
-    # ASDL's root adds the damping to the stored sum itself, so give it a copy.
+    # ASDL's root adds the damping to the stored sum itself, so give it a copy. And its iteration
+    # gives up early on some ill-conditioned sums, so damp well.
     root = asdl.precondition.shampoo.ComputePower
     monkeypatch.setattr(
         asdl.precondition.shampoo, "ComputePower", lambda s, *a, **k: root(s.clone(), *a, **k)
@@ -117,10 +119,10 @@ def test_shampoo_matches_asdl(make, monkeypatch):
     model, data = make().float(), batches(6, dtype=F32)
     start = copy.deepcopy(params_of(model))
     init, step = ps.make_step(
-        model, cross_entropy, optim.sgd(0.02), grads=curvature.shampoo(1e-2, 2)
+        model, cross_entropy, optim.sgd(0.02), grads=curvature.shampoo(0.1, 2)
     )
     state = run(step, init(), data)
-    config = asdl.PreconditioningConfig(damping=1e-2, preconditioner_upd_interval=2)
+    config = asdl.PreconditioningConfig(damping=0.1, preconditioner_upd_interval=2)
     theirs = params_of(
         with_asdl(model, asdl.ShampooGradientMaker(model, config), data, F.cross_entropy)
     )
@@ -478,3 +480,19 @@ def test_the_docs_sharpness_aware_minimisation_matches_a_hand_written_loop(wrap)
         )
         params = {n: p - 0.1 * slope[n] for n, p in params.items()}
     assert_trees_close(dict(state.params), params)
+
+
+@pytest.mark.parametrize("name", ["kfac empirical", "shampoo"])
+def test_a_compiled_step_preconditions_the_thin_factors_of_a_gradient(name):
+    def operations(step, state):
+        with FlopCounterMode(display=False) as counter:
+            state, _ = step(state, batch())
+        return counter.get_total_flops(), state
+
+    model = nn.Sequential(nn.Linear(4, 64), nn.Tanh(), nn.Linear(64, 64)).double()
+    init, step = ps.make_step(model, cross_entropy, optim.sgd(0.1), grads=METHODS[name]())
+    fast, state = kit.traced(step), run(step, init(), [batch()])
+    fast(state, batch())
+    (few, ours), (many, expected) = operations(fast, state), operations(step, state)
+    assert few < 0.6 * many
+    assert_trees_close(ours, expected)

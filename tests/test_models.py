@@ -52,9 +52,12 @@ def test_eager(name):
 @pytest.mark.parametrize("name", ZOO)
 def test_jitted(name):
     cause = EAGER_ONLY.get(name)
+    # Functionalization is slower, and matters where a model writes to its tensors.
+    writes = any(word in name for word in ("norm", "buffer", "momentum", "shared"))
+    backend = "aot_eager" if writes else "eager"
     with pytest.warns(ps.PurestepWarning, match=cause) if cause else contextlib.nullcontext():
         check_against_hand_written_loop(
-            name, lambda step: ps.jit(step, donate=True, backend="aot_eager")
+            name, lambda step: ps.jit(step, donate=True, backend=backend)
         )
 
 

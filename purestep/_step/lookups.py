@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from purestep._step.layout import ModuleLayout
-from purestep._values.rows import Gradient, Rows
+from purestep._values import tree
+from purestep._values.rows import Gradient, summed_rows
 
 _SIGNATURES = {f: inspect.signature(f) for f in (F.embedding, F.embedding_bag)}
 
@@ -109,6 +110,7 @@ def with_row_gradients(
             if lookup.padding is not None:
                 grad = torch.where((lookup.index == lookup.padding)[:, None], 0, grad)
             found.setdefault(lookup.table, []).append((lookup.index, grad))
+    alike: dict[str, list[tuple[str, Tensor, Tensor]]] = {}
     for name, parts in found.items():
         index, values = (torch.cat(c) if len(c) > 1 else c[0] for c in zip(*parts, strict=True))
         values = values.to(tables[name].dtype)
@@ -116,5 +118,10 @@ def with_row_gradients(
         if isinstance(dense, Tensor):  # also used some other way, such as a tied output layer
             grads[name] = dense.index_add(0, index, values)
         else:
-            grads[name] = Rows.summing(index, values, tables[name].shape[0])
+            alike.setdefault(tree.describe(values), []).append((name, index.long(), values))
+    for names, indices, rows in (zip(*group, strict=True) for group in alike.values()):
+        sizes = [tables[name].shape[0] for name in names]
+        grads |= zip(
+            names, summed_rows(torch.stack(indices), torch.stack(rows), sizes), strict=True
+        )
     return {name: grads[name] for name in tables if name in grads}

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from purestep import _torch
-from purestep._transforms import arguments, passes, shapes
+from purestep._transforms import arguments, host_split, passes, shapes
 from purestep._transforms.arguments import Call, Constant, TensorType
 from purestep._transforms.cuda_graph import CudaGraphed
 from purestep._transforms.graph import DonationError, Graph, fake_inputs, trace
@@ -161,6 +161,8 @@ class Program:
         backend = self._options.backend
         if backend == "inductor":
             passes.hoist_scalars(module.graph)
+        if self._device.type == "cpu":  # where operations count for more than kernel launches
+            passes.precondition_factors(module.graph)
         module.recompile()
 
         def compiled(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -171,7 +173,7 @@ class Program:
         if self._device.type != "cpu" and not world.symbols:
             for node, value in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True):
                 node.meta["val"] = value
-            split = passes.split_off_host(module)
+            split = host_split.split_off_host(module)
         if split is None:
             self._run = compiled(module, [*inputs, *world.symbols])
         else:
@@ -197,7 +199,7 @@ class Program:
         compiled: Callable[..., Callable[..., Any]],
     ) -> Callable[..., Any]:
         host, device, given_by_host = split
-        examples, sources = passes.device_inputs(host, inputs, world.mode)
+        examples, sources = host_split.device_inputs(host, inputs, world.mode)
         replayable = not any(
             str(node.target).startswith(_WAITING_OPERATORS) for node in device.graph.nodes
         )

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -28,12 +30,7 @@ class Rows:
     @staticmethod
     def summing(index: Tensor, values: Tensor, size: int) -> Rows:
         """The table with ``values[i]`` added to row ``index[i]``."""
-        index, order = index.long().sort(stable=True)
-        position = torch.arange(index.shape[0], device=index.device)
-        first = (index != index.roll(1)) | (position == 0)
-        group = first.cumsum(0) - 1
-        sums = torch.zeros_like(values).index_add(0, group, values[order])
-        return Rows(index, sums[group], first, size)
+        return summed_rows(index[None], values[None], [size])[0]
 
     @staticmethod
     def masking(table: Tensor, touched: Tensor) -> Rows:
@@ -57,6 +54,17 @@ class Rows:
 
     def __mul__(self, factor: Tensor | float) -> Rows:
         return self.with_values(self.values * factor)
+
+
+def summed_rows(index: Tensor, values: Tensor, sizes: Sequence[int]) -> list[Rows]:
+    """`Rows.summing` for several tables at once, as one sort is much quicker than many."""
+    index, order = index.long().sort(stable=True)
+    tables, count = index.shape
+    first = (index != index.roll(1, 1)) | (torch.arange(count, device=index.device) == 0)
+    group = first.flatten().cumsum(0) - 1
+    ordered = values[torch.arange(tables, device=index.device)[:, None], order].flatten(0, 1)
+    sums = torch.zeros_like(ordered).index_add(0, group, ordered)[group].view(values.shape)
+    return [Rows(index[at], sums[at], first[at], size) for at, size in enumerate(sizes)]
 
 
 Gradient = Tensor | Rows

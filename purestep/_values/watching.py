@@ -5,6 +5,8 @@ from __future__ import annotations
 import dis
 import functools
 import inspect
+import itertools
+import operator
 import sysconfig
 import types
 from collections.abc import Collection, Iterable, Iterator
@@ -27,6 +29,7 @@ class Snapshot:
         self._cells: list[Cell] = []
         self._variables: list[tuple[str, Any, Any]] = []
         self._seen: set[int] = set()
+        self._quick: tuple[list[Any], list[int], list[Any], list[Cell]] | None = None
 
     def _add_contents(self, label: str, value: object) -> None:
         # A graph reads a tensor's values anew on each call.
@@ -103,9 +106,28 @@ class Snapshot:
             now = read()
             if now is not before and not equal(now, before):
                 return described(label, now, before)
+        # This runs on every call, so the common case looks at all containers in one C loop.
+        if self._quick is not None:
+            views, lengths, items, others = self._quick
+            same = list(map(len, views)) == lengths and all(
+                map(operator.is_, itertools.chain.from_iterable(views), items)
+            )
+            if same:
+                return (
+                    next(filter(None, (cell.change() for cell in others)), None) if others else None
+                )
         for cell in self._cells:
             if change := cell.change():
                 return change
+        plain = [cell.value for cell in self._cells if isinstance(cell.value, dict | list)]
+        views = [value.values() if isinstance(value, dict) else value for value in plain]
+        others = [cell for cell in self._cells if not isinstance(cell.value, dict | list)]
+        self._quick = (
+            views,
+            list(map(len, views)),
+            list(itertools.chain.from_iterable(views)),
+            others,
+        )
         return None
 
     def forget_changed(self) -> tuple[list[str], list[str]]:

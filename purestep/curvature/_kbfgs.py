@@ -160,4 +160,4 @@ class _KBFGS(Method):
         }
 
     def applied(self, layer: Layer, slot: Slot, grads: dict[str, Tensor]) -> dict[str, Tensor]:
-        return layer.parts(slot["H_B"] @ layer.matrix(grads) @ slot["H_A"], grads)
+        return layer.between(slot["H_B"], grads, slot["H_A"])

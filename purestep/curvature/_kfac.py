@@ -185,8 +185,4 @@ class _KFAC(Method):
         }
 
     def applied(self, layer: Layer, slot: Slot, grads: dict[str, Tensor]) -> dict[str, Tensor]:
-        if self.joint or layer.bias is None:
-            return layer.parts(slot["B_inv"] @ layer.matrix(grads) @ slot["A_inv"], grads)
-        weight = grads[layer.weight]
-        shaped = (slot["B_inv"] @ weight.flatten(1) @ slot["A_inv"]).view(weight.shape)
-        return {layer.weight: shaped, layer.bias: slot["B_inv"] @ grads[layer.bias]}
+        return layer.between(slot["B_inv"], grads, slot["A_inv"])

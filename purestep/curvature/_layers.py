@@ -34,6 +34,21 @@ class Layer:
         weight = values[self.weight].flatten(1)
         return weight if self.bias is None else torch.cat([weight, values[self.bias][:, None]], 1)
 
+    def between(
+        self, left: Tensor, grads: Mapping[str, Tensor], right: Tensor
+    ) -> dict[str, Tensor]:
+        """The `parts` of left·`matrix`·right. Grouped so that `jit` can use the low rank."""
+        weight = grads[self.weight].flatten(1)
+        if self.bias is None:
+            return {self.weight: (left @ (weight @ right)).view(grads[self.weight].shape)}
+        bias = left @ grads[self.bias]
+        if len(right) == weight.shape[1]:  # the bias has no part in it
+            own = left @ (weight @ right)
+        else:
+            own = left @ (weight @ right[:-1, :-1]) + torch.outer(bias, right[-1, :-1])
+            bias = left @ (weight @ right[:-1, -1]) + bias * right[-1, -1]
+        return {self.weight: own.view(grads[self.weight].shape), self.bias: bias}
+
     def parts(self, matrix: Tensor, like: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Undo `matrix`."""
         shape = like[self.weight].shape

@@ -113,4 +113,4 @@ class _PSGD(Method):
         return new
 
     def applied(self, layer: Layer, slot: Slot, grads: dict[str, Tensor]) -> dict[str, Tensor]:
-        return layer.parts(slot["P_left"] @ layer.matrix(grads) @ slot["P_right"], grads)
+        return layer.between(slot["P_left"], grads, slot["P_right"])

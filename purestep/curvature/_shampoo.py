@@ -126,8 +126,11 @@ class _Shampoo(Method):
     def applied(self, layer: Layer, slot: Slot, grads: dict[str, Tensor]) -> dict[str, Tensor]:
         grad, blocks = grads[layer.weight], []
         for number, block in self._blocks(grad):
-            for axis in range(block.ndim):  # each product moves its axis to the end
-                block = torch.tensordot(block, slot[f"root.{number}.{axis}"], ([0], [0]))
+            roots = [slot[f"root.{number}.{axis}"] for axis in range(block.ndim)]
+            if block.ndim == 2:
+                block = roots[0] @ ((grad if block.shape == grad.shape else block) @ roots[1])
+            for root in roots if block.ndim > 2 else ():  # each product moves its axis to the end
+                block = torch.tensordot(block, root, ([0], [0]))
             blocks.append(block)
         shaped = self._joined(blocks, grad.shape)
         if self.graft:

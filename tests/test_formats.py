@@ -1,0 +1,61 @@
+"""Runs written in each format version still open and finish. The fixtures must never change.
+
+A new version's were written by: python tests/test_formats.py FOLDER/alone, and by
+torchrun --standalone --nproc-per-node=2 tests/test_formats.py FOLDER/sharded.
+"""
+
+import shutil
+import sys
+
+import pytest
+import torch
+
+import kit
+import purestep as ps
+from purestep import optim
+from purestep._loop import storage
+from purestep.testing import assert_trees_close
+
+FIXTURES = kit.TESTS / "fixtures"
+
+
+def train(run_dir, steps):
+    parallel, model = ps.parallel.data_parallel(shard_optimizer=True), kit.mlp()
+    for param in model.parameters():  # not from a generator, whose numbers a new torch may change
+        param.data = torch.arange(param.numel()).double().sin().view_as(param) / 2
+    inputs, labels = torch.arange(80).double().square().cos().view(20, 4), torch.arange(20) % 3
+    init, step = ps.make_step(
+        model,
+        kit.with_accuracy,
+        optim.chain(
+            optim.clip_by_global_norm(1.0), optim.adamw(optim.schedules.plateau(0.01, warmup=1))
+        ),
+        precision=ps.Precision(torch.float32, scaled=True),
+        accumulate=2,
+        ema=ps.EMA(0.5, every=2),
+        grads=ps.curvature.kfac(every=3, fisher="exact", decay=0.5),
+        parallel=parallel,
+    )
+    data = ps.data.batches((inputs, labels), 4, shuffle=False, parallel=parallel)
+    loggers = [ps.loggers.TensorBoard(every=3), ps.loggers.CSV(every=3)] if run_dir else []
+    state, history = ps.fit(
+        step, init(), data, steps=steps, run_dir=run_dir, keep=1, loggers=loggers
+    )
+    return state, kit.untimed(history)
+
+
+@pytest.mark.parametrize("kind", ["alone", "sharded"])
+@pytest.mark.parametrize("version", range(1, storage.VERSION + 1))
+def test_a_saved_run_finishes_as_an_unbroken_one(tmp_path, version, kind):
+    folder = shutil.copytree(FIXTURES / f"format-{version}" / kind, tmp_path / kind)
+    assert_trees_close(train(folder, 15), train(None, 15), atol=1e-7)
+    log = kit.events(folder).Scalars("train/loss")
+    assert [event.step for event in log] == [3, 6, 9, 12, 15]
+    assert (
+        log[0].wall_time
+        == kit.events(FIXTURES / f"format-{version}" / kind).Scalars("train/loss")[0].wall_time
+    )
+
+
+if __name__ == "__main__":
+    train(sys.argv[1], 8)  # in the middle of an epoch, and of a window that refreshes
