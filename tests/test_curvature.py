@@ -496,3 +496,65 @@ def test_a_compiled_step_preconditions_the_thin_factors_of_a_gradient(name):
     (few, ours), (many, expected) = operations(fast, state), operations(step, state)
     assert few < 0.6 * many
     assert_trees_close(ours, expected)
+
+
+def test_kfac_finds_the_classes_of_a_segmentation():
+    class ChannelsLast(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x).permute(0, 2, 3, 1).flatten(1, 2)
+
+    layer, data = (
+        nn.Conv2d(2, 3, 1).double(),
+        [(torch.randn(4, 2, 5, 5, dtype=F64), torch.randint(3, (4, 5, 5)))],
+    )
+    first = shaped(nn.Sequential(layer), curvature.kfac(fisher="exact"), data)[0]
+    last = shaped(
+        ChannelsLast(layer),
+        curvature.kfac(fisher="exact"),
+        data,
+        lambda m, b: F.cross_entropy(m(b[0]).mT, b[1].flatten(1)),
+    )[0]
+    assert_trees_close(first, last)
+
+
+def test_kfac_says_when_the_prediction_is_in_doubt():
+    with pytest.raises(ValueError, match="comes from a Softmax"):
+        shaped(mlp().append(nn.Softmax(1)), curvature.kfac(), [batch()])
+    with pytest.raises(ValueError, match="squared error"):
+        shaped(mlp(), curvature.kfac(), [batch()], lambda m, b: F.mse_loss(m(b[0]), b[0][:, :3]))
+    with pytest.warns(ps.PurestepWarning, match="does not depend on 0.0.weight"):
+        shaped(
+            nn.ModuleList([mlp(), mlp()]),
+            curvature.kfac(),
+            [batch()],
+            lambda m, b: cross_entropy(m[0], b) + m[1](b[0]).mean(),
+        )
+
+
+def step_with(**methods):
+    maker = type("Own", (ps.GradientMaker,), {"init": lambda *_: torch.zeros(()), **methods})()
+    init, step = ps.make_step(mlp(), cross_entropy, optim.sgd(), grads=maker)
+    return step(init(), batch())
+
+
+@pytest.mark.parametrize(
+    ("message", "methods"),
+    [
+        (
+            "for 0.weight",
+            {"precondition": lambda _, g, __, s, c: ({n: v.mean(0) for n, v in g.items()}, s)},
+        ),
+        ("left out 0.weight", {"precondition": lambda _, g, __, s, c: ({}, s)}),
+        ("must return", {"precondition": lambda _, g, __, s, c: g}),
+        ("dataclasses.replace", {"gradients": lambda _, objective, s: objective().grads}),
+        ("reports 'loss' itself", {"metrics": lambda _, s: {"loss": s}}),
+    ],
+)
+def test_a_makers_mistakes_are_named(message, methods):
+    with pytest.raises((TypeError, ValueError), match=message):
+        step_with(**methods)
+
+
+def test_a_makers_state_stays_finite():
+    state, metrics = step_with(precondition=lambda _, g, __, s, c: (g, s * kit.NAN))
+    assert metrics["skipped"] and state.grads_state == 0

@@ -171,6 +171,7 @@ TEXT = "\n".join(LINES) + "\n"
     ("name", "content"),
     [
         ("day_0", TEXT.encode()),
+        ("trailing", TEXT.replace("\n", "\t\n").encode()),
         ("day_0.gz", gzip.compress(TEXT.encode())),
         ("windows.txt", (TEXT + "\n").replace("\n", "\r\n").encode("utf-16")),
         ("sheet.csv", ("Label" + "\tx" * 39 + "\n" + TEXT).replace("\t", ",").encode("utf-8-sig")),

@@ -66,6 +66,27 @@ def test_donation_reuses_memory_and_any_later_use_raises():
             use()
 
 
+def test_donation_never_changes_another_state_silently():
+    init, step = simple(accumulate=2)
+    keeping, donating = traced(step), traced(step, donate=True)
+    # A call that only accumulates passes the parameters on, and the next one overwrites them.
+    first = init()
+    sibling = first.replace(epoch=1)
+    second = run(donating, first, batches(2))
+    third, _ = keeping(second, batch())
+    donating(third, batch())
+    for state in (sibling, second):
+        with pytest.raises(RuntimeError, match="donated"):
+            keeping(state, batch())
+
+
+def test_metrics_outlive_a_state_that_is_donated_later():
+    init, step = simple()
+    state, metrics = step(init(), batch())
+    traced(step, donate=True)(state, batch())
+    assert float(metrics["lr"]) == 0.1
+
+
 def test_donation_copes_with_shared_and_swapped_leaves():
     one = torch.ones(2)
     swap = traced(lambda s: ({"a": s["b"], "b": s["a"] * 2, "c": s["c"] + 1}, s["a"]), donate=True)
@@ -344,3 +365,18 @@ def test_distributions_compile_and_their_nan_is_skipped(wrap):
     ]
     with pytest.raises(ValueError, match="constraint"):
         torch.distributions.Normal(0.0, -1.0)
+
+
+def test_off_the_cpu_the_counters_stay_out_of_the_compiled_graph():
+    """A CUDA graph can hold only work on the device."""
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append({x.device.type for x in inputs})
+        return graph.forward
+
+    init, step = simple(model=kit.noisy_mlp().to("meta"), accumulate=2)
+    one = tuple(part.to("meta") for part in batch(dtype=torch.float32))
+    state = run(traced(step, backend=backend, donate=True), init(), [one] * 3)
+    assert graphs == [{"meta"}] * 2
+    assert (int(state.step), int(state.counters["accumulated"])) == (3, 1)

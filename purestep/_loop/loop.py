@@ -265,7 +265,7 @@ class Loop:
         if int(result[0].step) != self.run.step + 1:
             raise ValueError(
                 f"The step took state.step from {self.run.step} to {int(result[0].step)}, but fit "
-                "needs one step for each batch. Return state.replace(step=state.step + 1)."
+                "needs one step for each batch. Add 1 to it in your step, and do not scan it."
             )
 
     def _read_metrics(self) -> None:

@@ -98,6 +98,11 @@ def recorded_outputs(model: nn.Module) -> Iterator[dict[str, Tree]]:
         yield outputs
 
 
+def refuse_reserved(metrics: Mapping[str, Any]) -> None:
+    if taken := [name for name in metrics if name in RESERVED_METRICS]:
+        raise ValueError(f"The step reports {taken[0]!r} itself. Give your metric another name.")
+
+
 def _split(result: Any) -> tuple[Any, Mapping[str, Any]]:
     loss, metrics = result if type(result) is tuple and len(result) == 2 else (result, {})
     if not isinstance(metrics, Mapping) or not all(isinstance(name, str) for name in metrics):
@@ -105,8 +110,7 @@ def _split(result: Any) -> tuple[Any, Mapping[str, Any]]:
             f"loss_fn returned a loss and {tree.describe(metrics)}. Return the loss alone, or "
             "with a dict of named metrics: loss, {'accuracy': ...}."
         )
-    if taken := [name for name in metrics if name in RESERVED_METRICS]:
-        raise ValueError(f"The step reports {taken[0]!r} itself. Give your metric another name.")
+    refuse_reserved(metrics)
     # A Hugging Face model returns its loss among other outputs.
     return getattr(loss, "loss", loss), metrics
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from purestep._step.gradient import Differentiator, Gradients, Tap
+from purestep._values import tree
 from purestep._values.context import Context
 from purestep._values.state import TrainState
 from purestep._values.tree import Tree
@@ -91,3 +92,46 @@ class GradientMaker:
 def require_maker(value: object) -> None:
     if not isinstance(value, GradientMaker | None):
         raise TypeError(f"grads must be like ps.curvature.kfac(), but is {value!r:.60}.")
+
+
+def checked_gradients(maker: GradientMaker, objective: Objective, state: Tree) -> Gradients:
+    found = maker.gradients(objective, state)
+    if not isinstance(found, Gradients):
+        raise TypeError(
+            f"{type(maker).__name__}.gradients must return what objective() does. "
+            "Change it with dataclasses.replace(found, grads=...)."
+        )
+    if type(maker) is not GradientMaker:
+        _check_shapes(f"{type(maker).__name__}.gradients", found.grads, objective.params)
+    return found
+
+
+def preconditioned(
+    maker: GradientMaker, grads: dict[str, Any], statistics: Tree, state: Tree, context: Context
+) -> tuple[dict[str, Any], Tree]:
+    result, label = (
+        maker.precondition(grads, statistics, state, context),
+        f"{type(maker).__name__}.precondition",
+    )
+    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[0], Mapping)):
+        raise TypeError(f"{label} must return (grads, state).")
+    if result[0] is not grads:
+        if missing := [name for name in grads if name not in result[0]]:
+            raise ValueError(f"{label} left out {tree.listing(missing)}. Return grads | changed.")
+        _check_shapes(label, result[0], grads)
+    return result
+
+
+def _check_shapes(label: str, grads: Mapping[str, Any], like: Mapping[str, Any]) -> None:
+    for name, grad in grads.items():
+        if name not in like:
+            raise ValueError(f"{label} gave a gradient for {name!r}, which it was not asked for.")
+        if (
+            isinstance(grad, Tensor)
+            and isinstance(like[name], Tensor)
+            and grad.shape != like[name].shape
+        ):
+            raise ValueError(
+                f"{label} gave {tree.describe(grad)} for {name}, which is "
+                f"{tree.describe(like[name])}."
+            )

@@ -13,7 +13,8 @@ from purestep._math import collectives
 from purestep._math.precision import LossScale
 from purestep._step.accumulation import Pending
 from purestep._step.gradient import Differentiator, Gradients
-from purestep._step.makers import GradientMaker, Objective
+from purestep._step.loss import refuse_reserved
+from purestep._step.makers import GradientMaker, Objective, checked_gradients, preconditioned
 from purestep._step.replicas import Exchange
 from purestep._values import tree
 from purestep._values.context import Context
@@ -132,7 +133,7 @@ class Updater:
             tracer.watch_function(self._maker.gradients)
         scale, before = scaler.scale if scaler else None, pending.examples if pending else None
         objective = Objective(context, self.differentiate, state, batch, scale, observe, before)
-        found = self._maker.gradients(objective, self._part(state, "grads_state"))
+        found = checked_gradients(self._maker, objective, self._part(state, "grads_state"))
         norm = global_norm(found.grads)
         empty, finite = found.loss.weight == 0, _is_finite(found, norm, state)
         taken, bad = finite & ~empty, ~(finite | empty)
@@ -225,10 +226,11 @@ class Updater:
         new, moved, norm = old, after.params, window.norm
         if not free or usable:
             context = dataclasses.replace(context, loss=window.loss.compute())
-            shaped, own = self._maker.precondition(grads, window.statistics, old[1], context)
-            if shaped is not grads:
-                norm = global_norm(shaped)
-                usable, bad = usable & norm.isfinite(), bad | (usable & ~norm.isfinite())
+            shaped, own = preconditioned(self._maker, grads, window.statistics, old[1], context)
+            if shaped is not grads or own is not old[1]:
+                norm = norm if shaped is grads else global_norm(shaped)
+                sound = _stays_finite(norm.isfinite(), own, old[1])
+                usable, bad = usable & sound, bad | (usable & ~sound)
             context = dataclasses.replace(context, _measured=(shaped, norm))
             updates, opt_state = self._optimizer.update(
                 shaped, old[0], self._trained(moved), context
@@ -243,9 +245,10 @@ class Updater:
             # A window with no examples says nothing about the scale.
             changed = self.differentiate.precision.update(scaler, ~window.bad)
             scaler = select(window.bad | window.usable, changed, scaler)
-        metrics = self._report(
-            state, applied_rates, window.norm, ~usable, bad
-        ) | self._maker.metrics(new[1])
+        metrics = self._report(state, applied_rates, window.norm, ~usable, bad)
+        if own_metrics := self._maker.metrics(new[1]):
+            refuse_reserved(own_metrics)
+            metrics |= own_metrics
         counts = {} if context.updates is None else {self._updates: context.updates + 1}
         state = _choose_weights(usable, after.replace(params=moved), state)
         state = self._with_parts(state, counts, opt_state=new[0], grads_state=new[1], scaler=scaler)
@@ -254,28 +257,42 @@ class Updater:
     def _report(
         self, state: TrainState, opt_state: Tree, norm: Tensor, skipped: Tensor, bad: Tensor
     ) -> Metrics:
-        rates = {k: v for k, v in hyperparams(opt_state).items() if k.partition("/")[0] == "lr"}
+        # Copies, as metrics must outlive a state that is donated later.
+        rates = {
+            k: v.clone() for k, v in hyperparams(opt_state).items() if k.partition("/")[0] == "lr"
+        }
         metrics = {
             "grad_norm": norm.detach(),
             **(rates or {"lr": torch.full_like(norm, torch.nan)}),
         }
         metrics |= {"skipped": skipped, "nonfinite": bad}
         scaler = self._part(state, "scaler")
-        return metrics if scaler is None else metrics | {"loss_scale": scaler.scale}
+        return metrics if scaler is None else metrics | {"loss_scale": scaler.scale.clone()}
 
 
 def _is_finite(found: Gradients, norm: Tensor, state: TrainState) -> Tensor:
     finite = (found.loss.total + norm).isfinite()
     # A running variance can overflow while the normalised output, and so the loss, stays finite.
+    return (
+        finite
+        if found.buffers is state.buffers
+        else _stays_finite(finite, found.buffers, state.buffers)
+    )
+
+
+def _stays_finite(finite: Tensor, new: Tree, old: Tree) -> Tensor:
+    """``finite``, and whether each value that was finite still is."""
+    values, structure = tree.flatten(new)
+    olds: list[Any] = structure.flatten_up_to(old)
     written = [
-        (new.flatten(), state.buffers[name].flatten())
-        for name, new in found.buffers.items()
-        if new is not state.buffers[name] and new.is_floating_point()
+        (now.flatten(), before.flatten())
+        for now, before in zip(values, olds, strict=True)
+        if now is not before and isinstance(now, Tensor) and now.is_floating_point()
     ]
     if written and is_free_to_read(finite):  # fewer, larger operations
         written = [tuple(torch.cat(column) for column in zip(*written, strict=True))]  # type: ignore[list-item]
-    for new, old in written:
-        finite = finite & (new.isfinite() | ~old.isfinite()).all()
+    for now, before in written:
+        finite = finite & (now.isfinite() | ~before.isfinite()).all()
     return finite
 
 

@@ -16,7 +16,7 @@ class CudaGraphed:
 
     A CUDA graph reads and writes fixed addresses. Inputs are copied to them unless they are
     there already, and outputs are copied out, so that results keep their values across replays.
-    The inputs at ``in_place`` are the exception: the function updates them, and they become the
+    The inputs at ``in_place`` are the exception: they were donated, and they become the
     graph's own memory, so a donated state that comes back for the next step is never copied.
     """
 

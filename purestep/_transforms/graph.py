@@ -75,8 +75,8 @@ class Graph:
     module: fx.GraphModule
     results: Results
     captured: list[Tensor]
-    overwritten: list[int]
-    """The positions of the leaves whose memory the graph reuses."""
+    donated: list[int]
+    """The positions of the leaves whose memory passes to the result, changed or not."""
 
 
 def fake_inputs(
@@ -146,7 +146,7 @@ def trace(
     captured = passes.lift_captured_tensors(module)
     if any(map(_torch.is_fake, captured)):
         raise TraceError("it uses a tensor that an earlier trace left behind in a Python variable")
-    return Graph(module, collected[0].results, captured, collected[0].overwritten)
+    return Graph(module, collected[0].results, captured, collected[0].donated)
 
 
 def _split_state(result: Any) -> tuple[TrainState | None, Any]:
@@ -178,7 +178,7 @@ class _Collector:
         writes = {
             at: values[index] for index, at in reused.items() if values[index] is not leaves[at]
         }
-        self.overwritten = list(writes)
+        self.donated = list(reused.values())
         self._doomed = {_torch.storage_id(leaves[at]) for at in writes}
 
         sources = [
@@ -232,7 +232,7 @@ class _Collector:
         at = self._position_of.get(id(value))
         is_tensor = issubclass(type(value), Tensor)
         # Passing a donated leaf through would hand out memory that a later call overwrites.
-        if at is not None and not (is_tensor and self._doomed):
+        if at is not None and not (is_tensor and self.donated):
             return "leaf", at
         if is_tensor:
             shared = _torch.storage_id(value) in self._input_memory

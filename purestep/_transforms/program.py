@@ -20,7 +20,7 @@ from purestep._transforms.cuda_graph import CudaGraphed
 from purestep._transforms.graph import DonationError, Graph, fake_inputs, trace
 from purestep._transforms.tracer import Recording
 from purestep._values.randomness import seeded_torch
-from purestep._values.state import packed_state
+from purestep._values.state import packed_state, unpack
 from purestep._values.tracing import PROCESS_LOCK, TraceError
 
 # The key of a call already holds every size and stride.
@@ -177,8 +177,8 @@ class Program:
         if split is None:
             self._run = compiled(module, [*inputs, *world.symbols])
         else:
-            overwritten = {positions.index(at) for at in graph.overwritten}
-            self._run = self._on_device(split, world, inputs, overwritten, compiled)
+            donated = {positions.index(at) for at in graph.donated}
+            self._run = self._on_device(split, world, inputs, donated, compiled)
         if world.symbols:
             assumed = world.assumptions()
             self._conditions.append(
@@ -195,7 +195,7 @@ class Program:
         split: tuple[torch.fx.GraphModule, torch.fx.GraphModule, list[bool]],
         world: _torch.FakeWorld,
         inputs: list[Tensor],
-        overwritten: set[int],
+        donated: set[int],
         compiled: Callable[..., Callable[..., Any]],
     ) -> Callable[..., Any]:
         host, device, given_by_host = split
@@ -205,9 +205,7 @@ class Program:
         )
         run = compiled(device, examples)
         if self._device.type == "cuda" and self._options.cuda_graphs and replayable:
-            run = CudaGraphed(
-                run, [at for at, source in enumerate(sources) if source in overwritten]
-            )
+            run = CudaGraphed(run, [at for at, source in enumerate(sources) if source in donated])
 
         def run_both(*values: Tensor) -> list[Tensor]:
             sent, early = host.forward(*values)
@@ -240,8 +238,8 @@ class Program:
     def __call__(self, call: Call) -> Any:
         leaves, graph = call.leaves, self._graph
         taken: Sequence[Tensor] = ()
-        if graph.overwritten and call.exposed:
-            taken = arguments.take_ownership(leaves, graph.overwritten)
+        if graph.donated and call.exposed:
+            taken = arguments.take_ownership(leaves, graph.donated)
         inputs = [*self._tensors(leaves), *self._captured]
         for at, axis in self._free_axes:
             inputs.append(leaves[at].shape[axis])
@@ -259,9 +257,11 @@ class Program:
         if results.layout is None:
             return rest
         own = self._state_leaves(values)
-        if results.layout.all_tensors:
+        if results.layout.all_tensors and results.layout is call.layout and graph.donated:
             state = packed_state(results.layout, own)
         else:
+            if not (call.exposed or graph.donated):
+                unpack(call.args[0])  # the result may share its tensors
             state = results.layout.structure.unflatten(own)  # type: ignore[assignment]
         return state if results.state_is_alone else (state, *rest)  # type: ignore[misc]
 

@@ -18,7 +18,8 @@ def _scanned(
     step: Callable[..., Any], state: TrainState, batches: tree.Tree
 ) -> tuple[TrainState, dict[str, Any]]:
     lengths = {leaf.shape[0] if leaf.ndim else 0 for leaf in tree.tensors(batches)}
-    if len(lengths) != 1 or 0 in lengths:
+    is_list = isinstance(batches, list) and all(isinstance(one, tuple | dict) for one in batches)
+    if len(lengths) != 1 or 0 in lengths or is_list:
         raise ValueError(
             "scan takes batches stacked on a new first axis, equally long in each tensor."
         )

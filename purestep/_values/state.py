@@ -111,12 +111,9 @@ class TrainState:
         if "_donated" in values:
             raise RuntimeError(f"This state {DONATED}")
         packed = values.get("_packed")
-        if packed is not None:
-            layout, leaves = packed
-            if name in layout.counter_positions:
-                return leaves[layout.counter_positions[name]]
-            values.update(vars(layout.structure.unflatten(leaves)))
-            values.pop("_packed", None)
+        if packed is not None and name in packed[0].counter_positions:
+            return packed[1][packed[0].counter_positions[name]]
+        unpack(self)
         return values[name]
 
     def __reduce__(self) -> tuple[Callable[..., TrainState], tuple[Any, ...]]:
@@ -183,6 +180,12 @@ def packed_state(layout: Any, leaves: Sequence[Tensor]) -> TrainState:
 
 def packed_leaves(state: TrainState) -> tuple[Any, Sequence[Tensor]] | None:
     return vars(state).get("_packed")
+
+
+def unpack(state: TrainState) -> None:
+    if packed := packed_leaves(state):
+        vars(state).update(vars(packed[0].structure.unflatten(packed[1])))
+        vars(state).pop("_packed", None)
 
 
 def is_donated(state: TrainState) -> bool:

@@ -6,10 +6,11 @@ from collections.abc import Iterator, Mapping
 from typing import Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from purestep._step.gradient import Gradients
 from purestep._step.makers import GradientMaker, Objective
+from purestep._values import tree
 from purestep._values.context import Context
 from purestep._values.tree import Tree
 from purestep.curvature._layers import Capture, Layer
@@ -55,7 +56,7 @@ def kfac(
         fisher: Whose gradients δ are: of labels sampled from the model, of your own loss, or of
             all labels by their probability, which takes a backward pass for each class.
         likelihood: What the prediction is for ``"mc"`` and ``"exact"``: logits, with the classes
-            last, or the mean of a Gaussian of variance 1.
+            last or as a convolution's channels; or the mean of a Gaussian of variance 1.
         warmup: The first updates, which all refresh.
         statistics_every: Updates between measurements of A and B. By default ``every``.
         decay: The weight of the old A and B in a moving average.
@@ -106,7 +107,7 @@ class _KFAC(Method):
                     for n, d in capture.example_gradients(loss, weight, scale).items()
                 }
             else:
-                outer = self._model_fisher(capture)
+                outer = self._model_fisher(capture, loss)
             found = {}
             for layer in capture.called:
                 inputs = capture.inputs(layer, ones=self.joint)
@@ -118,22 +119,43 @@ class _KFAC(Method):
 
         return captured(objective, capture, statistics)
 
-    def _model_fisher(self, capture: Capture) -> dict[str, Tensor]:
-        prediction = capture.prediction
-        if prediction is None or (
-            self.likelihood == "categorical" and (prediction.ndim < 2 or prediction.shape[-1] < 2)
-        ):
+    def _prediction(self, capture: Capture, loss: Tensor) -> Tensor:
+        """The likelihood's parameters, with classes last."""
+        prediction, problem = capture.prediction, None
+        if prediction is None:
+            problem = "no module gives a prediction"
+        elif self.likelihood == "categorical":
+            if prediction.ndim == 4 and capture.ends_in_convolution:
+                prediction = prediction.movedim(1, -1)
+            if prediction.ndim < 2 or prediction.shape[-1] < 2:
+                problem = f"the prediction has the shape {list(prediction.shape)}"
+            elif isinstance(capture.predicted_by, nn.Softmax | nn.Sigmoid):
+                problem = f"the prediction comes from a {type(capture.predicted_by).__name__}"
+            elif loss.grad_fn is not None and "MseLoss" in loss.grad_fn.name():
+                problem = "the loss is a squared error"
+        if prediction is None or problem:
             raise ValueError(
-                "kfac found no logits with classes on their last axis. Name their module with "
-                "output=, or pass likelihood='gaussian', or fisher='empirical' for any loss."
+                f"kfac needs logits, but {problem}. Name their module with output=, or pass "
+                "likelihood='gaussian', or fisher='empirical' for any loss."
             )
-        values = working(prediction.detach()).reshape(
-            -1, prediction.shape[-1] if prediction.ndim > 1 else 1
-        )
+        return prediction
+
+    def _model_fisher(self, capture: Capture, loss: Tensor) -> dict[str, Tensor]:
+        prediction = self._prediction(capture, loss)
+        width = prediction.shape[-1] if prediction.ndim > 1 else 1
+        values = working(prediction.detach()).reshape(-1, width)
         totals: dict[str, Tensor] = {}
         for seed in self._square_roots(values):
-            for name, grads in capture.pulled_back(prediction, seed.view(prediction.shape)).items():
+            for name, grads in capture.pulled_back(
+                prediction, seed.reshape(prediction.shape)
+            ).items():
                 totals[name] = gram(grads) / values.shape[0] + totals.get(name, 0)
+        if capture.unreached and self.output is None:
+            self.warn_once(
+                "kfac takes the last module to return as the prediction, which does not depend on "
+                f"{tree.listing(capture.unreached)}. Choose the module with output=, or pass "
+                "fisher='empirical'."
+            )
         return totals
 
     def _square_roots(self, values: Tensor) -> Iterator[Tensor]:

@@ -114,9 +114,13 @@ class Capture:
         self._modules = modules
         self._calls: dict[str, list[tuple[Tensor, Tensor]]] = {}
         self.prediction: Tensor | None = None
+        self.predicted_by: nn.Module | None = None
+        self.unreached: list[str] = []
+        self.ends_in_convolution = False
         if self.predictor is not None and self.predictor not in modules:
             raise ValueError(
-                f"output={self.predictor!r} is no module. See {tree.listing(modules)}."
+                f"output={self.predictor!r} is no module. See "
+                f"{tree.listing(filter(None, modules))}."
             )
         with contextlib.ExitStack() as stack:
             for layer in self.layers:
@@ -137,6 +141,7 @@ class Capture:
     ) -> Tensor:
         if not output.requires_grad:
             return output
+        self.ends_in_convolution = isinstance(module, nn.Conv2d)
         inputs = args[0] if args else kwargs["input"]
         self._calls.setdefault(name, []).append((inputs.detach(), output))
         return output.clone()  # an activation may overwrite it
@@ -145,6 +150,8 @@ class Capture:
         output = getattr(output, "logits", output)
         # A criterion that is a module returns after the model, but gives a scalar.
         if isinstance(output, Tensor) and output.ndim and output.requires_grad:
+            if output is not self.prediction:  # and not a container that hands it on
+                self.predicted_by = module
             self.prediction = output
 
     @property
@@ -170,8 +177,12 @@ class Capture:
         if not outputs:
             return {}
         seed = seed if seed is None else seed.to(source.dtype)
-        grads = iter(
-            torch.autograd.grad(source, outputs, seed, retain_graph=True, materialize_grads=True)
+        found = torch.autograd.grad(source, outputs, seed, retain_graph=True, allow_unused=True)
+        owners = [layer.weight for layer in self.called for _ in self._calls[layer.weight]]
+        reached = {name for name, grad in zip(owners, found, strict=True) if grad is not None}
+        self.unreached = [name for name in dict.fromkeys(owners) if name not in reached]
+        grads = (
+            torch.zeros_like(out) if g is None else g for g, out in zip(found, outputs, strict=True)
         )
         return {
             layer.weight: working(

@@ -131,9 +131,8 @@ class Method(GradientMaker):
         found = self.measure(objective, state)
         measured, statistics = found.statistics or {}, self.zero_statistics(state)
         # As in attention, which uses its output layer's weight without calling the layer.
-        self.announce_plain(
-            [name for name in statistics if name in found.grads and name not in measured]
-        )
+        missed = [x for x in state.layers if x.weight in found.grads and x.weight not in measured]
+        self.announce_plain([name for layer in missed for name in layer.names])
         for name, own in measured.items():
             own = own | {"seen": torch.ones_like(statistics[name]["seen"])}
             statistics[name] = {
@@ -165,7 +164,7 @@ class Method(GradientMaker):
         return shaped, CurvatureState(TransformState(hyper, slots), state.layers, failures)
 
     def metrics(self, state: CurvatureState) -> dict[str, Tensor]:
-        return {"curvature_failures": state.failures}
+        return {"curvature_failures": state.failures.clone()}
 
 
 def _of_layer(statistics: Tree, name: str, like: Tensor) -> tuple[Slot | None, Tensor]:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from purestep._step.gradient import Gradients
 from purestep._step.makers import GradientMaker, Objective
-from purestep._values import checks
+from purestep._values import checks, tree
 from purestep._values.context import Context
 from purestep._values.tree import Tree
 from purestep.curvature._layers import Capture, Layer
@@ -111,6 +111,11 @@ class _SENG(Method):
                     self.warn_once(
                         "seng keeps rank 1 of a Linear's gradient on a sequence. Raise rank= "
                         "for more."
+                    )
+                if inputs.shape[0] != tree.count_examples(objective._batch):
+                    self.warn_once(
+                        f"seng takes the first axis at {layer.weight} for the examples, but its "
+                        "length is not the batch's. Keep the batch first, as with batch_first=True."
                     )
                 # Each micro-batch and rank fills rows of its own, so their sum is all of them.
                 source = objective._example_numbers(self.examples)

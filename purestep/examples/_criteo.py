@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import unicodedata
 import zlib
 from pathlib import Path
 from typing import Any
@@ -40,7 +41,10 @@ def _table(path: Path, rows: int | None) -> Any:
             except pandas.errors.ParserError as error:
                 problem = str(error).strip().rstrip(".")
                 continue
-            if table.shape[1] == _COLUMNS:
+            if table.shape[1] >= _COLUMNS and table.iloc[:, _COLUMNS:].fillna("").eq("").all(
+                axis=None
+            ):
+                table = table.iloc[:, :_COLUMNS]  # lines may end with a separator
                 table.index += 1
                 return table
             if table.shape[1] > 1 or problem == "it is empty":
@@ -69,7 +73,7 @@ def read(path: Path, buckets: int, rows: int | None = None) -> dict[str, Tensor]
         )
     values = torch.tensor(numbers.fillna(0).to_numpy("float32"))
     hashed = table.iloc[:, 1 + COUNTS :].map(
-        lambda text: zlib.crc32(text.lower().encode()) % buckets
+        lambda text: zlib.crc32(unicodedata.normalize("NFC", text).lower().encode()) % buckets
     )
     return {
         "label": values[:, 0],
