@@ -15,6 +15,7 @@ from purestep import _torch
 from purestep._loop import checkpoint
 from purestep._loop.checkpoint import PathLike
 from purestep._loop.feed import borrowed, require_batches
+from purestep._loop.group import group_of
 from purestep._loop.hook import Call, Every, Hook, LastBatch, Run
 from purestep._step.layout import ModuleLayout, held, to_module
 from purestep._values import checks, tree
@@ -221,18 +222,24 @@ class RecomputeBatchNorm(Hook):
         for layer in layers:
             layer.register_forward_pre_hook(weigh)
         with torch.no_grad(), borrowed(self._data, int(state.epoch)):
-            for batch in itertools.islice(self._data, self._batches):
+            for batch in filter(tree.count_examples, itertools.islice(self._data, self._batches)):
                 self._forward(module, tree.to_device(batch, state.device))
-        if not any(seen.values()):
+        names = {id(buffer): name for name, buffer in held(ModuleLayout(module).buffers).items()}
+        own = {
+            names[id(statistic)]: (statistic.cpu().double() * seen[layer], seen[layer])
+            for layer in layers
+            for statistic in (layer.running_mean, layer.running_var)
+        }
+        ranks, means = group_of(state).gather(own), {}
+        for name in own:
+            totals, counts = zip(*(rank[name] for rank in ranks), strict=True)
+            if sum(counts):
+                means[name] = (sum(totals) / sum(counts)).to(state.buffers[name])
+        if not means:
             raise ValueError(
                 "RecomputeBatchNorm got no batches. Give it data that can be read again."
             )
-        own = {id(tensor) for layer in layers for tensor in (layer.running_mean, layer.running_var)}
-        return {
-            n: buffer
-            for n, buffer in held(ModuleLayout(module).buffers).items()
-            if id(buffer) in own
-        }
+        return means
 
 
 class Profile(Hook):

@@ -6,6 +6,7 @@ import sys
 import warnings
 from pathlib import Path
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -71,6 +72,11 @@ SGD = optim.sgd(0.1, 0.9)
 # name: (builder, options of data_parallel, tolerance)
 CASES = {
     "plain": (single(ema=0.9), {}, 1e-9),
+    "large": (
+        single(lambda: nn.Sequential(nn.Linear(4, 300), nn.Linear(300, 300)).double(), SGD),
+        {},
+        1e-9,
+    ),
     "accumulation": (single(accumulate=2), {}, 1e-9),
     "float16": (
         single(lambda: kit.mlp(F32), SGD, precision=ps.Precision(torch.float16, init_scale=64)),
@@ -179,6 +185,26 @@ def survey(folder):
     )
     found["evaluation"] = ps.evaluate(
         lambda s, b: step.evaluate(s, b) | {"count": Count(torch.tensor(len(b[0])))}, init(), loader
+    )
+
+    packed = DataLoader(
+        [torch.full((3,), float(n)) for n in range(11)],
+        4,
+        sampler=loader.sampler,
+        collate_fn=torch.cat,
+    )
+    found["packed"] = ps.evaluate(lambda s, x: {"mean": ps.Mean(x.sum(), len(x))}, init(), packed)[
+        "mean"
+    ]
+    with pytest.raises(ValueError, match="differ in their hyperparameters"):
+        ps.fit(step, optim.with_hyperparams(init(), lr=parallel.rank), kit.batches(1))
+
+    model, data = normalised(), ps.data.batches(kit.batch(12), 12, parallel=parallel)
+    hook = ps.hooks.RecomputeBatchNorm(model, lambda m, b: m(b[0]), data)
+    state = hook.revise(ps.make_step(model, loss_fn, SGD, parallel=parallel)[0]())
+    found["recomputed"] = (
+        state.buffers["1.running_mean"],
+        kit.batch(12)[0].mean(0) @ state.params["0.weight"].T,
     )
 
     for name in ("sharded", "kfac"):

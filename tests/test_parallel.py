@@ -76,8 +76,9 @@ def test_ranks_equal_one_process_on_the_joined_batches(ranks, name, backend):
 
 
 def test_accumulating_calls_exchange_nothing(ranks):
-    first, second, (scalars, gradients) = ranks[0]["collectives"]
-    assert first == second == [] and scalars < 20 and gradients == 4 * 6 + 6 + 6 * 3 + 3
+    first, second, (sent,) = ranks[0]["collectives"]
+    gradients = 4 * 6 + 6 + 6 * 3 + 3
+    assert first == second == [] and gradients < sent < gradients + 20
 
 
 def test_each_rank_holds_its_share_of_the_optimizer(ranks):
@@ -100,6 +101,12 @@ def test_evaluation_counts_each_of_11_examples_once(ranks):
     init, step = ranks_process.single()()
     expected = ps.evaluate(step.evaluate, init(), [kit.batch(11)]) | {"count": 11}
     assert all(own["evaluation"] == pytest.approx(expected) for own in ranks)
+    assert all(own["packed"] == 5 for own in ranks)
+
+
+def test_recomputed_statistics_are_those_of_all_ranks(ranks):
+    for own in ranks:
+        assert_trees_close(*own["recomputed"])
 
 
 def test_one_rank_logs(surveys):

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -35,21 +35,23 @@ def tally_of(eval_step: EvalFn, state: TrainState, data: Iterable[Tree], name: s
     return tally
 
 
-def _without_padding(data: Iterable[Tree]) -> Iterator[Tree]:
-    """Leaves out empty batches, and the example that a DistributedSampler repeats on some ranks."""
-    sampler: Any = next(
-        (part for part in parts_of(data) if isinstance(part, DistributedSampler)), None
+@contextlib.contextmanager
+def _unpadded(data: object) -> Iterator[None]:
+    """Keeps a DistributedSampler from repeating examples to make the ranks' shares equal."""
+    found = (part for part in parts_of(data) if isinstance(part, DistributedSampler))
+    sampler: Any = next(found, None)
+    if sampler is None or sampler.drop_last:
+        yield
+        return
+    before, count = (sampler.total_size, sampler.num_samples), len(sampler.dataset)
+    sampler.total_size, sampler.num_samples = (
+        count,
+        len(range(sampler.rank, count, sampler.num_replicas)),
     )
-    left = (
-        math.inf
-        if sampler is None
-        else len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))
-    )
-    for batch in data:
-        count = tree.count_examples(batch)
-        if min(count, left):
-            yield batch if count <= left else tree.take_rows(batch, range(int(left)))
-        left = max(left - count, 0)
+    try:
+        yield
+    finally:
+        sampler.total_size, sampler.num_samples = before
 
 
 def _own_meters(
@@ -68,8 +70,8 @@ def _own_meters(
 
     done = 0
     key = randomness.derive_key(first_seed(state), 0, "val")
-    with randomness.seeded(key, device), borrowed(data, 0):
-        results = map(one, _without_padding(data))
+    with randomness.seeded(key, device), borrowed(data, 0), _unpadded(data):
+        results = map(one, filter(tree.count_examples, data))  # a rank's share may be empty
         while some := list(itertools.islice(results, _BLOCK)):
             block = Block(some, members, keep_bad=True)
             for prefix, flags in block.bad.items():

@@ -81,7 +81,8 @@ def borrowed(data: object, epoch: int) -> Iterator[None]:
             generator.set_state(state)
 
 
-def _fingerprint(batch: Tree) -> int:
+def fingerprint_of(batch: Tree) -> int:
+    """A checksum of a sample of each tensor."""
     total = 0
     for tensor in tree.tensors(batch):
         if tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_nested):
@@ -162,7 +163,7 @@ class Feed:
                     "state.replace(counters=state.counters | {'cursor': torch.tensor(0)})."
                 )
         self._settled = True
-        if fingerprint is not None and fingerprint != _fingerprint(self._previous):
+        if fingerprint is not None and fingerprint != fingerprint_of(self._previous):
             checks.warn(
                 "The data did not repeat its batches, so the resumed run will differ from an "
                 "unbroken one. If it has a random generator of its own, give it set_epoch(epoch), "
@@ -220,7 +221,7 @@ class Feed:
             return {key: value for key, value in self._saved.items() if key != "in_place"}
         state: dict[str, Any] = {"epoch_start": self._at_epoch_start}
         if self._previous is not None and self._previous is not END:
-            state["fingerprint"] = _fingerprint(self._previous)
+            state["fingerprint"] = fingerprint_of(self._previous)
         if (
             self.cursor
             and self._settled

@@ -22,6 +22,7 @@ from purestep._loop.hook import Cadence, Every, Hook, Run
 from purestep._loop.logger import Logger
 from purestep._loop.loop import Loop, Plan, StepFn
 from purestep._loop.observers import Observers
+from purestep._loop.rank_checks import check_ranks
 from purestep._loop.run_directory import RunDirectory
 from purestep._loop.tensorboard import TensorBoard
 from purestep._transforms.jit import Jitted, jit
@@ -103,6 +104,7 @@ def fit(
     )
     keep = keep if keep is None else checks.whole_number("keep", keep)
     group = group_of(state)
+    check_ranks(group, state, data, run_dir)
     directory = None if run_dir is None else RunDirectory(Path(run_dir), keep, group)
     if not isinstance(loggers, Sequence | None):
         raise TypeError(f"loggers must be a list, but is a {type(loggers).__name__}.")

@@ -23,6 +23,17 @@ def _host_group(world: object) -> Any:
     return dist.new_group(backend="gloo", timeout=datetime.timedelta(minutes=30))
 
 
+def _together(collective: Callable[..., object], *arguments: object) -> None:
+    try:
+        collective(*arguments, group=_host_group(dist.group.WORLD))
+    except RuntimeError as error:
+        error.add_note(
+            "Another rank has died, or did not make this call. Every rank must call fit, evaluate "
+            "and save, with the same hooks."
+        )
+        raise
+
+
 class Group:
     def __init__(self, rank: int, size: int) -> None:
         self.rank, self.size = rank, size
@@ -31,14 +42,14 @@ class Group:
         if self.size == 1:
             return list(counts)
         tensor = torch.tensor(counts, dtype=torch.int64, device="cpu")
-        dist.all_reduce(tensor, group=_host_group(dist.group.WORLD))
+        _together(dist.all_reduce, tensor)
         return tensor.tolist()
 
     def gather(self, value: T) -> list[T]:
         """Each rank's value."""
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value, group=_host_group(dist.group.WORLD))
+            _together(dist.all_gather_object, values, value)
         return values
 
     def attempt(self, action: Callable[[], T]) -> list[T]:

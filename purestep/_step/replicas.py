@@ -23,6 +23,8 @@ from purestep._values.state import TrainState
 from purestep._values.tree import FrozenMap
 from purestep.optim._scaling import times
 
+_SMALL = 2**16
+
 
 @dataclasses.dataclass(frozen=True)
 class DataParallel:
@@ -107,29 +109,34 @@ class Exchange:
         }
         flags = {name: used for name, used in pending.used.items() if used.ndim == 0}
         counts = pending.loss, pending.examples, pending.spoiled, pending.lost_statistics
-        counts, flags, small, additive = collectives.summed(
-            (counts, flags, small, additive), via=torch.float64
-        )
-        loss, examples, spoiled, lost = counts
-        inverse = torch.where(loss.weight == 0, 1, loss.weight).reciprocal()
-
-        # Divided first, so that a gradient fits half precision whenever one batch's would.
-        means = {name: times(total, inverse) for name, total in pending.sums.items()}
+        exact = counts, flags, small, additive
         rest = (
             {name: used.float() for name, used in pending.used.items() if used.ndim},
             {name: buffer for name, buffer in own.items() if name not in small},
-            tree.map_tensors(lambda total: times(total, inverse), pending.statistics)
-            if gathers
-            else None,
+            pending.statistics if gathers else None,
         )
-        if self._parallel.exchange is None:
-            means, rest = collectives.summed((means, rest))
+        sums, half = pending.sums, self._parallel.exchange
+        bulk = tree.tensors((sums, rest))
+        # For a small model a collective costs by the call, not by the byte, so all goes in one.
+        at_once = (
+            half is None
+            and sum(map(Tensor.numel, bulk)) <= _SMALL
+            and not any(map(Tensor.is_complex, bulk))
+        )
+        if at_once:
+            exact, sums, rest = collectives.summed((exact, sums, rest), via=torch.float64)
         else:
-            means, rest = (
-                collectives.summed(means, via=self._parallel.exchange),
-                collectives.summed(rest),
-            )
+            exact = collectives.summed(exact, via=torch.float64)
+        (loss, examples, spoiled, lost), flags, small, additive = exact
+        inverse = torch.where(loss.weight == 0, 1, loss.weight).reciprocal()
+        # Divided first, so that a gradient fits half precision whenever one batch's would.
+        means = {name: times(total, inverse) for name, total in sums.items()}
+        if half is not None:
+            means, rest = collectives.summed(means, via=half), collectives.summed(rest)
+        elif not at_once:
+            means, rest = collectives.summed((means, rest))
         rows, large, statistics = rest
+        statistics = tree.map_tensors(lambda total: times(total, inverse), statistics)
         for name in self._averaged:
             mean = (small[name] * inverse).to(buffers[name].dtype)
             small[name] = torch.where(loss.weight == 0, buffers[name], mean)
