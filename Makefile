@@ -10,7 +10,7 @@ demo: $(VENV)/.examples
 	$(BIN)/python -m purestep.examples.digits
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -q -n 2 --dist loadgroup
+	$(BIN)/python -m pytest -q -n 2 --dist loadgroup --durations=15
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

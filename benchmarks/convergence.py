@@ -64,8 +64,8 @@ def trainer(name: str, train: Any, held_out: Any) -> Callable[[float, int], Curv
 
 
 def spread(values: list[float], form: str) -> str:
-    low, middle, high = (format(v, form) if math.isfinite(v) else "never" for v in sorted(values))
-    return f"{middle} ({low} to {high})"
+    low, middle, high = (format(v, form) if math.isfinite(v) else "more" for v in sorted(values))
+    return "not reached" if low == "more" else f"{middle} ({low} to {high})"
 
 
 def main() -> None:

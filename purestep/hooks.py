@@ -234,7 +234,7 @@ class RecomputeBatchNorm(Hook):
         for name in own:
             totals, counts = zip(*(rank[name] for rank in ranks), strict=True)
             if sum(counts):
-                means[name] = (sum(totals) / sum(counts)).to(state.buffers[name])
+                means[name] = (torch.stack(totals).sum(0) / sum(counts)).to(state.buffers[name])
         if not means:
             raise ValueError(
                 "RecomputeBatchNorm got no batches. Give it data that can be read again."
