@@ -12,6 +12,7 @@ import kit
 import purestep as ps
 from kit import batch, batches, cross_entropy, mlp, run, traced
 from purestep import optim
+from purestep._transforms.cuda_graph import is_replayable
 from purestep.testing import assert_trees_close, assert_trees_equal
 
 
@@ -380,3 +381,17 @@ def test_off_the_cpu_the_counters_stay_out_of_the_compiled_graph():
     state = run(traced(step, backend=backend, donate=True), init(), [one] * 3)
     assert graphs == [{"meta"}] * 2
     assert (int(state.step), int(state.counters["accumulated"])) == (3, 1)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "expected"), [(optim.adamw(), True), (optim.from_torch(torch.optim.RAdam), False)]
+)
+def test_which_steps_can_be_cuda_graphs(optimizer, expected):
+    found = []
+    init, step = ps.make_step(
+        mlp(), kit.with_accuracy, optim.chain(optim.clip_by_global_norm(1), optimizer)
+    )
+    traced(step, backend=lambda g, _: (found.append(is_replayable(g.graph)), g.forward)[1])(
+        init(), batch()
+    )
+    assert found == [expected]

@@ -339,7 +339,7 @@ class Loop:
                 )
         return optim.report(state, summary) if monitored_names(state) else state
 
-    def _save(self) -> Any:
+    def _save(self) -> None:
         self._read_metrics()
         if self._directory is not None and self._saved_at != self._place():
             self._directory.save(self.run.state, self.state_dict())

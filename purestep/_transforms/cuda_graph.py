@@ -10,6 +10,21 @@ from torch import Tensor
 
 from purestep._values.randomness import seeded_torch
 
+# These read values on the host, or talk to other processes, which a CUDA graph cannot record.
+_WAITING = (
+    "purestep.opaque",
+    "aten.linalg_",
+    "aten._linalg_",
+    "aten.cholesky",
+    "aten.multinomial",
+    "_c10d",
+)
+
+
+def is_replayable(graph: torch.fx.Graph) -> bool:
+    names = {str(node.target) for node in graph.nodes} - {"aten.linalg_vector_norm.default"}
+    return not any(name.startswith(_WAITING) for name in names)
+
 
 class CudaGraphed:
     """A function of CUDA tensors with fixed shapes, recorded once and replayed.

@@ -16,7 +16,7 @@ from torch import Tensor
 from purestep import _torch
 from purestep._transforms import arguments, host_split, passes, shapes
 from purestep._transforms.arguments import Call, Constant, TensorType
-from purestep._transforms.cuda_graph import CudaGraphed
+from purestep._transforms.cuda_graph import CudaGraphed, is_replayable
 from purestep._transforms.graph import DonationError, Graph, fake_inputs, trace
 from purestep._transforms.tracer import Recording
 from purestep._values.randomness import seeded_torch
@@ -25,15 +25,6 @@ from purestep._values.tracing import PROCESS_LOCK, TraceError
 
 # The key of a call already holds every size and stride.
 _INDUCTOR_OPTIONS = {"size_asserts": False}
-# These read values on the host, which a CUDA graph cannot record.
-_WAITING_OPERATORS = (
-    "purestep.opaque",
-    "aten.linalg_",
-    "aten._linalg_",
-    "aten.multinomial",
-    "aten.cholesky",
-    "_c10d",
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -200,9 +191,7 @@ class Program:
     ) -> Callable[..., Any]:
         host, device, given_by_host = split
         examples, sources = host_split.device_inputs(host, inputs, world.mode)
-        replayable = not any(
-            str(node.target).startswith(_WAITING_OPERATORS) for node in device.graph.nodes
-        )
+        replayable = is_replayable(device.graph)
         run = compiled(device, examples)
         if self._device.type == "cuda" and self._options.cuda_graphs and replayable:
             run = CudaGraphed(run, [at for at, source in enumerate(sources) if source in donated])
