@@ -66,6 +66,8 @@ def main(arguments: list[str] | None = None) -> list[dict[str, float]]:
     parser.add_argument("--lr", type=float, default=5e-5, help="AdamW's learning rate")
     parser.add_argument("--no-dropout", action="store_true", help="train without dropout")
     parser.add_argument("--no-shuffle", action="store_true", help="keep the file's order")
+    # On a CPU, Inductor takes longer to compile this model than a short run takes to train it.
+    parser.set_defaults(backend="eager")
     args = parser.parse_args(arguments)
 
     lines = read_lines(args.text)
