@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from purestep._values import tree
-from purestep._values.meters import Mean, wide_float
+from purestep._values.meters import Mean, divisor, wide_float
 from purestep._values.rows import Gradient, Rows, is_rows
 from purestep._values.selection import all_finite
 from purestep._values.tree import Tree
@@ -97,7 +97,7 @@ class Pending:
 
     def averaged(self, gathers: bool) -> Pending:
         """The sums as means."""
-        inverse = torch.where(self.loss.weight == 0, 1, self.loss.weight).reciprocal()
+        inverse = divisor(self.loss.weight).reciprocal()
         sums, statistics = tree.map_tensors(
             lambda total: times(total, inverse), (self.sums, self.statistics if gathers else None)
         )

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from purestep._values import tree
 from purestep._values.context import Context
-from purestep._values.meters import Mean, Meter, as_meter
+from purestep._values.meters import Mean, Meter, as_meter, divisor
 from purestep._values.tracing import current_tracer
 from purestep._values.tree import Tree
 
@@ -124,7 +124,7 @@ def _objective(loss: object, examples: int) -> tuple[Tensor, Mean]:
             )
         total = _at_least_float32(loss.total)
         weight = loss.weight.to(total.device)
-        objective = total / torch.where(weight == 0, 1, weight).to(total.dtype)
+        objective = total / divisor(weight).to(total.dtype)
         return objective, Mean(total, weight)
     if not isinstance(loss, Tensor):
         hint = " Was .item() called on it?" if isinstance(loss, float) else ""

@@ -17,7 +17,7 @@ from purestep._math import collectives
 from purestep._step.accumulation import Pending
 from purestep._step.layout import ModuleLayout
 from purestep._values import checks, tree
-from purestep._values.meters import Meter, is_additive
+from purestep._values.meters import Meter, divisor, is_additive
 from purestep._values.ranks import Ranks, is_shard
 from purestep._values.state import TrainState
 from purestep._values.tree import FrozenMap
@@ -128,7 +128,7 @@ class Exchange:
         else:
             exact = collectives.summed(exact, via=torch.float64)
         (loss, examples, spoiled, lost), flags, small, additive = exact
-        inverse = torch.where(loss.weight == 0, 1, loss.weight).reciprocal()
+        inverse = divisor(loss.weight).reciprocal()
         # Divided first, so that a gradient fits half precision whenever one batch's would.
         means = {name: times(total, inverse) for name, total in sums.items()}
         if half is not None:

@@ -107,6 +107,11 @@ class Mean(Meter):
     __radd__, __rmul__ = __add__, __mul__
 
 
+def divisor(weight: Tensor) -> Tensor:
+    """A weight to divide a total by: 1 in place of 0, so that an empty batch gives no NaN."""
+    return torch.where(weight == 0, 1, weight)
+
+
 def as_scalar(value: Any, device: torch.device | None) -> Tensor:
     """A number as a tensor on a device, made there so that nothing waits for a copy."""
     if isinstance(value, Tensor):

@@ -11,6 +11,7 @@ from torch import Tensor
 from purestep._step.gradient import Gradients
 from purestep._step.makers import GradientMaker, Objective
 from purestep._values.context import Context
+from purestep._values.meters import divisor
 from purestep._values.opaque import call_opaque
 from purestep._values.tracing import is_free_to_read
 from purestep._values.tree import Tree
@@ -94,7 +95,7 @@ class _KBFGS(Method):
 
         def means(loss: Tensor, weight: Tensor, _: Tree, scale: Tensor | None) -> Tree:
             deltas = capture.example_gradients(loss, weight, scale)
-            count = torch.where(weight == 0, 1, weight)
+            count = divisor(weight)
             return {
                 layer.weight: (
                     capture.outputs(layer).mean((0, 1)),

@@ -12,6 +12,7 @@ from purestep._step.gradient import Gradients
 from purestep._step.makers import GradientMaker, Objective
 from purestep._values import tree
 from purestep._values.context import Context
+from purestep._values.meters import divisor
 from purestep._values.tree import Tree
 from purestep.curvature._layers import Capture, Layer
 from purestep.curvature._linalg import damped_inverse, gram, identity, working
@@ -101,7 +102,7 @@ class _KFAC(Method):
 
         def statistics(loss: Tensor, weight: Tensor, params: Tree, scale: Tensor | None) -> Tree:
             if self.fisher == "empirical":
-                count = torch.where(weight == 0, 1, weight)
+                count = divisor(weight)
                 outer = {
                     n: gram(d) / count
                     for n, d in capture.example_gradients(loss, weight, scale).items()
