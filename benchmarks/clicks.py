@@ -30,7 +30,7 @@ def hand_written(model: Any) -> timing.Contender:
         dense.step()
         return loss.detach()
 
-    return train
+    return timing.in_turn(train)
 
 
 def compiled(model: nn.Module) -> timing.Contender:
@@ -52,11 +52,13 @@ def main() -> None:
     ]
     by_hand, small, large = hand_written(model), compiled(model), compiled(ClickModel(1_000_000))
     contenders = {
-        "SparseAdam and fused Adam": lambda pair: by_hand(pair[0]),
-        "`ps.jit(step, donate=True)`": lambda pair: small(pair[0]),
+        "SparseAdam and fused Adam": lambda pairs: by_hand([pair[0] for pair in pairs]),
+        "`ps.jit(step, donate=True)`": lambda pairs: small([pair[0] for pair in pairs]),
     }
     timing.check_losses(contenders, batches[:4] * 5, tolerance=1e-4)
-    large(batches[0][1])
-    contenders["The same, with tables of 1,000,000×16"] = lambda pair: large(pair[1])
+    large([batches[0][1]])
+    contenders["The same, with tables of 1,000,000×16"] = lambda pairs: large(
+        [pair[1] for pair in pairs]
+    )
     times = timing.interleaved(contenders, batches, steps=20)
     timing.report("26 tables of 100,000×16, batch 512", times, ["SparseAdam and fused Adam"])

@@ -13,6 +13,34 @@ def mlp(*widths: int) -> nn.Module:
     return nn.Sequential(*list(itertools.chain(*layers))[:-1])
 
 
+def _normed_conv(inputs: int, outputs: int, stride: int = 1) -> nn.Module:
+    conv = nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False)
+    return nn.Sequential(conv, nn.BatchNorm2d(outputs))
+
+
+class Residual(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.first, self.second = _normed_conv(width, width), _normed_conv(width, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.relu(x + self.second(F.relu(self.first(x))))
+
+
+class ResNet(nn.Module):
+    """Two residual blocks: one at full size, and one at half the size and twice the width."""
+
+    def __init__(self, width: int = 32) -> None:
+        super().__init__()
+        self.stem, self.fine = _normed_conv(3, width), Residual(width)
+        self.down, self.coarse = _normed_conv(width, 2 * width, stride=2), Residual(2 * width)
+        self.head = nn.Linear(2 * width, 10)
+
+    def forward(self, images: Tensor) -> Tensor:
+        x = self.fine(F.relu(self.stem(images)))
+        return self.head(self.coarse(F.relu(self.down(x))).mean((2, 3)))
+
+
 class Block(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
@@ -32,12 +60,14 @@ class Block(nn.Module):
 
 class GPT(nn.Module):
     def __init__(
-        self, layers: int = 4, width: int = 128, length: int = 64, words: int = 256
+        self, layers: int = 4, width: int = 128, length: int = 64, words: int = 256, heads: int = 4
     ) -> None:
         super().__init__()
         self.words = nn.Embedding(words, width)
         self.places = nn.Parameter(torch.zeros(length, width))
-        self.blocks = nn.Sequential(*(Block(width, 4) for _ in range(layers)), nn.LayerNorm(width))
+        self.blocks = nn.Sequential(
+            *(Block(width, heads) for _ in range(layers)), nn.LayerNorm(width)
+        )
         self.head = nn.Linear(width, words)
 
     def forward(self, tokens: Tensor) -> Tensor:
@@ -52,5 +82,10 @@ def examples(*shape: int, count: int = 64) -> list[tuple[Tensor, Tensor]]:
     return [(torch.randn(shape), torch.randint(10, shape[:1])) for _ in range(count)]
 
 
-def texts(count: int = 64) -> list[tuple[Tensor, Tensor]]:
-    return [(torch.randint(256, (12, 64)), torch.randint(256, (12, 64))) for _ in range(count)]
+def texts(
+    size: int = 12, length: int = 64, words: int = 256, count: int = 64
+) -> list[tuple[Tensor, Tensor]]:
+    return [
+        (torch.randint(words, (size, length)), torch.randint(words, (size, length)))
+        for _ in range(count)
+    ]

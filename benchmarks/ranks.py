@@ -8,7 +8,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 import purestep as ps
-from benchmarks import steps, timing
+from benchmarks import contenders, timing, workloads
 
 
 def main() -> None:
@@ -26,22 +26,19 @@ def main() -> None:
 def on_each_rank() -> None:
     parallel = ps.parallel.data_parallel()
     for name in ("mlp", "gpt"):
-        title, make_model, make_batches, count = steps.WORKLOADS[name]
-        torch.manual_seed(parallel.rank)
-        model, batches = make_model(), make_batches()
-        init, step = steps.pure(model, parallel=parallel)
-        peer = steps.hand_written(model, fused=True, wrap=DistributedDataParallel)
-
-        def global_loss(batch: object, peer: timing.Contender = peer) -> float:
-            loss = torch.as_tensor(peer(batch)) / parallel.size
-            torch.distributed.all_reduce(loss)
-            return float(loss)
-
-        ours = timing.carrying(ps.jit(step, donate=True, strict=True), init())
-        timing.check_losses({"DDP": global_loss, "purestep": ours}, batches[:8])
-        times = timing.interleaved({"DDP, fused AdamW": peer, "purestep": ours}, batches, count)
+        workload = workloads.CPU[name]
+        model, batches = workload.build(seed=parallel.rank)
+        init, step = contenders.pure(model, parallel=parallel)
+        peer = contenders.hand_written(model, fused=True, wrap_model=DistributedDataParallel)
+        ours = timing.carrying(contenders.jitted(step), init())
+        some = timing.learnable(batches)
+        losses = torch.tensor(peer(some)) / parallel.size
+        torch.distributed.all_reduce(losses)
+        timing.require_same({"DDP": losses.tolist(), "purestep": ours(some)})
+        both = {"DDP, fused AdamW": peer, "purestep": ours}
+        times = timing.interleaved(both, batches, workload.steps)
         if parallel.rank == 0:
-            timing.report(f"{title}, on each of two ranks", times, ["DDP, fused AdamW"])
+            timing.report(f"{workload.title}, on each of two ranks", times, ["DDP, fused AdamW"])
 
 
 if __name__ == "__main__":

@@ -60,7 +60,7 @@ def with_asdl(model: nn.Module, cls: Any, damping: float) -> timing.Contender:
         optimizer.step()
         return loss.detach()
 
-    return train
+    return timing.in_turn(train)
 
 
 def pure(model: nn.Module, name: str, optimizer: optim.Transform, **options: Any) -> Any:

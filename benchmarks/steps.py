@@ -1,72 +1,47 @@
-"""One step with clipping and AdamW, against hand-written loops."""
+"""The time of one step, beside hand-written loops and other libraries."""
 
-import copy
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-import purestep as ps
-from benchmarks import models, timing
-from purestep import optim
+from benchmarks import contenders, timing
+from benchmarks.contenders import EAGER, HAND_WRITTEN, JAX, JITTED
+from benchmarks.workloads import AVAILABLE, Workload
 
-# name: (title, model, batches, steps in a round)
-WORKLOADS: dict[str, tuple[str, Callable[[], nn.Module], Callable[[], list[Any]], int]] = {
-    "mlp": (
-        "MLP 64-128-128-10, batch 32",
-        lambda: models.mlp(64, 128, 128, 10),
-        lambda: models.examples(32, 64, count=2048),
-        100,
-    ),
-    "wide_mlp": (
-        "MLP 784-512-512-10, batch 128",
-        lambda: models.mlp(784, 512, 512, 10),
-        lambda: models.examples(128, 784, count=512),
-        20,
-    ),
-    "gpt": ("GPT, 4 layers of width 128, 12×64 tokens", models.GPT, models.texts, 4),
-}
+SCAN_LENGTH = 8
+SCANNED = f"`ps.jit(ps.scan(step), donate=True)`, {SCAN_LENGTH} steps a call"
 
 
-def hand_written(
-    model: nn.Module, *, fused: bool, wrap: Callable[[Any], Any] = lambda m: m
-) -> timing.Contender:
-    model = copy.deepcopy(model)
-    params, forward = list(model.parameters()), wrap(model)
-    optimizer = torch.optim.AdamW(params, 1e-3, fused=fused or None)
+def contender(label: str, workload: Workload, model: nn.Module, batches: Any) -> timing.Contender:
+    dtype = workload.dtype
+    if label in HAND_WRITTEN:
+        return contenders.hand_written(model, dtype, **HAND_WRITTEN[label])
+    if label in contenders.OTHERS:
+        return contenders.OTHERS[label](model, dtype)
+    if label == JAX:
+        from benchmarks.jax_peer import with_jax
 
-    def train(batch: Any) -> Tensor:
-        optimizer.zero_grad()
-        loss = models.cross_entropy(forward, batch)
-        loss.backward()
-        nn.utils.clip_grad_norm_(params, 1.0)
-        optimizer.step()
-        return loss.detach()
-
-    return train
+        return with_jax(model, batches)
+    init, step = contenders.pure(model, dtype)
+    if label == SCANNED:
+        return contenders.scanning(step, init(), SCAN_LENGTH)
+    return timing.carrying({EAGER: step, JITTED: contenders.jitted(step)}[label], init())
 
 
-def pure(model: nn.Module, **options: Any) -> tuple[Callable[..., ps.TrainState], Any]:
-    optimizer = optim.chain(optim.clip_by_global_norm(1.0), optim.adamw(1e-3))
-    return ps.make_step(model, models.cross_entropy, optimizer, **options)
+def hand_written_labels(workload: Workload) -> list[str]:
+    return [*HAND_WRITTEN, *[contenders.CUDA_GRAPH] * (workload.device == "cuda")]
 
 
-def main(name: str) -> None:
-    title, make_model, make_batches, steps = WORKLOADS[name]
-    torch.manual_seed(0)
-    model, batches = make_model(), make_batches()
-    init, step = pure(model)
-    peers = {
-        "Fused AdamW": hand_written(model, fused=True),
-        "Fused AdamW, `torch.compile(model)`": hand_written(model, fused=True, wrap=torch.compile),
-        "Default AdamW": hand_written(model, fused=False),
-    }
-    contenders = peers | {
-        "`step`": timing.carrying(step, init()),
-        "`ps.jit(step, donate=True)`": timing.carrying(
-            ps.jit(step, donate=True, strict=True), init()
-        ),
-    }
-    timing.check_losses(contenders, batches[:8])
-    timing.report(title, timing.interleaved(contenders, batches, steps), peers)
+def main(name: str) -> dict[str, list[float]]:
+    workload = AVAILABLE[name]
+    model, batches = workload.build()
+    torch.compiler.reset()  # or an earlier workload would make the peers' sizes free
+    peers = hand_written_labels(workload)
+    labels = [*peers, contenders.ACCELERATE, contenders.TORCHOPT]
+    labels += [JAX] * (workload.device == "cpu") + [EAGER, JITTED]
+    labels += [SCANNED] * (name in ("mlp", "gpu_mlp"))  # elsewhere a call's cost does not count
+    everyone = {label: contender(label, workload, model, batches) for label in labels}
+    timing.check_losses(everyone, timing.learnable(batches), workload.tolerance)
+    times = timing.interleaved(everyone, batches, workload.steps)
+    return timing.report(workload.title, times, peers)

@@ -8,8 +8,13 @@ from typing import Any, SupportsFloat
 
 import purestep as ps
 
-Contender = Callable[[Any], SupportsFloat]
-"""Trains on one batch, and returns its loss."""
+Contender = Callable[[Sequence[Any]], Sequence[SupportsFloat]]
+"""Goes on training on some batches, and returns their losses."""
+Times = dict[str, list[float]]
+
+
+def in_turn(train: Callable[[Any], SupportsFloat]) -> Contender:
+    return lambda batches: [train(batch) for batch in batches]
 
 
 def carrying(step: Callable[..., Any], state: ps.TrainState) -> Contender:
@@ -18,46 +23,70 @@ def carrying(step: Callable[..., Any], state: ps.TrainState) -> Contender:
         state, metrics = step(state, batch)
         return metrics["loss"]
 
-    return train
+    return in_turn(train)
+
+
+def learnable(batches: Sequence[Any]) -> list[Any]:
+    """Eight steps in which the loss falls even on random labels, so that a wrong update shows."""
+    return list(batches[:2]) * 4
+
+
+def require_same(losses: Mapping[str, Sequence[SupportsFloat]], tolerance: float = 1e-3) -> None:
+    """Stops unless all contenders have done the same work."""
+    numbers = {name: [float(loss) for loss in own] for name, own in losses.items()}
+    first, expected = next(iter(numbers.items()))
+    for name, own in numbers.items():
+        if not all(abs(a - b) <= tolerance * abs(b) for a, b in zip(own, expected, strict=True)):
+            raise SystemExit(f"The losses of {name}, {own}, are not those of {first}, {expected}.")
 
 
 def check_losses(
     contenders: Mapping[str, Contender], batches: Sequence[Any], tolerance: float = 1e-3
 ) -> None:
-    """Warms each contender up, and stops unless all have done the same work."""
-    losses = {
-        name: [float(train(batch)) for batch in batches] for name, train in contenders.items()
-    }
-    first, expected = next(iter(losses.items()))
-    for name, own in losses.items():
-        if not all(abs(a - b) <= tolerance * abs(b) for a, b in zip(own, expected, strict=True)):
-            raise SystemExit(f"The losses of {name}, {own}, are not those of {first}, {expected}.")
+    """Warms each contender up, and compares their losses."""
+    require_same({name: train(batches) for name, train in contenders.items()}, tolerance)
 
 
 def interleaved(
-    contenders: Mapping[str, Contender], batches: Iterable[Any], steps: int, rounds: int = 15
-) -> dict[str, list[float]]:
+    contenders: Mapping[str, Contender], batches: Iterable[Any], steps: int, rounds: int = 21
+) -> Times:
     """Milliseconds a step, in each round. All see the same batches."""
-    times: dict[str, list[float]] = {name: [] for name in contenders}
+    times: Times = {name: [] for name in contenders}
     stream = itertools.cycle(batches)
     for _ in range(rounds):
         some = list(itertools.islice(stream, steps))
         for name, train in contenders.items():
             started = time.perf_counter()
-            for batch in some:
-                loss = train(batch)
-            float(loss)
+            float(train(some)[-1])  # waits for the device
             times[name].append((time.perf_counter() - started) / steps * 1000)
     return times
 
 
-def report(title: str, times: Mapping[str, list[float]], peers: Iterable[str]) -> None:
-    """A table of medians and quartiles, and of speed relative to the fastest of the peers."""
+def spread(values: Sequence[float]) -> str:
+    """The median with its quartiles; of fewer than five values, with their range."""
+    low, _, high = (
+        statistics.quantiles(values) if len(values) > 4 else (min(values), 0, max(values))
+    )
+    median, low, high = (
+        f"{x:.0f}" if x >= 100 else f"{x:#.3g}" for x in (statistics.median(values), low, high)
+    )
+    return f"{median} ({low} to {high})"
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    print()
+    for row in (header, ["---"] * len(header), *rows):
+        print(f"| {' | '.join(row)} |", flush=True)
+
+
+def report(title: str, times: Times, peers: Iterable[str]) -> dict[str, list[float]]:
+    """Prints a table. Returns each round's speed, relative to the fastest peer's median."""
     best = min(statistics.median(times[name]) for name in peers)
-    print(f"\n| {title} | ms a step | quartiles | speed |\n|---|---|---|---|")
-    for name, own in times.items():
-        low, median, high = statistics.quantiles(own, n=4)
-        print(
-            f"| {name} | {median:.3g} | {low:.3g} to {high:.3g} | {best / median:.2f}× |",
-            flush=True,
-        )
+    table(
+        [title, "ms a step", "Speed"],
+        (
+            [name, spread(own), f"{best / statistics.median(own):.2f}×"]
+            for name, own in times.items()
+        ),
+    )
+    return {name: [best / one for one in own] for name, own in times.items()}

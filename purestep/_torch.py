@@ -6,12 +6,15 @@ The compiler's modules take seconds to import, so functions import them when the
 from __future__ import annotations
 
 import contextlib
+import gc
+import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 from torch._C import _functorch
+from torch.compiler import is_dynamo_compiling
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
@@ -20,6 +23,8 @@ without_modes = _disable_current_modes
 never_dynamo = torch._disable_dynamo
 under_func_transform = torch._C._are_functorch_transforms_active
 any_autocast_enabled = torch._C._is_any_autocast_enabled
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+set_grad_enabled = torch._C._set_grad_enabled
 without_autocast = torch._C._DisableAutocast
 
 
@@ -51,11 +56,7 @@ def register_pytree(
 
 def is_observed() -> bool:
     """Whether a tracer, a dispatch mode or a ``torch.func`` transform sees each operation."""
-    return (
-        torch.compiler.is_dynamo_compiling()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or under_func_transform()
-    )
+    return is_dynamo_compiling() or _dispatch_modes() > 0 or under_func_transform()
 
 
 def under_func_grad() -> bool:
@@ -122,6 +123,26 @@ def named_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dic
     declared = op._schema.arguments
     defaults = {a.name: a.default_value for a in declared if a.has_default_value()}
     return defaults | {a.name: value for a, value in zip(declared, args, strict=False)} | kwargs
+
+
+# Kernels for many tensors at once
+
+add_each: Callable[..., Any] = torch._foreach_add
+multiply_each: Callable[..., Any] = torch._foreach_mul
+norm_of_each: Callable[..., Any] = torch._foreach_norm
+
+
+def adam_in_place(
+    params: Sequence[Tensor],
+    grads: Sequence[Tensor],
+    means: list[Tensor],
+    squares: list[Tensor],
+    steps: Sequence[Tensor],
+    h: dict[str, float],
+) -> None:
+    numbers = {name: h[name] for name in ("lr", "beta1", "beta2", "eps")}
+    plain = {"weight_decay": 0.0, "amsgrad": False, "maximize": False}
+    torch._fused_adam_(params, grads, means, squares, [], steps, **numbers, **plain)  # type: ignore[call-overload]
 
 
 # Modules
@@ -259,6 +280,30 @@ class FakeWorld:
 
                 return compile_fx(graph, list(inputs), config_patches=options)  # type: ignore[return-value]
             return find_backend(backend)(graph, list(inputs))
+
+
+ALLOCATE, VIEW = "empty_strided_cpu", "reinterpret_tensor"  # in the code that Inductor writes
+
+
+def inductor_output(compiled: Callable[..., Any]) -> Any:
+    """The object inside AOTAutograd's wrappers whose ``current_callable`` runs Inductor's code.
+
+    None unless there is just one.
+    """
+    from torch._inductor.output_code import CompiledFxGraph
+
+    found, seen, waiting = [], set(), [compiled]
+    while waiting:
+        value = waiting.pop()
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, CompiledFxGraph):
+            found.append(value)
+        elif isinstance(value, types.FunctionType):
+            cells = gc.get_referents(*value.__closure__ or ())
+            waiting += [*cells, *vars(value).values()]
+    return found[0] if len(found) == 1 else None
 
 
 def find_backend(backend: Any) -> Callable[..., Any]:

@@ -44,6 +44,10 @@ def _on_host(values: Sequence[Any]) -> Tensor:
     """Values side by side, in 64 bits."""
     if not all(isinstance(value, Tensor) for value in values):
         values = [torch.as_tensor(value, dtype=torch.float64, device="cpu") for value in values]
+    dtypes = {value.dtype for value in values}
+    if len(dtypes) == 1 and all(value.is_cpu for value in values) and not values[0].ndim:
+        numbers = [value.tolist() for value in values]  # far quicker than stacking scalars
+        return widen(torch.tensor(numbers, dtype=dtypes.pop(), device="cpu"))
     return widen(torch.stack(list(values)).detach().cpu())
 
 

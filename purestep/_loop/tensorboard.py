@@ -85,7 +85,7 @@ class TensorBoard(FileLogger):
         super().__init__(path, every)
         self._exclude = globs.as_globs(exclude)
         self._histograms = None if histograms is None else Cadence(histograms, "histograms")
-        self._writer: Any = None
+        self._file: Any = None
 
     def open(self, run: Run, saved: dict[str, Any] | None) -> None:
         self._folder = Path(self._given_path or str(run.run_dir))
@@ -102,9 +102,7 @@ class TensorBoard(FileLogger):
             [int(time.time()), *(int(file.name.split(".")[3]) + 1 for file in self._files())]
         )
         self._library = _tensorboardx()
-        self._writer = self._library.record_writer.RecordWriter(
-            str(self._folder / f"events.out.tfevents.{stamp}{_SUFFIX}")
-        )
+        self._file = (self._folder / f"events.out.tfevents.{stamp}{_SUFFIX}").open("wb")
         self._event(0, file_version="brain.Event:2")
         # Tells a TensorBoard that is already running to forget what came after this step.
         start = self._library.proto.event_pb2.SessionLog
@@ -115,8 +113,11 @@ class TensorBoard(FileLogger):
 
     def _event(self, step: int, **content: Any) -> None:
         event = self._library.proto.event_pb2.Event(wall_time=time.time(), step=step, **content)
-        self._writer.write(event.SerializeToString())
-        self._writer.flush()
+        # tensorboardX's own writer would wait for the disk on each flush.
+        record, checksum = event.SerializeToString(), self._library.record_writer.masked_crc32c
+        for part in (struct.pack("<Q", len(record)), record):
+            self._file.write(part + struct.pack("<I", checksum(part)))
+        self._file.flush()
 
     def _summary(self, step: int, values: list[dict[str, Any]]) -> None:
         self._event(step, summary=self._library.summary.Summary(value=values))
@@ -172,10 +173,12 @@ class TensorBoard(FileLogger):
                 )
 
     def state_dict(self) -> dict[str, Any]:
+        if self._file is not None:  # the checkpoint counts on these bytes
+            os.fsync(self._file.fileno())
         sizes = {file.name: file.stat().st_size for file in self._files()}
         return {"sizes": sizes, "samples": self._histograms.samples if self._histograms else 0}
 
     def close(self) -> None:
-        if self._writer is not None:
-            self._writer.close()
-        self._writer = None
+        if self._file is not None:
+            self._file.close()
+        self._file = None

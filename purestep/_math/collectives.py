@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
-import threading
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from purestep import _torch
 from purestep._values import tree
+from purestep._values.per_thread import PerThread
 from purestep._values.ranks import Ranks
 
 T = TypeVar("T")
@@ -74,19 +74,14 @@ def differentiable_sum(value: Tensor) -> Tensor:
     return _SharedSum.apply(value)
 
 
-_local = threading.local()
+_sharding: PerThread[tuple[Ranks | None, Collection[str]]] = PerThread()
 
 
-@contextlib.contextmanager
-def sharding(ranks: Ranks | None, whole: Collection[str]) -> Iterator[None]:
+def sharding(ranks: Ranks | None, whole: Collection[str]) -> AbstractContextManager[None]:
     """Have the built-in optimizers' ``init`` make only a rank's part, except for some names."""
-    _local.sharding = ranks and (ranks, whole)
-    try:
-        yield
-    finally:
-        _local.sharding = None
+    return _sharding.set_to((ranks, whole))
 
 
 def sharded_among(name: str) -> Ranks | None:
-    ranks, whole = getattr(_local, "sharding", None) or (None, ())
+    ranks, whole = _sharding.get() or (None, ())
     return None if name in whole else ranks

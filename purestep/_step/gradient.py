@@ -80,7 +80,8 @@ def private_batch(batch: Tree, device: torch.device) -> Tree:
                 f"{name} is on {value.device}, but the state is on {device}. "
                 "Move the batch, as fit and evaluate do, or the state with state.to(device)."
             )
-        values[position] = scratch(value if _torch.under_func_transform() else value.detach())
+        tracked = value.requires_grad and not _torch.under_func_transform()
+        values[position] = scratch(value.detach() if tracked else value)
     return structure.unflatten(values)
 
 
@@ -213,7 +214,7 @@ class Differentiator:
             new_buffers = state.buffers | binding.written(layout.buffers, buffers, state.buffers)
 
         grads: dict[str, Gradient] = {
-            name: autodiff.dense(grad).to(sources[name].dtype)
+            name: _in_dtype(autodiff.dense(grad), sources[name].dtype)
             for name, grad in zip(sources, found, strict=False)
             if grad is not None
         }
@@ -241,12 +242,16 @@ def _as_share(weight: Tensor, scale: Tensor | None) -> Tensor:
     return share if scale is None else share * scale
 
 
+def _in_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor if tensor.dtype is dtype else tensor.to(dtype)  # even an idle .to() takes time
+
+
 def lendable(param: Tensor, own: Tensor, trained: bool, keep_graph: bool) -> Tensor:
     """A copy of a state's parameter that stands in for the module's own."""
     tracked = trained and _torch.under_func_transform()
     if param.requires_grad and not (keep_graph or tracked):
         param = param.detach()
-    lent = scratch(param.to(own.dtype))
+    lent = scratch(_in_dtype(param, own.dtype))
     if not trained:
         return lent
     if not lent.requires_grad:

@@ -72,6 +72,10 @@ class ModuleLayout:
             ("buffers", self.buffers, buffers),
         ):
             own = held(places)
+            if given.keys() == own.keys() and all(
+                t.shape == own[n].shape for n, t in given.items()
+            ):
+                continue
             problems = [f"it lacks {name}" for name in own if name not in given]
             problems += [f"the model has no {name}" for name in given if name not in own]
             problems += [
@@ -79,11 +83,10 @@ class ModuleLayout:
                 for name, tensor in own.items()
                 if name in given and given[name].shape != tensor.shape
             ]
-            if problems:
-                raise ValueError(
-                    f"state.{field} does not fit this model: {tree.listing(problems)}. Use the "
-                    "state that this model's init() made; split a population with ps.unstack."
-                )
+            raise ValueError(
+                f"state.{field} does not fit this model: {tree.listing(problems)}. Use the "
+                "state that this model's init() made; split a population with ps.unstack."
+            )
 
 
 def _walk(module: nn.Module, prefix: str, seen: set[int]) -> Iterator[tuple[str, nn.Module]]:

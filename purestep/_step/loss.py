@@ -68,13 +68,13 @@ class Loss:
         examples = tree.count_examples(batch)
         result = self._function(model, batch, *([context] if self._takes_context else []))
         loss, metrics = _split(result)
-        objective, mean = _objective(loss, examples)
+        objective, mean = _objective(loss, examples, keep_graph)
         meters = {
             name: as_meter(name, value, examples, objective.device)
             for name, value in metrics.items()
         }
-        if not keep_graph:
-            mean, meters = tree.map_tensors(Tensor.detach, (mean, meters))
+        if meters and not keep_graph:
+            meters = tree.map_tensors(Tensor.detach, meters)
         return objective, mean, meters
 
 
@@ -115,7 +115,7 @@ def _split(result: Any) -> tuple[Any, Mapping[str, Any]]:
     return getattr(loss, "loss", loss), metrics
 
 
-def _objective(loss: object, examples: int) -> tuple[Tensor, Mean]:
+def _objective(loss: object, examples: int, keep_graph: bool) -> tuple[Tensor, Mean]:
     if isinstance(loss, Mean):
         if loss.weight.requires_grad:
             raise ValueError(
@@ -125,7 +125,7 @@ def _objective(loss: object, examples: int) -> tuple[Tensor, Mean]:
         total = _at_least_float32(loss.total)
         weight = loss.weight.to(total.device)
         objective = total / divisor(weight).to(total.dtype)
-        return objective, Mean(total, weight)
+        return objective, Mean(total if keep_graph else total.detach(), weight)
     if not isinstance(loss, Tensor):
         hint = " Was .item() called on it?" if isinstance(loss, float) else ""
         hint = " A Hugging Face model needs labels= to give one." if loss is None else hint
@@ -139,7 +139,8 @@ def _objective(loss: object, examples: int) -> tuple[Tensor, Mean]:
             "Return loss.mean(), or ps.Mean(loss.sum(), weight)."
         )
     objective = _at_least_float32(loss.reshape(()) if loss.ndim else loss)
-    return objective, as_meter("loss", objective, examples, objective.device)  # type: ignore[return-value]
+    value = objective if keep_graph else objective.detach()
+    return objective, as_meter("loss", value, examples, objective.device)  # type: ignore[return-value]
 
 
 def _at_least_float32(tensor: Tensor) -> Tensor:

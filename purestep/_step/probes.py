@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import threading
-from collections.abc import Iterator
 from typing import Any, Protocol
 
 from torch import nn
 
+from purestep._values.per_thread import PerThread
 from purestep._values.state import TrainState
 
 
@@ -22,18 +21,6 @@ class Probe(Protocol):
         """With the `Gradients` of that pass."""
 
 
-_local = threading.local()
-
-
-def current_probe() -> Probe | None:
-    return getattr(_local, "probe", None)
-
-
-@contextlib.contextmanager
-def probing(probe: Probe) -> Iterator[None]:
-    """Show a probe the passes of this thread's steps. Compiled ones run eagerly meanwhile."""
-    _local.probe = probe
-    try:
-        yield
-    finally:
-        _local.probe = None
+# A probe sees the passes of its thread's steps. Compiled ones run eagerly meanwhile.
+_probe: PerThread[Probe] = PerThread()
+current_probe, probing = _probe.get, _probe.set_to

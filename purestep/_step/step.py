@@ -202,14 +202,13 @@ class Step:
             [updater for updater in self._updaters if updater in active or updater in closing],
             lambda u, state: u(state, batch, examples, observe) if u in active else u.flush(state),
         )
-        if state.ranks is None:
-            state = state.replace(samples=state.samples + examples)
+        samples = state.samples + examples if state.ranks is None else state.samples
         if observe:
             outputs = {
                 u.name: metrics.pop(f"{u.name}/output" if u.name else "output") for u in active
             }
             metrics["last_batch"] = {"sample": batch, "output": outputs.get(None, outputs)}
-        return state.replace(step=state.step + 1), metrics
+        return state.replace(step=state.step + 1, samples=samples), metrics
 
     def flush(self, state: TrainState) -> tuple[TrainState, Metrics]:
         """Update with the gradients that are pending, if any. The step counter stands still."""

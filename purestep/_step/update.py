@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -24,7 +25,7 @@ from purestep._values.rows import Gradient
 from purestep._values.selection import select
 from purestep._values.state import TrainState, counter
 from purestep._values.tracing import current_tracer, is_free_to_read
-from purestep._values.tree import Tree
+from purestep._values.tree import FrozenMap, Tree
 from purestep.optim import Transform, apply_updates, global_norm, hyperparams
 from purestep.optim._hyperparams import TransformState
 
@@ -135,11 +136,10 @@ class Updater:
         objective = Objective(context, self.differentiate, state, batch, scale, observe, before)
         found = checked_gradients(self._maker, objective, self._part(state, "grads_state"))
         norm = global_norm(found.grads)
-        empty, finite = found.loss.weight == 0, _is_finite(found, norm, state)
-        taken, bad = finite & ~empty, ~(finite | empty)
+        taken, bad = _verdict(found, norm, state)
         meters = _only_if(taken, {"loss": found.loss, **found.metrics})
         seen = {"output": found.output} if observe else {}
-        after = state.replace(params=found.params, buffers=found.buffers)
+        after = _with_weights(state, found.params, found.buffers)
 
         if pending is None and self._exchange is None:
             window = _Window(found.grads, found.statistics, {}, found.loss, norm, bad, taken)
@@ -152,7 +152,9 @@ class Updater:
                 state.params, tree.map_tensors(torch.zeros_like, found.statistics)
             )
         pending = pending.adding(found.grads, found.statistics, found.loss, examples, taken, bad)
-        after = _choose_weights(taken, after, state)
+        after = _with_weights(
+            state, *select(taken, (after.params, after.buffers), (state.params, state.buffers))
+        )
         # A decision on the host: jit keeps a graph for each outcome.
         if self._accumulate == 1 or state.counters[self._waiting] >= self._accumulate - 1:
             outcome = self._close_window(
@@ -225,13 +227,14 @@ class Updater:
             )
         new, moved, norm = old, after.params, window.norm
         if not free or usable:
-            context = dataclasses.replace(context, loss=window.loss.compute())
+            loss = window.loss.compute()
+            context = dataclasses.replace(context, loss=loss, _measured=(grads, norm))
             shaped, own = preconditioned(self._maker, grads, window.statistics, old[1], context)
             if shaped is not grads or own is not old[1]:
                 norm = norm if shaped is grads else global_norm(shaped)
                 sound = _stays_finite(norm.isfinite(), own, old[1])
                 usable, bad = usable & sound, bad | (usable & ~sound)
-            context = dataclasses.replace(context, _measured=(shaped, norm))
+                context = dataclasses.replace(context, _measured=(shaped, norm))
             updates, opt_state = self._optimizer.update(
                 shaped, old[0], self._trained(moved), context
             )
@@ -250,7 +253,9 @@ class Updater:
             refuse_reserved(own_metrics)
             metrics |= own_metrics
         counts = {} if context.updates is None else {self._updates: context.updates + 1}
-        state = _choose_weights(usable, after.replace(params=moved), state)
+        state = _with_weights(
+            state, *select(usable, (moved, after.buffers), (state.params, state.buffers))
+        )
         state = self._with_parts(state, counts, opt_state=new[0], grads_state=new[1], scaler=scaler)
         return Outcome(state, metrics, usable)
 
@@ -270,14 +275,23 @@ class Updater:
         return metrics if scaler is None else metrics | {"loss_scale": scaler.scale.clone()}
 
 
-def _is_finite(found: Gradients, norm: Tensor, state: TrainState) -> Tensor:
-    finite = (found.loss.total + norm).isfinite()
-    # A running variance can overflow while the normalised output, and so the loss, stays finite.
-    return (
-        finite
-        if found.buffers is state.buffers
-        else _stays_finite(finite, found.buffers, state.buffers)
+def _verdict(found: Gradients, norm: Tensor, state: TrainState) -> tuple[Tensor, Tensor]:
+    """Whether a batch counts, and whether it is bad. One without examples is neither."""
+    total, weight, same_buffers = (
+        found.loss.total,
+        found.loss.weight,
+        found.buffers is state.buffers,
     )
+    if same_buffers and is_free_to_read(norm) and is_free_to_read(total):
+        sound, weighs = math.isfinite(total.item() + norm.item()), weight.item() != 0
+        return torch.full((), weighs and sound, device="cpu"), torch.full(
+            (), weighs and not sound, device="cpu"
+        )
+    finite, empty = (total + norm).isfinite(), weight == 0
+    # A running variance can overflow while the normalised output, and so the loss, stays finite.
+    if not same_buffers:
+        finite = _stays_finite(finite, found.buffers, state.buffers)
+    return finite & ~empty, ~(finite | empty)
 
 
 def _stays_finite(finite: Tensor, new: Tree, old: Tree) -> Tensor:
@@ -304,9 +318,9 @@ def _only_if(kept: Tensor, meters: Metrics) -> Metrics:
     return tree.map_tensors(lambda total: total.masked_fill(dropped, 0), meters)
 
 
-def _choose_weights(condition: Tensor, new: TrainState, old: TrainState) -> TrainState:
-    params, buffers = select(condition, (new.params, new.buffers), (old.params, old.buffers))
-    return old.replace(params=params, buffers=buffers)
+def _with_weights(state: TrainState, params: FrozenMap, buffers: FrozenMap) -> TrainState:
+    same = params is state.params and buffers is state.buffers
+    return state if same else state.replace(params=params, buffers=buffers)
 
 
 def _keep_unused(used: Mapping[str, Tensor], new: Tree, old: Tree) -> Tree:

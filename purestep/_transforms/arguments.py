@@ -211,6 +211,7 @@ def take_ownership(leaves: list[Any], positions: Iterable[int]) -> list[Tensor]:
 def retire(first: object, tensors: Iterable[Tensor]) -> None:
     """Make any further use of a donated argument raise, through whatever reference."""
     for tensor in tensors:
+        torch.autograd.graph.increment_version(tensor)  # autograd may have saved it, or an alias
         tensor.__class__ = DonatedTensor
     if type(first) is TrainState:
         mark_donated(first)

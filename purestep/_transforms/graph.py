@@ -165,6 +165,7 @@ class _Collector:
     ) -> None:
         self._input_memory = {_torch.storage_id(x) for x in leaves if isinstance(x, Tensor)}
         self._position_of = {id(leaf): at for at, leaf in enumerate(leaves)}
+        self._host = set(call.layout.host) if call.layout else set()  # never donated
         self.outputs: list[Tensor] = []
         self._constants: list[Any] = []
         state, rest = _split_state(result)
@@ -174,7 +175,7 @@ class _Collector:
         if own and call.layout and own_structure == call.layout.structure:
             # A leaf that changed its strides would make the next call look like a new one.
             values[: len(own)] = map(_laid_out_like, own, leaves)
-        reused = self._pair_donated(first, result, values, call) if donate else {}
+        reused = self._pair_donated(first, result, values) if donate else {}
         writes = {
             at: values[index] for index, at in reused.items() if values[index] is not leaves[at]
         }
@@ -203,9 +204,7 @@ class _Collector:
             state is result,
         )
 
-    def _pair_donated(
-        self, first: Any, result: Any, values: list[Any], call: Call
-    ) -> dict[int, int]:
+    def _pair_donated(self, first: Any, result: Any, values: list[Any]) -> dict[int, int]:
         """For each of the result's leaves that can, the leaf whose memory it takes."""
         olds, structure = tree.flatten(first)
         candidates = (result, result[0]) if type(result) is tuple and result else (result,)
@@ -214,13 +213,12 @@ class _Collector:
                 "donate=True reuses the first argument's memory for the result, so the function "
                 "must return a value of the same structure, alone or first in a tuple."
             )
-        host = set(call.layout.host) if call.layout else set()
         return {
             at: at
             for at, (old, new) in enumerate(zip(olds, values, strict=False))
             if isinstance(old, Tensor)
             and isinstance(new, Tensor)
-            and at not in host
+            and at not in self._host
             and (old.shape, old.dtype, old.device) == (new.shape, new.dtype, new.device)
         }
 
@@ -231,8 +229,8 @@ class _Collector:
     def _source(self, value: Any) -> tuple[str, int]:
         at = self._position_of.get(id(value))
         is_tensor = issubclass(type(value), Tensor)
-        # Passing a donated leaf through would hand out memory that a later call overwrites.
-        if at is not None and not (is_tensor and self.donated):
+        # Passing a leaf through could hand out memory that a later call overwrites.
+        if at is not None and (at in self._host or not (is_tensor and self.donated)):
             return "leaf", at
         if is_tensor:
             shared = _torch.storage_id(value) in self._input_memory

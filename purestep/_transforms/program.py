@@ -16,6 +16,8 @@ from torch import Tensor
 from purestep import _torch
 from purestep._transforms import arguments, host_split, passes, shapes
 from purestep._transforms.arguments import Call, Constant, TensorType
+from purestep._transforms.cpu_formulas import FORMULAS
+from purestep._transforms.cpu_replay import Replayed
 from purestep._transforms.cuda_graph import CudaGraphed, is_replayable
 from purestep._transforms.graph import DonationError, Graph, fake_inputs, trace
 from purestep._transforms.tracer import Recording
@@ -23,8 +25,11 @@ from purestep._values.randomness import seeded_torch
 from purestep._values.state import packed_state, unpack
 from purestep._values.tracing import PROCESS_LOCK, TraceError
 
-# The key of a call already holds every size and stride.
-_INDUCTOR_OPTIONS = {"size_asserts": False}
+_INDUCTOR_OPTIONS = {
+    "size_asserts": False,  # the key of a call already holds every size and stride
+    "cpp.min_chunk_size": 4096,  # for fewer elements, waking a thread costs more than it saves
+}
+_NOTHING = contextlib.nullcontext()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,7 +106,8 @@ class Program:
         symbolic: bool,
         hide_strings: bool,
     ) -> None:
-        self.recording = Recording(call.leaves, call.state_positions()[1])
+        formulas = FORMULAS if self._options.backend == "inductor" else {}
+        self.recording = Recording(call.leaves, call.state_positions()[1], formulas)
         self._conditions = [] if symbolic else [lambda others: others == sizes]
         world = _torch.FakeWorld()
         inputs = fake_inputs(world, self._patterns, sizes, [symbolic] * len(sizes))
@@ -167,6 +173,8 @@ class Program:
             split = host_split.split_off_host(module)
         if split is None:
             self._run = compiled(module, [*inputs, *world.symbols])
+            if backend == "inductor" and self._device.type == "cpu":
+                self._run = Replayed(self._run, fixed_sizes=not world.symbols)
         else:
             donated = {positions.index(at) for at in graph.donated}
             self._run = self._on_device(split, world, inputs, donated, compiled)
@@ -233,11 +241,14 @@ class Program:
         for at, axis in self._free_axes:
             inputs.append(leaves[at].shape[axis])
         plain = not (self.recording.keys or _torch.any_autocast_enabled())
+        recording_gradients = torch.is_grad_enabled()
+        _torch.set_grad_enabled(False)
         try:
-            with torch.no_grad() if plain else self._surroundings(leaves):
+            with _NOTHING if plain else self._surroundings(leaves):
                 outputs = self._run(*inputs)
-        finally:  # a kernel that raises may have overwritten some of the state already
-            if self._options.donate:
+        finally:
+            _torch.set_grad_enabled(recording_gradients)
+            if self._options.donate:  # a kernel that raised may have overwritten some of it too
                 arguments.retire(call.args[0], taken)
 
         results = graph.results
@@ -256,7 +267,6 @@ class Program:
 
     def _surroundings(self, leaves: Sequence[Any]) -> contextlib.ExitStack:
         stack = contextlib.ExitStack()
-        stack.enter_context(torch.no_grad())
         stack.enter_context(_torch.without_autocast())  # the graph has its casts already
         if self.recording.keys:
             key = functools.reduce(operator.xor, {key(leaves) for key in self.recording.keys})

@@ -92,10 +92,18 @@ class Recording(_torch.DispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, real_inputs: Sequence[Tensor], host: Collection[int]) -> None:
-        """``host`` has the positions of the inputs that are counters on the host."""
+    def __init__(
+        self,
+        real_inputs: Sequence[Tensor],
+        host: Collection[int],
+        formulas: Mapping[Any, Callable[..., Any]],
+    ) -> None:
+        """``host`` has the positions of the inputs that are counters on the host.
+
+        ``formulas`` are recorded in the place of some operators.
+        """
         super().__init__()
-        self._host = host
+        self._host, self._formulas = host, formulas
         self._real_inputs = real_inputs
         self._counters: dict[fx.Node, int] = {}
         self._written: dict[int, Tensor] = {}  # holds each storage, so that its id stays its own
@@ -149,7 +157,9 @@ class Recording(_torch.DispatchMode):
                     "not pure; register the tensor as a buffer, or return it"
                 )
             self._written[_torch.storage_id(tensor)] = tensor
-        result = op(*args, **kwargs)
+        result = self._formulas[op](*args, **kwargs) if op in self._formulas else NotImplemented
+        if result is NotImplemented:
+            result = op(*args, **kwargs)
         if torch.Tag.dynamic_output_shape in op.tags and _torch.has_unknown_size(result):
             raise TraceError(
                 f"the shape that {op.overloadpacket.__name__} gives{_users_line()} depends on the "

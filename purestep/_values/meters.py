@@ -82,7 +82,7 @@ class Mean(Meter):
     weight: Tensor
 
     def __init__(self, total: Tensor | float, weight: Tensor | float) -> None:
-        device = next((v.device for v in (total, weight) if isinstance(v, Tensor)), None)
+        device = total.device if isinstance(total, Tensor) else getattr(weight, "device", None)
         for name, value in (("total", total), ("weight", weight)):
             scalar = as_scalar(value, device)
             if scalar.ndim:

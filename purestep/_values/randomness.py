@@ -6,7 +6,6 @@ import contextlib
 import ctypes
 import functools
 import random
-import threading
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -16,12 +15,16 @@ import torch
 from torch import Tensor
 
 from purestep import _torch
+from purestep._values.per_thread import PerThread
 from purestep._values.state import TrainState
 from purestep._values.tracing import PROCESS_LOCK, current_tracer
 
 Bits = TypeVar("Bits", int, Tensor)
 LOW_32 = 2**32 - 1
-_local = threading.local()
+# Makes `randomness` give ``replacement(key)``, to draw as a graph would.
+_replacement: PerThread[Callable[[Tensor], Any]] = PerThread()
+replaced_by = _replacement.set_to
+_NO_LOCK = contextlib.nullcontext()
 _TWISTER_BYTES = 625 * 4  # 624 words and a position
 
 
@@ -101,6 +104,10 @@ def seeded_torch(key: int, device: torch.device) -> Iterator[None]:
 def seed_host(key: int) -> None:
     """Seed the host's three global generators."""
     torch.default_generator.manual_seed(key)
+    _seed_python_and_numpy(key)
+
+
+def _seed_python_and_numpy(key: int) -> None:
     # Other keys, or the three Mersenne Twisters could give related numbers.
     random.seed(key + 1)
     np.random.seed((key >> 32) ^ (key & LOW_32) ^ 1)
@@ -132,22 +139,16 @@ def _numpy_restorer() -> Callable[[], None]:
 
 
 @contextlib.contextmanager
-def seeded(key: int, device: torch.device) -> Iterator[None]:
+def seeded(key: int, device: torch.device, lock: Any = _NO_LOCK) -> Iterator[None]:
     """Seed the global generators of torch, Python and NumPy, and put them back afterwards."""
-    with seeded_torch(key, device):
+    with lock, seeded_torch(key, device):
         python_state, restore_numpy = random.getstate(), _numpy_restorer()
         try:
-            seed_host(key)
+            _seed_python_and_numpy(key)
             yield
         finally:
             random.setstate(python_state)
             restore_numpy()
-
-
-@contextlib.contextmanager
-def _seeded_alone(key: int, device: torch.device) -> Iterator[None]:
-    with PROCESS_LOCK, seeded(key, device):
-        yield
 
 
 def randomness(state: TrainState, stream: str = "") -> contextlib.AbstractContextManager[object]:
@@ -172,7 +173,7 @@ def keyed(
 ) -> contextlib.AbstractContextManager[object]:
     """`randomness` for any count, the same on all ranks."""
     # Under vmap one key serves all members, as vmap itself gives each its own numbers.
-    seed, step = (_torch.unwrap_func_tensor(value) for value in (seed, step))
+    seed, step = _torch.unwrap_func_tensor(seed), _torch.unwrap_func_tensor(step)
     if seed.ndim or step.ndim:
         members = torch.arange(seed.numel(), device="cpu")
         seed = (derive_key(seed.flatten(), members, "member") & LOW_32).sum()
@@ -180,19 +181,9 @@ def keyed(
     tracer = current_tracer()
     if tracer is not None:
         return tracer.randomness(_torch.unwrap_func_tensor(derive_key(seed, step, stream)))
-    if (replacement := getattr(_local, "replacement", None)) is not None:
+    if (replacement := _replacement.get()) is not None:
         return replacement(derive_key(seed, step, stream))
-    return _seeded_alone(derive_key(host_integer(seed), host_integer(step), stream), device)
-
-
-@contextlib.contextmanager
-def replaced_by(replacement: Callable[[Tensor], Any] | None) -> Iterator[None]:
-    """Make `randomness` give ``replacement(key)`` in this thread, to draw as a graph would."""
-    _local.replacement = replacement
-    try:
-        yield
-    finally:
-        _local.replacement = None
+    return seeded(derive_key(host_integer(seed), host_integer(step), stream), device, PROCESS_LOCK)
 
 
 def host_integer(count: Tensor) -> int:

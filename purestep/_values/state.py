@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -77,15 +78,20 @@ class TrainState:
 
     def replace(self, **changes: Any) -> TrainState:
         """A state with other values in some fields. It shares the rest with this one."""
-        values = {name: getattr(self, name) for name in FIELDS}
-        for name in ("params", "buffers", "ema"):
-            given, old = changes.get(name), values[name]
-            # The order is part of the structure, and should not follow that of a caller's dict.
-            if type(given) is dict and given.keys() == old.keys():
-                changes[name] = {key: given[key] for key in old}
-        if isinstance(changes.get("samples"), int):
-            changes["samples"] = torch.full_like(self.samples, changes["samples"])
-        return _assemble(None, (values | _normalized(changes)).values())
+        for name, given in changes.items():
+            if type(given) is dict and name in ("params", "buffers", "ema"):
+                # The order is part of the structure, and should not follow that of a caller's dict.
+                old = getattr(self, name)
+                changes[name] = (
+                    {key: given[key] for key in old} if given.keys() == old.keys() else given
+                )
+            elif name == "samples" and isinstance(given, int):
+                changes[name] = torch.full_like(self.samples, given)
+        _ = self.params  # unpacks the state, or raises if it was donated
+        state = object.__new__(TrainState)
+        vars(state).update(vars(self), **_normalized(changes))
+        vars(state).pop("_packed", None)  # another thread may be half way through unpacking
+        return state
 
     @property
     def device(self) -> torch.device:
@@ -117,7 +123,7 @@ class TrainState:
         return values[name]
 
     def __reduce__(self) -> tuple[Callable[..., TrainState], tuple[Any, ...]]:
-        return _assemble, (None, [getattr(self, name) for name in FIELDS])
+        return _assemble, (None, _all_fields(self))
 
     def __repr__(self) -> str:
         if is_donated(self):
@@ -136,6 +142,7 @@ class TrainState:
 
 
 FIELDS = tuple(field.name for field in dataclasses.fields(TrainState))
+_all_fields = operator.attrgetter(*FIELDS)
 
 
 def counter(value: int = 0) -> Tensor:
@@ -163,9 +170,7 @@ def _assemble(_: None, values: Iterable[Any]) -> TrainState:
     return state
 
 
-tree.register(
-    TrainState, lambda s: ([getattr(s, name) for name in FIELDS], None, FIELDS), _assemble
-)
+tree.register(TrainState, lambda s: (_all_fields(s), None, FIELDS), _assemble)
 
 
 def packed_state(layout: Any, leaves: Sequence[Tensor]) -> TrainState:

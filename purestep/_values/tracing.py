@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Protocol
 
 from torch import Tensor, nn
 
 from purestep import _torch
+from purestep._values.per_thread import PerThread
 
 PROCESS_LOCK = threading.RLock()
 """Held while code borrows what all threads share: a module, the global generators, the tracer."""
@@ -42,20 +43,8 @@ class Tracer(Protocol):
         """Make random operators functions of the key."""
 
 
-_local = threading.local()
-
-
-def current_tracer() -> Tracer | None:
-    return getattr(_local, "tracer", None)
-
-
-@contextlib.contextmanager
-def tracing(tracer: Tracer) -> Iterator[None]:
-    _local.tracer = tracer
-    try:
-        yield
-    finally:
-        _local.tracer = None
+_tracer: PerThread[Tracer] = PerThread()
+current_tracer, tracing = _tracer.get, _tracer.set_to
 
 
 def is_free_to_read(tensor: Tensor) -> bool:

@@ -87,6 +87,9 @@ class FrozenMap(Mapping[str, Tensor]):
     def __contains__(self, name: object) -> bool:
         return name in self._items
 
+    def keys(self) -> Any:
+        return self._items.keys()
+
     def items(self) -> Any:
         return self._items.items()
 
@@ -168,6 +171,8 @@ def flatten(
 
 
 def leaves(tree: Tree) -> list[Any]:
+    if type(tree) in (tuple, list) and {Tensor}.issuperset(map(type, tree)):  # the usual batch
+        return list(tree)
     return flatten(tree)[0]
 
 
@@ -218,9 +223,9 @@ def listing(names: Iterable[str], most: int = 8) -> str:
 
 def to_device(batch: T, device: torch.device) -> T:
     """A batch on a device, without waiting for the copy. NumPy arrays become tensors."""
-    values, structure = flatten(batch, _is_packed)
-    if all(type(value) is Tensor and value.device == device for value in values):
+    if all(type(value) is Tensor and value.device == device for value in leaves(batch)):
         return batch
+    values, structure = flatten(batch, _is_packed)
     return structure.unflatten(map(functools.partial(_move, device=device), values))  # type: ignore[return-value]
 
 

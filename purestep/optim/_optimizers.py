@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
+
 import torch
 from torch import Tensor
 
 from purestep._values import checks
+from purestep.optim._fused import fused_adam
 from purestep.optim._hyperparams import Scalar, Setting, Settings, number
 from purestep.optim._per_parameter import (
     Formula,
@@ -120,7 +123,14 @@ def adam(
     moments = ["exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * amsgrad
     settings = Settings(lr=lr, **_betas(betas), eps=eps, weight_decay=weight_decay)
     title = "adamw" if decoupled_weight_decay else "adam"
-    return per_parameter(title, settings, dict.fromkeys(moments, 0.0), formula_for)
+    fused = functools.partial(fused_adam, decoupled=decoupled_weight_decay)
+    return per_parameter(
+        title,
+        settings,
+        dict.fromkeys(moments, 0.0),
+        formula_for,
+        shortcut=None if amsgrad or maximize else fused,
+    )
 
 
 def _adam_step_size(h: dict[str, Scalar], step: Scalar) -> tuple[Scalar, Scalar]:

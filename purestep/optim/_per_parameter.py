@@ -29,11 +29,13 @@ def per_parameter(
     *,
     counts_steps: bool = True,
     sparse: Literal["densify", "rows", "only"] = "densify",
+    shortcut: Callable[..., dict[str, tuple[Tensor, Slot]]] | None = None,
 ) -> Transform:
     """A transform whose state for a parameter is ``moments``, and a count of its own updates.
 
     ``formula_for`` gets the hyperparameters once an update. ``sparse`` says what to do with
     `Rows`: make them dense, or apply the formula to those rows alone, or accept nothing else.
+    ``shortcut`` gives the formula's results for some of the parameters, more quickly.
     """
     warn_once = WarnOnce()
 
@@ -62,7 +64,11 @@ def per_parameter(
         updates: dict[str, Gradient] = {}
         slots = dict(state.slots)
         shards: dict[str, Shard] = {}
+        done = shortcut(values, grads, params, slots) if shortcut else {}
         for name, grad in grads.items():
+            if name in done:
+                updates[name], slots[name] = done[name]
+                continue
             if name not in slots:
                 raise ValueError(
                     f"{title} has no state for {name!r}. Give init() every trainable parameter."

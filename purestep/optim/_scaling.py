@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from purestep import _torch
 from purestep._math.window import Window
 from purestep._values.context import Context
 from purestep._values.rows import Gradient, Rows
@@ -24,11 +25,14 @@ def global_norm(grads: Tree) -> Tensor:
     >>> optim.global_norm([torch.tensor([3.0]), torch.tensor([4.0])])
     tensor(5.)
     """
-    norms = []
-    for grad in by_name(grads).values():
-        values = grad.distinct_values() if isinstance(grad, Rows) else grad
-        norms.append(torch.linalg.vector_norm(values.float() if values.itemsize < 4 else values))
-    return torch.linalg.vector_norm(torch.stack(norms)) if norms else torch.zeros(())
+    dense = (g.distinct_values() if isinstance(g, Rows) else g for g in by_name(grads).values())
+    parts = [part.float() if part.itemsize < 4 else part for part in dense]
+    if not parts:
+        return torch.zeros(())
+    norms = (
+        map(torch.linalg.vector_norm, parts) if _torch.is_observed() else _torch.norm_of_each(parts)
+    )
+    return torch.linalg.vector_norm(torch.stack(list(norms)))
 
 
 def times(grad: G, factor: Scalar) -> G:

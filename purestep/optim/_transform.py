@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -54,8 +55,10 @@ def require_transform(value: object, name: str) -> None:
 
 
 def _is_named(values: Tree) -> bool:
-    return type(values) in (dict, FrozenMap) and all(
-        type(name) is str and isinstance(value, Tensor | Rows) for name, value in values.items()
+    return (
+        type(values) in (dict, FrozenMap)
+        and {str}.issuperset(map(type, values))
+        and all(map(isinstance, values.values(), itertools.repeat((Tensor, Rows))))
     )
 
 
