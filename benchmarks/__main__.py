@@ -1,25 +1,55 @@
 """Time purestep beside its peers. Run nothing else on the machine meanwhile."""
 
 import argparse
-import functools
 import importlib
 import platform
+from pathlib import Path
 
 import torch
 
-from benchmarks import steps
+from benchmarks.workloads import AVAILABLE
 
-BENCHMARKS = {name: functools.partial(steps.main, name) for name in steps.WORKLOADS} | {
-    name: lambda name=name: importlib.import_module(f"benchmarks.{name}").main()
-    for name in ("clicks", "second_order", "convergence", "ranks")
+ON_GPU = [name for name, workload in AVAILABLE.items() if workload.device == "cuda"]
+# name: (module, function, arguments)
+BENCHMARKS = {name: ("steps", "main", name) for name in AVAILABLE} | {
+    "loop": ("loops", "main", "mlp"),
+    **({"gpu_loop": ("loops", "main", "gpu_mlp")} if ON_GPU else {}),
+    "population": ("population", "main"),
+    "first_step": ("processes", "first_steps", "gpt"),
+    **({"gpu_first_step": ("processes", "first_steps", "gpu_gpt")} if ON_GPU else {}),
+    "memory": ("processes", "memory"),
+    "tensors": ("scaling", "main"),
+    "long_run": ("processes", "long_runs"),
+    **{name: (name, "main") for name in ("clicks", "second_order", "convergence", "ranks")},
 }
 
-if __name__ == "__main__":
+
+def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"of {', '.join(BENCHMARKS)}; by default all")
-    names = parser.parse_args().names or list(BENCHMARKS)
-    if unknown := set(names) - set(BENCHMARKS):
-        parser.error(f"there is no benchmark {', '.join(unknown)}")
-    print(f"torch {torch.__version__}, {platform.machine()}, {torch.get_num_threads()} threads")
-    for name in names:
-        BENCHMARKS[name]()
+    parser.add_argument(
+        "--chart", type=Path, default="runs/speed.png", help="where to draw the step times"
+    )
+    args = parser.parse_args()
+    if unknown := set(args.names) - set(BENCHMARKS):
+        parser.error(f"there is no benchmark {', '.join(unknown)}; try {', '.join(BENCHMARKS)}")
+    gpu = f", {torch.cuda.get_device_name()}" if ON_GPU else ""
+    print(
+        f"torch {torch.__version__}, {platform.machine()}, {torch.get_num_threads()} threads{gpu}"
+    )
+    speeds = {}
+    for name in args.names or BENCHMARKS:
+        module, function, *arguments = BENCHMARKS[name]
+        result = getattr(importlib.import_module(f"benchmarks.{module}"), function)(*arguments)
+        if name in AVAILABLE:
+            speeds[AVAILABLE[name].title] = result
+            importlib.import_module("benchmarks.chart").draw(speeds, args.chart)
+    if speeds:
+        print(f"\nThe chart is in {args.chart}.")
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except ModuleNotFoundError as error:
+        raise SystemExit(f"This needs {error.name}. Run: pip install '.[bench]'") from None

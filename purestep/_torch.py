@@ -6,7 +6,9 @@ The compiler's modules take seconds to import, so functions import them when the
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
+import threading
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -227,6 +229,21 @@ def stop_workers(loader: torch.utils.data.DataLoader[Any]) -> None:
 # Tracing and compiling
 
 
+@functools.cache
+def prepare_inductor() -> Callable[[], None]:
+    """Has Inductor test the C++ compiler while the caller traces. Returns a wait for that."""
+    import torch._inductor.compile_fx  # noqa: F401  # here, as two threads importing can deadlock
+    from torch._inductor.cpu_vec_isa import pick_vec_isa
+
+    def probe() -> None:
+        with contextlib.suppress(Exception):  # compiling meets the same error, and reports it
+            pick_vec_isa()
+
+    thread = threading.Thread(target=probe)
+    thread.start()
+    return thread.join
+
+
 class FakeWorld:
     """Makes tensors that have no data, and sizes that are symbols."""
 
@@ -263,9 +280,10 @@ class FakeWorld:
         return lambda sizes: bool(self._shapes.evaluate_guards_expression(code, sizes))
 
     def trace(self, function: Callable[..., Any], inputs: Sequence[Tensor]) -> fx.GraphModule:
+        from torch.fx._lazy_graph_module import _use_lazy_graph_module
         from torch.fx.experimental.proxy_tensor import make_fx
 
-        with self.mode:
+        with self.mode, _use_lazy_graph_module(True):  # writes its code once, after the passes
             mode = "symbolic" if self.symbols else "fake"
             return make_fx(function, tracing_mode=mode)(*inputs)  # type: ignore[arg-type]
 
@@ -278,6 +296,7 @@ class FakeWorld:
             if backend == "inductor":
                 from torch._inductor.compile_fx import compile_fx
 
+                prepare_inductor()()
                 return compile_fx(graph, list(inputs), config_patches=options)  # type: ignore[return-value]
             return find_backend(backend)(graph, list(inputs))
 

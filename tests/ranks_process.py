@@ -148,7 +148,8 @@ def survey(folder):
     """Everything that one launch can check, as starting processes is slow."""
     parallel = ps.parallel.data_parallel()
     found = {(name, None): train(name) for name in CASES}
-    found |= {(name, "eager"): train(name, "eager") for name in JITTED}
+    if parallel.size == 3:  # where a rank is also idle
+        found |= {(name, "eager"): train(name, "eager") for name in JITTED}
 
     init, step = single(accumulate=3)(parallel=parallel)
     state, found["collectives"] = init(), []

@@ -4,6 +4,7 @@ import doctest
 import importlib
 import pkgutil
 import re
+import runpy
 
 import pytest
 import torch
@@ -45,3 +46,18 @@ def test_every_export_has_a_docstring():
     assert [
         name for module in PUBLIC for name in module.__all__ if not getattr(module, name).__doc__
     ] == []
+
+
+def test_the_api_reference_is_current():
+    writer = runpy.run_path(str(TESTS.parent / "docs" / "write_api.py"))
+    assert writer["PAGE"].read_text(encoding="utf-8") == writer["page"](), "Run: make api"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles]

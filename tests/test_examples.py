@@ -10,16 +10,25 @@ from torch import nn
 import kit
 import purestep as ps
 from kit import assert_matches, run
-from purestep.examples import _criteo, classify, clicks, digits, finetune, gan, second_order
+from purestep.examples import (
+    _criteo,
+    classify,
+    clicks,
+    digits,
+    finetune,
+    gan,
+    meta,
+    second_order,
+    sweep,
+)
 from purestep.examples._shared import load_digits
-from purestep.testing import assert_trees_equal
+from purestep.testing import assert_trees_close, assert_trees_equal
 
 CHEAP = ["--backend", "eager", "--device", "cpu"]
 
 
-@pytest.mark.slow
-def test_digits_reaches_98_percent_compiled(tmp_path):
-    assert digits.main(["--run-dir", str(tmp_path)]) >= 0.98
+def test_digits_reaches_98_percent(tmp_path):
+    assert digits.main([*CHEAP, "--run-dir", str(tmp_path)]) >= 0.98
     assert kit.events(tmp_path).Scalars("val/accuracy")[-1].value >= 0.98
 
 
@@ -260,3 +269,36 @@ def test_second_order_learns_with_each_method(tmp_path, method):
         [*CHEAP, "--method", method, "--epochs", "4", "--run-dir", str(tmp_path)]
     )
     assert history[-1]["val/accuracy"] > 0.85
+
+
+def test_sweep_ranks_learning_rates_and_saves_the_best(tmp_path):
+    flags = ["--lr", "1e-5", "0.01", "--seeds", "2", "--epochs", "2", "--run-dir", str(tmp_path)]
+    means = sweep.main([*CHEAP, *flags])
+    assert means[1e-5] < 0.3 < 0.9 < means[0.01]
+    best = ps.load(tmp_path / "best", like=ps.init_state(sweep.make_model(0), ps.optim.adamw()))
+    assert float(ps.optim.hyperparams(best)["lr"]) == 0.01
+
+
+def test_maml_matches_a_hand_written_second_order_gradient():
+    model, tasks = meta.make_model(), meta.sine_waves(3, 0, "cpu")
+    params, total = dict(model.named_parameters()), 0
+
+    def error(params, x, y):
+        return F.mse_loss(torch.func.functional_call(model, params, x), y)
+
+    for x, y, test_x, test_y in zip(*tasks[0], *tasks[1], strict=True):
+        inner = torch.autograd.grad(error(params, x, y), params.values(), create_graph=True)
+        adapted = {
+            n: p - meta.INNER_LR * g for (n, p), g in zip(params.items(), inner, strict=True)
+        }
+        total = total + error(adapted, test_x, test_y) / 3
+    expected = dict(zip(params, torch.autograd.grad(total, params.values()), strict=True))
+    maml = meta.Maml(model)
+    found = kit.traced(torch.func.grad(maml.adapted_loss))(maml.first.params, tasks)
+    assert_trees_close(dict(found), expected, rtol=1e-4, atol=1e-5)
+
+
+def test_meta_learns_to_adapt_and_its_slopes_agree(tmp_path):
+    result = meta.main([*CHEAP, "--epochs", "3", "--run-dir", str(tmp_path)])
+    assert result["after"] < 0.6 * result["before"]
+    assert result["slope"] == pytest.approx(result["estimated_slope"], rel=1e-2)

@@ -67,9 +67,14 @@ def assert_equals_one_process(found, name):
 
 
 @pytest.mark.parametrize(
-    ("name", "backend"), [*((name, None) for name in CASES), *((name, "eager") for name in JITTED)]
+    ("size", "name", "backend"),
+    [
+        *((size, name, None) for size in (2, 3) for name in CASES),
+        *((3, n, "eager") for n in JITTED),
+    ],
 )
-def test_ranks_equal_one_process_on_the_joined_batches(ranks, name, backend):
+def test_ranks_equal_one_process_on_the_joined_batches(surveys, size, name, backend):
+    ranks = surveys[size][0]
     assert_equals_one_process(ranks[0][name, backend], name)
     for other in ranks[1:]:
         assert_trees_equal(other[name, backend], ranks[0][name, backend])

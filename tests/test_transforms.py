@@ -120,3 +120,16 @@ def test_gradients_through_steps_match_finite_differences(optimizer, name):
         rtol=1e-4,
         atol=1e-6,
     )
+
+
+@pytest.mark.slow
+def test_a_scan_of_a_population_through_inductor():
+    model = nn.Sequential(nn.Linear(4, 3, bias=False), nn.BatchNorm1d(3, affine=False))
+    init, step = ps.make_step(model, cross_entropy, optim.sgd(momentum=0.5))
+    runs, data = members(init), batches(4, dtype=torch.float32)
+    runs[2] = runs[2].replace(params={"0.weight": runs[2].params["0.weight"] * kit.NAN})
+    fast = ps.jit(ps.scan(ps.vmap(step)), donate=True, strict=True)
+    pairs = [tuple(map(torch.stack, zip(*data[at : at + 2], strict=True))) for at in (0, 2)]
+    *sound, broken = ps.unstack(run(fast, ps.stack(runs), pairs))
+    assert_trees_close(sound, [run(step, one, data) for one in runs[:2]], rtol=1e-4, atol=1e-5)
+    assert broken.buffers["1.num_batches_tracked"] == 0

@@ -70,7 +70,7 @@ def backward(
     if all(grad is None for grad in found):
         raise ValueError(
             "The loss does not depend on any parameter being trained. Look for .detach(), .item(), "
-            "argmax or no_grad on its path, and use loss_fn's own model argument."
+            "argmax, no_grad or inference_mode on its path, and use loss_fn's own model argument."
         )
     return found[: len(inputs)]
 

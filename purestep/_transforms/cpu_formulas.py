@@ -22,6 +22,13 @@ def _suits(*tensors: Tensor | None) -> bool:
     )
 
 
+def _are_images(tensor: Tensor) -> bool:
+    """With other strides, the operator's result would be laid out otherwise than a formula's."""
+    return tensor.ndim == 4 and (
+        tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)
+    )
+
+
 def _channel_sums(images: Tensor) -> Tensor:
     """Row by row first. Inductor would pass over all the images once for every few channels."""
     return images.permute(0, 2, 3, 1).sum(2).sum((0, 1))
@@ -41,7 +48,7 @@ def _batch_norm(
     momentum: float,
     eps: float,
 ) -> Any:
-    if not (training and images.ndim == 4 and _suits(images, weight, bias, running_mean)):
+    if not (training and _suits(images, weight, bias, running_mean) and _are_images(images)):
         return NotImplemented
     count = images.numel() // images.shape[1]
     mean = _channel_sums(images) / count
@@ -65,7 +72,7 @@ def _batch_norm_backward(
     eps: float,
     wanted: Sequence[bool],
 ) -> Any:
-    if not (training and images.ndim == 4 and _suits(grad, images, weight)):
+    if not (training and _suits(grad, images, weight) and _are_images(images)):
         return NotImplemented
     count = images.numel() // images.shape[1]
     centred = images - _each_channel(mean)

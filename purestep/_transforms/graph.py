@@ -188,7 +188,7 @@ class _Collector:
         ]
         writes = {at: self._apart(value) for at, value in writes.items()}
         for at, value in writes.items():
-            leaves[at].copy_(value.detach())
+            leaves[at].copy_(value.detach() if value.requires_grad else value)
 
         starts = {"leaf": 0, "output": len(leaves), "constant": len(leaves) + len(self.outputs)}
         places = [starts[kind] + index for kind, index in sources]

@@ -73,6 +73,8 @@ class Program:
             if type(kind) is Constant and kind.kind is str
         }
         sizes = free_sizes(call, patterns)
+        if options.backend == "inductor":
+            _torch.prepare_inductor()
         # From the most general graph to the least. Each attempt depends on this call alone.
         attempts = [(bool(sizes), True)] if strings else []
         attempts += [(True, False), (False, False)] if sizes else [(False, False)]

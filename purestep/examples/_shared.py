@@ -7,7 +7,10 @@ import importlib
 from typing import Any
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import purestep as ps
 
 Split = tuple[Tensor, Tensor]
 
@@ -30,6 +33,11 @@ def load_digits() -> tuple[Split, Split]:
     order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
     train, held_out = order[:1440], order[1440:]
     return (images[train], labels[train]), (images[held_out], labels[held_out])
+
+
+def loss_and_accuracy(model: nn.Module, batch: Split) -> tuple[Tensor, dict[str, Any]]:
+    logits = model(batch[0])
+    return F.cross_entropy(logits, batch[1]), {"accuracy": ps.metrics.accuracy(logits, batch[1])}
 
 
 def argument_parser(name: str, description: str | None, *, epochs: int) -> argparse.ArgumentParser:

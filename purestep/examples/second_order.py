@@ -5,12 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 
 import purestep as ps
 from purestep import curvature, optim
-from purestep.examples._shared import Split, argument_parser, load_digits
+from purestep.examples._shared import argument_parser, load_digits, loss_and_accuracy
 
 METHODS = {
     "plain": ps.GradientMaker,
@@ -20,11 +19,6 @@ METHODS = {
     "seng": curvature.seng,
     "kbfgs": curvature.kbfgs,
 }
-
-
-def loss_fn(model: nn.Module, batch: Split) -> tuple[Tensor, dict[str, Any]]:
-    logits = model(batch[0])
-    return F.cross_entropy(logits, batch[1]), {"accuracy": ps.metrics.accuracy(logits, batch[1])}
 
 
 def main(arguments: list[str] | None = None) -> list[dict[str, float]]:
@@ -38,7 +32,7 @@ def main(arguments: list[str] | None = None) -> list[dict[str, float]]:
     model = nn.Sequential(nn.Flatten(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 10))
     optimizer = optim.chain(optim.clip_by_global_norm(1.0), optim.sgd(args.lr, momentum=0.9))
     maker: Any = METHODS[args.method]
-    init, step = ps.make_step(model.to(args.device), loss_fn, optimizer, grads=maker())
+    init, step = ps.make_step(model.to(args.device), loss_and_accuracy, optimizer, grads=maker())
     _, history = ps.fit(
         ps.jit(step, donate=True, backend=args.backend),
         init(seed=args.seed),

@@ -1,0 +1,126 @@
+"""What makes a step quick on a CPU changes no result."""
+
+import concurrent.futures
+import copy
+import functools
+
+import pytest
+import torch
+from torch import nn
+
+import kit
+import purestep as ps
+from purestep import optim
+from purestep._transforms import cpu_replay
+from purestep._transforms.cpu_formulas import FORMULAS
+from purestep.testing import assert_trees_close, assert_trees_equal
+
+aten = torch.ops.aten
+inductor = functools.partial(ps.jit, strict=True)
+
+
+@pytest.mark.parametrize("form", [torch.contiguous_format, torch.channels_last])
+def test_the_batch_norm_formulas_match_the_operators(form):
+    # Far from 0, where a variance from E[x²] − E[x]² would be lost.
+    images = (torch.randn(3, 4, 5, 2) + 100).contiguous(memory_format=form)
+    grad, weight, bias = torch.randn_like(images), torch.randn(4), torch.randn(4)
+    forward, backward = aten.native_batch_norm.default, aten.native_batch_norm_backward.default
+    results = []
+    for pick in (lambda op: op, FORMULAS.get):
+        running = torch.ones(4), torch.full((4,), 2.0)
+        output, *saved = pick(forward)(images, weight, bias, *running, True, 0.3, 1e-2)
+        grads = pick(backward)(grad, images, weight, *running, *saved, True, 1e-2, [True] * 3)
+        results.append((output, output.stride(), saved, running, grads))
+    assert_trees_close(*results, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["Adam", "AdamW"])
+def test_eager_adam_takes_any_layout_and_dtype_and_leaves_its_inputs(name):
+    params = {
+        "plain": torch.randn(5, 3),
+        "transposed": torch.randn(3, 5).T,
+        "with_transposed_gradient": torch.randn(5, 3),
+        "double": torch.randn(4).double(),
+        "scalar": torch.randn(()),
+    }
+    copies = {key: nn.Parameter(param.clone()) for key, param in params.items()}
+    reference = getattr(torch.optim, name)(copies.values(), 0.1, weight_decay=0.3)
+    optimizer = getattr(optim, name.lower())(0.1, weight_decay=0.3)
+    state = optimizer.init(params)
+    for _ in range(3):
+        grads = {key: torch.randn_like(param) for key, param in params.items()}
+        grads["with_transposed_gradient"] = torch.randn(3, 5).T
+        for key, own in copies.items():
+            own.grad = grads[key].clone()
+        reference.step()
+        inputs = grads, state, params
+        before = copy.deepcopy(inputs)
+        updates, state = optimizer.update(*inputs)
+        assert_trees_equal(inputs, before)
+        params = optim.apply_updates(params, updates)
+    assert_trees_close(params, {key: own.detach() for key, own in copies.items()})
+
+
+@pytest.fixture
+def convolutional():
+    layers = nn.Conv2d(1, 3, 2, bias=False), nn.BatchNorm2d(3), nn.Flatten(), nn.Linear(12, 3)
+    optimizer = optim.sgd(0.1)
+    init, step = ps.make_step(nn.Sequential(*layers), kit.cross_entropy, optimizer)
+    data = [(torch.randn(8, 1, 3, 3), torch.randint(3, (8,))) for _ in range(4)]
+    return init, step, data
+
+
+def all_results(step, state, data):
+    metrics = []
+    for one in data:
+        state, own = step(state, one)
+        metrics.append(own)
+    return state, metrics
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("replay")
+def test_replays_equal_the_eager_step_and_the_plain_kernels(convolutional, monkeypatch):
+    init, step, data = convolutional
+    fast = inductor(step, donate=True)
+    replayed = all_results(fast, init(), data)
+    assert any(kept is not None for kept in fast._latest[1]._run._tape)
+    assert_trees_close(replayed, all_results(step, init(), data), rtol=1e-4, atol=1e-5)
+    monkeypatch.setattr(cpu_replay._torch, "inductor_output", lambda compiled: None)
+    assert_trees_equal(replayed, all_results(inductor(step, donate=True), init(), data))
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("replay")
+def test_threads_do_not_share_buffers(convolutional):
+    init, step, data = convolutional
+    fast = inductor(step, donate=True)
+    runs = [(init(), (data[at:] + data[:at]) * 50) for at in range(4)]
+    expected = [kit.run(fast, state.clone(), own) for state, own in runs]
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        assert_trees_equal(list(pool.map(lambda run: kit.run(fast, *run), runs)), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("replay")
+def test_autograd_notices_a_donated_tensor_that_it_saved(convolutional):
+    init, step, data = convolutional
+    fast, state = inductor(step, donate=True), init()
+    kit.run(fast, init(), data)
+    product = (torch.ones(3, requires_grad=True) * state.params["1.weight"]).sum()
+    fast(state, data[0])
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        product.backward()
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("replay")
+def test_results_that_alias_each_other_keep_their_values():
+    def parts(x):
+        product = x @ x
+        return product, product[0], (product @ x).sum()
+
+    fast, inputs = inductor(parts), torch.randn(3, 8, 8).unbind()
+    with torch.inference_mode():  # the first call makes the buffers
+        fast(inputs[0])
+    assert_trees_close([fast(x) for x in inputs], [parts(x) for x in inputs], atol=1e-4)
