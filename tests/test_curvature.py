@@ -1,6 +1,6 @@
 import copy
+import importlib
 
-import asdl
 import pytest
 import torch
 import torch.nn.functional as F
@@ -64,6 +64,13 @@ def params_of(model):
     return {name: param.detach() for name, param in model.named_parameters()}
 
 
+@pytest.fixture
+def asdl(monkeypatch):
+    # It decorates some helpers with TorchScript, which newer releases of torch lack.
+    monkeypatch.setattr(torch.jit, "script", lambda function: function, raising=False)
+    return importlib.import_module("asdl")
+
+
 def with_asdl(model, maker, data, loss):
     optimizer = torch.optim.SGD(model.parameters(), 0.02)
     for inputs, labels in data:
@@ -79,7 +86,7 @@ def with_asdl(model, maker, data, loss):
     ("fisher", "likelihood"),
     [("empirical", "categorical"), ("exact", "categorical"), ("exact", "gaussian")],
 )
-def test_kfac_matches_asdl(make, fisher, likelihood):
+def test_kfac_matches_asdl(asdl, make, fisher, likelihood):
     model, data = make(), batches(7)
     maker = curvature.kfac(0.05, 3, fisher, likelihood=likelihood, warmup=2, bias="separate")
     gaussian = likelihood == "gaussian"
@@ -109,7 +116,7 @@ def test_kfac_matches_asdl(make, fisher, likelihood):
 
 
 @pytest.mark.parametrize("make", [mlp, cnn])
-def test_shampoo_matches_asdl(make, monkeypatch):
+def test_shampoo_matches_asdl(asdl, make, monkeypatch):
     # ASDL's root adds the damping to the stored sum itself, so give it a copy. And its iteration
     # gives up early on some ill-conditioned sums, so damp well.
     root = asdl.precondition.shampoo.ComputePower

@@ -211,3 +211,34 @@ def test_weights_tied_through_their_memory_are_refused():
     model[1].weight.data = model[0].weight.data
     with pytest.raises(ValueError, match="share memory"):
         ps.make_step(model, cross_entropy, optim.sgd())
+
+
+def test_a_module_can_give_up_its_own_weights_after_init(wrap):
+    model, data = noisy_mlp(), batches(2, dtype=torch.float32)
+    init, step = ps.make_step(model, cross_entropy, optim.adam())
+    first, fast = init(), wrap(step)
+    expected = run(fast, first, data)
+    model.to("meta")
+    found = run(wrap(step), first, data)
+    assert_trees_equal(found, expected)
+    assert_matches(found, ps.to_module(model, found))
+
+
+def test_a_dict_with_lookups_of_its_own_is_watched(wrap):
+    class ByType(dict):
+        def __setitem__(self, key, value):
+            super().__setitem__(type(key).__name__, value)
+
+        def get(self, key):
+            return super().get(type(key).__name__)
+
+    model = mlp()
+    model.factors = ByType()
+    init, step = ps.make_step(
+        model, lambda m, b: cross_entropy(m, b) * m.factors.get(m), optim.sgd()
+    )
+    step, losses = wrap(step), []
+    for factor in (1, 2):
+        model.factors[model] = factor
+        losses.append(float(step(init(), batch())[1]["loss"]))
+    assert losses[1] == pytest.approx(2 * losses[0])

@@ -1,6 +1,7 @@
 """Awkward models. An entry builds a float64 model, its loss, and a batch for each seed."""
 
 import numpy as np
+import pytest
 import torch
 from torch import nn
 from torch.nn.utils import parametrizations, prune
@@ -313,6 +314,8 @@ def plain_tensor_attribute():
 
 @entry
 def scripted():
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("this release of torch has no TorchScript")
     return classifier(nn.Sequential(torch.jit.script(mlp())))
 
 

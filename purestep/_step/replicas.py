@@ -91,28 +91,14 @@ class Exchange:
         self, pending: Pending, gathers: bool, buffers: FrozenMap, meters: dict[str, Meter]
     ) -> tuple[Pending, FrozenMap, dict[str, Meter]]:
         """The window, buffers and meters of all ranks. Its sums come back as means."""
-        weight = pending.loss.weight
         additive = {name: meter for name, meter in meters.items() if is_additive(meter)}
-        # Running statistics are averaged. Other buffers are rank 0's, as zeros add nothing.
-        own = {
-            name: buffers[name].double() * weight
-            if name in self._averaged
-            else torch.zeros_like(buffers[name])
-            if self._parallel.rank
-            else buffers[name]
-            for name in self._buffers
-        }
-        small = {
-            n: b
-            for n, b in own.items()
-            if n in self._averaged or not (b.is_floating_point() or b.is_complex())
-        }
+        small, large = self._buffer_terms(buffers, pending.loss.weight)
         flags = {name: used for name, used in pending.used.items() if used.ndim == 0}
         counts = pending.loss, pending.examples, pending.spoiled, pending.lost_statistics
         exact = counts, flags, small, additive
         rest = (
             {name: used.float() for name, used in pending.used.items() if used.ndim},
-            {name: buffer for name, buffer in own.items() if name not in small},
+            large,
             pending.statistics if gathers else None,
         )
         sums, half = pending.sums, self._parallel.exchange
@@ -143,6 +129,24 @@ class Exchange:
         used = flags | {name: count > 0 for name, count in rows.items()}
         joined = Pending(means, used, loss, spoiled, examples, statistics, lost)  # type: ignore[arg-type]
         return joined, buffers | small | large, meters | additive
+
+    def _buffer_terms(
+        self, buffers: FrozenMap, weight: Tensor
+    ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """What this rank adds to each buffer's sum: those to add exactly, and the others.
+
+        Running statistics are averaged. Other buffers are rank 0's, as zeros add nothing.
+        """
+        exact: dict[str, Tensor] = {}
+        others: dict[str, Tensor] = {}
+        for name in self._buffers:
+            buffer = buffers[name]
+            if name in self._averaged:
+                exact[name] = buffer.double() * weight
+                continue
+            terms = others if buffer.is_floating_point() or buffer.is_complex() else exact
+            terms[name] = torch.zeros_like(buffer) if self._parallel.rank else buffer
+        return exact, others
 
 
 _BATCH_NORM = inspect.signature(F.batch_norm)

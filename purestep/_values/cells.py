@@ -53,7 +53,9 @@ class Cell:
         self.remember()
 
     def remember(self) -> None:
-        self._before = copy.copy(self.value)
+        # A subclass of dict may give get() and [] a meaning of its own.
+        value = self.value
+        self._before: Any = dict(value.items()) if isinstance(value, dict) else copy.copy(value)
 
     def change(self) -> str | None:
         now, before = self.value, self._before
@@ -61,7 +63,9 @@ class Cell:
             return None if now == before else f"{self.label} changed"
         if identical(now, before):
             return None
-        if not isinstance(now, dict):
+        if isinstance(now, dict):
+            now = dict(now.items())
+        else:
             now, before = dict(enumerate(now)), dict(enumerate(before))
         for key in {**before, **now}:
             new, old = now.get(key, ABSENT), before.get(key, ABSENT)

@@ -7,6 +7,7 @@ import functools
 import inspect
 import itertools
 import operator
+import re
 import sysconfig
 import types
 from collections.abc import Collection, Iterable, Iterator
@@ -19,7 +20,9 @@ from purestep._values.cells import ABSENT, Cell, cells_in, described, equal
 
 BUILT_IN = frozenset(vars(nn.Module()))
 """The attributes that every module has."""
-_INSTALLED = tuple({sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib")})
+_INSTALLED = re.compile(
+    rf"^{re.escape(sysconfig.get_path('stdlib'))}|[/\\](site|dist)-packages[/\\]"
+)
 
 
 class Snapshot:
@@ -142,7 +145,7 @@ class Snapshot:
 
 def _is_installed(function: types.FunctionType) -> bool:
     module = function.__module__ or ""
-    return function.__code__.co_filename.startswith(_INSTALLED) or module.startswith("purestep.")
+    return bool(_INSTALLED.search(function.__code__.co_filename)) or module.startswith("purestep.")
 
 
 def variables(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
