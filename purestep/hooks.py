@@ -18,8 +18,9 @@ from purestep._loop.feed import borrowed, require_batches
 from purestep._loop.group import group_of
 from purestep._loop.hook import Call, Every, Hook, LastBatch, Run
 from purestep._step.layout import ModuleLayout, held, to_module
+from purestep._transforms.population import stack, unstack
 from purestep._values import checks, tree
-from purestep._values.state import TrainState
+from purestep._values.state import TrainState, population_size
 from purestep._values.tree import Tree
 
 __all__ = [
@@ -40,7 +41,10 @@ Mode = Literal["min", "max"]
 
 
 class _Monitor(Hook):
-    """Follows one name in the history, which is all the state that it needs."""
+    """Follows one name in the history, which is all the state that it needs.
+
+    Of a population it follows the best member, as one that blows up would rule the mean.
+    """
 
     def __init__(self, monitor: str = "val/loss", mode: Mode = "min") -> None:
         if mode not in ("min", "max"):
@@ -57,13 +61,24 @@ class _Monitor(Hook):
 
     def _costs(self, run: Run) -> list[float]:
         """The values so far, turned so that lower is better. NaN is the worst."""
-        values = [epoch[self._monitor] for epoch in run.history if self._monitor in epoch]
-        if len(run.history) >= run._validate_every and not values:
+        epochs = [epoch for epoch in run.history if self._monitor in epoch]
+        if len(run.history) >= run._validate_every and not epochs:
             self._warn_once(
                 f"{type(self).__name__} monitors {self._monitor!r}, and does nothing until the "
                 f"history has it. It has {tree.listing(run.history[-1], 30)}."
             )
-        return [math.inf if math.isnan(value) else self._sign * value for value in values]
+        members = range(population_size(run.state) or 0)
+        names = [f"{self._monitor}/{member}" for member in members]
+        return [
+            min(
+                self._cost(epoch.get(name, epoch[self._monitor]))
+                for name in names or [self._monitor]
+            )
+            for epoch in epochs
+        ]
+
+    def _cost(self, value: float) -> float:
+        return math.inf if math.isnan(value) else self._sign * value
 
 
 class _Stopper(_Monitor):
@@ -161,12 +176,17 @@ class Sample(Call):
         *,
         ema: bool | None = None,
     ) -> None:
-        def sample(run: Run) -> None:
-            state = run.state
+        def drawn(state: TrainState) -> Mapping[str, Any]:
             module = to_module(model, state, ema=bool(state.ema) if ema is None else ema).eval()
             with torch.no_grad():
-                drawn: Any = function(module)
-            run.log(drawn if isinstance(drawn, Mapping) else {"samples": drawn})
+                result: Any = function(module)
+            return result if isinstance(result, Mapping) else {"samples": result}
+
+        def sample(run: Run) -> None:
+            if population_size(run.state) is None:
+                return run.log(drawn(run.state))
+            for at, member in enumerate(unstack(run.state)):
+                run.log({f"{name}/{at}": value for name, value in drawn(member).items()})
 
         super().__init__(sample, every)
 
@@ -202,6 +222,8 @@ class RecomputeBatchNorm(Hook):
             raise ValueError("The model has no BatchNorm layer that keeps running statistics.")
 
     def revise(self, state: TrainState) -> TrainState:
+        if population_size(state) is not None:
+            return stack(map(self.revise, unstack(state)))
         state = state.replace(buffers=state.buffers | self._statistics(state, ema=False))
         if not state.ema:
             return state

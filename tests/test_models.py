@@ -222,6 +222,8 @@ def test_a_module_can_give_up_its_own_weights_after_init(wrap):
     found = run(wrap(step), first, data)
     assert_trees_equal(found, expected)
     assert_matches(found, ps.to_module(model, found))
+    with pytest.raises(ValueError, match="no weights to copy"):
+        init()
 
 
 def test_a_dict_with_lookups_of_its_own_is_watched(wrap):

@@ -93,8 +93,6 @@ def test_scan_equals_calls_in_turn_with_dropout_and_accumulation(wrap):
 @pytest.mark.parametrize("name", ["batch_norm", "transformer_layer"])
 def test_gradients_through_steps_match_finite_differences(optimizer, name):
     model, loss_fn, data = zoo.ZOO[name]()
-    if name == "batch_norm":
-        model[1] = nn.BatchNorm1d(6, track_running_stats=False).double()
     init, step = ps.make_step(model, loss_fn, optimizer)
     first = init()
     direction = {n: torch.randn_like(p) for n, p in first.params.items()}
@@ -133,3 +131,81 @@ def test_a_scan_of_a_population_through_inductor():
     *sound, broken = ps.unstack(run(fast, ps.stack(runs), pairs))
     assert_trees_close(sound, [run(step, one, data) for one in runs[:2]], rtol=1e-4, atol=1e-5)
     assert broken.buffers["1.num_batches_tracked"] == 0
+
+
+class Recurrent(nn.Module):
+    def __init__(self, kind):
+        super().__init__()
+        self.layer = kind(6, 6, batch_first=True)
+
+    def forward(self, x):
+        return self.layer(x)[0]
+
+
+class Attention(nn.Module):
+    def forward(self, x):
+        return nn.functional.scaled_dot_product_attention(x, x, x)
+
+
+LAYERS = {
+    "batch norm": lambda: nn.BatchNorm1d(2),
+    "layer norm": lambda: nn.LayerNorm(6),
+    "group norm": lambda: nn.GroupNorm(1, 2),
+    "attention": Attention,
+    "encoder": lambda: nn.TransformerEncoderLayer(6, 2, 8, 0.0, batch_first=True),
+    "lstm": lambda: Recurrent(nn.LSTM),
+    "gru": lambda: Recurrent(nn.GRU),
+}
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_population_trains_and_evaluates_each_layer_in_each_precision(name, dtype):
+    model = nn.Sequential(nn.Linear(4, 6), LAYERS[name](), nn.Flatten(), nn.Linear(12, 3))
+    init, exact = ps.make_step(model, cross_entropy, optim.sgd())
+    _, step = ps.make_step(model, cross_entropy, optim.sgd(), precision=ps.Precision(dtype))
+    one, tolerance = (torch.randn(8, 2, 4), batch()[1]), 1e-5 if dtype is torch.float32 else 3e-2
+    runs = members(init, (0.5, 0.1))
+    together, _ = ps.vmap(step)(ps.stack(runs), one)
+    apart = [exact(run, one)[0] for run in runs]
+    assert_trees_close(ps.unstack(together), apart, atol=tolerance)
+    assert_trees_close(
+        ps.vmap(step).evaluate(together, one)["loss"].compute(),
+        torch.stack([exact.evaluate(run, one)["loss"].compute() for run in apart]),
+        atol=tolerance,
+    )
+
+
+def test_stack_refuses_members_with_other_schedules():
+    states = [
+        ps.init_state(mlp(), optim.sgd(optim.schedules.cosine(peak, steps=9))) for peak in (1, 2)
+    ]
+    with pytest.raises(ValueError, match="different schedules for lr"):
+        ps.stack(states)
+
+
+def test_hooks_serve_each_member_and_follow_the_best(tmp_path):
+    model = nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 6), nn.Linear(6, 3)).double()
+    init, step = ps.make_step(model, cross_entropy, optim.sgd())
+    hooks = [
+        ps.hooks.EarlyStopping(patience=1),
+        ps.hooks.RecomputeBatchNorm(model, lambda m, b: m(b[0]), [batch(seed=5)]),
+        ps.hooks.Sample(model, lambda m: {"bias": m[2].bias[0]}, every=3),
+    ]
+    population = ps.stack(members(init, (0.01, 50)))
+    options = {"epochs": 4, "val_data": [batch(seed=5)], "hooks": hooks, "run_dir": tmp_path}
+    state, history = ps.fit(ps.vmap(step), population, [batch(seed=5)], **options)
+    assert len(history) == 4 and history[-1]["val/loss"] > history[0]["val/loss"]
+    assert_trees_close(state.buffers["0.running_mean"][1], batch(seed=5)[0].mean(0))
+    assert {"bias/0", "bias/1"} <= set(kit.events(tmp_path).Tags()["scalars"])
+    with pytest.raises(ps.CheckpointError, match="a population of 2, but this state is one run"):
+        ps.load(tmp_path, like=init())
+
+
+def test_forgetting_vmap_or_stack_is_named():
+    init, step = ps.make_step(mlp(), cross_entropy, OPTIMIZER)
+    with pytest.raises(ValueError, match=r"ps.vmap\(step\)"):
+        step(ps.stack(members(init)), batch())
+    with pytest.raises(ValueError, match="ps.stack"):
+        ps.vmap(step)(members(init), batch())

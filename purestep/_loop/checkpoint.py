@@ -104,6 +104,13 @@ def read_newest(run_dir: Path) -> tuple[Path, Saved, Any]:
 def restore(folder: Path, found: Saved, like: T) -> T:
     """``like``, with the saved leaves in the place of its own."""
     wanted, saved = pieces.saved_leaves(like), found.leaves
+    seeds = [getattr(leaves.get("seed"), "shape", None) for leaves in (saved, wanted)]
+    if isinstance(like, TrainState) and None not in seeds and seeds[0] != seeds[1]:
+        there, here = (f"a population of {shape[0]}" if shape else "one run" for shape in seeds)
+        raise CheckpointError(
+            f"The checkpoint {folder} holds {there}, but this state is {here}. "
+            "Stack as many members as it has, or use a new run_dir."
+        )
     problems = [
         f"{name} is {_form(saved[name])} there but {_form(leaf)} here"
         for name, leaf in wanted.items()

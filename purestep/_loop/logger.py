@@ -114,7 +114,7 @@ class Channel:
             elif isinstance(value, Tensor) and value.numel() != 1:
                 self.attempt("write_media", step, name, _images(name, value))
             else:
-                numbers[name] = float(value)  # type: ignore[arg-type]
+                numbers[name] = float(value.detach() if isinstance(value, Tensor) else value)  # type: ignore[arg-type]
         if numbers:
             self.attempt("write", step, numbers)
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -42,13 +44,18 @@ class Last(Meter):
 
 def _on_host(values: Sequence[Any]) -> Tensor:
     """Values side by side, in 64 bits."""
-    if not all(isinstance(value, Tensor) for value in values):
+    if not all(map(isinstance, values, itertools.repeat(Tensor))):
         values = [torch.as_tensor(value, dtype=torch.float64, device="cpu") for value in values]
-    dtypes = {value.dtype for value in values}
-    if len(dtypes) == 1 and all(value.is_cpu for value in values) and not values[0].ndim:
-        numbers = [value.tolist() for value in values]  # far quicker than stacking scalars
-        return widen(torch.tensor(numbers, dtype=dtypes.pop(), device="cpu"))
+    if values[0].is_cpu and not values[0].ndim:  # far quicker than stacking scalars
+        return widen(torch.from_numpy(np.array(list(map(Tensor.item, values)))))
     return widen(torch.stack(list(values)).detach().cpu())
+
+
+def _means(totals: Tensor, weights: Tensor) -> Mean:
+    """A `Mean` with a first axis of steps, which its constructor would refuse."""
+    means = object.__new__(Mean)
+    vars(means).update(total=totals, weight=weights)
+    return means
 
 
 def _by_step(flags: Tensor, like: Tensor) -> Tensor:
@@ -121,11 +128,9 @@ class Block:
             if not is_additive(first):
                 return tree.map_tensors(lambda leaf: leaf.detach().cpu(), values)
             if type(first) is Mean:  # by far the most common, so without the tree's overhead
-                stacked = [
-                    _on_host([v.total for v in values]),
-                    _on_host([v.weight for v in values]),
-                ]
-                return tree.flatten(first)[1].unflatten(stacked)
+                return _means(
+                    _on_host([v.total for v in values]), _on_host([v.weight for v in values])
+                )
             return tree.map_tensors(lambda *column: _on_host(column), *values)
         if not isinstance(first, Tensor | int | float):
             raise TypeError(
@@ -158,12 +163,11 @@ class Block:
                 return Sum(values)
             if parts[-1] in ("loss_scale", "curvature_failures") or "lr" in parts[:2]:
                 return [Last(values[-1])]
-            weights = self._examples[self.steps[name]]
             if parts[-1] == "grad_norm":  # of updates only
                 weights = self._applied(prefix, name, values)
-            weights = _by_step(weights, values).expand_as(values)
-            stacked = [torch.where(weights == 0, 0, values * weights), weights]
-            values = tree.flatten(Mean(0, 0))[1].unflatten(stacked)
+            else:
+                weights = _by_step(self._examples[self.steps[name]], values).expand_as(values)
+            values = _means(torch.where(weights == 0, 0, values * weights), weights)
         if (
             self._keep_bad
             or prefix not in self.bad
@@ -195,8 +199,10 @@ def _merged(meters: list[Meter]) -> Meter:
 
 
 def _running_total(steps: Tensor, before: Tensor | None = None) -> Tensor:
-    # In order, so that the bits do not depend on where blocks begin.
-    return (steps if before is None else torch.cat([before[None], steps])).cumsum(0)[-1]
+    # In order, so that the bits do not depend on where blocks begin. NumPy's calls cost less.
+    terms = steps.numpy() if before is None else np.concatenate([[before.numpy()], steps.numpy()])
+    with np.errstate(all="ignore"):  # a NaN shows in the total
+        return torch.from_numpy(np.array(terms.cumsum(0)[-1]))
 
 
 class Tally:

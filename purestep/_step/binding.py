@@ -147,7 +147,11 @@ class Binding:
         )
 
     def written(
-        self, places: list[Place], lent: Mapping[str, Tensor], old: Mapping[str, Tensor]
+        self,
+        places: list[Place],
+        lent: Mapping[str, Tensor],
+        old: Mapping[str, Tensor],
+        keep_graph: bool = False,
     ) -> dict[str, Tensor]:
         """Inside `holding`: the tensors that the module has written to or replaced."""
         written = {}
@@ -156,7 +160,7 @@ class Binding:
             if now is lent[name] and (name in written or _is_unwritten(now)):
                 continue
             if now is not None and now.shape == old[name].shape:
-                written[name] = _rewritten(old[name], now.detach())
+                written[name] = _rewritten(old[name], now if keep_graph else now.detach())
             elif _torch.is_persistent(module, key):
                 raise ValueError(
                     f"The model changes {name} from {tree.describe(old[name])} to "

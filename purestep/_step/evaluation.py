@@ -11,7 +11,6 @@ from torch import nn
 from purestep._math.precision import Precision, as_precision
 from purestep._step.binding import Binding, scratch
 from purestep._step.gradient import (
-    attention_for,
     is_differentiated,
     lendable,
     outside_dynamo,
@@ -20,6 +19,7 @@ from purestep._step.gradient import (
 from purestep._step.layout import weights
 from purestep._step.loss import Loss, LossFn
 from purestep._step.phases import Phase, checked_phases, prefixed
+from purestep._step.plain_layers import layers_for
 from purestep._values.context import Context
 from purestep._values.randomness import randomness
 from purestep._values.state import TrainState, require_state
@@ -51,7 +51,7 @@ class EvalStep:
                 with (
                     self._binding.holding(lent, copies, training=False) as model,
                     self._precision.autocast(state.device),
-                    attention_for(keep_graph),
+                    layers_for(keep_graph),
                 ):
                     own_batch = private_batch(batch, state.device)
                     _, mean, meters = loss(model, own_batch, context, keep_graph)

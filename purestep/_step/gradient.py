@@ -10,7 +10,6 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from purestep import _torch
 from purestep._math import collectives
@@ -18,6 +17,7 @@ from purestep._math.precision import LossScale, Precision, as_precision
 from purestep._step import autodiff, lookups
 from purestep._step.binding import Binding, scratch
 from purestep._step.loss import Loss, LossFn, recorded_outputs
+from purestep._step.plain_layers import layers_for
 from purestep._step.probes import current_probe
 from purestep._step.replicas import SharedBatchNorm
 from purestep._values import tree
@@ -172,7 +172,12 @@ class Differentiator:
             name: lendable(sources.get(name, param), own[name], name in sources, call.keep_graph)
             for name, param in state.params.items()
         }
-        buffers = {name: scratch(buffer) for name, buffer in state.buffers.items()}
+        buffers = {
+            name: scratch(
+                buffer.detach() if buffer.requires_grad and not call.keep_graph else buffer
+            )
+            for name, buffer in state.buffers.items()
+        }
         batch = private_batch(call.batch, state.device)
         trained = {name: params[name] for name in sources}
         seen: list[lookups.Lookup] = []
@@ -180,7 +185,7 @@ class Differentiator:
         # The backward pass runs inside too: activation checkpointing reads the weights again.
         with (
             binding.holding(params, buffers, training=True) as model,
-            attention_for(call.keep_graph),
+            layers_for(call.keep_graph),
         ):
             with contextlib.ExitStack() as forward:
                 forward.enter_context(self.precision.autocast(state.device))
@@ -211,7 +216,9 @@ class Differentiator:
                 differentiate, objective, scale, inputs, strays, call.keep_graph
             )
             new_params = state.params | binding.written(layout.params, params, state.params)
-            new_buffers = state.buffers | binding.written(layout.buffers, buffers, state.buffers)
+            new_buffers = state.buffers | binding.written(
+                layout.buffers, buffers, state.buffers, call.keep_graph
+            )
 
         grads: dict[str, Gradient] = {
             name: _in_dtype(autodiff.dense(grad), sources[name].dtype)
@@ -225,12 +232,6 @@ class Differentiator:
             grads = {name: times(grad, inverse) for name, grad in grads.items()}
         output = next(iter(outputs.values())) if len(outputs) == 1 else outputs or None
         return Gradients(loss, metrics, grads, new_params, new_buffers, output, statistics)
-
-
-def attention_for(keep_graph: bool) -> contextlib.AbstractContextManager[object]:
-    """Fused attention has neither second derivatives nor a rule for ``vmap``."""
-    plain = keep_graph or _torch.under_func_transform()
-    return sdpa_kernel(SDPBackend.MATH) if plain else contextlib.nullcontext()
 
 
 def _as_share(weight: Tensor, scale: Tensor | None) -> Tensor:

@@ -83,9 +83,11 @@ class ModuleLayout:
                 for name, tensor in own.items()
                 if name in given and given[name].shape != tensor.shape
             ]
+            repair = "Use the state that this model's init() made, and keep tied weights tied."
+            if all(name in given and given[name].shape[1:] == own[name].shape for name in own):
+                repair = "Step a population with ps.vmap(step), or split it with ps.unstack."
             raise ValueError(
-                f"state.{field} does not fit this model: {tree.listing(problems)}. Use the "
-                "state that this model's init() made; split a population with ps.unstack."
+                f"state.{field} does not fit this model: {tree.listing(problems)}. {repair}"
             )
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +15,7 @@ from purestep import _torch
 from purestep._math import collectives
 from purestep._step.accumulation import Pending
 from purestep._step.layout import ModuleLayout
+from purestep._step.plain_layers import batch_norm_arguments
 from purestep._values import checks, tree
 from purestep._values.meters import Meter, divisor, is_additive
 from purestep._values.ranks import Ranks, is_shard
@@ -149,9 +149,6 @@ class Exchange:
         return exact, others
 
 
-_BATCH_NORM = inspect.signature(F.batch_norm)
-
-
 class SharedBatchNorm(TorchFunctionMode):
     """Normalises with the statistics of all ranks' examples together."""
 
@@ -163,8 +160,7 @@ class SharedBatchNorm(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if func is F.batch_norm:
-            given = _BATCH_NORM.bind(*args, **(kwargs or {}))
-            given.apply_defaults()
+            given = batch_norm_arguments(args, kwargs)
             if given.arguments["training"]:
                 return self._normalised(*given.args)
         return func(*args, **(kwargs or {}))

@@ -52,6 +52,10 @@ def init_state(
     return state.replace(scaler=as_precision(precision).init(state.device))
 
 
+def _are_meta(params: Mapping[str, Tensor]) -> bool:
+    return any(param.is_meta for param in params.values())
+
+
 class Step:
     """``step(state, batch) -> (state, metrics)``, as `make_step` builds it.
 
@@ -77,6 +81,7 @@ class Step:
         self._ema, self._augment = ema, augment
         self._augment_takes_context = augment is not None and takes_context(augment, 1)
         self._trainable = self._binding.layout.trainable()
+        self._began_on_meta = _are_meta(self._binding.own_params())
         self._windows = [phase.window for phase in phases.values()]
         self._parallel = parallel if parallel is not None and parallel.size > 1 else None
         exchange = Exchange(self._parallel, self._binding.layout) if self._parallel else None
@@ -121,6 +126,11 @@ class Step:
                     "Call make_step again."
                 )
             params, buffers = copy_tensors(layout)
+        if _are_meta(params) and not self._began_on_meta:
+            raise ValueError(
+                'The model has no weights to copy since model.to("meta"). Call init before that, '
+                "and use the state that it gave, also as ps.load's like=."
+            )
         state = TrainState(params, buffers=buffers, seed=seed)
         if self._parallel is not None:
             state = joined(state, self._parallel)

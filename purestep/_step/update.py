@@ -277,16 +277,12 @@ class Updater:
 
 def _verdict(found: Gradients, norm: Tensor, state: TrainState) -> tuple[Tensor, Tensor]:
     """Whether a batch counts, and whether it is bad. One without examples is neither."""
-    total, weight, same_buffers = (
-        found.loss.total,
-        found.loss.weight,
-        found.buffers is state.buffers,
-    )
-    if same_buffers and is_free_to_read(norm) and is_free_to_read(total):
+    total, weight = found.loss.total, found.loss.weight
+    same_buffers = found.buffers is state.buffers
+    if same_buffers and is_free_to_read(norm) and is_free_to_read(total):  # with fewer operations
         sound, weighs = math.isfinite(total.item() + norm.item()), weight.item() != 0
-        return torch.full((), weighs and sound, device="cpu"), torch.full(
-            (), weighs and not sound, device="cpu"
-        )
+        taken, bad = weighs and sound, weighs and not sound
+        return torch.full((), taken, device="cpu"), torch.full((), bad, device="cpu")
     finite, empty = (total + norm).isfinite(), weight == 0
     # A running variance can overflow while the normalised output, and so the loss, stays finite.
     if not same_buffers:

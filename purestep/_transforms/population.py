@@ -13,6 +13,7 @@ from purestep._transforms.jit import uncompiled
 from purestep._values import tree
 from purestep._values.state import FIELDS, TrainState, population_size, require_state
 from purestep._values.tracing import current_tracer
+from purestep.optim._hyperparams import hyperparams_in
 
 _SHARED = ("step", "epoch", "counters")  # the host decides by them, once for all members
 
@@ -24,7 +25,8 @@ def _own(state: TrainState) -> dict[str, tree.Tree]:
 def stack(states: Iterable[TrainState]) -> TrainState:
     """A population: one state whose tensors have a first axis of members, for `vmap`.
 
-    Members may differ in weights, seeds and hyperparameters. They share the step and the epoch.
+    Members come from one ``init``, and may differ in weights, seeds and the optimizer's numbers.
+    They share the step, the epoch, and all that is not in a state, such as schedules.
 
     >>> init, step = ps.make_step(nn.Linear(2, 1), lambda m, x: m(x).mean(), optim.sgd())
     >>> ps.stack([init(seed) for seed in range(3)]).params["weight"].shape
@@ -51,14 +53,29 @@ def stack(states: Iterable[TrainState]) -> TrainState:
                 f"States 0 and {number} differ in {tree.listing(odd)}. Members must come from one "
                 "init, and have taken equally many steps."
             )
+        if odd := _other_schedules(states[0], state):
+            raise ValueError(
+                f"States 0 and {number} follow different schedules for {tree.listing(odd)}, but "
+                "a step has one. Chain optim.scale(1.0) after the optimizer, and vary its factor."
+            )
     return states[0].replace(
         **tree.map_tensors(lambda *leaves: torch.stack(leaves), *map(_own, states))
     )
 
 
+def _other_schedules(one: TrainState, other: TrainState) -> list[str]:
+    """The scheduled values that differ after equally many updates. A plateau's may."""
+    pairs = zip(*map(hyperparams_in, (one, other)), strict=True)
+    return [
+        name
+        for a, b in pairs
+        for name, value in a.scheduled.items()
+        if name not in a.memory and a.count == b.count and value != b.scheduled[name]
+    ]
+
+
 def _size(state: TrainState, caller: str) -> int:
-    require_state(state, caller)
-    if (size := population_size(state)) is None:
+    if type(state) is not TrainState or (size := population_size(state)) is None:
         raise ValueError(f"{caller} needs a population. Make one with ps.stack(states).")
     return size
 
@@ -87,7 +104,8 @@ class Vmapped:
         if odd := [values[at] for at in positions if values[at].shape[:1] != (size,)]:
             raise ValueError(
                 f"Each tensor needs a first axis of {size} members, but one is "
-                f"{tree.describe(odd[0])}."
+                f"{tree.describe(odd[0])}. For validation batches that all members share, pass "
+                "eval_step=ps.vmap(step.evaluate) to fit."
             )
         seen: list[Any] = []
 

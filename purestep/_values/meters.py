@@ -16,7 +16,8 @@ def wide_float(device: torch.device) -> torch.dtype:
 
 def widen(tensor: Tensor) -> Tensor:
     """A tensor in the dtype that sums of many like it need."""
-    return tensor.to(wide_float(tensor.device) if tensor.is_floating_point() else torch.int64)
+    dtype = wide_float(tensor.device) if tensor.is_floating_point() else torch.int64
+    return tensor if tensor.dtype is dtype else tensor.to(dtype)
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(tree.static,))

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from purestep._step.gradient import Gradients, attention_for
+from purestep._step.gradient import Gradients
 from purestep._step.makers import GradientMaker, Objective
 from purestep._values.context import Context
 from purestep._values.tree import Tree
@@ -85,7 +86,7 @@ class _PSGD(Method):
                 if layer.weight in used
             }
 
-        return objective(_tap=Tapping(lambda modules: attention_for(keep_graph=True), statistics))
+        return objective(_tap=Tapping(lambda modules: sdpa_kernel(SDPBackend.MATH), statistics))
 
     def advanced(
         self,

@@ -138,6 +138,10 @@ def _transform_states(opt_state: Tree, group: str = "") -> Iterator[tuple[str, T
             yield from _transform_states(part, group)
 
 
+def hyperparams_in(state: TrainState) -> list[Hyperparams]:
+    return [part.hyper for _, part in _transform_states((state.opt_state, state.grads_state))]
+
+
 def hyperparams(state: TrainState | Tree) -> dict[str, Tensor]:
     """The hyperparameters in a state or an optimizer's state; of a schedule, the last applied.
 
@@ -206,6 +210,8 @@ def _check_change(name: str, value: object, hypers: list[Hyperparams]) -> None:
         known = sorted({key for hyper in hypers for key in hyper.constants})
         hint = " Build the optimizer with a momentum above 0." if name == "momentum" else ""
         raise ValueError(f"This optimizer has no {name!r}; it has {', '.join(known)}.{hint}")
+    if isinstance(value, list) and olds[0].ndim:
+        raise TypeError(f"For a value for each member, pass {name}=torch.tensor({value!r:.40}).")
     if not isinstance(value, Tensor):
         _checked(name, value)
         return
