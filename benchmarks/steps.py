@@ -43,5 +43,5 @@ def main(name: str) -> dict[str, list[float]]:
     labels += [SCANNED] * (name in ("mlp", "gpu_mlp"))  # elsewhere a call's cost does not count
     everyone = {label: contender(label, workload, model, batches) for label in labels}
     timing.check_losses(everyone, timing.learnable(batches), workload.tolerance)
-    times = timing.interleaved(everyone, batches, workload.steps)
+    times = timing.interleaved(everyone, batches, workload.steps, rounds=41)
     return timing.report(workload.title, times, peers)

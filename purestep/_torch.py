@@ -6,6 +6,7 @@ The compiler's modules take seconds to import, so functions import them when the
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import gc
 import threading
@@ -145,6 +146,11 @@ def adam_in_place(
     numbers = {name: h[name] for name in ("lr", "beta1", "beta2", "eps")}
     plain = {"weight_decay": 0.0, "amsgrad": False, "maximize": False}
     torch._fused_adam_(params, grads, means, squares, [], steps, **numbers, **plain)  # type: ignore[call-overload]
+
+
+def mkl_threads_setter() -> Callable[[int], int] | None:
+    """MKL's function that sets the calling thread's number of threads and returns the old one."""
+    return getattr(ctypes.PyDLL(torch._C.__file__), "MKL_Set_Num_Threads_Local", None)
 
 
 # Modules

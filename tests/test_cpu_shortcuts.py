@@ -7,11 +7,12 @@ import functools
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import kit
 import purestep as ps
-from purestep import optim
-from purestep._transforms import cpu_replay
+from purestep import _torch, optim
+from purestep._transforms import cpu_replay, one_thread
 from purestep._transforms.cpu_formulas import FORMULAS
 from purestep.testing import assert_trees_close, assert_trees_equal
 
@@ -61,6 +62,28 @@ def test_eager_adam_takes_any_layout_and_dtype_and_leaves_its_inputs(name):
     assert_trees_close(params, {key: own.detach() for key, own in copies.items()})
 
 
+@pytest.mark.parametrize(
+    ("rows", "inner", "tiny"), [(32, 128, True), (128, 128, False), (40_000, 1, False)]
+)
+def test_only_small_graphs_run_on_one_thread(rows, inner, tiny):
+    graph = make_fx(lambda x, w: (x @ w).relu())(torch.ones(rows, inner), torch.ones(inner, inner))
+    assert one_thread.is_tiny(graph.graph) is tiny
+
+
+@pytest.mark.skipif(not _torch.mkl_threads_setter(), reason="torch has no MKL")
+def test_mkl_gets_its_threads_back_after_an_error():
+    set_threads = _torch.mkl_threads_setter()
+
+    def fail():
+        raise LookupError(set_threads(1))
+
+    torch.get_num_threads()
+    before = set_threads(3)
+    with pytest.raises(LookupError, match="1"):
+        one_thread.with_serial_products(fail)()
+    assert set_threads(before) == 3
+
+
 @pytest.fixture
 def convolutional():
     layers = nn.Conv2d(1, 3, 2, bias=False), nn.BatchNorm2d(3), nn.Flatten(), nn.Linear(12, 3)
@@ -83,10 +106,14 @@ def all_results(step, state, data):
 def test_replays_equal_the_eager_step_and_the_plain_kernels(convolutional, monkeypatch):
     init, step, data = convolutional
     fast = inductor(step, donate=True)
+    tapes, tape_of = [], cpu_replay._tape_of
+    monkeypatch.setattr(
+        cpu_replay, "_tape_of", lambda made: tapes.append(tape_of(made)) or tapes[0]
+    )
     replayed = all_results(fast, init(), data)
-    assert any(kept is not None for kept in fast._latest[1]._run._tape)
+    assert any(kept is not None for kept in tapes[0])
     assert_trees_close(replayed, all_results(step, init(), data), rtol=1e-4, atol=1e-5)
-    monkeypatch.setattr(cpu_replay._torch, "inductor_output", lambda compiled: None)
+    monkeypatch.setattr(_torch, "inductor_output", lambda compiled: None)
     assert_trees_equal(replayed, all_results(inductor(step, donate=True), init(), data))
 
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from purestep import _torch
-from purestep._transforms import arguments, host_split, passes, shapes
+from purestep._transforms import arguments, host_split, one_thread, passes, shapes
 from purestep._transforms.arguments import Call, Constant, TensorType
 from purestep._transforms.cpu_formulas import FORMULAS
 from purestep._transforms.cpu_replay import Replayed
@@ -25,10 +25,8 @@ from purestep._values.randomness import seeded_torch
 from purestep._values.state import packed_state, unpack
 from purestep._values.tracing import PROCESS_LOCK, TraceError
 
-_INDUCTOR_OPTIONS = {
-    "size_asserts": False,  # the key of a call already holds every size and stride
-    "cpp.min_chunk_size": 4096,  # for fewer elements, waking a thread costs more than it saves
-}
+# The key of a call already holds every size and stride.
+_INDUCTOR_OPTIONS = {"size_asserts": False}
 _NOTHING = contextlib.nullcontext()
 
 
@@ -158,6 +156,9 @@ class Program:
         for number in range(len(world.symbols)):
             passes.add_input(module.graph, f"size_{number}")
         backend = self._options.backend
+        for_cpu = backend == "inductor" and self._device.type == "cpu"
+        serial = for_cpu and one_thread.is_tiny(module.graph)
+        settings = _INDUCTOR_OPTIONS | ({"cpp.threads": 1} if serial else {})
         if backend == "inductor":
             passes.hoist_scalars(module.graph)
         if self._device.type == "cpu":  # where operations count for more than kernel launches
@@ -166,7 +167,7 @@ class Program:
 
         def compiled(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
             with _torch.without_autocast(), seeded_torch(0, self._device):
-                return world.compile(module, inputs, backend, _INDUCTOR_OPTIONS)
+                return world.compile(module, inputs, backend, settings)
 
         split = None
         if self._device.type != "cpu" and not world.symbols:
@@ -175,8 +176,10 @@ class Program:
             split = host_split.split_off_host(module)
         if split is None:
             self._run = compiled(module, [*inputs, *world.symbols])
-            if backend == "inductor" and self._device.type == "cpu":
+            if for_cpu:
                 self._run = Replayed(self._run, fixed_sizes=not world.symbols)
+            if serial:
+                self._run = one_thread.with_serial_products(self._run)
         else:
             donated = {positions.index(at) for at in graph.donated}
             self._run = self._on_device(split, world, inputs, donated, compiled)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from purestep._values import tree
+from purestep._values.tracing import is_free_to_read
 
 
 def wide_float(device: torch.device) -> torch.dtype:
@@ -132,5 +133,7 @@ def as_meter(name: str, value: object, examples: int, device: torch.device) -> M
             "Return a tensor, a number or a meter such as ps.Mean(total, weight)."
         )
     tensor = as_scalar(value, device)
+    if is_free_to_read(tensor) and not tensor.ndim:  # the same bits, from fewer operations
+        return Mean(as_scalar(float(tensor) * examples, tensor.device), examples)
     tensor = tensor.to(wide_float(tensor.device))
     return Mean((tensor.mean() if tensor.ndim else tensor) * examples, examples)

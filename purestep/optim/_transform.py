@@ -68,9 +68,7 @@ def by_name(values: Tree) -> Named:
 
 
 def shaped_like(template: Tree, named: Named) -> Tree:
-    """Undo `by_name`."""
-    if _is_named(template):
-        return named
+    """Undo `by_name`, for a tree that it had to flatten."""
     _, structure = tree.flatten(template, is_rows)
     return structure.unflatten(named[name] for name in tree.path_names(structure))
 
@@ -84,8 +82,9 @@ def named_transform(
     def update_tree(
         grads: Tree, state: Tree, params: Tree, context: Context | None = None
     ) -> tuple[Tree, Tree]:
-        updates, state = update(by_name(grads), state, by_name(params), context)
-        return shaped_like(grads, updates), state
+        named = by_name(grads)
+        updates, state = update(named, state, by_name(params), context)
+        return updates if named is grads else shaped_like(grads, updates), state
 
     return Transform(lambda params: init(by_name(params)), update_tree)
 
@@ -98,7 +97,8 @@ def apply_updates(params: T, updates: Tree) -> T:
     """
     named = by_name(params)
     moved = {name: _add(named[name], update) for name, update in by_name(updates).items()}
-    return shaped_like(params, named | moved)  # type: ignore[operator]
+    result: Any = named | moved  # type: ignore[operator]
+    return result if named is params else shaped_like(params, result)
 
 
 def _add(param: Tensor, update: Gradient) -> Tensor:
