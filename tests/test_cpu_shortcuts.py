@@ -35,6 +35,41 @@ def test_the_batch_norm_formulas_match_the_operators(form):
     assert_trees_close(*results, rtol=1e-4, atol=1e-4)
 
 
+def test_the_gelu_formula_is_as_exact_as_float32():
+    x = torch.cat([torch.linspace(-12, 12, 4001), torch.tensor([-1e30, 1e30])])
+    found = FORMULAS[aten.gelu_backward.default](torch.ones_like(x), x)
+    exact = aten.gelu_backward(torch.ones_like(x).double(), x.double())
+    assert_trees_close(found.double(), exact, rtol=0, atol=5e-7)
+
+
+def written_through_a_view(images):
+    images.view(2, -1)[:, 0] = 7
+    return images
+
+
+@pytest.mark.parametrize(
+    ("after", "converts"),
+    [
+        (lambda images: images.relu_(), True),
+        (lambda images: images.view(2, -1).cumsum(1), True),
+        (written_through_a_view, False),
+        (lambda images: images.as_strided((3, 3), (3, 1)) * 2, False),
+    ],
+)
+def test_channels_last_changes_no_value_and_no_stride_of_a_result(after, converts, monkeypatch):
+    def function(images, weight):
+        return after(nn.functional.conv2d(images, weight))
+
+    graphs = []  # the graph that Inductor would get runs as it is
+    monkeypatch.setattr(
+        _torch.FakeWorld, "compile", lambda _, graph, *__: graphs.append(graph) or graph
+    )
+    inputs = torch.randn(2, 3, 4, 4), torch.randn(5, 3, 2, 2)
+    found, expected = inductor(function, dynamic=False)(*inputs), function(*inputs)
+    assert_trees_close((found, found.stride()), (expected, expected.stride()), atol=1e-5)
+    assert ("channels_last" in graphs[0].code) is converts
+
+
 @pytest.mark.parametrize("name", ["Adam", "AdamW"])
 def test_eager_adam_takes_any_layout_and_dtype_and_leaves_its_inputs(name):
     params = {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -89,8 +90,24 @@ def _linear(bias: Tensor, left: Tensor, right: Tensor, **factors: float) -> Any:
     return left @ right - -bias  # with a plus, Inductor would make an addmm of it again
 
 
+def _gelu_backward(grad: Tensor, x: Tensor, *, approximate: str = "none") -> Any:
+    """Φ(x) + x·φ(x), with one exponential for both.
+
+    Φ is from formula 7.1.26 of Abramowitz and Stegun, as in torch's own vectorised erf.
+    """
+    if approximate != "none" or not _suits(grad, x):
+        return NotImplemented
+    bell, t = (-0.5 * x * x).exp(), (1 + 0.3275911 * 0.5**0.5 * x.abs()).reciprocal()
+    series: Any = 0.0
+    for coefficient in (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592):
+        series = (series + coefficient / 2) * t
+    below = torch.where(x < 0, series * bell, 1 - series * bell)
+    return grad * (below + x * bell * (2 * math.pi) ** -0.5)
+
+
 FORMULAS: dict[Any, Callable[..., Any]] = {
     aten.addmm.default: _linear,
+    aten.gelu_backward.default: _gelu_backward,
     aten.native_batch_norm.default: _batch_norm,
     aten.native_batch_norm_backward.default: _batch_norm_backward,
 }

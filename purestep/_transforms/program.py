@@ -16,6 +16,7 @@ from torch import Tensor
 from purestep import _torch
 from purestep._transforms import arguments, host_split, one_thread, passes, shapes
 from purestep._transforms.arguments import Call, Constant, TensorType
+from purestep._transforms.channels_last import keep_channels_last
 from purestep._transforms.cpu_formulas import FORMULAS
 from purestep._transforms.cpu_replay import Replayed
 from purestep._transforms.cuda_graph import CudaGraphed, is_replayable
@@ -159,6 +160,8 @@ class Program:
         for_cpu = backend == "inductor" and self._device.type == "cpu"
         serial = for_cpu and one_thread.is_tiny(module.graph)
         settings = _INDUCTOR_OPTIONS | ({"cpp.threads": 1} if serial else {})
+        if for_cpu and not world.symbols:
+            keep_channels_last(module.graph, self.recording.is_written)
         if backend == "inductor":
             passes.hoist_scalars(module.graph)
         if self._device.type == "cpu":  # where operations count for more than kernel launches

@@ -1,0 +1,59 @@
+"""Keeping a graph's images with their channels last, as a CPU's convolutions want them.
+
+Inductor converts for each convolution by itself, and so stores each image up to three times.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from purestep._transforms.arguments import memory_format
+
+aten = torch.ops.aten
+# operator: the positions of its images
+_IMAGES = {aten.convolution.default: (0,), aten.convolution_backward.default: (0, 1)}
+_VIEWS = (aten.view.default, aten._unsafe_view.default)
+
+
+def _ndim(node: Any) -> int:
+    return getattr(node.meta.get("val"), "ndim", 0)
+
+
+def _may_read_strides(node: fx.Node) -> bool:
+    is_own = getattr(node.target, "namespace", None) == "aten" or node.target is operator.getitem
+    return not is_own or "strided" in str(node.target) or node.target is aten.view.dtype
+
+
+def keep_channels_last(graph: fx.Graph, is_written: Callable[[Tensor], bool]) -> None:
+    """Leaves a graph as it is if other strides could change its meaning."""
+    convolutions = [n for n in graph.nodes if n.target in _IMAGES and _ndim(n.args[0]) == 4]
+    affected = set(convolutions)
+    for node in graph.nodes:
+        if node.op == "call_function" and not affected.isdisjoint(node.all_input_nodes):
+            affected.add(node)
+    views = [node for node in graph.nodes if node in affected and node.target in _VIEWS]
+    # A view may have to become a copy, which no write would reach.
+    written = {node for node in views if "val" not in node.meta or is_written(node.meta["val"])}
+    if any(map(_may_read_strides, affected)) or any(_ndim(n.args[0]) > 2 for n in written):
+        return
+
+    def laid_out(node: Any, form: torch.memory_format, user: fx.Node) -> fx.Node:
+        with graph.inserting_before(user):
+            return graph.call_function(aten.clone.default, (node,), {"memory_format": form})
+
+    for node in views:
+        if node not in written:
+            node.target = aten.reshape.default
+    for node in convolutions:
+        for at in _IMAGES[node.target]:
+            node.update_arg(at, laid_out(node.args[at], torch.channels_last, node))
+    output = graph.output_node()
+    for node in output.all_input_nodes:
+        if node in affected and _ndim(node) > 1:  # the next call must see the strides it expects
+            form = memory_format(node.meta["val"])
+            output.replace_input_with(node, laid_out(node, form, output))
