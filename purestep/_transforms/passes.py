@@ -68,13 +68,37 @@ def is_scalar(node: fx.Node) -> bool:
     return isinstance(value, Tensor) and value.ndim == 0
 
 
+def _spreads_member_scalars(node: fx.Node) -> bool:
+    """Whether a node broadcasts a hyperparameter's values, one for each member under ``vmap``."""
+    if node.target is not aten.view.default or "val" not in node.meta:
+        return False
+    source: Any = node.args[0]
+    value, spread = source.meta.get("val"), node.meta["val"]
+    if value is None or value.ndim != 1 or spread.ndim < 2 or type(value.numel()) is not int:
+        return False
+    if source.target is aten._to_copy.default:
+        source = source.args[0]
+    return (
+        torch.Tag.pointwise in getattr(source.target, "tags", ())
+        and not _torch.is_mutating(source.target)
+        and source.meta["val"].dtype is torch.float64
+        and spread.shape[0] == value.numel()
+        and value.is_contiguous()
+    )
+
+
 def hoist_scalars(graph: fx.Graph) -> None:
     """Have Inductor compute a scalar once, before the loops that use it.
 
     Left alone it would inline Adam's bias correction, and call pow() for every weight.
+    Under ``vmap`` such a scalar is a vector, with a value for each member.
     ``as_strided`` needs memory to look at, so it makes Inductor store the value.
     """
     for node in list(graph.nodes):
+        if _spreads_member_scalars(node):
+            with graph.inserting_before(node):
+                arguments = node.args[0], [node.meta["val"].shape[0]], [1]
+                node.update_arg(0, graph.call_function(aten.as_strided.default, arguments))
         if node.op != "call_function" or not is_scalar(node):
             continue
         loops = [
