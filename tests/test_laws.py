@@ -186,3 +186,13 @@ def test_parity(data, name, clip, freeze):
     assert_matches(state, by_hand(model, cross_entropy, theirs, data, clip))
     assert torch.equal(state.params["unused"], model.unused)
     assert torch.equal(state.params["0.weight"], model[0].weight) == freeze
+
+
+@pytest.mark.filterwarnings("ignore:shampoo leaves the plain")
+@pytest.mark.parametrize("method", ps.curvature.__all__)
+def test_a_traced_float32_step_keeps_the_dtypes_of_its_curvature(method, tmp_path):
+    maker = getattr(ps.curvature, method)()
+    init, step = ps.make_step(kit.mlp(torch.float32), kit.cross_entropy, optim.sgd(), grads=maker)
+    state, _ = kit.traced(step)(init(), kit.batch(dtype=torch.float32))
+    ps.save(tmp_path / "state", state)
+    assert_trees_equal(ps.load(tmp_path / "state", like=init()), state)

@@ -158,7 +158,7 @@ class _SENG(Method):
         kernel = products.view(count, rank, count, rank).sum((1, 3)) * ratio
         damping = torch.zeros_like(slot["gain"]) + numbers["damping"]
         core = damped_inverse(kernel, (present != 0).sum().clamp(min=1) * damping) * ratio
-        return slot | {"core": core, "gain": 1 / damping}
+        return slot | {"core": core, "gain": (1 / damping).to(slot["gain"].dtype)}
 
     def applied(self, layer: Layer, slot: Slot, grads: dict[str, Tensor]) -> dict[str, Tensor]:
         matrix = small = layer.matrix(grads)
