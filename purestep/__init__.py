@@ -12,6 +12,7 @@ from purestep import (
     parallel,
     testing,
 )
+from purestep._jit.jit import jit
 from purestep._loop.checkpoint import load, save
 from purestep._loop.evaluate import evaluate
 from purestep._loop.fit import fit
@@ -25,7 +26,6 @@ from purestep._step.layout import to_module
 from purestep._step.makers import GradientMaker
 from purestep._step.phases import Phase
 from purestep._step.step import init_state, make_step
-from purestep._transforms.jit import jit
 from purestep._transforms.population import stack, unstack, vmap
 from purestep._transforms.scan import scan
 from purestep._values.checks import PurestepWarning

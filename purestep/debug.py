@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from purestep._jit.jit import Jitted
 from purestep._loop import checkpoint
 from purestep._loop.checkpoint import PathLike
 from purestep._loop.loop import NONFINITE
 from purestep._step import probes
 from purestep._step.gradient import Gradients
-from purestep._transforms.jit import Jitted
 from purestep._values import randomness, tree
 from purestep._values.keyed_random import KeyedRandom
 from purestep._values.state import TrainState, require_state

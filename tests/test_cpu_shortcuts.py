@@ -12,8 +12,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import kit
 import purestep as ps
 from purestep import _torch, optim
-from purestep._transforms import cpu_replay, one_thread
-from purestep._transforms.cpu_formulas import FORMULAS
+from purestep._jit.backends import cpu_replay, one_thread
+from purestep._jit.backends.cpu_formulas import FORMULAS
 from purestep.testing import assert_trees_close, assert_trees_equal
 
 aten = torch.ops.aten

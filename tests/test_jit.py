@@ -12,7 +12,7 @@ import kit
 import purestep as ps
 from kit import batch, batches, cross_entropy, mlp, run, traced
 from purestep import optim
-from purestep._transforms.cuda_graph import is_replayable
+from purestep._jit.backends.cuda_graph import is_replayable
 from purestep.testing import assert_trees_close, assert_trees_equal
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from purestep._jit.jit import Jitted, jit
 from purestep._loop import run_directory
 from purestep._loop.checkpoint import PathLike
 from purestep._loop.console import Console
@@ -25,7 +26,6 @@ from purestep._loop.observers import Observers
 from purestep._loop.rank_checks import check_ranks
 from purestep._loop.run_directory import RunDirectory
 from purestep._loop.tensorboard import TensorBoard
-from purestep._transforms.jit import Jitted, jit
 from purestep._values import checks, randomness, tree
 from purestep._values.state import TrainState, population_size, require_state
 from purestep._values.tree import Tree

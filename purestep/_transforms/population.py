@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from purestep._transforms.jit import uncompiled
+from purestep._jit.jit import uncompiled
 from purestep._values import tree
 from purestep._values.state import FIELDS, TrainState, population_size, require_state
 from purestep._values.tracing import current_tracer

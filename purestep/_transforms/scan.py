@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from purestep._transforms.jit import uncompiled
+from purestep._jit.jit import uncompiled
 from purestep._values import tree
 from purestep._values.state import TrainState
 from purestep._values.tracing import current_tracer

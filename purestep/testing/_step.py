@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from purestep._jit.jit import Jitted, jit
 from purestep._step.binding import Binding
 from purestep._step.gradient import Differentiator
 from purestep._step.step import Step
-from purestep._transforms.jit import Jitted, jit
 from purestep._values import randomness, tree, watching
 from purestep._values.keyed_random import KeyedRandom
 from purestep._values.meters import Meter

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from purestep._transforms.jit import jit
+from purestep._jit.jit import jit
 from purestep._values import tree
 from purestep._values.context import Context
 from purestep._values.state import counter

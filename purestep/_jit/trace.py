@@ -12,8 +12,7 @@ import torch
 from torch import Tensor, fx
 
 from purestep import _torch
-from purestep._transforms import passes
-from purestep._transforms.arguments import (
+from purestep._jit.arguments import (
     Call,
     Constant,
     StateLayout,
@@ -22,8 +21,9 @@ from purestep._transforms.arguments import (
     memory_format,
     state_layout,
 )
-from purestep._transforms.recurrent import TraceableLayers
-from purestep._transforms.tracer import Recording
+from purestep._jit.passes import rewrites as passes
+from purestep._jit.recording import Recording
+from purestep._jit.recurrent import TraceableLayers
 from purestep._values import tree
 from purestep._values.state import TrainState
 from purestep._values.tracing import TraceError

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from purestep import _torch
-from purestep._transforms.shapes import size_pattern
+from purestep._jit.shapes import size_pattern
 from purestep._values import tree
 from purestep._values.state import DONATED, HOST_FIELDS, TrainState, mark_donated, packed_leaves
 

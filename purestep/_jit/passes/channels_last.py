@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from purestep._transforms.arguments import memory_format
+from purestep._jit.arguments import memory_format
 
 aten = torch.ops.aten
 # operator: the positions of its images

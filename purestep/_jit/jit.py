@@ -11,11 +11,11 @@ from typing import Any
 import torch
 
 from purestep import _torch
+from purestep._jit import arguments
+from purestep._jit.arguments import Call, Constant
+from purestep._jit.program import Options, Program, cause_of, free_sizes
 from purestep._step.gradient import outside_dynamo
 from purestep._step.probes import current_probe
-from purestep._transforms import arguments
-from purestep._transforms.arguments import Call, Constant
-from purestep._transforms.program import Options, Program, cause_of, free_sizes
 from purestep._values import tree
 from purestep._values.checks import WarnOnce, warn
 from purestep._values.randomness import generator_states, set_generator_states

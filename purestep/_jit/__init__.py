@@ -1,0 +1,1 @@
+"""`jit`: a trace, passes over it, and a back end for each device."""

@@ -1,0 +1,7 @@
+"""Every use of torch's private API. A new torch release can break this folder and no other."""
+
+from purestep._torch.collectives import *  # noqa: F403
+from purestep._torch.compiler import *  # noqa: F403
+from purestep._torch.dispatch import *  # noqa: F403
+from purestep._torch.kernels import *  # noqa: F403
+from purestep._torch.modules import *  # noqa: F403

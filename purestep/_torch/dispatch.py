@@ -1,0 +1,123 @@
+"""Modes, transforms, memory and the schemas of operators."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._C import _functorch
+from torch.compiler import is_dynamo_compiling
+from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+DispatchMode = TorchDispatchMode
+without_modes = _disable_current_modes
+never_dynamo = torch._disable_dynamo
+under_func_transform = torch._C._are_functorch_transforms_active
+any_autocast_enabled = torch._C._is_any_autocast_enabled
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+set_grad_enabled = torch._C._set_grad_enabled
+without_autocast = torch._C._DisableAutocast
+
+
+def register_pytree(
+    cls: type,
+    flatten: Callable[[Any], tuple[Sequence[Any], Any, Sequence[Any]]],
+    unflatten: Callable[[Any, Any], Any],
+) -> None:
+    """Register an optree-style node with the pytree that ``torch.func`` uses."""
+
+    def keyed_children(node: Any) -> tuple[list[Any], Any]:
+        values, static, keys = flatten(node)
+        # To optree None is an empty node; to torch it would be a leaf.
+        kept: list[Any] = [
+            (_pytree.MappingKey(k), v) for k, v in zip(keys, values, strict=True) if v is not None
+        ]
+        return kept, (static, tuple(value is None for value in values))
+
+    def children(node: Any) -> tuple[list[Any], Any]:
+        kept, context = keyed_children(node)
+        return [value for _, value in kept], context
+
+    def rebuild(values: Any, context: Any) -> Any:
+        (static, absent), kept = context, iter(values)
+        return unflatten(static, [None if gap else next(kept) for gap in absent])
+
+    _pytree.register_pytree_node(cls, children, rebuild, flatten_with_keys_fn=keyed_children)
+
+
+def is_observed() -> bool:
+    """Whether a tracer, a dispatch mode or a ``torch.func`` transform sees each operation."""
+    return is_dynamo_compiling() or _dispatch_modes() > 0 or under_func_transform()
+
+
+def under_func_grad() -> bool:
+    """Whether ``torch.func.grad``, ``vjp`` or ``jvp`` is differentiating the running code."""
+    kinds = (_functorch.TransformType.Grad, _functorch.TransformType.Jvp)
+    return any(layer.key() in kinds for layer in _functorch.get_interpreter_stack() or ())
+
+
+def unwrap_func_tensor(tensor: Tensor) -> Tensor:
+    """The plain tensor behind ``torch.func``'s wrappers, with its ``vmap`` axes showing."""
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def copy_on_write(tensor: Tensor) -> Tensor:
+    """A copy that costs nothing until something writes to it."""
+    try:
+        return torch._lazy_clone(tensor)
+    except RuntimeError:  # memory that torch does not own, such as a NumPy array's
+        return tensor.clone()
+
+
+def is_unwritten_copy(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
+
+
+def current_cuda_stream(index: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(index)
+
+
+def storage_id(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def written_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[Tensor]:
+    """The tensors that a call of an ATen operator writes to."""
+    schema = op._schema
+    # The schemas of the batch norm operators do not admit that they update the statistics.
+    updates_statistics = "batch_norm" in schema.name and "backward" not in schema.name
+    if not (schema.is_mutable or updates_statistics):
+        return
+    given = named_arguments(op, args, kwargs)
+    updates_statistics = updates_statistics and given.get("training", False)
+    for argument in schema.arguments:
+        declared = argument.alias_info is not None and argument.alias_info.is_write
+        if declared or (updates_statistics and argument.name.startswith("running_")):
+            value = given.get(argument.name)
+            values = value if isinstance(value, list | tuple) else [value]
+            yield from (item for item in values if isinstance(item, Tensor))
+
+
+def is_mutating(op: Any) -> bool:
+    return op._schema.is_mutable
+
+
+def has_effect(node: fx.Node) -> bool:
+    """Whether a node matters even if nothing uses its result."""
+    return node.is_impure() or any(name in str(node.target) for name in ("batch_norm", "c10d"))
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
+def named_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of a call of an ATen operator by name, defaults included."""
+    declared = op._schema.arguments
+    defaults = {a.name: a.default_value for a in declared if a.has_default_value()}
+    return defaults | {a.name: value for a, value in zip(declared, args, strict=False)} | kwargs

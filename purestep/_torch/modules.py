@@ -1,0 +1,86 @@
+"""The insides of modules, tensors' hooks and loaders."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def own_children(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def own_hooks(module: nn.Module) -> list[dict[int, Any]]:
+    return [module._forward_pre_hooks, module._forward_hooks, module._backward_hooks]
+
+
+def all_hook_stores(module: nn.Module) -> list[dict[int, Any]]:
+    extras = (
+        module._forward_hooks_with_kwargs,
+        module._forward_pre_hooks_with_kwargs,
+        module._forward_hooks_always_called,
+    )
+    return [*own_hooks(module), module._backward_pre_hooks, *extras]
+
+
+@contextlib.contextmanager
+def unvalidated_distributions() -> Iterator[None]:
+    """Validation reads values on the host, and raises on the NaN that a step should skip."""
+    base = torch.distributions.Distribution
+    before, base._validate_args = base._validate_args, False
+    try:
+        yield
+    finally:
+        base._validate_args = before
+
+
+def version(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def tensor_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
+    return list((tensor._backward_hooks or {}).values())
+
+
+def has_accumulation_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._post_accumulate_grad_hooks)
+
+
+def is_batch_norm(module: nn.Module) -> bool:
+    return isinstance(module, nn.modules.batchnorm._BatchNorm) and module.track_running_stats
+
+
+def is_persistent(module: nn.Module, buffer: str) -> bool:
+    return buffer not in getattr(module, "_non_persistent_buffers_set", ())
+
+
+def without_compile_wrapper(module: nn.Module) -> nn.Module:
+    """The module that ``torch.compile`` wrapped, or the module itself."""
+    while type(module).__name__ == "OptimizedModule":
+        module = module._modules["_orig_mod"]  # type: ignore[assignment]
+    return module
+
+
+COMPILED_CALL = "_compiled_call_impl"  # where Module.compile() keeps its compiled forward
+HARMLESS_FLAGS = frozenset({"_output_capturing_hooks_installed"})  # of Hugging Face's models
+RECOMPUTED_ATTRIBUTES = frozenset({"_flat_weights", "_flat_weight_refs"})  # of nn.RNNBase
+
+
+def stop_workers(loader: torch.utils.data.DataLoader[Any]) -> None:
+    """End a loader's persistent workers, so that its next epoch starts new ones."""
+    iterator: Any = loader._iterator
+    loader._iterator = None
+    if iterator is not None:
+        iterator._shutdown_workers()
