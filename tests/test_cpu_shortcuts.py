@@ -148,7 +148,7 @@ def test_replays_equal_the_eager_step_and_the_plain_kernels(convolutional, monke
     replayed = all_results(fast, init(), data)
     assert any(kept is not None for kept in tapes[0])
     assert_trees_close(replayed, all_results(step, init(), data), rtol=1e-4, atol=1e-5)
-    monkeypatch.setattr(_torch, "inductor_output", lambda compiled: None)
+    monkeypatch.setattr(_torch, "inductor_code", lambda *_: None)
     assert_trees_equal(replayed, all_results(inductor(step, donate=True), init(), data))
 
 

@@ -12,7 +12,7 @@ import kit
 import purestep as ps
 from kit import batch, batches, cross_entropy, mlp, run, traced
 from purestep import optim
-from purestep._jit.backends.cuda_graph import is_replayable
+from purestep._jit.backends.cuda_graph import obstacle
 from purestep.testing import assert_trees_close, assert_trees_equal
 
 
@@ -391,7 +391,7 @@ def test_which_steps_can_be_cuda_graphs(optimizer, expected):
     init, step = ps.make_step(
         mlp(), kit.with_accuracy, optim.chain(optim.clip_by_global_norm(1), optimizer)
     )
-    traced(step, backend=lambda g, _: (found.append(is_replayable(g.graph)), g.forward)[1])(
+    traced(step, backend=lambda g, _: (found.append(obstacle(g.graph) is None), g.forward)[1])(
         init(), batch()
     )
     assert found == [expected]

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import enum
 import functools
+import operator
 import types
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import optree
@@ -20,6 +21,7 @@ from purestep._values.state import DONATED, HOST_FIELDS, TrainState, mark_donate
 _BY_VALUE = (int, float, bool, complex, str, bytes, enum.Enum, torch.dtype, torch.device, range)
 _BY_IDENTITY = (types.FunctionType, type, nn.Module, functools.partial)
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+_HAS_CUDA = torch.backends.cuda.is_built()
 
 
 class TensorType(NamedTuple):
@@ -51,6 +53,12 @@ class Unsupported(NamedTuple):
 
     def __str__(self) -> str:
         return self.what
+
+
+def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    if len(positions) > 1:
+        return operator.itemgetter(*positions)
+    return lambda values: [values[position] for position in positions]
 
 
 def memory_format(tensor: Tensor) -> torch.memory_format:
@@ -118,7 +126,7 @@ class Call:
         others, self.rest = tree.flatten((args, kwargs))
         self.rest_types = leaf_types(others)
         self.leaves = [*own, *others]
-        self.key = (self.layout, self.rest, _ambient())
+        self.key = (self.layout, self.rest, ambient())
 
     def wants_gradients(self) -> bool:
         """Whether the caller is differentiating through this call with plain autograd."""
@@ -167,13 +175,15 @@ class Call:
         )
 
 
-def _ambient() -> Hashable:
-    """The settings around a call that change what a trace records."""
+def ambient() -> Hashable:
+    """The settings around a call that change what a trace records, or which kernels run it."""
     autocast = _torch.any_autocast_enabled() and tuple(
         torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
         for kind in ("cpu", "cuda")
     )
-    return autocast, torch.get_default_dtype()
+    switches = _HAS_CUDA and _torch.kernel_switches()
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    return autocast, torch.get_default_dtype(), deterministic, switches
 
 
 class DonatedTensor(Tensor):

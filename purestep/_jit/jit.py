@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import logging
@@ -11,13 +12,14 @@ from typing import Any
 import torch
 
 from purestep import _torch
-from purestep._jit import arguments
+from purestep._jit import arguments, notice
 from purestep._jit.arguments import Call, Constant
+from purestep._jit.compiler import Compiler
 from purestep._jit.program import Options, Program, cause_of, free_sizes
 from purestep._step.gradient import outside_dynamo
 from purestep._step.probes import current_probe
 from purestep._values import tree
-from purestep._values.checks import WarnOnce, warn
+from purestep._values.checks import WarnOnce, real_number, warn
 from purestep._values.randomness import generator_states, set_generator_states
 from purestep._values.tracing import PROCESS_LOCK, TraceError, current_tracer
 
@@ -28,7 +30,13 @@ _MOST_REMEMBERED_SHAPES = 4096
 class Jitted:
     """A compiled function. ``compilations`` counts the graphs that it has compiled."""
 
-    def __init__(self, function: Callable[..., Any], options: Options, strict: bool) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        options: Options,
+        strict: bool,
+        compiler: Compiler | None = None,
+    ) -> None:
         self.__wrapped__ = function
         self.__name__ = getattr(function, "__name__", type(function).__name__.lower())
         self.compilations = 0
@@ -38,6 +46,10 @@ class Jitted:
         self._by_types: dict[Hashable, list[Program]] = {}
         self._latest: tuple[Hashable, Program] | None = None
         self._warn_once = WarnOnce()
+        self._compiler = compiler or Compiler(options.backend, options.memory_budget)
+        self._say = functools.cache(
+            functools.partial(log.warning, "purestep: %s %s.", self.__name__)
+        )
 
     @outside_dynamo
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -100,8 +112,12 @@ class Jitted:
 
     def _compile(self, call: Call, patterns: tuple[Any, ...]) -> Program:
         generators = generator_states()
+        is_slow = self._options.backend == "inductor"
         try:
-            program = Program(self.__wrapped__, call, patterns, self._options)
+            with notice.compiling(self.__name__) if is_slow else contextlib.nullcontext():
+                program = Program(
+                    self.__wrapped__, call, patterns, self._options, self._compiler, self._say
+                )
         finally:
             set_generator_states(generators)
         if program.failure is None:
@@ -132,12 +148,13 @@ class Jitted:
         if changes:
             return tree.listing(changes, 3)
         if key[2] != call.key[2]:  # type: ignore[index]
-            return "autocast or the default dtype changed"
+            return "a setting of torch changed, such as autocast, TF32 or the default dtype"
         return "the structure of its arguments changed" if key != call.key else ""
 
     def _sibling(self, name: str, donate: bool) -> Jitted:
         function = getattr(self.__wrapped__, name)
-        return Jitted(function, dataclasses.replace(self._options, donate=donate), self._strict)
+        options = dataclasses.replace(self._options, donate=donate)
+        return Jitted(function, options, self._strict, self._compiler)
 
     @functools.cached_property
     def flush(self) -> Jitted:
@@ -170,6 +187,7 @@ def jit(
     strict: bool = False,
     dynamic: bool | None = None,
     cuda_graphs: bool = True,
+    memory_budget: float | None = None,
 ) -> Jitted:
     """Compile a pure function of pytrees as one graph: forward, backward and update together.
 
@@ -180,7 +198,9 @@ def jit(
         strict: Raise `TraceError` where the function would warn and run eagerly.
         dynamic: Whether one graph serves many batch shapes. By default, round sizes get graphs of
             their own and the others share one.
-        cuda_graphs: On a GPU, replay graphs of fixed shapes as CUDA graphs.
+        cuda_graphs: On a GPU, replay each call that repeats as one CUDA graph.
+        memory_budget: Trades time for memory. Of the activations that a block would keep for the
+            backward pass, this share is kept and the rest computed again; 0 keeps only its inputs.
 
     >>> init, step = ps.make_step(nn.Linear(2, 1), lambda m, x: m(x).square().mean(), optim.sgd())
     >>> fast = ps.jit(step, donate=True, backend="eager")
@@ -200,5 +220,7 @@ def jit(
             raise ValueError(
                 f"There is no backend {backend!r}. Use 'inductor', 'aot_eager' or 'eager'."
             )
+    if memory_budget is not None:
+        memory_budget = real_number("memory_budget", memory_budget, 0.0, 1.0)
     function = fn.__wrapped__ if isinstance(fn, Jitted) else fn
-    return Jitted(function, Options(donate, backend, dynamic, cuda_graphs), strict)
+    return Jitted(function, Options(donate, backend, dynamic, cuda_graphs, memory_budget), strict)

@@ -15,7 +15,7 @@ from purestep import _torch
 from purestep._values import checks
 from purestep._values.keyed_random import KeyedRandom
 from purestep._values.randomness import host_generator_states
-from purestep._values.tracing import TraceError, tracing
+from purestep._values.tracing import Stage, TraceError, tracing
 from purestep._values.watching import Snapshot
 
 aten = torch.ops.aten
@@ -88,6 +88,8 @@ class Recording(_torch.DispatchMode):
         frozen: Python values that the graph has frozen.
         keys: What to seed the generators with, if the graph still draws from them.
         side_effects: Python values that the traced code changed, which the graph will not.
+        stages: The stage that begins after each of some nodes.
+        recomputes: Whether the backward pass ran part of the forward pass again, to save memory.
     """
 
     supports_higher_order_operators = True
@@ -113,6 +115,8 @@ class Recording(_torch.DispatchMode):
         self.decisions: list[Decision] = []
         self.keys: list[HostValue] = []
         self.side_effects: list[str] = []
+        self.stages: dict[fx.Node, Stage] = {}
+        self.recomputes = False
 
     def run(self, function: Callable[[], Any], inputs: Mapping[int, Tensor]) -> Any:
         self._counters = {_torch.traced_node(inputs[at]): at for at in self._host}  # type: ignore[misc]
@@ -157,6 +161,7 @@ class Recording(_torch.DispatchMode):
                     "not pure; register the tensor as a buffer, or return it"
                 )
             self._written[_torch.storage_id(tensor)] = tensor
+        self.recomputes |= torch.is_grad_enabled() and _torch.in_backward_pass()
         result = self._formulas[op](*args, **kwargs) if op in self._formulas else NotImplemented
         if result is NotImplemented:
             result = op(*args, **kwargs)
@@ -195,6 +200,9 @@ class Recording(_torch.DispatchMode):
         return {node for _, storage, node in self._clones.values() if storage not in self._written}
 
     # The Tracer protocol
+
+    def begin(self, stage: Stage) -> None:
+        self.stages[_torch.last_traced_node()] = stage
 
     def watch_modules(self, modules: Mapping[str, nn.Module]) -> None:
         self.frozen.add_modules("model", modules.items(), lent=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import optree
@@ -21,12 +21,11 @@ from purestep._jit.arguments import (
     memory_format,
     state_layout,
 )
-from purestep._jit.passes import rewrites as passes
 from purestep._jit.recording import Recording
 from purestep._jit.recurrent import TraceableLayers
 from purestep._values import tree
 from purestep._values.state import TrainState
-from purestep._values.tracing import TraceError
+from purestep._values.tracing import Stage, TraceError
 
 
 class DonationError(ValueError):
@@ -71,19 +70,43 @@ class Results:
 
 
 @dataclasses.dataclass
-class Graph:
+class Trace:
+    """A function as a graph, which the passes rewrite in place.
+
+    Attributes:
+        module: Takes the call's tensors, and then ``captured``.
+        world: Where the graph's tensors without data, and its free sizes, live.
+        donated: The positions of the leaves whose memory passes to the result, changed or not.
+        captured: The tensors that the function closed over.
+        sizes: For the symbol of each free size, the value to tune the kernels for.
+        assumptions: Tests of the free sizes, which the compiled kernels rely on.
+        can_be_cut: Whether it is known which of the graph's values share memory.
+    """
+
     module: fx.GraphModule
+    world: _torch.FakeWorld
+    recording: Recording
     results: Results
-    captured: list[Tensor]
     donated: list[int]
-    """The positions of the leaves whose memory passes to the result, changed or not."""
+    captured: list[Tensor] = dataclasses.field(default_factory=list)
+    sizes: dict[Any, int] = dataclasses.field(default_factory=dict)
+    assumptions: list[Callable[[Mapping[Any, int]], bool]] = dataclasses.field(default_factory=list)
+    can_be_cut: bool = True
+
+    @property
+    def graph(self) -> fx.Graph:
+        return self.module.graph
+
+    @property
+    def inputs(self) -> list[fx.Node]:
+        return self.graph.find_nodes(op="placeholder")
 
 
 def fake_inputs(
-    world: _torch.FakeWorld, patterns: Sequence[Any], sizes: Sequence[int], symbolic: Sequence[bool]
+    world: _torch.FakeWorld, patterns: Sequence[Any], sizes: Sequence[int], symbolic: bool
 ) -> list[Tensor]:
     """A tensor without data for each pattern. The free sizes take ``sizes``, in order."""
-    free = iter([world.symbol(s) if keep else s for s, keep in zip(sizes, symbolic, strict=True)])
+    free = iter(list(map(world.symbol, sizes)) if symbolic else sizes)
     with world.mode:
         return [
             torch.empty(
@@ -106,7 +129,7 @@ def trace(
     *,
     donate: bool,
     hide_strings: bool,
-) -> Graph:
+) -> Trace:
     for name, kind in zip(call.names(), call.types, strict=True):
         if type(kind) is Unsupported:
             raise TraceError(
@@ -138,15 +161,13 @@ def trace(
         recording.run(run, dict(zip(positions, tensors, strict=True)))
         return collected[0].outputs
 
-    with _torch.quiet_fake_errors():
+    # TorchScript's own fused kernels would bypass the trace.
+    with _torch.quiet_fake_errors(), torch.jit.optimized_execution(False):
         module = world.trace(flat_function, inputs)
-    passes.drop_idle_copies(module.graph, recording.idle_copies())
-    passes.select_rows_not_tables(module.graph)
-    module.graph.eliminate_dead_code(_torch.has_effect)
-    captured = passes.lift_captured_tensors(module)
-    if any(map(_torch.is_fake, captured)):
-        raise TraceError("it uses a tensor that an earlier trace left behind in a Python variable")
-    return Graph(module, collected[0].results, captured, collected[0].donated)
+    stage = Stage.FORWARD
+    for node in module.graph.nodes:
+        node.meta["stage"], stage = stage, recording.stages.get(node, stage)
+    return Trace(module, world, recording, collected[0].results, collected[0].donated)
 
 
 def _split_state(result: Any) -> tuple[TrainState | None, Any]:

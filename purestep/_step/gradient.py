@@ -26,7 +26,7 @@ from purestep._values.meters import Mean, Meter
 from purestep._values.randomness import randomness
 from purestep._values.rows import Gradient
 from purestep._values.state import TrainState, require_state
-from purestep._values.tracing import PROCESS_LOCK
+from purestep._values.tracing import PROCESS_LOCK, Stage, begin
 from purestep._values.tree import FrozenMap, Tree
 from purestep.optim._scaling import times
 
@@ -150,6 +150,7 @@ class Differentiator:
 
     def _prepared(self, call: _Pass) -> Gradients:
         state, phase = call.state, call.context.phase
+        begin(Stage.FORWARD)
         with PROCESS_LOCK, randomness(state, f"train/{phase or ''}"), torch.enable_grad():
             self.binding.layout.check_state(state.params, state.buffers)
             sources = {name: state.params[name] for name in self.trained}
@@ -204,6 +205,7 @@ class Differentiator:
                 loss = Mean(loss.total, loss.weight * state.ranks.active)
             if self._sync_batch_norm and state.ranks:
                 scale = _as_share(loss.weight, scale)
+            begin(Stage.BACKWARD)
             statistics = None
             if call.tap is not None and objective.requires_grad:
                 statistics = call.tap.statistics(objective, loss.weight, trained, call.scale)
@@ -225,6 +227,7 @@ class Differentiator:
             for name, grad in zip(sources, found, strict=False)
             if grad is not None
         }
+        begin(Stage.UPDATE)
         if seen:
             grads = lookups.with_row_gradients(grads, sources, seen, found[len(sources) :])
         if scale is not None:

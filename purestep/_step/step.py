@@ -27,7 +27,7 @@ from purestep._values.context import Context
 from purestep._values.randomness import randomness
 from purestep._values.selection import select
 from purestep._values.state import TrainState, counter, require_state
-from purestep._values.tracing import PROCESS_LOCK, current_tracer
+from purestep._values.tracing import PROCESS_LOCK, Stage, begin, current_tracer
 from purestep._values.tree import Tree
 from purestep.optim import Transform
 from purestep.optim._transform import require_transform
@@ -222,6 +222,7 @@ class Step:
 
     def flush(self, state: TrainState) -> tuple[TrainState, Metrics]:
         """Update with the gradients that are pending, if any. The step counter stands still."""
+        begin(Stage.UPDATE)
         return self._run(state, self._updaters, Updater.flush)
 
     def _augmented(self, state: TrainState, batch: Tree, context: Context) -> Tree:

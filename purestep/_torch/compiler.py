@@ -10,11 +10,13 @@ import functools
 import gc
 import threading
 import types
-from collections.abc import Callable, Iterator, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.utils.checkpoint import CheckpointPolicy
 
 
 @functools.cache
@@ -35,7 +37,8 @@ def prepare_inductor() -> Callable[[], None]:
 class FakeWorld:
     """Makes tensors that have no data, and sizes that are symbols."""
 
-    def __init__(self) -> None:
+    def __init__(self, guard_addresses: bool = False) -> None:
+        """``guard_addresses`` makes asking for one raise, before a kernel is launched on none."""
         from torch._subclasses.fake_tensor import FakeTensorMode
         from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
@@ -43,6 +46,7 @@ class FakeWorld:
         self.mode = FakeTensorMode(
             shape_env=self._shapes, allow_non_fake_inputs=True, static_shapes=True
         )
+        self.mode._allow_unsafe_data_ptr_access = not guard_addresses
         self.symbols: list[Any] = []
 
     def symbol(self, size: int) -> Any:
@@ -75,6 +79,14 @@ class FakeWorld:
             mode = "symbolic" if self.symbols else "fake"
             return make_fx(function, tracing_mode=mode)(*inputs)  # type: ignore[arg-type]
 
+    @contextlib.contextmanager
+    def inferring(self) -> Iterator[None]:
+        """A context in which operators only work out their results' types."""
+        from torch._dispatch.python import enable_python_dispatcher
+
+        with self.mode, enable_python_dispatcher(), torch.no_grad(), torch._C._DisableAutocast():
+            yield
+
     def compile(
         self, graph: fx.GraphModule, inputs: Sequence[Any], backend: Any, options: dict[str, Any]
     ) -> Callable[..., Any]:
@@ -84,18 +96,19 @@ class FakeWorld:
             if backend == "inductor":
                 from torch._inductor.compile_fx import compile_fx
 
-                prepare_inductor()()
-                return compile_fx(graph, list(inputs), config_patches=options)  # type: ignore[return-value]
+                with warnings.catch_warnings():  # a remark on a choice of its own
+                    warnings.filterwarnings("ignore", r"\s*Online softmax is disabled")
+                    return compile_fx(graph, list(inputs), config_patches=options)  # type: ignore[return-value]
             return find_backend(backend)(graph, list(inputs))
 
 
 ALLOCATE, VIEW = "empty_strided_cpu", "reinterpret_tensor"  # in the code that Inductor writes
 
 
-def inductor_output(compiled: Callable[..., Any]) -> Any:
-    """The object inside AOTAutograd's wrappers whose ``current_callable`` runs Inductor's code.
+def inductor_code(compiled: Callable[..., Any], outputs: int) -> Callable[..., Any] | None:
+    """The code that Inductor wrote, which takes a list of inputs and empties it.
 
-    None unless there is just one.
+    None if AOTAutograd's wrappers around it have work to do, which shows as further outputs.
     """
     from torch._inductor.output_code import CompiledFxGraph
 
@@ -110,7 +123,50 @@ def inductor_output(compiled: Callable[..., Any]) -> Any:
         elif isinstance(value, types.FunctionType):
             cells = gc.get_referents(*value.__closure__ or ())
             waiting += [*cells, *vars(value).values()]
-    return found[0] if len(found) == 1 else None
+    if len(found) != 1 or len(found[0].output_strides or ()) != outputs:
+        return None
+    return found[0].current_callable
+
+
+def formula(size: Any) -> Any:
+    """A size as a number, or as a SymPy expression of the symbols that have stayed free."""
+    if not isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool):
+        return size
+    expression = size.node.expr
+    return int(expression) if expression.is_Integer else expression
+
+
+def evaluate(expression: Any, symbols: Mapping[Any, Any]) -> Any:
+    """A `formula`'s value, by Python's operators on whatever stands for its symbols."""
+    from torch.utils._sympy.interp import sympy_interp
+    from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+    if isinstance(expression, int):
+        return expression
+    return sympy_interp(PythonReferenceAnalysis, dict(symbols), expression)
+
+
+def worth_saving(
+    joint: fx.GraphModule, outputs: int, lasting: list[int], budget: float
+) -> list[fx.Node]:
+    """The values that torch's partitioner would keep for the backward pass.
+
+    ``joint`` is in AOTAutograd's form: its inputs are named primals and tangents, and the first
+    ``outputs`` of its results are the forward pass's. The primals at ``lasting`` cost nothing.
+    """
+    from torch._functorch import partitioners
+
+    kinds = partitioners.classify_nodes(joint, lasting, outputs)
+    node: Any
+    for node in reversed(joint.graph.nodes):
+        nearest = min((user.dist_from_bw + 1 for user in node.users), default=10**9)
+        is_forward = node.op == "output" or kinds.is_required_fw(node)
+        node.dist_from_bw = min(nearest, 10**9) if is_forward else 0
+    return partitioners.choose_saved_values_set(joint.graph, kinds, budget)
+
+
+IN_BACKWARD = {"partitioner_tag": "must_be_in_backward"}  # a node's notes for the partitioner
+NEVER_RECOMPUTED = {"recompute": CheckpointPolicy.MUST_SAVE}
 
 
 def find_backend(backend: Any) -> Callable[..., Any]:
@@ -123,6 +179,13 @@ def is_fake(tensor: Tensor) -> bool:
     from torch._subclasses.fake_tensor import FakeTensor
 
     return isinstance(tensor, FakeTensor)
+
+
+def last_traced_node() -> fx.Node:
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    mode: Any = get_proxy_mode()
+    return next(iter(reversed(mode.tracer.graph.nodes)))
 
 
 def traced_node(tensor: Tensor) -> fx.Node | None:

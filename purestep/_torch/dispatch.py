@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -82,12 +83,15 @@ def current_cuda_stream(index: int) -> int:
     return torch._C._cuda_getCurrentRawStream(index)
 
 
+copy_each: Callable[..., Any] = torch._foreach_copy_
+
+
 def storage_id(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
-def written_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[Tensor]:
-    """The tensors that a call of an ATen operator writes to."""
+def written_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[Any]:
+    """The tensors, or nodes, that a call of an ATen operator writes to."""
     schema = op._schema
     # The schemas of the batch norm operators do not admit that they update the statistics.
     updates_statistics = "batch_norm" in schema.name and "backward" not in schema.name
@@ -100,11 +104,52 @@ def written_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> I
         if declared or (updates_statistics and argument.name.startswith("running_")):
             value = given.get(argument.name)
             values = value if isinstance(value, list | tuple) else [value]
-            yield from (item for item in values if isinstance(item, Tensor))
+            yield from (item for item in values if isinstance(item, Tensor | fx.Node))
 
 
 def is_mutating(op: Any) -> bool:
     return op._schema.is_mutable
+
+
+def returns_what_it_wrote(op: Any) -> bool:
+    return op._schema.is_mutable and any(result.alias_info for result in op._schema.returns)
+
+
+def in_backward_pass() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+@contextlib.contextmanager
+def autograd_inside_operator() -> Iterator[None]:
+    """Lets a custom operator, which runs below autograd, differentiate on its own thread."""
+    keys, excluded = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard  # type: ignore[attr-defined]
+    with (
+        torch.inference_mode(False),
+        excluded(keys.AutogradFunctionality, False),
+        excluded(keys.ADInplaceOrView, False),
+        torch.autograd.set_multithreading_enabled(False),
+        torch.enable_grad(),
+    ):
+        yield
+
+
+def kernel_switches() -> tuple[Any, ...]:
+    """The process's settings by which torch chooses a device's kernels."""
+    c: Any = torch._C
+    return (
+        c._get_fp32_precision_getter("cuda", "matmul"),
+        c._get_fp32_precision_getter("cuda", "conv"),
+        c._get_fp32_precision_getter("cuda", "rnn"),
+        c._get_cublas_allow_bf16_reduced_precision_reduction(),
+        c._get_cublas_allow_fp16_reduced_precision_reduction(),
+        c._get_cudnn_enabled(),
+        c._get_cudnn_benchmark(),
+        c._get_cudnn_deterministic(),
+        c._get_flash_sdp_enabled(),
+        c._get_mem_efficient_sdp_enabled(),
+        c._get_cudnn_sdp_enabled(),
+        c._get_math_sdp_enabled(),
+    )
 
 
 def has_effect(node: fx.Node) -> bool:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from purestep import _torch
+from purestep._values import tree
 from purestep._values.randomness import LOW_32, scramble
 from purestep._values.tracing import TraceError
 
@@ -105,14 +106,15 @@ class KeyedRandom(_torch.DispatchMode):
 
     Each call takes a salt from the host's generator. Activation checkpointing rewinds that
     generator before it recomputes, so the recomputed call gets the same salt and the same numbers.
-    Operators without a formula here stay as they are, and ``needs_generator`` becomes true.
+    Operators without a formula here, such as attention with dropout, stay as they are, and
+    ``needs_generator`` becomes true. A graph cannot rewind for those, so their result is kept.
     """
 
     def __init__(self, key: Tensor) -> None:
         super().__init__()
-        self._key = key
-        self._halves: tuple[Tensor, Tensor] | None = None
-        self._unreplaced: set[int] = set()
+        low, high = map(_torch.unwrap_func_tensor, (key & LOW_32, key >> 32))
+        self._halves = low, high
+        self._unreplaced: dict[tuple[Any, int], Any] = {}
 
     @property
     def needs_generator(self) -> bool:
@@ -140,12 +142,21 @@ class KeyedRandom(_torch.DispatchMode):
             raise TraceError("it seeds torch's generator itself")
         with _torch.without_modes():
             salt = int(torch.randint(2**62, (), device="cpu"))
-        self._halves = self._halves or (self._key & LOW_32, self._key >> 32)
         stream = _Stream(self._halves, salt, given)
         if op in _FORMULAS and not stream.dtype.is_complex and given.get("generator") is None:
             result = _FORMULAS[op](stream, given)
             return args[0].copy_(result) if op.overloadpacket.__name__.endswith("_") else result
-        if salt in self._unreplaced:
-            raise TraceError(f"it must draw the same numbers twice from {op}, as in checkpointing")
-        self._unreplaced.add(salt)
-        return op(*args, **kwargs)
+        if (op, salt) not in self._unreplaced:
+            result = op(*args, **kwargs)
+            self._unreplaced[op, salt] = _copies(result)
+            return result
+        if _torch.is_mutating(op) or not _torch.in_backward_pass():
+            raise TraceError(f"it rewinds the generator to draw the same numbers twice from {op}")
+        return _copies(self._unreplaced[op, salt])
+
+
+def _copies(result: Any) -> Any:
+    """Values that no later write reaches. Attention's integer seed is left where it lies."""
+    return tree.map_tensors(
+        lambda x: x.clone() if x.ndim or x.is_floating_point() else x.detach(), result
+    )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import threading
 from collections.abc import Callable, Mapping
 from typing import Protocol
@@ -25,8 +26,18 @@ class TraceError(RuntimeError):
             tracer.refusal = tracer.refusal or self
 
 
+class Stage(enum.Enum):
+    """What a stretch of a trace does. A function that never says is all `FORWARD`."""
+
+    FORWARD = enum.auto()
+    BACKWARD = enum.auto()
+    UPDATE = enum.auto()
+
+
 class Tracer(Protocol):
     refusal: TraceError | None
+
+    def begin(self, stage: Stage) -> None: ...
 
     def watch_modules(self, modules: Mapping[str, nn.Module]) -> None:
         """Trace again when an attribute or a hook of the step's own modules changes."""
@@ -45,6 +56,12 @@ class Tracer(Protocol):
 
 _tracer: PerThread[Tracer] = PerThread()
 current_tracer, tracing = _tracer.get, _tracer.set_to
+
+
+def begin(stage: Stage) -> None:
+    """Tell a trace where it is, so that calls of several kinds can share a stage's kernels."""
+    if tracer := current_tracer():
+        tracer.begin(stage)
 
 
 def is_free_to_read(tensor: Tensor) -> bool:

@@ -1,7 +1,7 @@
-"""Calling Inductor's code for a CPU directly, on the buffers that it used the last time.
+"""Running Inductor's code for a CPU on the buffers that it used the last time.
 
-For a small model, torch's wrappers and the allocations take longer than the arithmetic. The
-kernels and their order stay the same, so the results have the same bits.
+For a small model, the allocations take longer than the arithmetic. The kernels and their order
+stay the same, so the results have the same bits.
 """
 
 from __future__ import annotations
@@ -32,55 +32,38 @@ class _Made(NamedTuple):
     geometry: tuple[Any, ...]
 
 
-class Replayed:
-    """A function that Inductor compiled. Its first call shows which shortcuts are sound."""
+def replayed(code: Code) -> Code:
+    """For code of fixed sizes. Any but Inductor's own stays as it is."""
+    return _Replayed(code) if _intercepted(code, lambda name, make: make) else code
 
-    def __init__(self, compiled: Callable[..., Sequence[Any]], fixed_sizes: bool) -> None:
-        self._compiled, self._fixed_sizes = compiled, fixed_sizes
-        self._output = _torch.inductor_output(compiled)
-        self._code: Code | None = None
-        self._taped: Code | None = None
+
+class _Replayed:
+    """Its first call shows which buffers can be kept."""
+
+    def __init__(self, code: Code) -> None:
+        self._code = code
+        self._taped: Any = None
         self._tape: list[Tensor | None] = []
         self._position: Iterator[Tensor | None] = iter(())
         self._lock = threading.Lock()
 
-    def __call__(self, *inputs: Any) -> Sequence[Any]:
+    def __call__(self, inputs: list[Any]) -> Sequence[Any]:
         if not self._lock.acquire(blocking=False):  # another thread has the buffers
-            return self._compiled(*inputs)
+            return self._code(inputs)
         try:
-            if self._taped is not None:
-                self._position = iter(self._tape)
-                return self._taped(list(inputs))
-            if self._output is not None:
+            if self._taped is None:
                 return self._watched(inputs)
+            self._position = iter(self._tape)
+            return self._taped(inputs)
         finally:
             self._lock.release()
-        return self._compiled(*inputs) if self._code is None else self._code(list(inputs))
 
-    def _watched(self, inputs: Sequence[Any]) -> Sequence[Any]:
-        output, self._output = self._output, None
-        code, thread = output.current_callable, threading.get_ident()
+    def _watched(self, inputs: list[Any]) -> Sequence[Any]:
         made: list[_Made] = []
-        noting = _intercepted(code, lambda name, make: _noting(name, make, made))
-        seen: list[Any] = []
-
-        def watch(given: list[Any]) -> Sequence[Any]:
-            if threading.get_ident() != thread:
-                return code(given)
-            seen.append(_same(given, inputs))
-            seen.append((noting or code)(given))
-            return seen[-1]
-
-        output.current_callable = watch
-        try:
-            results = self._compiled(*inputs)
-        finally:
-            output.current_callable = code
-        if len(seen) == 2 and seen[0] and _same(seen[1], results):  # the wrappers did nothing
-            self._code = code
-            if self._fixed_sizes and noting is not None:
-                self._tape = _tape_of(made)
-                self._taped = _intercepted(code, self._playing)
+        noting: Any = _intercepted(self._code, lambda name, make: _noting(name, make, made))
+        results = noting(inputs)
+        self._tape = _tape_of(made)
+        self._taped = _intercepted(self._code, self._playing)
         return results
 
     def _playing(self, name: str, make: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -89,10 +72,6 @@ class Replayed:
             return make(*arguments) if kept is None else kept
 
         return play
-
-
-def _same(these: Sequence[Any], those: Sequence[Any]) -> bool:
-    return len(these) == len(those) and all(map(operator.is_, these, those))
 
 
 def _intercepted(code: Any, replace: Callable[[str, Any], Any]) -> Code | None:

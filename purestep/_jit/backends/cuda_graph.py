@@ -3,36 +3,53 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import operator
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from purestep import _torch
+from purestep._jit import nodes
+from purestep._jit.arguments import picker
+from purestep._jit.compiler import Run
 
-log = logging.getLogger("purestep")
+aten = torch.ops.aten
 # These read values on the host, or talk to other processes, which a CUDA graph cannot record.
-_WAITING = (
-    "purestep.opaque",
-    "aten.linalg_",
-    "aten._linalg_",
-    "aten.cholesky",
-    "aten.multinomial",
-    "_c10d",
-)
+_WAITING = {
+    "purestep.opaque": "optim.from_torch runs Python",
+    "aten.linalg_": "{} waits for the device",
+    "aten._linalg_": "{} waits for the device",
+    "aten.cholesky": "{} waits for the device",
+    "aten.multinomial": "{} waits for the device",
+    "_c10d": "it exchanges tensors with other ranks",
+}
 _MOST_RECORDINGS = 256
+_MOST_NEW_CALLS = 64
 _shape = operator.attrgetter("shape")
 
 
-def is_replayable(graph: torch.fx.Graph) -> bool:
-    names = {str(node.target) for node in graph.nodes} - {"aten.linalg_vector_norm.default"}
-    return not any(name.startswith(_WAITING) for name in names)
+def obstacle(graph: fx.Graph) -> str | None:
+    """Why a graph cannot be recorded, as a clause; or None."""
+    for node in nodes.work(graph):
+        name = str(node.target)
+        if name.startswith(("aten.index_put", "aten._index_put")) and _writes_by_mask(node):
+            return "a write through a boolean mask waits for the device; use torch.where"
+        for start, cause in _WAITING.items():
+            if name.startswith(start) and node.target is not aten.linalg_vector_norm.default:
+                return cause.format(name)
+    return None
+
+
+def _writes_by_mask(node: Any) -> bool:
+    """One number through one mask is a masked_fill, which does not wait."""
+    indices = [nodes.value(index) for index in node.args[1] if index is not None]
+    is_fill = len(node.args[1]) == 1 and nodes.value(node.args[2]).ndim == 0
+    return any(index.dtype is torch.bool for index in indices) and not is_fill
 
 
 class _Pool:
@@ -94,45 +111,47 @@ def _raising_on_waits() -> Iterator[None]:
 class _Recording:
     """One CUDA graph, with the buffers that its copied inputs and its outputs lie in."""
 
-    def __init__(
-        self,
-        function: Callable[..., Sequence[Any]],
-        inputs: Sequence[Any],
-        copied: Sequence[int],
-        pool: _Pool,
-    ) -> None:
-        self._buffers = [torch.empty_like(inputs[at], device=pool.device) for at in copied]
+    def __init__(self, run: Run, inputs: list[Any], copied: Sequence[int], pool: _Pool) -> None:
         fixed = list(inputs)
-        for at, buffer in zip(copied, self._buffers, strict=True):
-            fixed[at] = buffer
+        with torch.inference_mode(False):  # or later calls could not write to them
+            for at in copied:
+                fixed[at] = torch.empty_like(inputs[at], device=pool.device)
+        self._buffers = [fixed[at] for at in copied]
+        self._from_host = [n for n, at in enumerate(copied) if inputs[at].is_cpu]
+        others = (n for n, at in enumerate(copied) if not inputs[at].is_cpu)
+        self._arriving = _by_dtype(self._buffers, others)
         with pool.recording() as self._graph:
-            self._outputs = list(function(*fixed))
-            # A copy costs the host as much as a small step's kernel, so scalars leave together.
-            scalars: dict[torch.dtype, list[int]] = {}
-            self._others: list[int] = []
-            for at, output in enumerate(self._outputs):
-                if isinstance(output, Tensor):
-                    kind = self._others if output.ndim else scalars.setdefault(output.dtype, [])
-                    kind.append(at)
-            self._scalars = [
-                (group, torch.stack([self._outputs[at] for at in group]))
-                for group in scalars.values()
-            ]
+            self._outputs = list(run(fixed))
+        ndims = [output.ndim for output in self._outputs]
+        self._scalars = _by_dtype(self._outputs, (at for at, n in enumerate(ndims) if n == 0))
+        self._leaving = _by_dtype(self._outputs, (at for at, n in enumerate(ndims) if n))
 
     def replay(self, values: Sequence[Tensor]) -> list[Any]:
-        for buffer, value in zip(self._buffers, values, strict=True):
-            if value.is_cpu and not value.ndim:
-                buffer.fill_(value)
-            else:
-                buffer.copy_(value)
+        """A copy costs as much as a small step's kernel, so those of one dtype go together."""
+        for at in self._from_host:
+            buffer = self._buffers[at]
+            buffer.copy_(values[at]) if buffer.ndim else buffer.fill_(values[at])
+        for places, buffers in self._arriving:
+            _torch.copy_each(buffers, [values[at] for at in places])
         self._graph.replay()
-        outputs = self._outputs.copy()
-        for group, stacked in self._scalars:
-            for at, scalar in zip(group, stacked.clone().unbind(), strict=True):
-                outputs[at] = scalar
-        for at in self._others:
-            outputs[at] = outputs[at].clone()
+        outputs: list[Any] = [None] * len(self._outputs)
+        for places, scalars in self._scalars:
+            for at, copy in zip(places, torch.stack(scalars).unbind(), strict=True):
+                outputs[at] = copy
+        for places, tensors in self._leaving:
+            for at, tensor in zip(places, tensors, strict=True):
+                outputs[at] = torch.empty_like(tensor)
+            _torch.copy_each([outputs[at] for at in places], tensors)
         return outputs
+
+
+def _by_dtype(
+    tensors: Sequence[Tensor], places: Iterable[int]
+) -> list[tuple[list[int], list[Tensor]]]:
+    groups: dict[torch.dtype, list[int]] = {}
+    for at in places:
+        groups.setdefault(tensors[at].dtype, []).append(at)
+    return [(group, [tensors[at] for at in group]) for group in groups.values()]
 
 
 class CudaGraphed:
@@ -148,48 +167,67 @@ class CudaGraphed:
 
     def __init__(
         self,
-        function: Callable[..., Sequence[Any]],
+        run: Run,
         device: torch.device,
-        resident: Collection[int],
+        resident: Sequence[int],
         copied: Sequence[int],
+        lose_graph: Callable[[str], None],
     ) -> None:
-        self._function, self._device = function, device
-        self._resident, self._copied = sorted(resident), copied
+        self._run, self._device, self._lose_graph = run, device, lose_graph
+        self._copied = copied
+        self._pick_resident, self._pick_copied = picker(resident), picker(copied)
         self.recordings: dict[Hashable, _Recording] = {}
         self._seen: set[Hashable] = set()
+        self._new_calls_in_a_row = 0
         self._recordable = True
 
-    def __call__(self, *inputs: Any) -> Sequence[Any]:
-        pool, values = _pool_for(self._device), [inputs[at] for at in self._copied]
-        addresses = map(Tensor.data_ptr, map(inputs.__getitem__, self._resident))
-        key = (pool, *addresses, *map(_shape, values))
+    def __call__(self, inputs: list[Any]) -> Sequence[Any]:
+        pool, values = _pool_for(self._device), self._pick_copied(inputs)
+        # Asking for an address also gives a copy-on-write tensor memory that will not move again.
+        key = (pool, *map(Tensor.data_ptr, self._pick_resident(inputs)), *map(_shape, values))
         with pool.lock:
             recording = self.recordings.get(key) or self._record(key, inputs, pool)
             if recording is not None:
+                self._new_calls_in_a_row = 0
                 return recording.replay(values)
-            if self._recordable:
-                pool.make_room()
-        return self._function(*on_device(inputs, self._device))
+            pool.make_room()
+        return self._run(on_device(inputs, self._device))
 
-    def _record(self, key: Hashable, inputs: Sequence[Any], pool: _Pool) -> _Recording | None:
+    def _record(self, key: Hashable, inputs: list[Any], pool: _Pool) -> _Recording | None:
         if not self._recordable:
             return None
         if key not in self._seen:
-            if len(self._seen) >= 16 * _MOST_RECORDINGS:
-                self._seen.clear()
-            self._seen.add(key)
+            self._note_new_call(key)
             return None
         if len(self.recordings) >= _MOST_RECORDINGS:
             del self.recordings[next(iter(self.recordings))]
         try:
             with torch.cuda.device(self._device):
-                self.recordings[key] = _Recording(self._function, inputs, self._copied, pool)
-        except RuntimeError as error:  # recording runs no kernel, so the state is intact
+                self.recordings[key] = _Recording(self._run, inputs, self._copied, pool)
+        except Exception as error:  # recording runs no kernel, so the state is intact
             self._recordable = False
-            log.warning("purestep: this step runs without a CUDA graph: %.200s", error)
+            self._lose_graph(f"recording it failed with {_first_line(error)}")
             return None
         pool.users.add(self)
         return self.recordings[key]
+
+    def _note_new_call(self, key: Hashable) -> None:
+        if len(self._seen) >= 16 * _MOST_RECORDINGS:
+            self._seen.clear()
+        self._seen.add(key)
+        self._new_calls_in_a_row += 1
+        if self._new_calls_in_a_row == _MOST_NEW_CALLS:
+            self._lose_graph(
+                "its calls do not repeat: each has new shapes, or a state in new memory. Pad "
+                "batches to a few lengths, and pass on the state that the step returns"
+            )
+
+
+def _first_line(error: BaseException) -> str:
+    """Of the first error, as a failed recording raises another when it ends."""
+    while (earlier := error.__cause__ or error.__context__) is not None:
+        error = earlier
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200].rstrip('.')}"
 
 
 def on_device(inputs: Sequence[Any], device: torch.device) -> list[Any]:

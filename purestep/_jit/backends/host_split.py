@@ -4,17 +4,28 @@ from __future__ import annotations
 
 import dataclasses
 import operator
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from purestep import _torch
+from purestep._jit import nodes
+from purestep._jit.regions.region import whole
+from purestep._jit.trace import Trace
+
+aten = torch.ops.aten
+_HOST = torch.device("cpu")
+
+
+class HostNeedsDevice(Exception):
+    """A graph cannot be parted. The message is the cause, as a clause."""
 
 
 @dataclasses.dataclass
 class Split:
-    """Two graphs that give one's outputs between them.
+    """Two graphs that give one's outputs between them. Both end their inputs with the free sizes.
 
     Attributes:
         host: Takes the inputs at ``host_inputs``, and gives the next counters.
@@ -22,89 +33,103 @@ class Split:
         given_by_host: For each output, which of the two gives it.
     """
 
-    host: fx.GraphModule
+    host: Callable[..., Sequence[Any]]
     host_inputs: list[int]
-    device: fx.GraphModule
+    device: Trace
     device_inputs: list[int]
     constants: list[Tensor]
     given_by_host: list[bool]
 
 
-def split_off_host(module: fx.GraphModule, place: torch.device) -> Split | None:
-    """None if the host's work needs values from the device, or cannot be done there.
+def split_off_host(trace: Trace, place: torch.device) -> Split:
+    """The device does for itself what it needs of the host's work: keys, index lists, constants.
 
-    Whatever the device needs of the host's work, such as random keys, index lists and constants,
-    it does itself. So only the counters cross, and a CUDA graph can record all the rest.
+    So only the counters cross, and a CUDA graph can record all the rest.
     """
-    nodes = [node for node in module.graph.nodes if node.op != "output"]
-    results: Any = module.graph.output_node().args[0]
-    devices = {node: _devices(node.meta.get("val")) for node in nodes}
-    if any(device.type != "cpu" and device != place for own in devices.values() for device in own):
-        return None
-    on_host: set[fx.Node] = set()
-    for node in nodes:
-        if devices[node] != {torch.device("cpu")}:
-            continue
-        if node.op == "call_function" and not _can_move(node):
-            return None
-        sources = {source for source in node.all_input_nodes if devices[source]}
-        if on_host.issuperset(sources):
-            on_host.add(node)
-        elif node.target is not operator.getitem:  # attention may return its seed on the host
-            return None
-    given_by_host = [node in on_host for node in results]
-
-    host, host_inputs = _part(module, [n for n in results if n in on_host], on_host)
-    device, device_inputs = _part(module, [n for n in results if n not in on_host], set(nodes))
-    constants = []
-    for node in list(device.nodes):
-        if node.kwargs.get("device") is not None:
-            node.update_kwarg("device", place)
-        if node.op == "get_attr" and isinstance(
-            value := operator.attrgetter(node.target)(module), Tensor
-        ):
-            first = next(other for other in device.nodes if other.op != "placeholder")
-            with device.inserting_before(first):
-                node.replace_all_uses_with(device.placeholder(f"constant_{len(constants)}"))
-            device.erase_node(node)
-            constants.append(value.to(place))
-        elif node.target is torch.ops.aten.lift_fresh_copy.default:
-            node.target = torch.ops.aten.clone.default
-    parts = fx.GraphModule(module, host), fx.GraphModule(module, device)
-    return Split(parts[0], host_inputs, parts[1], device_inputs, constants, given_by_host)
-
-
-def _devices(value: Any) -> set[torch.device]:
-    values = value if isinstance(value, tuple | list) else [value]
-    return {item.device for item in values if isinstance(item, Tensor)}
-
-
-def _can_move(node: fx.Node) -> bool:
-    if node.target is operator.getitem:
-        return True
-    writes_input = (
-        getattr(node.target, "namespace", None) == "aten"
-        and _torch.is_mutating(node.target)
-        and node.all_input_nodes[0].op == "placeholder"
+    on_host = _on_host(trace.graph, place)
+    results: Any = trace.graph.output_node().args[0]
+    given_by_host = [node in on_host or nodes.is_size(node) for node in results]
+    early = [node for node, by_host in zip(results, given_by_host, strict=True) if by_host]
+    late = [node for node, by_host in zip(results, given_by_host, strict=True) if not by_host]
+    host, host_inputs = _part(trace, early, on_host)
+    device, device_inputs = _part(trace, late, set(trace.graph.nodes))
+    constants = _move(device, trace.world, place)
+    return Split(
+        whole(host, trace.sizes).module.forward,
+        host_inputs,
+        dataclasses.replace(trace, module=device),
+        device_inputs,
+        constants,
+        given_by_host,
     )
-    return getattr(node.target, "namespace", None) == "aten" and not writes_input
+
+
+def _devices(node: fx.Node) -> set[torch.device]:
+    return {tensor.device for tensor in nodes.tensors(node)}
+
+
+def _on_host(graph: fx.Graph, place: torch.device) -> set[fx.Node]:
+    found: set[fx.Node] = set()
+    for node in graph.nodes:
+        if others := _devices(node) - {_HOST, place}:
+            raise HostNeedsDevice(f"it uses both {place} and {others.pop()}")
+        if _devices(node) != {_HOST} or node.op == "output":
+            continue
+        is_item = node.target is operator.getitem
+        if node.op == "call_function" and not is_item:
+            if getattr(node.target, "namespace", None) != "aten":
+                raise HostNeedsDevice(f"it runs {node.target} on the host")
+            if any(base.op == "placeholder" for base in nodes.writes(node)):
+                raise HostNeedsDevice("it overwrites a donated tensor on the host")
+        if all(source in found for source in node.all_input_nodes if _devices(source)):
+            found.add(node)
+        elif not is_item:  # attention may return its seed on the host
+            raise HostNeedsDevice(f"it brings a tensor to the host, in {node.target}")
+    return found
 
 
 def _part(
-    module: fx.GraphModule, results: list[fx.Node], wanted: set[fx.Node]
-) -> tuple[fx.Graph, list[int]]:
-    """A graph of what some results and the ``wanted`` nodes' effects need; and its inputs."""
+    trace: Trace, results: list[fx.Node], effects: Collection[fx.Node]
+) -> tuple[fx.GraphModule, list[int]]:
+    """A graph of what some results and the effects of some nodes need; and its inputs."""
     needed = set(results)
-    for node in reversed(module.graph.nodes):
-        if node in wanted and node.op == "call_function" and _torch.has_effect(node):
+    for node in reversed(trace.graph.nodes):
+        if node in effects and node.op == "call_function" and _torch.has_effect(node):
             needed.add(node)
-        if node in needed:
+        if node in needed and not nodes.is_size(node):
             needed.update(node.all_input_nodes)
-    inputs = module.graph.find_nodes(op="placeholder")
     graph = fx.Graph()
     copies: dict[fx.Node, fx.Node] = {}
-    for node in module.graph.nodes:
+    for node in trace.graph.nodes:
         if node in needed:
-            copies[node] = graph.node_copy(node, copies.__getitem__)
-    graph.output([copies[node] for node in results])
-    return graph, [at for at, node in enumerate(inputs) if node in needed]
+            # A size is worked out from its formula later, and needs no tensor to ask.
+            copies[node] = graph.node_copy(node, lambda source: copies.get(source))  # type: ignore[arg-type, return-value]
+    graph.output([copies[node] for node in results]).meta["stage"] = nodes.stage(node)
+    inputs = [at for at, node in enumerate(trace.inputs) if node in needed]
+    return fx.GraphModule(trace.module, graph), inputs
+
+
+def _move(module: fx.GraphModule, world: _torch.FakeWorld, place: torch.device) -> list[Tensor]:
+    """Puts all of a graph on the device. Returns its constants, which become inputs."""
+    graph = module.graph
+    constants: dict[Any, tuple[Tensor, fx.Node]] = {}
+    moved = {node for node in graph.nodes if _HOST in _devices(node)}
+    for node in list(graph.nodes):
+        if node.kwargs.get("device") is not None:
+            node.update_kwarg("device", place)
+        if node.kwargs.get("pin_memory"):
+            node.update_kwarg("pin_memory", False)
+        if node.op == "placeholder" and node in moved:
+            with world.inferring():
+                node.meta["val"] = nodes.value(node).to(place)
+        elif node.op == "get_attr" and nodes.tensors(node):
+            if (key := nodes.fingerprint(module, node)) not in constants:
+                constant = operator.attrgetter(node.target)(module).to(place)
+                name, example = f"constant_{len(constants)}", world.mode.from_tensor(constant)
+                constants[key] = constant, nodes.add_input(graph, name, example)
+            node.replace_all_uses_with(constants[key][1])
+            graph.erase_node(node)
+        elif node.target is aten.lift_fresh_copy.default:
+            node.target = aten.clone.default
+    nodes.infer_values(graph, world, moved)
+    return [constant for constant, _ in constants.values()]

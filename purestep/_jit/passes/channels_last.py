@@ -1,4 +1,4 @@
-"""Keeping a graph's images with their channels last, as a CPU's convolutions want them.
+"""Keeping a graph's images with their channels last, as convolutions want them.
 
 Inductor converts for each convolution by itself, and so stores each image up to three times.
 """
@@ -6,13 +6,15 @@ Inductor converts for each convolution by itself, and so stores each image up to
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
+from purestep._jit import nodes
 from purestep._jit.arguments import memory_format
+from purestep._jit.trace import Trace
+from purestep._values.tracing import Stage
 
 aten = torch.ops.aten
 # operator: the positions of its images
@@ -29,8 +31,11 @@ def _may_read_strides(node: fx.Node) -> bool:
     return not is_own or "strided" in str(node.target) or node.target is aten.view.dtype
 
 
-def keep_channels_last(graph: fx.Graph, is_written: Callable[[Tensor], bool]) -> None:
+def keep_channels_last(trace: Trace) -> None:
     """Leaves a graph as it is if other strides could change its meaning."""
+    if trace.sizes or not trace.can_be_cut:
+        return
+    graph = trace.graph
     convolutions = [n for n in graph.nodes if n.target in _IMAGES and _ndim(n.args[0]) == 4]
     affected = set(convolutions)
     for node in graph.nodes:
@@ -38,7 +43,8 @@ def keep_channels_last(graph: fx.Graph, is_written: Callable[[Tensor], bool]) ->
             affected.add(node)
     views = [node for node in graph.nodes if node in affected and node.target in _VIEWS]
     # A view may have to become a copy, which no write would reach.
-    written = {node for node in views if "val" not in node.meta or is_written(node.meta["val"])}
+    changed = {base for node in graph.nodes for base in nodes.writes(node)}
+    written = {node for node in views if nodes.base(node) in changed}
     if any(map(_may_read_strides, affected)) or any(_ndim(n.args[0]) > 2 for n in written):
         return
 
@@ -52,8 +58,18 @@ def keep_channels_last(graph: fx.Graph, is_written: Callable[[Tensor], bool]) ->
     for node in convolutions:
         for at in _IMAGES[node.target]:
             node.update_arg(at, laid_out(node.args[at], torch.channels_last, node))
-    output = graph.output_node()
-    for node in output.all_input_nodes:
-        if node in affected and _ndim(node) > 1:  # the next call must see the strides it expects
-            form = memory_format(node.meta["val"])
-            output.replace_input_with(node, laid_out(node, form, output))
+    # The next call must see the strides that it expects, and the update a parameter's own.
+    for node in [node for node in graph.nodes if node in affected and _ndim(node) > 1]:
+        is_gradient = nodes.stage(node) is Stage.BACKWARD and nodes.base(node) not in changed
+        users = [
+            user
+            for user in node.users
+            if user.op == "output" or (is_gradient and nodes.stage(user) is Stage.UPDATE)
+        ]
+        if users:
+            place = node.next if is_gradient else users[0]
+            copy = laid_out(node, memory_format(nodes.value(node)), place)
+            copy.meta["stage"] = nodes.stage(node if is_gradient else place)
+            for user in users:
+                user.replace_input_with(node, copy)
+    nodes.infer_values(graph, trace.world)

@@ -1,71 +1,17 @@
-"""Rewrites of a traced graph, before a backend sees it."""
+"""The same numbers, from fewer operations."""
 
 from __future__ import annotations
 
-import operator
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
 from purestep import _torch
+from purestep._jit.nodes import is_scalar
+from purestep._jit.trace import Trace
 
 aten = torch.ops.aten
-
-
-def lift_captured_tensors(module: fx.GraphModule) -> list[Tensor]:
-    """Make inputs of the tensors that the function closed over, so that none is folded away."""
-    captured: dict[int, tuple[Tensor, fx.Node]] = {}
-    graph = module.graph
-    for node in graph.find_nodes(op="get_attr"):
-        value = operator.attrgetter(node.target)(module)
-        literal = all(user.target is aten.lift_fresh_copy.default for user in node.users)
-        if not isinstance(value, Tensor) or literal:
-            continue
-        if id(value) not in captured:
-            captured[id(value)] = value, add_input(graph, f"captured_{len(captured)}")
-        node.replace_all_uses_with(captured[id(value)][1])
-        graph.erase_node(node)
-    return [value for value, _ in captured.values()]
-
-
-def add_input(graph: fx.Graph, name: str) -> fx.Node:
-    with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
-        return graph.placeholder(name)
-
-
-def drop_idle_copies(graph: fx.Graph, clones: set[fx.Node]) -> None:
-    """Remove the protective copies that nothing wrote to, and the detaches that autograd left."""
-    for node in list(graph.nodes):
-        if node in clones or node.target is aten.detach.default:
-            node.replace_all_uses_with(node.args[0])  # type: ignore[arg-type]
-            graph.erase_node(node)
-
-
-def select_rows_not_tables(graph: fx.Graph) -> None:
-    """where(ok, table.index_put(i, rows), table) → table.index_put(i, where(ok, rows, table[i]))
-
-    A skipped update of a sparse table then costs only as much as its rows.
-    """
-    for node in graph.find_nodes(op="call_function", target=aten.where.self):
-        condition, new, old = node.args
-        if not (new.target is aten.index_put.default and new.args[0] is old and len(new.args) == 3):
-            continue
-        if new.kwargs or condition.meta["val"].ndim:
-            continue
-        _, index, rows = new.args
-        with graph.inserting_before(node):
-            before = graph.call_function(aten.index.Tensor, (old, index))
-            chosen = graph.call_function(aten.where.self, (condition, rows, before))
-            written = graph.call_function(aten.index_put.default, (old, index, chosen))
-        written.meta["val"] = node.meta["val"]
-        node.replace_all_uses_with(written)
-        graph.erase_node(node)
-
-
-def is_scalar(node: fx.Node) -> bool:
-    value = node.meta.get("val")
-    return isinstance(value, Tensor) and value.ndim == 0
 
 
 def _spreads_member_scalars(node: fx.Node) -> bool:
@@ -132,11 +78,12 @@ def _factors(node: fx.Node) -> tuple[fx.Node, bool] | None:
     return node, flipped
 
 
-def precondition_factors(graph: fx.Graph) -> None:
+def precondition_factors(trace: Trace) -> None:
     """L·((P·Q)·R) → (L·P)·(Q·R), for square L and R, where that takes fewer operations.
 
     A layer's gradient is such a product, as thin as the batch, and L and R its preconditioner.
     """
+    graph = trace.graph
     for outer in graph.find_nodes(op="call_function", target=aten.mm.default):
         left, inner = outer.args
         if inner.target is not aten.mm.default or len(inner.users) > 1:

@@ -1,0 +1,34 @@
+"""The back end for a CPU."""
+
+from __future__ import annotations
+
+from purestep import _torch
+from purestep._jit import passes
+from purestep._jit.backends import one_thread
+from purestep._jit.backends.cpu_replay import replayed
+from purestep._jit.backends.job import Job, is_small
+from purestep._jit.compiler import Run
+from purestep._jit.passes.arithmetic import precondition_factors
+from purestep._jit.passes.channels_last import keep_channels_last
+from purestep._jit.regions.driver import Tuning, in_regions
+from purestep._jit.regions.region import whole
+
+PASSES = (precondition_factors,)  # here operations count for more than kernel launches
+INDUCTOR_PASSES = (keep_channels_last,)
+TUNING = Tuning(settings={}, for_update={})
+
+
+def compiled(job: Job) -> Run:
+    trace = job.trace
+    if job.uses_inductor:
+        passes.apply(INDUCTOR_PASSES, trace)
+        _torch.prepare_inductor()()
+    is_tiny = job.uses_inductor and one_thread.is_tiny(trace.graph)
+    passes.apply(PASSES, trace)
+    if not job.stays_whole(is_tiny or is_small(trace)):
+        return in_regions(trace, job.compiler, TUNING)
+    # The key of a call already holds every size and stride.
+    settings = {"size_asserts": False} | ({"cpp.threads": 1} if is_tiny else {})
+    run = job.compiler.compiled(whole(trace.module, trace.sizes), trace, settings)
+    run = run if trace.sizes else replayed(run)
+    return one_thread.with_serial_products(run) if is_tiny else run

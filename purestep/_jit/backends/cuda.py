@@ -1,0 +1,78 @@
+"""The back end for CUDA. Other accelerators get the same, without CUDA graphs."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from purestep._jit import nodes, passes
+from purestep._jit.arguments import picker
+from purestep._jit.backends.cuda_graph import CudaGraphed, obstacle, on_device
+from purestep._jit.backends.host_split import HostNeedsDevice, split_off_host
+from purestep._jit.backends.job import Job, is_small
+from purestep._jit.compiler import Run
+from purestep._jit.passes.channels_last import keep_channels_last
+from purestep._jit.regions.driver import Tuning, in_regions
+from purestep._jit.regions.region import whole
+
+INDUCTOR_PASSES = (keep_channels_last,)
+# A kernel takes a microsecond or two however little it does, so small ones are launched as one.
+# Tuning one that writes to the state would copy the state first.
+_FEW_LAUNCHES = {
+    "combo_kernels": True,
+    "benchmark_combo_kernel": False,
+    "combo_kernels_autotune": 0,
+    "triton.autotune_pointwise": False,
+}
+TUNING = Tuning(settings={}, for_update=_FEW_LAUNCHES, width=8, lanes=16)
+
+
+def compiled(job: Job) -> Run:
+    device, inputs = job.device, job.trace.inputs
+    count = len(inputs)
+    wants_graph = job.cuda_graphs and device.type == "cuda"
+
+    def lose_graph(cause: str) -> None:
+        if wants_graph:
+            job.say(f"runs without a CUDA graph, as {cause}")
+
+    if job.uses_inductor and device.type == "cuda":
+        passes.apply(INDUCTOR_PASSES, job.trace)
+    try:
+        split = split_off_host(job.trace, device)
+    except HostNeedsDevice as cause:
+        lose_graph(str(cause))
+        return _kernels(job)
+    on_host = [nodes.value(inputs[at]).is_cpu for at in split.device_inputs]
+    cause = obstacle(split.device.graph)
+    plain = _kernels(dataclasses.replace(job, trace=split.device))
+    if cause is None and wants_graph:
+        copied = [
+            n for n, at in enumerate(split.device_inputs) if on_host[n] or at not in job.resident
+        ]
+        resident = [n for n in range(len(on_host)) if n not in copied]
+        run: Run = CudaGraphed(plain, device, resident, copied, lose_graph)
+    else:
+        lose_graph(cause or "")
+
+        def run(values: list[Any]) -> Sequence[Any]:
+            return plain(on_device(values, device))
+
+    for_host, for_device = picker(split.host_inputs), picker(split.device_inputs)
+    host, constants, given_by_host = split.host, split.constants, split.given_by_host
+
+    def run_both(values: list[Any]) -> list[Any]:
+        late = run([*for_device(values), *constants, *values[count:]])
+        parts = iter(late), iter(host(*for_host(values), *values[count:]))
+        return [next(parts[from_host]) for from_host in given_by_host]
+
+    return run_both
+
+
+def _kernels(job: Job) -> Run:
+    trace, is_cuda = job.trace, job.device.type == "cuda"
+    if not job.stays_whole(is_small(trace)):
+        return in_regions(trace, job.compiler, TUNING if is_cuda else Tuning({}, {}))
+    settings = {"size_asserts": False} | (_FEW_LAUNCHES if is_cuda else {})
+    return job.compiler.compiled(whole(trace.module, trace.sizes), trace, settings)

@@ -1,0 +1,139 @@
+"""Questions about a traced graph's nodes: what they hold, share and write."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Collection, Hashable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from purestep import _torch
+from purestep._values.tracing import Stage
+
+aten = torch.ops.aten
+
+
+class Form(NamedTuple):
+    """All that a kernel knows of a tensor. A free size is a SymPy expression."""
+
+    shape: tuple[Any, ...]
+    stride: tuple[Any, ...]
+    dtype: torch.dtype
+    device: torch.device
+    offset: Any = 0
+
+    @staticmethod
+    def of(tensor: Tensor) -> Form:
+        shape, stride = (tuple(map(_torch.formula, x)) for x in (tensor.shape, tensor.stride()))
+        offset = _torch.formula(tensor.storage_offset())
+        return Form(shape, stride, tensor.dtype, tensor.device, offset)
+
+    @property
+    def is_fixed(self) -> bool:
+        return all(type(size) is int for size in (*self.shape, *self.stride, self.offset))
+
+
+def value(node: Any) -> Any:
+    """A node's result, as tensors without data."""
+    return node.meta.get("val")
+
+
+def tensors(node: fx.Node) -> list[Tensor]:
+    found = value(node)
+    parts = found if isinstance(found, tuple | list) else [found]
+    return [part for part in parts if isinstance(part, Tensor)]
+
+
+def forms(node: fx.Node) -> tuple[Form, ...]:
+    return tuple(map(Form.of, tensors(node)))
+
+
+def stage(node: fx.Node) -> Stage:
+    """A node that a pass has added is in the stage of the one that follows it."""
+    while "stage" not in node.meta:
+        node = node.next
+    return node.meta["stage"]
+
+
+def has_tag(node: fx.Node, tag: Any) -> bool:
+    return tag in getattr(node.target, "tags", ())
+
+
+def is_scalar(node: fx.Node) -> bool:
+    return isinstance(value(node), Tensor) and value(node).ndim == 0
+
+
+def is_size(node: fx.Node) -> bool:
+    return isinstance(value(node), torch.SymInt | torch.SymFloat | torch.SymBool)
+
+
+def is_view(node: Any) -> bool:
+    if node.target is operator.getitem:
+        return is_view(node.args[0])
+    return getattr(node.target, "is_view", False) or node.target is aten._unsafe_view.default
+
+
+def is_work(node: fx.Node) -> bool:
+    """Whether a node runs a kernel. The others cost nothing to repeat."""
+    is_free = node.target is operator.getitem or is_view(node) or is_size(node)
+    return node.op == "call_function" and not is_free
+
+
+def work(graph: fx.Graph) -> list[fx.Node]:
+    return list(filter(is_work, graph.nodes))
+
+
+def base(node: Any) -> fx.Node:
+    """The node that owns a view's memory."""
+    while is_view(node):
+        node = node.args[0]
+    return node
+
+
+def maker(node: Any) -> fx.Node:
+    """The operator or input that a value comes from."""
+    node = base(node)
+    return maker(node.args[0]) if node.target is operator.getitem else node
+
+
+def reads(node: fx.Node) -> list[fx.Node]:
+    return [base(source) for source in node.all_input_nodes if not is_size(source)]
+
+
+def writes(node: fx.Node) -> list[fx.Node]:
+    if not hasattr(node.target, "tags"):
+        return []
+    return list(map(base, _torch.written_arguments(node.target, node.args, dict(node.kwargs))))
+
+
+def fingerprint(module: fx.GraphModule, node: Any) -> Hashable:
+    """Equal for constants that could stand in for each other."""
+    constant = operator.attrgetter(node.target)(module)
+    if isinstance(constant, Tensor) and constant.is_cpu:
+        return Form.of(constant), repr(constant.tolist())
+    return constant.code if isinstance(constant, fx.GraphModule) else id(constant)
+
+
+def add_input(graph: fx.Graph, name: str, example: Tensor) -> fx.Node:
+    with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+        node = graph.placeholder(name)
+    node.meta["val"] = example
+    return node
+
+
+def infer_values(graph: fx.Graph, world: _torch.FakeWorld, stale: Collection[fx.Node] = ()) -> None:
+    """Work out the values of new and ``stale`` nodes, and of all that this changes."""
+    changed = set(stale)
+    with world.inferring():
+        for node in graph.nodes:
+            is_new = "val" not in node.meta and bool(node.users)
+            is_due = is_new or node in changed or not changed.isdisjoint(node.all_input_nodes)
+            if node.op != "call_function" or not is_due or is_size(node):
+                continue
+            before = forms(node)
+            args, kwargs = fx.map_arg((node.args, node.kwargs), value)
+            node.meta["val"] = node.target(*args, **kwargs)
+            if forms(node) != before:
+                changed.add(node)

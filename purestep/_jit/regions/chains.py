@@ -1,0 +1,206 @@
+"""One parameter's elementwise update, as a kernel that takes flat tensors of any length."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, fx
+
+from purestep._jit import nodes
+from purestep._jit.nodes import Form
+from purestep._jit.regions.region import Copier, Region
+
+aten = torch.ops.aten
+TYPICAL_LENGTH = 2**20
+_ALSO_ELEMENTWISE = {
+    *(aten._to_copy, aten.copy_, aten.masked_fill),
+    *(aten.zeros_like, aten.ones_like, aten.full_like),
+}
+
+
+def memory_order(form: Form) -> tuple[int, ...] | None:
+    """The axes from the slowest to the quickest. None unless the elements lie without gaps."""
+    if not form.is_fixed or not 0 < math.prod(form.shape) < 2**31:
+        return None
+    long = [axis for axis, size in enumerate(form.shape) if size > 1]
+    long.sort(key=lambda axis: -form.stride[axis])
+    sizes = [form.shape[axis] for axis in long]
+    if any(form.stride[axis] != math.prod(sizes[at + 1 :]) for at, axis in enumerate(long)):
+        return None
+    moved = iter(long)
+    return tuple(next(moved) if size > 1 else axis for axis, size in enumerate(form.shape))
+
+
+def is_elementwise(node: fx.Node) -> bool:
+    """Whether a node would mean the same if its tensors were flat."""
+    packet = getattr(node.target, "overloadpacket", None)
+    if not (nodes.has_tag(node, torch.Tag.pointwise) or packet in _ALSO_ELEMENTWISE):
+        return False
+    if not all(isinstance(nodes.value(x), Tensor) for x in (node, *node.all_input_nodes)):
+        return False
+    own = Form.of(nodes.value(node))
+    order, others = memory_order(own), [Form.of(nodes.value(x)) for x in node.all_input_nodes]
+    return (
+        order is not None
+        and node.kwargs.get("memory_format") in (None, torch.preserve_format)
+        and all(other.device == own.device for other in others)
+        and all(
+            not other.shape or (other.shape, memory_order(other)) == (own.shape, order)
+            for other in others
+        )
+    )
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Chain:
+    """Elementwise operators on tensors of one shape and layout, and on scalars."""
+
+    module: fx.GraphModule
+    members: list[fx.Node]
+    lanes: int
+    """A length that is known to be a multiple of this is loaded that many elements at a time."""
+
+    @functools.cached_property
+    def inputs(self) -> list[fx.Node]:
+        sources = (source for node in self.members for source in node.all_input_nodes)
+        return [source for source in dict.fromkeys(sources) if source not in self.members]
+
+    @functools.cached_property
+    def outputs(self) -> list[fx.Node]:
+        return [node for node in self.members if not set(node.users) <= set(self.members)]
+
+    @functools.cached_property
+    def written(self) -> set[fx.Node]:
+        return {base for node in self.members for base in nodes.writes(node)}
+
+    @functools.cached_property
+    def form(self) -> Form:
+        return max(
+            (Form.of(nodes.value(node)) for node in self.members), key=lambda f: len(f.shape)
+        )
+
+    @property
+    def length(self) -> int:
+        return math.prod(self.form.shape)
+
+    @property
+    def multiple(self) -> int:
+        return self.lanes if self.length % self.lanes == 0 else 1
+
+    @property
+    def is_sound(self) -> bool:
+        """A kernel takes its inputs for separate tensors, and a scalar for one of its own."""
+        bases = [nodes.base(source) for source in self.inputs]
+        return all(bases.count(base) <= 1 for base in self.written)
+
+    @functools.cached_property
+    def key(self) -> Any:
+        """Equal for chains that one kernel can serve."""
+        numbers = {node: at for at, node in enumerate((*self.inputs, *self.members))}
+        steps = [
+            (n.target, fx.map_arg((n.args, n.kwargs), lambda x: [numbers[x]])) for n in self.members
+        ]
+        kinds = [self.flat(source, 0) for source in self.inputs]
+        return repr((steps, kinds, [numbers[node] for node in self.outputs]))
+
+    def flat(self, node: fx.Node, number: int) -> Form:
+        """An input's form, in the kernel's ``number``-th chain."""
+        form = Form.of(nodes.value(node))
+        # CUDA's kernels copy an input that they were promised is aligned, and is not.
+        is_aligned = form.offset * form.dtype.itemsize % 16 == 0
+        is_item = not form.shape and nodes.is_view(node)
+        offset = int(is_item or not is_aligned)
+        if not form.shape:
+            return form._replace(offset=offset)
+        length = self.multiple * sympy.Symbol(f"length{number}", positive=True, integer=True)
+        return form._replace(shape=(length,), stride=(1,), offset=offset)
+
+
+class Kernel:
+    """Equal chains, run ``width`` at a time by one region. A shared scalar is passed once."""
+
+    def __init__(self, chains: Sequence[Chain], width: int) -> None:
+        first = chains[0]
+        self._chains, self._width = chains, width
+        columns = list(zip(*(chain.inputs for chain in chains), strict=True))
+        self._own = [
+            at
+            for at, column in enumerate(columns)
+            if width == 1 or len(set(column)) > 1 or not nodes.is_scalar(column[0])
+        ]
+        shared = [node for at, node in enumerate(first.inputs) if at not in self._own]
+        self.inputs = shared + [chain.inputs[at] for chain in chains for at in self._own]
+        self.outputs = [node for chain in chains for node in chain.outputs]
+        self._forms = [first.flat(first.inputs[at], 0) for at in self._own]
+
+        copier, results = Copier(first.module, shared), []
+        forms = [first.flat(node, 0) for node in shared]
+        for number in range(width):
+            for at in self._own:
+                copier.add_input(first.inputs[at])
+                forms.append(first.flat(first.inputs[at], number))
+            for node in first.members:
+                copier.add(node)
+            results += [copier.take(node) for node in first.outputs]
+        self.region: Region = copier.finish(results, forms)
+
+    @property
+    def typical_sizes(self) -> dict[Any, int]:
+        return dict.fromkeys(self.region.symbols, TYPICAL_LENGTH // self._chains[0].multiple)
+
+    def caller(self, run: Callable[[list[Any]], Sequence[Any]]) -> Callable[[list[Any]], list[Any]]:
+        """A function from `inputs` to `outputs`, that frees each input when it is done with it."""
+        first, count, width = self._chains[0], len(self._own), self._width
+        shared, each = len(self.inputs) - count * len(self._chains), len(first.outputs)
+        written = [nodes.base(first.inputs[at]) in first.written for at in self._own]
+        # A view raises where a reshape would copy, and so lose the write.
+        flatten = [
+            (at, Tensor.view if written[at] else Tensor.reshape)
+            for at, form in enumerate(self._forms)
+            if form.shape
+        ]
+        shaped = [not nodes.is_scalar(node) for node in first.outputs]
+        layouts = [(c.form, _permutation(c.form), c.length // c.multiple) for c in self._chains]
+        batches = [layouts[at : at + width] for at in range(0, len(layouts), width)]
+        forms, multiple, has_length = self._forms, first.multiple, bool(self.region.symbols)
+
+        def update_each(values: list[Any]) -> list[Any]:
+            common, outputs = values[:shared], []
+            del values[:shared]
+            for batch in batches:
+                arguments = common.copy()
+                for _, order, _ in batch:
+                    own, values[:count] = values[:count], ()
+                    for at, flat in flatten:
+                        own[at] = flat(own[at] if order is None else own[at].permute(order), -1)
+                    arguments += own
+                for _ in range(width - len(batch)):
+                    arguments += [_filler(form, 2 * multiple) for form in forms]
+                if has_length:
+                    arguments += [length for *_, length in batch] + [2] * (width - len(batch))
+                results = run(arguments)
+                for number, (form, *_) in enumerate(batch if each else ()):
+                    own = results[number * each : (number + 1) * each]
+                    outputs += [
+                        result.as_strided(form.shape, form.stride) if is_shaped else result
+                        for result, is_shaped in zip(own, shaped, strict=True)
+                    ]
+            return outputs
+
+        return update_each
+
+
+def _permutation(form: Form) -> tuple[int, ...] | None:
+    order = memory_order(form)
+    return None if order == tuple(range(len(form.shape))) else order
+
+
+def _filler(form: Form, length: int) -> Tensor:
+    """An input for a place in the kernel that no chain needs."""
+    return torch.empty([length] * len(form.shape), dtype=form.dtype, device=form.device)

@@ -1,0 +1,190 @@
+"""The plan of a graph's regions, and the function that calls them in turn."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from purestep import _torch
+from purestep._jit import nodes
+from purestep._jit.compiler import Compiler, Run
+from purestep._jit.regions import prepare, repeats, update
+from purestep._jit.regions.chains import Kernel
+from purestep._jit.regions.recompute import recompute
+from purestep._jit.regions.region import Copier
+from purestep._jit.regions.update import Kind, Part
+from purestep._jit.trace import Trace
+from purestep._values.tracing import Stage
+
+
+class NothingWritten(Exception):
+    """Carries, as its cause, an error that came before any input was written to."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Tuning:
+    """How a device wants its regions.
+
+    Attributes:
+        settings: Inductor's, for the regions of the passes.
+        for_update: Inductor's settings for the regions of the update.
+        width: The tensors that one call of the update's kernel takes.
+        lanes: See `Chain.lanes`.
+    """
+
+    settings: dict[str, Any]
+    for_update: dict[str, Any]
+    width: int = 1
+    lanes: int = 1
+
+
+def in_regions(trace: Trace, compiler: Compiler, tuning: Tuning) -> Run:
+    """The graph, compiled region by region."""
+    count = len(trace.inputs)
+    salts = prepare.lift_salts(trace)
+    prepare.copy_inputs_where_used(trace)
+    prepare.widen_gradients_in_the_update(trace)
+    driver = _Driver(trace, compiler, tuning)
+    for part in _plan(trace, compiler.memory_budget, tuning.lanes):
+        driver.add(part)
+    forward = driver.finish()
+    return lambda inputs: forward(*inputs[:count], *salts, *inputs[count:])
+
+
+def _plan(trace: Trace, budget: float | None, lanes: int) -> list[Part]:
+    # Where the two passes meet, one region spares storing the last layer's results.
+    joins_passes = budget is None and not trace.recording.recomputes
+    blocks: dict[fx.Node, list[list[fx.Node]]] = {}
+    for stage, span in _spans(trace):
+        if stage is Stage.FORWARD:
+            blocks[span[0]] = _blocks(trace, span)
+    apart = [block for own in blocks.values() for block in (own[:-1] if joins_passes else own)]
+    starts = {node: number for number, block in enumerate(apart) for node in block}
+    recompute(trace, apart, 1.0 if budget is None else budget)
+
+    plan: list[Part] = []
+    rest: list[fx.Node] = []
+    for stage, span in _spans(trace):
+        if stage is Stage.FORWARD:
+            own = [list(block) for _, block in itertools.groupby(span, starts.get)]
+            own += [[]] * (span[-1] in starts)
+        else:
+            own = _blocks(trace, span) if stage is Stage.BACKWARD else [[], []]
+        *done, rest = [rest + own[0], *own[1:]]
+        plan += [Part(Kind.FUSED, block) for block in done]
+        plan += update.parts(trace, span, lanes) if stage is Stage.UPDATE else []
+    return [part for part in (*plan, Part(Kind.FUSED, rest)) if part.units]
+
+
+def _spans(trace: Trace) -> list[tuple[Stage, list[fx.Node]]]:
+    return [
+        (stage, list(span))
+        for stage, span in itertools.groupby(nodes.work(trace.graph), nodes.stage)
+    ]
+
+
+def _blocks(trace: Trace, span: list[fx.Node]) -> list[list[fx.Node]]:
+    """The first and the last are what lies outside the repeats, and may be empty."""
+    places = [0, *repeats.cuts(trace, span), len(span)]
+    return [span[start:end] for start, end in itertools.pairwise(places)]
+
+
+class _Driver:
+    """Writes the function that calls the parts. It drops each value after its last use."""
+
+    def __init__(self, trace: Trace, compiler: Compiler, tuning: Tuning) -> None:
+        self._trace, self._compiler, self._tuning = trace, compiler, tuning
+        self._copier = Copier(trace.module, trace.inputs)
+        self._has_written = False
+        for symbol in trace.sizes:
+            self._copier.symbol(symbol)
+
+    def add(self, part: Part) -> None:
+        operators = [n for unit in part.units for n in getattr(unit, "members", [unit])]
+        self._has_written |= any(x.op == "placeholder" for n in operators for x in nodes.writes(n))
+        adders = {
+            Kind.FUSED: self._add_region,
+            Kind.CHAINS: self._add_chains,
+            Kind.NORMS: self._add_norms,
+            Kind.JOIN: self._add_join,
+        }
+        adders[part.kind](part.units)
+
+    def _add_region(self, operators: Sequence[fx.Node]) -> None:
+        copier, own = Copier(self._trace.module), set(operators)
+        made = [result for node in operators for result in copier.add(node)]
+        outputs = [node for node in made if nodes.tensors(node) and _is_read_outside(node, own)]
+        keeps_strides = self._compiler.backend != "inductor"
+        region = copier.finish(
+            list(map(copier.take if keeps_strides else copier.laid_out, outputs))
+        )
+        is_update = nodes.stage(operators[0]) is Stage.UPDATE
+        settings = self._tuning.for_update if is_update else self._tuning.settings
+        run = self._compiler.compiled(region, self._trace, settings)
+        self._call(run, copier.inputs, outputs, region.symbols)
+
+    def _add_chains(self, chains: Sequence[Any]) -> None:
+        kernel = Kernel(chains, self._tuning.width)
+        run = self._compiler.for_any_length(
+            kernel.region, kernel.typical_sizes, self._tuning.for_update
+        )
+        self._call(kernel.caller(run), kernel.inputs, kernel.outputs)
+
+    def _add_norms(self, norms: Sequence[fx.Node]) -> None:
+        dtype = nodes.value(norms[0]).dtype
+        by_dtype: dict[torch.dtype, list[fx.Node]] = {}
+        for norm in norms:
+            by_dtype.setdefault(nodes.value(norm.args[0]).dtype, []).append(norm)
+        for some in by_dtype.values():
+            tensors = [norm.all_input_nodes[0] for norm in some]
+            self._call(lambda values: _torch.norm_of_each(values, 2, dtype=dtype), tensors, some)
+
+    def _add_join(self, joins: Sequence[Any]) -> None:
+        (node,) = joins
+        join, others, named = node.target, node.args[1:], dict(node.kwargs)
+        self._call(lambda values: [join(values, *others, **named)], node.args[0], joins)
+
+    def _call(
+        self,
+        run: Run,
+        inputs: Sequence[fx.Node],
+        outputs: Sequence[fx.Node],
+        symbols: Sequence[Any] = (),
+    ) -> None:
+        copier = self._copier
+        arguments = [*map(copier.take, inputs), *map(copier.size, symbols)]
+        results = copier.call(_named(run, self._has_written), arguments)
+        for at, node in enumerate(outputs):
+            copier.copies[node] = copier.graph.call_function(operator.getitem, (results, at))
+
+    def finish(self) -> Callable[..., Sequence[Any]]:
+        results: Any = fx.map_arg(self._trace.graph.output_node().args[0], self._copier.take)
+        if stray := self._copier.inputs[len(self._trace.inputs) :]:
+            raise LookupError(f"no region gives {stray[0]}")
+        return self._copier.finish(results).module.forward
+
+
+def _is_read_outside(node: fx.Node, own: set[fx.Node]) -> bool:
+    return any(
+        _is_read_outside(user, own) if nodes.is_view(user) else user not in own
+        for user in node.users
+        if not nodes.is_size(user)
+    )
+
+
+def _named(run: Run, has_written: bool) -> Run:
+    def region(values: list[Any]) -> Sequence[Any]:
+        try:
+            return run(values)
+        except BaseException as error:
+            if has_written:
+                raise
+            raise NothingWritten from error
+
+    return region

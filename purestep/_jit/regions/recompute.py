@@ -1,0 +1,132 @@
+"""Having the backward pass compute again what torch's partitioner would not have it keep."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from purestep import _torch
+from purestep._jit import nodes
+from purestep._jit.trace import Trace
+from purestep._values.keyed_random import draws_numbers
+from purestep._values.tracing import Stage
+
+
+def recompute(trace: Trace, blocks: Sequence[Sequence[fx.Node]], budget: float) -> None:
+    """Each block of the forward pass is decided alone, so that equal blocks stay equal."""
+    order = {node: at for at, node in enumerate(trace.graph.nodes)}
+    last_write = {base: order[node] for node in order for base in nodes.writes(node)}
+
+    def can_run_again(node: fx.Node) -> bool:
+        if node.target is operator.getitem:
+            return node not in last_write and can_run_again(node.args[0])  # type: ignore[arg-type]
+        return (
+            getattr(node.target, "namespace", None) == "aten"
+            and node not in last_write
+            and not _torch.has_effect(node)
+            and not _draws_numbers(node)
+            and all(last_write.get(source, -1) < order[node] for source in nodes.reads(node))
+        )
+
+    values: dict[fx.Node, list[fx.Node]] = {}
+    for node in order:
+        values.setdefault(nodes.maker(node), []).append(node)
+    for block in reversed(blocks):  # what a later block recomputes may read an earlier one's values
+        own = sorted((node for maker in block for node in values[maker]), key=order.__getitem__)
+        inside = set(own)
+        kept = {node for node in own if not nodes.is_view(node) and not can_run_again(node)}
+        leaving = {
+            nodes.base(node)
+            for node in own
+            for user in node.users
+            if user not in inside and _is_elsewhere(user)
+        }
+        # A mask is a byte for each element, and dropout's takes a hash to make.
+        masks = {node for node in own if budget == 1 and _is_mask(node)}
+        kept |= leaving | masks
+        readers = _backward_readers(own, leaving)
+        if readers:
+            kept |= _worth_saving(trace, own, readers, kept, budget)
+            _copy_into_backward(trace.graph, inside - kept, readers)
+    trace.graph.eliminate_dead_code(_torch.has_effect)
+
+
+def _draws_numbers(node: Any) -> bool:
+    return nodes.has_tag(node, torch.Tag.nondeterministic_seeded) and draws_numbers(
+        node.target, _torch.named_arguments(node.target, node.args, dict(node.kwargs))
+    )
+
+
+def _is_mask(node: fx.Node) -> bool:
+    return not nodes.is_view(node) and getattr(nodes.value(node), "dtype", None) is torch.bool
+
+
+def _is_elsewhere(user: fx.Node) -> bool:
+    """Whether a user needs a value to be stored in any case."""
+    return not nodes.is_size(user) and nodes.stage(user) is not Stage.BACKWARD
+
+
+def _backward_readers(own: Sequence[fx.Node], leaving: set[fx.Node]) -> list[fx.Node]:
+    """The backward pass's nodes that read a block's values, and the views on their way."""
+    inside, found = set(own), set()
+    waiting = [node for node in own if nodes.base(node) not in leaving]
+    while waiting:
+        for user in waiting.pop().users:
+            if user not in inside and user not in found and not nodes.is_size(user):
+                found.add(user)
+                waiting += [user] * nodes.is_view(user)
+    return sorted(found)
+
+
+def _worth_saving(
+    trace: Trace,
+    own: Sequence[fx.Node],
+    readers: Sequence[fx.Node],
+    kept: set[fx.Node],
+    budget: float,
+) -> set[fx.Node]:
+    """Shows the partitioner one block and its readers."""
+    joint = fx.Graph()
+    copies: dict[fx.Node, fx.Node] = {}
+    primals: list[fx.Node] = []
+    present = {*own, *readers}
+    for kind, users in (("primals", own), ("tangents", readers)):
+        for source in (source for user in users for source in user.all_input_nodes):
+            if source not in present and source not in copies:
+                copies[source] = joint.placeholder(f"{kind}_{len(copies)}")
+                copies[source].meta["val"] = nodes.value(source)
+                primals += [source] * (kind == "primals")
+    for notes, part in (({}, own), (_torch.IN_BACKWARD, readers)):
+        for node in part:
+            copies[node] = joint.node_copy(node, copies.__getitem__)
+            copies[node].meta = {"val": nodes.value(node), **notes}
+            copies[node].meta |= _torch.NEVER_RECOMPUTED if node in kept else {}
+    joint.output([copies[node] for node in (*own, *readers)])
+    lasting = [at for at, node in enumerate(primals) if nodes.base(node).op == "placeholder"]
+    with trace.world.inferring():
+        saved = set(_torch.worth_saving(fx.GraphModule({}, joint), len(own), lasting, budget))
+    return {nodes.base(node) for node in own if copies[node] in saved}
+
+
+def _copy_into_backward(graph: fx.Graph, dropped: set[fx.Node], readers: list[fx.Node]) -> None:
+    """Each dropped value is made again just before its first reader."""
+    copies: dict[fx.Node, fx.Node] = {}
+
+    def copy(node: fx.Node) -> fx.Node:
+        return copies.get(node, node)
+
+    for reader in readers:
+        needed, waiting = set(), [reader]
+        while waiting:
+            sources = dropped.intersection(waiting.pop().all_input_nodes) - needed - copies.keys()
+            needed |= sources
+            waiting += sources
+        with graph.inserting_before(reader):
+            for node in sorted(needed):
+                copies[node] = graph.node_copy(node, copy)
+                copies[node].meta["stage"] = Stage.BACKWARD
+        reader.args, reader.kwargs = fx.map_arg((reader.args, reader.kwargs), copy)

@@ -1,0 +1,162 @@
+"""Ordering an update's operators, so that the work on all parameters falls into a few groups."""
+
+from __future__ import annotations
+
+import collections
+import enum
+import graphlib
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import fx
+
+from purestep._jit import nodes
+from purestep._jit.regions.chains import Chain, is_elementwise
+from purestep._jit.trace import Trace
+
+aten = torch.ops.aten
+T = TypeVar("T")
+FEWEST = 4
+"""Tensors in a group. Fewer are compiled where they stand."""
+Edges = Mapping[Any, set[Any]]
+
+
+class Kind(enum.Enum):
+    FUSED = enum.auto()
+    """Operators for one region."""
+    CHAINS = enum.auto()
+    """Equal chains, for one kernel."""
+    NORMS = enum.auto()
+    """Norms, for torch's kernel that takes many tensors."""
+    JOIN = enum.auto()
+    """One concatenation of many tensors. torch's own is as quick, and needs no compiling."""
+
+
+class Part(NamedTuple):
+    kind: Kind
+    units: Sequence[Any]
+
+
+def parts(trace: Trace, span: Sequence[fx.Node], lanes: int) -> list[Part]:
+    """The operators of an update, in an order that gives the same results."""
+    after = _successors(span)
+    place = {node: at for at, node in enumerate(span)}
+    chains = [
+        Chain(trace.module, sorted(members, key=place.__getitem__), lanes)
+        for members in _chained(trace, span, after)
+    ]
+    counts = collections.Counter(chain.key for chain in chains if chain.is_sound)
+    unit: dict[fx.Node, Any] = {node: node for node in span}
+    for chain in chains:
+        if chain.is_sound and counts[chain.key] >= FEWEST:
+            unit |= dict.fromkeys(chain.members, chain)
+    between: dict[Any, set[Any]] = {one: set() for one in unit.values()}
+    for node in span:
+        between[unit[node]] |= {unit[later] for later in after[node]} - {unit[node]}
+    has_norms = sum(map(_is_norm, span)) >= FEWEST
+
+    def group(one: Any) -> Any:
+        if isinstance(one, Chain):
+            return Kind.CHAINS, one.key
+        if has_norms and _is_norm(one):
+            return Kind.NORMS, nodes.value(one).dtype
+        return (Kind.JOIN, one) if _is_wide_join(one) else None
+
+    try:
+        rounds = list(_rounds_from_the_end(between, group))
+    except graphlib.CycleError:  # chains that each read what the other overwrites
+        return [Part(Kind.FUSED, span)]
+    return [Part(name[0] if name else Kind.FUSED, units) for name, units in reversed(rounds)]
+
+
+def _is_norm(node: Any) -> bool:
+    return (
+        node.target is aten.linalg_vector_norm.default
+        and node.args[1:] in ((), (2,))
+        and node.args[0].target is not aten.stack.default
+        and nodes.value(node.args[0]).is_floating_point()
+    )
+
+
+def _is_wide_join(node: Any) -> bool:
+    return node.target in (aten.cat.default, aten.stack.default) and len(node.args[0]) >= FEWEST
+
+
+def _successors(span: Sequence[fx.Node]) -> Edges:
+    """For each operator, those that must follow it: for its result, or for memory that both use."""
+    after: dict[fx.Node, set[fx.Node]] = {node: set() for node in span}
+    writer: dict[Any, fx.Node] = {}
+    readers: dict[Any, list[fx.Node]] = collections.defaultdict(list)
+    for node in span:
+        reads, writes = nodes.reads(node), nodes.writes(node)
+        is_ordered = getattr(node.target, "namespace", None) != "aten" or nodes.has_tag(
+            node, torch.Tag.nondeterministic_seeded
+        )
+        world: list[Any] = [None] * is_ordered  # exchanges and draws keep their order
+        earlier = [*map(nodes.maker, reads), *map(writer.get, reads + world)]
+        earlier += [reader for base in writes for reader in readers.pop(base, ())]
+        for one in earlier:
+            if one in after and one is not node:
+                after[one].add(node)
+        for base in reads:
+            readers[base].append(node)
+        writer |= dict.fromkeys(writes + world, node)
+    return after
+
+
+def _rounds_from_the_end(
+    after: Edges, group: Callable[[T], Hashable], joined: Hashable = None
+) -> Iterator[tuple[Any, list[T]]]:
+    """Units of one group at a time, each as late as it can be, so that little is kept waiting.
+
+    The group None goes only when no other can, and so in few rounds. In it, and in ``joined``, a
+    round's units may depend on each other.
+    """
+    place = {unit: at for at, unit in enumerate(after)}
+    sorter = graphlib.TopologicalSorter(after)
+    sorter.prepare()
+    ready: list[T] = list(sorter.get_ready())
+    while ready:
+        name = next(filter(None, map(group, sorted(ready, key=place.__getitem__))), None)
+        taken: list[T] = []
+        while some := [unit for unit in ready if group(unit) == name]:
+            sorter.done(*some)
+            ready = [unit for unit in ready if group(unit) != name] + list(sorter.get_ready())
+            taken += some
+            if name not in (None, joined):
+                break
+        yield name, sorted(taken, key=place.__getitem__)
+
+
+def _chained(trace: Trace, span: Sequence[fx.Node], after: Edges) -> list[set[fx.Node]]:
+    """Sets of elementwise operators that could each be one pass over one tensor of the state."""
+    shapes = {form.shape for node in trace.inputs for form in nodes.forms(node)}
+    elementwise = set(filter(is_elementwise, span))
+    seeds = {
+        node
+        for node in elementwise
+        if (nodes.writes(node) if nodes.is_scalar(node) else nodes.forms(node)[0].shape in shapes)
+    }
+    found: list[set[fx.Node]] = []
+    for is_seed, units in _rounds_from_the_end(after, lambda x: x in seeds or None, joined=True):
+        found += _connected(units) if is_seed else []
+    owner = {node: at for at, members in enumerate(found) for node in members}
+    for node in reversed(span):  # a scalar that only one chain reads is part of it
+        if node in elementwise and node not in owner and nodes.is_scalar(node):
+            owners = {owner.get(user) for user in node.users}
+            if len(owners) == 1 and (at := owners.pop()) is not None:
+                found[at].add(node)
+                owner[node] = at
+    return found
+
+
+def _connected(units: Iterable[fx.Node]) -> list[set[fx.Node]]:
+    """Operators are connected by the tensors that pass between them, but not by scalars."""
+    sets: dict[fx.Node, set[fx.Node]] = {}
+    for node in units:
+        members = {node}.union(
+            *(sets.get(x, ()) for x in node.all_input_nodes if not nodes.is_scalar(x))
+        )
+        sets |= dict.fromkeys(members, members)
+    return list({id(members): members for members in sets.values()}.values())
