@@ -3,9 +3,11 @@ import itertools
 import pytest
 import torch
 from hypothesis import given
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.flop_counter import FlopCounterMode
 
 import purestep as ps
-from kit import assert_matches, batches, by_hand, cross_entropy, mlp, run, traced
+from kit import assert_matches, batch, batches, by_hand, cross_entropy, mlp, run, traced
 from purestep import optim
 from purestep._values import tree
 from purestep.testing import assert_trees_close, check_transform, pytrees
@@ -85,11 +87,54 @@ def test_matches_torch_optim(name, options):
 
     def on_device(*arguments):
         # Under a mode the hyperparameters stay tensors, as they do on a GPU and in a graph.
-        with torch.utils.flop_counter.FlopCounterMode(display=False):
+        with FlopCounterMode(display=False):
             return transform.update(*arguments)
 
     compare_with_torch(transform, reference, some_params())
     compare_with_torch(transform, reference, some_params(), on_device)
+
+
+@pytest.mark.parametrize(
+    "transform", [optim.adamw(), optim.sgd(momentum=0.9, dampening=0.1), optim.adagrad()]
+)
+def test_a_trace_has_no_scalar_arithmetic_for_each_parameter(transform):
+    def scalar_operators(count):
+        params = {f"w{at}": torch.ones(2, 3) for at in range(count)}
+        graph = make_fx(lambda p, s: transform.update(p, s, p))(
+            params, transform.init(params)
+        ).graph
+        calls = [node for node in graph.nodes if hasattr(node.target, "is_view")]
+        assert not any("foreach" in str(n.target) or "fused" in str(n.target) for n in calls)
+        return [n.target for n in calls if not n.target.is_view and n.meta["val"].ndim < 2]
+
+    assert scalar_operators(2) == scalar_operators(7) != []
+
+
+def test_counts_follow_sorted_names_whatever_the_order_of_the_dicts():
+    params, transform = {name: torch.ones(2) for name in "cadb"}, optim.adam()
+    state = transform.init(params)
+    for names in ("dbca", "db", "", "cd"):
+        _, state = transform.update({n: params[n] for n in names}, state, params)
+    assert state.counts.tolist() == [1, 2, 2, 3]
+
+
+@pytest.mark.parametrize("name", ["AdamW", "Adagrad"])
+def test_a_count_stands_still_in_a_window_that_leaves_its_parameter_out(name, wrap):
+    model = mlp()
+    model.counts = torch.nn.Parameter(torch.ones(3, dtype=torch.float64))
+
+    def loss_fn(model, batch):
+        extra = model.counts.square().sum() if len(batch[0]) % 3 == 0 else 0
+        return cross_entropy(model, batch) + extra
+
+    data = [batch(size, seed) for seed, size in enumerate((4, 6, 4, 4, 6, 6))]
+    options = {"lr": 0.1} | ({"lr_decay": 0.5} if name == "Adagrad" else {})
+    init, step = ps.make_step(model, loss_fn, getattr(optim, name.lower())(**options), accumulate=2)
+    state = run(wrap(step), init(), [one for one in data for _ in range(2)])
+    assert_matches(
+        state, by_hand(model, loss_fn, lambda p: getattr(torch.optim, name)(p, **options), data)
+    )
+    assert state.opt_state.counts.tolist() == [6, 6, 6, 6, 3]
 
 
 @given(pytrees())

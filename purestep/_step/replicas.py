@@ -21,6 +21,7 @@ from purestep._values.meters import Meter, divisor, is_additive
 from purestep._values.ranks import Ranks, is_shard
 from purestep._values.state import TrainState
 from purestep._values.tree import FrozenMap
+from purestep.optim._hyperparams import is_transform_state
 from purestep.optim._scaling import times
 
 _SMALL = 2**16
@@ -66,7 +67,10 @@ def joined(state: TrainState, parallel: DataParallel) -> TrainState:
 
 def warn_of_unsharded(opt_state: tree.Tree) -> None:
     leaves = tree.named_leaves(opt_state, is_shard)
-    if whole := [name for name, leaf in leaves.items() if getattr(leaf, "ndim", 0)]:
+    parts = tree.named_leaves(opt_state, is_transform_state).values()
+    counts = {id(part.counts) for part in parts if is_transform_state(part)}
+    whole = [n for n, leaf in leaves.items() if getattr(leaf, "ndim", 0) and id(leaf) not in counts]
+    if whole:
         checks.warn(
             f"Every rank keeps the whole of {tree.listing(whole, 3)}. shard_optimizer splits the "
             "state of purestep.optim's own optimizers, except for sparse tables."

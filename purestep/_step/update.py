@@ -17,6 +17,7 @@ from purestep._step.gradient import Differentiator, Gradients
 from purestep._step.loss import refuse_reserved
 from purestep._step.makers import GradientMaker, Objective, checked_gradients, preconditioned
 from purestep._step.replicas import Exchange
+from purestep._step.unused import keep_unused
 from purestep._values import tree
 from purestep._values.context import Context
 from purestep._values.meters import Mean
@@ -30,6 +31,7 @@ from purestep.optim import Transform, apply_updates, global_norm, hyperparams
 from purestep.optim._hyperparams import TransformState
 
 Metrics = dict[str, Any]
+_JOINED_UP_TO = 2**14  # elements: beyond that, a copy costs more than the operations that it saves
 
 
 class Outcome(NamedTuple):
@@ -241,7 +243,7 @@ class Updater:
             new, moved = (opt_state, own), apply_updates(moved, updates)
         applied_rates = new[0]
         if unsure:
-            new, moved = _keep_unused(unsure, (new, moved), (old, after.params))
+            new, moved = keep_unused(unsure, (new, moved), (old, after.params))
         new = select(usable, new, old)
         scaler: LossScale | None = self._part(state, "scaler")
         if scaler is not None:
@@ -299,8 +301,10 @@ def _stays_finite(finite: Tensor, new: Tree, old: Tree) -> Tensor:
         for now, before in zip(values, olds, strict=True)
         if now is not before and isinstance(now, Tensor) and now.is_floating_point()
     ]
-    if written and is_free_to_read(finite):  # fewer, larger operations
-        written = [tuple(torch.cat(column) for column in zip(*written, strict=True))]  # type: ignore[list-item]
+    small = [pair for pair in written if pair[0].numel() <= _JOINED_UP_TO]
+    if len(small) > 1:
+        written = [pair for pair in written if pair[0].numel() > _JOINED_UP_TO]
+        written.append((torch.cat([now for now, _ in small]), torch.cat([old for _, old in small])))
     for now, before in written:
         finite = finite & (now.isfinite() | ~before.isfinite()).all()
     return finite
@@ -317,14 +321,3 @@ def _only_if(kept: Tensor, meters: Metrics) -> Metrics:
 def _with_weights(state: TrainState, params: FrozenMap, buffers: FrozenMap) -> TrainState:
     same = params is state.params and buffers is state.buffers
     return state if same else state.replace(params=params, buffers=buffers)
-
-
-def _keep_unused(used: Mapping[str, Tensor], new: Tree, old: Tree) -> Tree:
-    """Undo the update of all that is filed under the name of a parameter that went unused."""
-    values, structure = tree.flatten(new)
-    olds: list[Any] = structure.flatten_up_to(old)
-    for position, path in enumerate(structure.paths()):
-        name = next((key for key in reversed(path) if key in used), None)
-        if name is not None and values[position] is not olds[position]:
-            values[position] = torch.where(used[name], values[position], olds[position])
-    return structure.unflatten(values)

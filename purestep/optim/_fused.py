@@ -5,13 +5,11 @@ The formula would pass over each parameter a dozen times.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
 import torch
 from torch import Tensor
 
 from purestep import _torch
-from purestep.optim._hyperparams import Scalar
+from purestep.optim._hyperparams import Scalar, TransformState
 from purestep.optim._per_parameter import Slot
 from purestep.optim._transform import Named
 
@@ -39,14 +37,15 @@ def _fits(grad: Tensor, param: Tensor, slot: Slot, dtype: torch.dtype) -> bool:
 
 
 def fused_adam(
-    h: dict[str, Scalar], grads: Named, params: Named, slots: Mapping[str, Slot], *, decoupled: bool
+    h: dict[str, Scalar], grads: Named, params: Named, state: TransformState, *, decoupled: bool
 ) -> dict[str, tuple[Tensor, Slot]]:
     """The update and the next state of each parameter that the kernel can take."""
     dtype = next((param.dtype for param in params.values()), None)
     if dtype not in (torch.float32, torch.float64) or any(map(torch.is_tensor, h.values())):
         return {}
+    slots = state.slots
     names = [n for n, g in grads.items() if n in slots and _fits(g, params[n], slots[n], dtype)]
-    if not names:
+    if not names or state.counts is None:
         return {}
     own, gradients = [params[name] for name in names], [grads[name] for name in names]
     if h["weight_decay"] and not decoupled:
@@ -56,11 +55,10 @@ def fused_adam(
     updates = _torch.multiply_each(own, torch.full((), shrink, dtype=dtype, device="cpu"))
     means = [slots[name]["exp_avg"].clone() for name in names]
     squares = [slots[name]["exp_avg_sq"].clone() for name in names]
-    steps = _torch.add_each([slots[name]["step"] for name in names], 1)
+    step_of = dict(zip(sorted(slots), (state.counts + 1).unbind(), strict=True))
+    steps = [step_of[name] for name in names]
     _torch.adam_in_place(updates, gradients, means, squares, steps, h)
     return {
-        name: (update, {"exp_avg": mean, "exp_avg_sq": square, "step": step})
-        for name, update, mean, square, step in zip(
-            names, updates, means, squares, steps, strict=True
-        )
+        name: (update, {"exp_avg": mean, "exp_avg_sq": square})
+        for name, update, mean, square in zip(names, updates, means, squares, strict=True)
     }

@@ -116,13 +116,17 @@ def _like(example: Tensor, value: Tensor | float) -> Tensor:
 
 @tree.node
 class TransformState:
-    """The state of a built-in transform: its numbers, and its tensors for each parameter."""
+    """The state of a built-in transform: its numbers, and its tensors for each parameter.
+
+    ``counts`` has the number of updates of each parameter, in the order of ``sorted(slots)``.
+    """
 
     hyper: Hyperparams
     slots: dict[str, dict[str, Tensor]]
+    counts: Tensor | None = None
 
 
-def _is_transform_state(value: object) -> bool:
+def is_transform_state(value: object) -> bool:
     return type(value) is TransformState
 
 
@@ -193,9 +197,9 @@ def with_hyperparams(state: T, group: str | None = None, **values: Any) -> T:
             name: torch.zeros_like(old) + _like(old, values[name]) if name in values else old
             for name, old in part.hyper.constants.items()
         }
-        return TransformState(dataclasses.replace(part.hyper, constants=constants), part.slots)
+        return dataclasses.replace(part, hyper=dataclasses.replace(part.hyper, constants=constants))
 
-    parts, structure = tree.flatten(state, _is_transform_state)
+    parts, structure = tree.flatten(state, is_transform_state)
     return structure.unflatten(map(changed, parts))  # type: ignore[return-value]
 
 

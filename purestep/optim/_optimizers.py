@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from purestep._values import checks
+from purestep.optim._counts import Factors
 from purestep.optim._fused import fused_adam
-from purestep.optim._hyperparams import Scalar, Setting, Settings, number
+from purestep.optim._hyperparams import Scalar, Setting, Settings
 from purestep.optim._per_parameter import (
     Formula,
     Slot,
@@ -58,14 +59,16 @@ def sgd(
     def formula_for(h: dict[str, Scalar]) -> Formula:
         descent = -h["lr"]
 
-        def formula(grad: Tensor, param: Tensor, slot: Slot) -> tuple[Tensor, Slot]:
+        def formula(
+            grad: Tensor, param: Tensor, slot: Slot, factors: Factors
+        ) -> tuple[Tensor, Slot]:
             grad = add_scaled(-grad if maximize else grad, h["weight_decay"], param)
             if not heavy:
                 return grad * descent, slot
-            share = 1 - h["dampening"] * (number(slot["step"]) > 0)
+            (share,) = factors
             velocity = add_scaled(slot["velocity"] * h["momentum"], share, grad)
             direction = add_scaled(grad, h["momentum"], velocity) if nesterov else velocity
-            return direction * descent, {"velocity": velocity, "step": slot["step"] + 1}
+            return direction * descent, {"velocity": velocity}
 
         return formula
 
@@ -74,9 +77,14 @@ def sgd(
         Settings(lr=lr, weight_decay=weight_decay, **(inertia if heavy else {})),
         {"velocity": 0.0} if heavy else {},
         formula_for,
-        counts_steps=heavy,
+        factors_for=_gradient_share if heavy else None,
         sparse="rows" if not heavy and _is_zero(weight_decay) else "densify",
     )
+
+
+def _gradient_share(h: dict[str, Scalar], count: Scalar) -> Factors:
+    """The first gradient enters the velocity undamped."""
+    return (1 - h["dampening"] * (count > 0),)
 
 
 def adam(
@@ -102,20 +110,21 @@ def adam(
     def formula_for(h: dict[str, Scalar]) -> Formula:
         rate1, rate2, shrink = 1 - h["beta1"], 1 - h["beta2"], -h["lr"] * h["weight_decay"]
 
-        def formula(grad: Tensor, param: Tensor, slot: Slot) -> tuple[Tensor, Slot]:
+        def formula(
+            grad: Tensor, param: Tensor, slot: Slot, factors: Factors
+        ) -> tuple[Tensor, Slot]:
             grad = -grad if maximize else grad
             if not decoupled_weight_decay:
                 grad = add_scaled(grad, h["weight_decay"], param)
             new = {
                 "exp_avg": blend(slot["exp_avg"], grad, rate1),
                 "exp_avg_sq": blend_square(slot["exp_avg_sq"], grad, rate2),
-                "step": slot["step"] + 1,
             }
             squares = new["exp_avg_sq"]
             if amsgrad:
                 squares = new["max_exp_avg_sq"] = torch.maximum(slot["max_exp_avg_sq"], squares)
-            size, correction = _adam_step_size(h, number(new["step"]))
-            update = new["exp_avg"] / (root(squares) + h["eps"] * correction) * size
+            size, eps = factors
+            update = new["exp_avg"] / (root(squares) + eps) * size
             return add_scaled(update, shrink, param) if decoupled_weight_decay else update, new
 
         return formula
@@ -129,14 +138,16 @@ def adam(
         settings,
         dict.fromkeys(moments, 0.0),
         formula_for,
+        factors_for=_bias_corrected,
         shortcut=None if amsgrad or maximize else fused,
     )
 
 
-def _adam_step_size(h: dict[str, Scalar], step: Scalar) -> tuple[Scalar, Scalar]:
-    """The signed step size with both bias corrections in it, and the second of them."""
+def _bias_corrected(h: dict[str, Scalar], count: Scalar) -> Factors:
+    """The signed step size with both bias corrections in it, and eps with the second."""
+    step = count + 1
     correction = (1 - h["beta2"] ** step) ** 0.5
-    return h["lr"] * correction / (h["beta1"] ** step - 1), correction
+    return h["lr"] * correction / (h["beta1"] ** step - 1), h["eps"] * correction
 
 
 def adamw(
@@ -176,18 +187,21 @@ def sparse_adam(
     def formula_for(h: dict[str, Scalar]) -> Formula:
         rate1, rate2 = 1 - h["beta1"], 1 - h["beta2"]
 
-        def formula(grad: Tensor, param: Tensor, slot: Slot) -> tuple[Tensor, Slot]:
+        def formula(
+            grad: Tensor, param: Tensor, slot: Slot, factors: Factors
+        ) -> tuple[Tensor, Slot]:
             mean = blend(slot["exp_avg"], -grad if maximize else grad, rate1)
-            squares, step = blend_square(slot["exp_avg_sq"], grad, rate2), slot["step"] + 1
-            size, _ = _adam_step_size(h, number(step))
-            new = {"exp_avg": mean, "exp_avg_sq": squares, "step": step}
+            squares, (size, _) = blend_square(slot["exp_avg_sq"], grad, rate2), factors
+            new = {"exp_avg": mean, "exp_avg_sq": squares}
             return mean / (root(squares) + h["eps"]) * size, new
 
         return formula
 
     settings = Settings(lr=lr, **_betas(betas), eps=eps)
     moments = {"exp_avg": 0.0, "exp_avg_sq": 0.0}
-    return per_parameter("sparse_adam", settings, moments, formula_for, sparse="only")
+    return per_parameter(
+        "sparse_adam", settings, moments, formula_for, factors_for=_bias_corrected, sparse="only"
+    )
 
 
 def adagrad(
@@ -207,12 +221,13 @@ def adagrad(
     """
 
     def formula_for(h: dict[str, Scalar]) -> Formula:
-        def formula(grad: Tensor, param: Tensor, slot: Slot) -> tuple[Tensor, Slot]:
+        def formula(
+            grad: Tensor, param: Tensor, slot: Slot, factors: Factors
+        ) -> tuple[Tensor, Slot]:
             grad = add_scaled(-grad if maximize else grad, h["weight_decay"], param)
             squares = torch.addcmul(slot["sum"], grad, grad)
-            size = -h["lr"] / (1 + number(slot["step"]) * h["lr_decay"])
-            new = {"sum": squares, "step": slot["step"] + 1}
-            return grad / (root(squares) + h["eps"]) * size, new
+            (size,) = factors
+            return grad / (root(squares) + h["eps"]) * size, {"sum": squares}
 
         return formula
 
@@ -221,6 +236,7 @@ def adagrad(
         Settings(lr=lr, lr_decay=lr_decay, weight_decay=weight_decay, eps=eps),
         {"sum": checks.finite_number("initial_accumulator_value", initial_accumulator_value)},
         formula_for,
+        factors_for=lambda h, count: (-h["lr"] / (1 + count * h["lr_decay"]),),
         sparse="rows" if _is_zero(weight_decay) else "densify",
     )
 
@@ -248,7 +264,9 @@ def rmsprop(
     def formula_for(h: dict[str, Scalar]) -> Formula:
         rate, descent = 1 - h["alpha"], -h["lr"]
 
-        def formula(grad: Tensor, param: Tensor, slot: Slot) -> tuple[Tensor, Slot]:
+        def formula(
+            grad: Tensor, param: Tensor, slot: Slot, factors: Factors
+        ) -> tuple[Tensor, Slot]:
             grad = add_scaled(-grad if maximize else grad, h["weight_decay"], param)
             squares = blend_square(slot["square_avg"], grad, rate)
             new = {"square_avg": squares}
@@ -266,9 +284,7 @@ def rmsprop(
     inertia = {"momentum": momentum} if heavy else {}
     settings = Settings(lr=lr, alpha=alpha, eps=eps, weight_decay=weight_decay, **inertia)
     moments = ["square_avg"] + ["grad_avg"] * centered + ["velocity"] * heavy
-    return per_parameter(
-        "rmsprop", settings, dict.fromkeys(moments, 0.0), formula_for, counts_steps=False
-    )
+    return per_parameter("rmsprop", settings, dict.fromkeys(moments, 0.0), formula_for)
 
 
 def norms_and_biases(name: str, param: Tensor) -> bool:

@@ -11,14 +11,15 @@ from torch import Tensor
 from purestep._math import collectives
 from purestep._values.checks import WarnOnce
 from purestep._values.context import Context
-from purestep._values.ranks import Shard, is_shard, part_length
+from purestep._values.ranks import Shard, part_length
 from purestep._values.rows import Gradient, Rows
+from purestep.optim._counts import Factors, FactorsFor, advanced, factors_by_name
 from purestep.optim._hyperparams import Scalar, Settings, TransformState
 from purestep.optim._transform import Named, Transform, named_transform
 
 Slot = dict[str, Tensor]
-Formula = Callable[[Tensor, Tensor, Slot], tuple[Tensor, Slot]]
-"""(gradient, parameter, the parameter's state) -> (update, next state)"""
+Formula = Callable[[Tensor, Tensor, Slot, Factors], tuple[Tensor, Slot]]
+"""(gradient, parameter, its moments, the factors for its count) -> (update, next moments)"""
 
 
 def per_parameter(
@@ -27,14 +28,15 @@ def per_parameter(
     moments: Mapping[str, float],
     formula_for: Callable[[dict[str, Scalar]], Formula],
     *,
-    counts_steps: bool = True,
+    factors_for: FactorsFor | None = None,
     sparse: Literal["densify", "rows", "only"] = "densify",
     shortcut: Callable[..., dict[str, tuple[Tensor, Slot]]] | None = None,
 ) -> Transform:
-    """A transform whose state for a parameter is ``moments``, and a count of its own updates.
+    """A transform whose state for a parameter is ``moments``.
 
-    ``formula_for`` gets the hyperparameters once an update. ``sparse`` says what to do with
-    `Rows`: make them dense, or apply the formula to those rows alone, or accept nothing else.
+    ``formula_for`` gets the hyperparameters once an update. With ``factors_for``, the state also
+    counts each parameter's updates. ``sparse`` says what to do with `Rows`: make them dense, or
+    apply the formula to those rows alone, or accept nothing else.
     ``shortcut`` gives the formula's results for some of the parameters, more quickly.
     """
     warn_once = WarnOnce()
@@ -46,15 +48,15 @@ def per_parameter(
         part = param.new_full((part_length(param.shape, ranks.size),), value)
         return Shard(part, tuple(param.shape), ranks.rank, ranks.size)
 
-    def first_slot(name: str, param: Tensor) -> Slot:
-        slot: dict[str, Any] = {key: first_moment(name, param, v) for key, v in moments.items()}
-        if counts_steps:
-            slot["step"] = torch.zeros((), dtype=torch.int64, device=param.device)
-        return slot
+    def first_slot(name: str, param: Tensor) -> dict[str, Any]:
+        return {key: first_moment(name, param, value) for key, value in moments.items()}
 
     def init(params: Named) -> TransformState:
         slots = {name: first_slot(name, param) for name, param in params.items()}
-        return TransformState(settings.init(params), slots)
+        counts = None
+        if factors_for and params:
+            counts = next(iter(params.values())).new_zeros(len(params), dtype=torch.int64)
+        return TransformState(settings.init(params), slots, counts)
 
     def update(
         grads: Named, state: TransformState, params: Named, context: Context | None
@@ -64,7 +66,12 @@ def per_parameter(
         updates: dict[str, Gradient] = {}
         slots = dict(state.slots)
         shards: dict[str, Shard] = {}
-        done = shortcut(values, grads, params, slots) if shortcut else {}
+        done = shortcut(values, grads, params, state) if shortcut else {}
+        names, counts, factors = sorted(slots), state.counts, {}
+        if factors_for and counts is not None:
+            if len(done) < len(grads):
+                factors = factors_by_name(factors_for, values, counts, names)
+            counts = advanced(counts, names, grads)
         for name, grad in grads.items():
             if name in done:
                 updates[name], slots[name] = done[name]
@@ -73,8 +80,9 @@ def per_parameter(
                 raise ValueError(
                     f"{title} has no state for {name!r}. Give init() every trainable parameter."
                 )
+            own = params[name], slots[name], factors.get(name, ())
             if isinstance(grad, Rows) and sparse != "densify":
-                updates[name], slots[name] = _on_rows(formula, grad, params[name], slots[name])
+                updates[name], slots[name] = _on_rows(formula, grad, *own)
                 continue
             if sparse == "only":
                 raise ValueError(
@@ -91,13 +99,13 @@ def per_parameter(
             on_part = _on_dense
             if moments and isinstance(shard := slots[name][next(iter(moments))], Shard):
                 on_part, shards[name] = _on_shard, shard
-            updates[name], slots[name] = on_part(formula, grad, params[name], slots[name])
+            updates[name], slots[name] = on_part(formula, grad, *own)
         if shards:
             parts: list[Any] = [updates[name] for name in shards]
             wholes = collectives.gathered(parts, next(iter(shards.values())).size)
             for name, whole in zip(shards, wholes, strict=True):
                 updates[name] = whole[: params[name].numel()].view(params[name].shape)
-        return updates, TransformState(hyper, slots)
+        return updates, TransformState(hyper, slots, counts)
 
     return named_transform(init, update)
 
@@ -106,30 +114,34 @@ def _as_real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
-def _on_dense(formula: Formula, grad: Tensor, param: Tensor, slot: Slot) -> tuple[Tensor, Slot]:
+def _on_dense(
+    formula: Formula, grad: Tensor, param: Tensor, slot: Slot, factors: Factors
+) -> tuple[Tensor, Slot]:
     if param.is_complex():
-        update, new = formula(_as_real(grad), _as_real(param), slot)
+        update, new = formula(_as_real(grad), _as_real(param), slot, factors)
         return torch.view_as_complex(update), new
-    update, new = formula(grad, param, slot)
+    update, new = formula(grad, param, slot, factors)
     if param.ndim == 0:  # against another scalar, a float64 hyperparameter sets the dtype
         return update.to(param.dtype), {key: new[key].to(slot[key].dtype) for key in new}
     return update, new
 
 
-def _on_shard(formula: Formula, grad: Tensor, param: Tensor, slot: Any) -> tuple[Tensor, Any]:
-    shard = next(filter(is_shard, slot.values()))
-    own = {key: value.values if is_shard(value) else value for key, value in slot.items()}
-    update, new = formula(shard.cut(grad), shard.cut(param), own)
-    return update, {k: shard.holding(v) if is_shard(slot[k]) else v for k, v in new.items()}
+def _on_shard(
+    formula: Formula, grad: Tensor, param: Tensor, slot: Any, factors: Factors
+) -> tuple[Tensor, Any]:
+    shard = next(iter(slot.values()))
+    own = {key: moment.values for key, moment in slot.items()}
+    update, new = formula(shard.cut(grad), shard.cut(param), own, factors)
+    return update, {key: shard.holding(values) for key, values in new.items()}
 
 
-def _on_rows(formula: Formula, grad: Rows, param: Tensor, slot: Slot) -> tuple[Rows, Slot]:
+def _on_rows(
+    formula: Formula, grad: Rows, param: Tensor, slot: Slot, factors: Factors
+) -> tuple[Rows, Slot]:
     index = grad.index
-    rows = {key: value[index] if value.ndim else value for key, value in slot.items()}
-    update, new = formula(grad.values, param[index], rows)
-    new = {
-        key: slot[key].index_put((index,), new[key]) if new[key].ndim else new[key] for key in new
-    }
+    rows = {key: moment[index] for key, moment in slot.items()}
+    update, new = formula(grad.values, param[index], rows, factors)
+    new = {key: slot[key].index_put((index,), values) for key, values in new.items()}
     return grad.with_values(update), new
 
 
