@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from purestep._loop import codec, pieces, storage
+from purestep._loop import codec, migration, pieces, storage
 from purestep._loop.group import group_of
 from purestep._loop.pieces import Saved
 from purestep._loop.storage import CheckpointError, DamagedCheckpointError
@@ -64,11 +64,12 @@ def write(folder: Path, state: Tree, run: Any) -> None:
 
 def read(folder: Path) -> tuple[Saved, Any]:
     """A checkpoint's leaves, and what `write` got as ``run``."""
-    tensors, values = storage.read(folder)
+    tensors, values, version = storage.read(folder)
     # Cloned, as safetensors maps the file, which pruning may soon remove.
     copies = {key: tensor.clone() for key, tensor in tensors.items() if key.startswith("run/")}
     try:
         leaves = pieces.leaves_from(tensors, values) | codec.decode(values["state"], copies)
+        leaves = migration.upgraded(leaves, version)
         return Saved(leaves, values["ranks"]), codec.decode(values["run"], copies)
     except (KeyError, TypeError, ValueError, IndexError) as error:
         raise DamagedCheckpointError(f"The checkpoint {folder} is damaged: {error!r}.") from None

@@ -75,6 +75,7 @@ def decode(encoded: Any, tensors: Mapping[str, Tensor]) -> Any:
             if body[0] not in tree.NODE_TYPES:
                 return None  # a meter whose class this program does not define
             value: Any = object.__new__(tree.NODE_TYPES[body[0]])
-            vars(value).update(decode(body[1], tensors))
+            # As in pickle, a class whose fields have changed reads its old ones in __setstate__.
+            getattr(value, "__setstate__", vars(value).update)(decode(body[1], tensors))
             return value
     raise ValueError(f"unknown kind of value {kind!r}")

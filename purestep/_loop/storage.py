@@ -22,7 +22,7 @@ import torch
 from torch import Tensor
 
 FORMAT = "purestep-checkpoint"
-VERSION = 1
+VERSION = 2
 MANIFEST = "manifest.json"
 LARGEST_MANIFEST = 64 * 2**20
 DEEPEST_MANIFEST = 128
@@ -158,7 +158,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
             f"The checkpoint {folder} has format version {version}, which is newer than the "
             f"{VERSION} that this purestep reads. Upgrade purestep."
         )
-    if version != VERSION or not all(
+    if version not in range(1, VERSION + 1) or not all(
         isinstance(manifest.get(k), dict) for k in ("files", "values")
     ):
         raise _damaged(folder, "its manifest lacks a part")
@@ -170,8 +170,8 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
-def read(folder: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """A checkpoint's tensors and values, checked."""
+def read(folder: Path) -> tuple[dict[str, Tensor], dict[str, Any], int]:
+    """A checkpoint's tensors, values and format version, checked."""
     manifest = read_manifest(folder)
     tensors: dict[str, Tensor] = {}
     for name, entry in manifest["files"].items():
@@ -190,4 +190,4 @@ def read(folder: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
         except (safetensors.SafetensorError, KeyError) as error:
             raise _damaged(folder, f"{name} cannot be read ({error})") from None
         tensors |= loaded
-    return tensors, manifest["values"]
+    return tensors, manifest["values"], manifest["version"]

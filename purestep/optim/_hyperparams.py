@@ -125,6 +125,20 @@ class TransformState:
     slots: dict[str, dict[str, Tensor]]
     counts: Tensor | None = None
 
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        vars(self).update(fields)
+        slots = fields["slots"]
+        # Pickles without `counts` have a count in each slot. That of from_torch is torch's own.
+        if "counts" not in fields and slots and all(map(_holds_its_count, slots.values())):
+            vars(self).update(
+                slots={n: {k: v for k, v in s.items() if k != "step"} for n, s in slots.items()},
+                counts=torch.stack([slots[name]["step"] for name in sorted(slots)], dim=-1),
+            )
+
+
+def _holds_its_count(slot: Mapping[str, Tensor]) -> bool:
+    return "step" in slot and "_started" not in slot
+
 
 def is_transform_state(value: object) -> bool:
     return type(value) is TransformState
