@@ -116,13 +116,31 @@ def _like(example: Tensor, value: Tensor | float) -> Tensor:
 
 @tree.node
 class TransformState:
-    """The state of a built-in transform: its numbers, and its tensors for each parameter."""
+    """The state of a built-in transform: its numbers, and its tensors for each parameter.
+
+    ``counts`` has the number of updates of each parameter, in the order of ``sorted(slots)``.
+    """
 
     hyper: Hyperparams
     slots: dict[str, dict[str, Tensor]]
+    counts: Tensor | None = None
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        vars(self).update(fields)
+        slots = fields["slots"]
+        # Pickles without `counts` have a count in each slot. That of from_torch is torch's own.
+        if "counts" not in fields and slots and all(map(_holds_its_count, slots.values())):
+            vars(self).update(
+                slots={n: {k: v for k, v in s.items() if k != "step"} for n, s in slots.items()},
+                counts=torch.stack([slots[name]["step"] for name in sorted(slots)], dim=-1),
+            )
 
 
-def _is_transform_state(value: object) -> bool:
+def _holds_its_count(slot: Mapping[str, Tensor]) -> bool:
+    return "step" in slot and "_started" not in slot
+
+
+def is_transform_state(value: object) -> bool:
     return type(value) is TransformState
 
 
@@ -193,9 +211,9 @@ def with_hyperparams(state: T, group: str | None = None, **values: Any) -> T:
             name: torch.zeros_like(old) + _like(old, values[name]) if name in values else old
             for name, old in part.hyper.constants.items()
         }
-        return TransformState(dataclasses.replace(part.hyper, constants=constants), part.slots)
+        return dataclasses.replace(part, hyper=dataclasses.replace(part.hyper, constants=constants))
 
-    parts, structure = tree.flatten(state, _is_transform_state)
+    parts, structure = tree.flatten(state, is_transform_state)
     return structure.unflatten(map(changed, parts))  # type: ignore[return-value]
 
 
