@@ -1,4 +1,4 @@
-"""Layers whose fused kernels cannot be traced, in a form that can."""
+"""Recurrent layers in forms that can be traced: unrolled, or on CUDA as one operator."""
 
 from __future__ import annotations
 
@@ -8,29 +8,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
-from purestep._values.tracing import TraceError
-
-
-class TraceableLayers(TorchFunctionMode):
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if getattr(func, "__name__", "") == "_pack_padded_sequence" or (
-            func in _SEQUENCE_CELLS and not isinstance(args[3], bool)
-        ):
-            raise TraceError("it packs sequences, whose lengths the host must read")
-        if func in _SEQUENCE_CELLS:
-            return _unrolled(_SEQUENCE_CELLS[func], *args)
-        if func in _SINGLE_CELLS:
-            return _once(_SINGLE_CELLS[func], *args)
-        if func in (Tensor.numpy, Tensor.__array__):
-            raise TraceError(f"it reads a tensor on the host with {func.__name__}()")
-        if getattr(func, "__self__", None) is Tensor.data and func.__name__ == "__set__":
-            raise TraceError("it assigns to a tensor's .data, which no trace sees; use .copy_()")
-        return func(*args, **(kwargs or {}))
-
+from purestep import _torch
+from purestep._jit import fused_recurrence
 
 Cell = Callable[[Tensor, Tensor, list[Tensor]], list[Tensor]]
 """(the gates from the input, the gates from the hidden state, what is carried) -> the next"""
@@ -48,16 +28,16 @@ def _gru(given: Tensor, recalled: Tensor, carried: list[Tensor]) -> list[Tensor]
     return [new + (a[1] + b[1]).sigmoid() * (carried[0] - new)]
 
 
-_SEQUENCE_CELLS: dict[Any, Cell] = {
+SEQUENCE_CELLS: dict[Any, Cell] = {
     torch.lstm: _lstm,
     torch.gru: _gru,
     torch.rnn_tanh: lambda given, recalled, _: [(given + recalled).tanh()],
     torch.rnn_relu: lambda given, recalled, _: [(given + recalled).relu()],
 }
-_SINGLE_CELLS: dict[Any, Cell] = {torch.lstm_cell: _lstm, torch.gru_cell: _gru}
+SINGLE_CELLS: dict[Any, Cell] = {torch.lstm_cell: _lstm, torch.gru_cell: _gru}
 
 
-def _once(
+def one_step(
     cell: Cell,
     inputs: Tensor,
     first: Any,
@@ -72,8 +52,8 @@ def _once(
     return carried[0] if isinstance(first, Tensor) else tuple(carried)
 
 
-def _unrolled(
-    cell: Cell,
+def sequence_layers(
+    kind: Any,
     sequence: Tensor,
     first: Any,
     weights: list[Tensor],
@@ -84,30 +64,55 @@ def _unrolled(
     bidirectional: bool,
     batch_first: bool,
 ) -> tuple[Tensor, ...]:
-    """A recurrent layer. oneDNN's and cuDNN's backward passes need opaque workspaces."""
+    """``kind``, such as ``torch.lstm``, one layer at a time, so that its dropout is the trace's."""
     sequence = sequence.transpose(0, 1) if batch_first else sequence
     firsts = [first] if isinstance(first, Tensor) else first
-    directions = 2 if bidirectional else 1
-    each = len(weights) // (layers * directions)
+    directions, each = 1 + bidirectional, len(weights) // layers
+    run = _fused if has_fused_kernels(sequence) else _unrolled
     lasts = []
     for layer in range(layers):
         if layer > 0:
             sequence = F.dropout(sequence, dropout, training)
-        sides = []
-        for direction in range(directions):
-            at = layer * directions + direction
-            from_input, from_hidden, *others = weights[at * each : (at + 1) * each]
-            biases = (others.pop(0), others.pop(0)) if has_biases else (None, None)
-            carried = [part[at] for part in firsts]
-            steps = F.linear(sequence, from_input, biases[0]).unbind(0)
-            outputs = []
-            for given in reversed(steps) if direction else steps:
-                carried = cell(given, F.linear(carried[0], from_hidden, biases[1]), carried)
-                if others:  # proj_size
-                    carried[0] = F.linear(carried[0], others[0])
-                outputs.append(carried[0])
-            sides.append(torch.stack(outputs[::-1] if direction else outputs))
-            lasts.append(carried)
-        sequence = torch.cat(sides, -1)
+        carried = [part[layer * directions : (layer + 1) * directions] for part in firsts]
+        own = weights[layer * each : (layer + 1) * each]
+        sequence, *last = run(kind, sequence, carried, own, has_biases)
+        lasts.append(last)
     sequence = sequence.transpose(0, 1) if batch_first else sequence
-    return sequence, *map(torch.stack, zip(*lasts, strict=True))
+    return sequence, *map(torch.cat, zip(*lasts, strict=True))
+
+
+def has_fused_kernels(sequence: Tensor) -> bool:
+    """cuDNN's have neither a rule for vmap nor second derivatives."""
+    return sequence.is_cuda and torch.backends.cudnn.enabled and not _torch.under_func_transform()
+
+
+def _unrolled(
+    kind: Any, sequence: Tensor, firsts: list[Tensor], weights: list[Tensor], has_biases: bool
+) -> list[Tensor]:
+    directions = firsts[0].shape[0]
+    each = len(weights) // directions
+    sides, lasts = [], []
+    for direction in range(directions):
+        from_input, from_hidden, *others = weights[direction * each : (direction + 1) * each]
+        biases = (others.pop(0), others.pop(0)) if has_biases else (None, None)
+        carried = [part[direction] for part in firsts]
+        steps = F.linear(sequence, from_input, biases[0]).unbind(0)
+        outputs = []
+        for given in reversed(steps) if direction else steps:
+            recalled = F.linear(carried[0], from_hidden, biases[1])
+            carried = SEQUENCE_CELLS[kind](given, recalled, carried)
+            if others:  # proj_size
+                carried[0] = F.linear(carried[0], others[0])
+            outputs.append(carried[0])
+        sides.append(torch.stack(outputs[::-1] if direction else outputs))
+        lasts.append(carried)
+    return [torch.cat(sides, -1), *map(torch.stack, zip(*lasts, strict=True))]
+
+
+def _fused(
+    kind: Any, sequence: Tensor, firsts: list[Tensor], weights: list[Tensor], has_biases: bool
+) -> list[Tensor]:
+    values, place = [sequence, *firsts, *weights], sequence.device.type
+    if torch.is_autocast_enabled(place) and sequence.dtype is not torch.float64:
+        values = [value.to(torch.get_autocast_dtype(place)) for value in values]
+    return fused_recurrence.operator()(kind.__name__, has_biases, values)

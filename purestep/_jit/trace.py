@@ -22,7 +22,7 @@ from purestep._jit.arguments import (
     state_layout,
 )
 from purestep._jit.recording import Recording
-from purestep._jit.recurrent import TraceableLayers
+from purestep._jit.traceable import TraceableCalls
 from purestep._values import tree
 from purestep._values.state import TrainState
 from purestep._values.tracing import Stage, TraceError
@@ -149,7 +149,7 @@ def trace(
 
         def run() -> None:
             recording.watch_function(function)
-            with TraceableLayers():
+            with TraceableCalls():
                 result = function(*args, **kwargs)
             for at, name in enumerate(call.names()):
                 if isinstance(call.leaves[at], Tensor) and recording.is_written(leaves[at]):

@@ -35,11 +35,11 @@ def with_serial_products(function: Callable[..., Any]) -> Callable[..., Any]:
     if set_threads is None:
         return function
 
-    def run(inputs: list[Any]) -> Any:
+    def run(*inputs: Any) -> Any:
         torch.get_num_threads()  # torch sets MKL's threads when a thread first asks
         before = set_threads(1)
         try:
-            return function(inputs)
+            return function(*inputs)
         finally:
             set_threads(before)
 
