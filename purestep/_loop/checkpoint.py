@@ -9,11 +9,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor
 
 from purestep._loop import codec, pieces, storage
 from purestep._loop.group import group_of
+from purestep._loop.handover import Handover
 from purestep._loop.pieces import Saved
 from purestep._loop.storage import CheckpointError, DamagedCheckpointError
 from purestep._values import checks, tree
@@ -101,8 +101,8 @@ def read_newest(run_dir: Path) -> tuple[Path, Saved, Any]:
     )
 
 
-def restore(folder: Path, found: Saved, like: T) -> T:
-    """``like``, with the saved leaves in the place of its own."""
+def restore(folder: Path, found: Saved, like: T, *, overwrite: bool = False) -> T:
+    """``like``, with the saved leaves in the place of its own; by ``overwrite``, in its memory."""
     wanted, saved = pieces.saved_leaves(like), found.leaves
     seeds = [getattr(leaves.get("seed"), "shape", None) for leaves in (saved, wanted)]
     if isinstance(like, TrainState) and None not in seeds and seeds[0] != seeds[1]:
@@ -125,7 +125,7 @@ def restore(folder: Path, found: Saved, like: T) -> T:
             "Build the step as it was built then, or use a new run_dir. For the weights alone, "
             "use ps.load(path, like=state, weights_only=True)."
         )
-    return pieces.filled(like, found)
+    return pieces.filled(like if overwrite else Handover(like).take(), found)
 
 
 def _form(leaf: Any) -> str:
@@ -152,8 +152,11 @@ def load(path: PathLike, like: T, *, weights_only: bool = False) -> T:
         folder, saved, _ = read_newest(folder)
     else:
         saved, _ = read(folder)
+    handover = Handover(like)
+    del like  # a fresh init() is then freed as it is copied
+    like = handover.take()
     if not weights_only:
-        return restore(folder, saved, like)
+        return restore(folder, saved, like, overwrite=True)
     require_state(like, "load(weights_only=True)")
     return _with_weights(folder, saved.of_first_rank(), like)  # type: ignore[arg-type, return-value]
 
@@ -167,10 +170,7 @@ def _with_weights(folder: Path, saved: Mapping[str, Any], like: TrainState) -> T
         for name, leaf in saved.items()
         if name.partition("/")[0] in fields
     }
-    fields = restore(folder, Saved(found, 1), fields)
+    fields = restore(folder, Saved(found, 1), fields, overwrite=True)
     live = {**fields["params"], **fields["buffers"]}
-    ema = {
-        name: torch.empty_like(old).copy_(saved.get(f"ema/{name}", live[name]))
-        for name, old in like.ema.items()
-    }
+    ema = {name: old.copy_(saved.get(f"ema/{name}", live[name])) for name, old in like.ema.items()}
     return like.replace(**fields, ema=ema)

@@ -19,6 +19,7 @@ from purestep._loop.console import Console
 from purestep._loop.evaluate import EvalFn, first_seed
 from purestep._loop.feed import require_batches
 from purestep._loop.group import group_of
+from purestep._loop.handover import Handover
 from purestep._loop.hook import Cadence, Every, Hook, Run
 from purestep._loop.logger import Logger
 from purestep._loop.loop import Loop, Plan, StepFn
@@ -27,7 +28,7 @@ from purestep._loop.rank_checks import check_ranks
 from purestep._loop.run_directory import RunDirectory
 from purestep._loop.tensorboard import TensorBoard
 from purestep._values import checks, randomness, tree
-from purestep._values.state import TrainState, population_size, require_state
+from purestep._values.state import TrainState, counter, population_size, require_state
 from purestep._values.tree import Tree
 
 
@@ -53,7 +54,8 @@ def fit(
     """Run a step over data. Returns the last state, and a dict of floats for each epoch.
 
     ``epochs`` and ``steps`` are totals, so the same call with the same ``run_dir`` resumes and
-    finishes the same run, bit for bit. The caller's ``state`` stays valid.
+    finishes the same run, bit for bit. The caller's ``state`` stays valid. If it is on a GPU, it
+    waits in the host's memory until it is next read, to leave the room to the run.
 
     Args:
         step: ``step(state, batch) -> (state, metrics)``, compiled or not.
@@ -120,15 +122,18 @@ def fit(
 
     with contextlib.ExitStack() as stack:
         stack.callback(randomness.set_generator_states, randomness.generator_states())
-        resumed = None
         if directory is not None:
             group.on_first(lambda: stack.enter_context(run_directory.locked(directory.path)))
-            resumed = directory.resume(state)
-        # A step that donates must not take the caller's memory.
-        loop = Loop(plan, resumed[1] if resumed else state.clone(), data, observers, directory)
-        if directory is not None and resumed is not None:
-            folder, saved_state, saved_run = resumed
-            _warn_of_ignored(state, saved_state, directory.path)
+        # A step that donates must not take the caller's memory, so the run has a copy.
+        handover = Handover(state)
+        del state
+        state = handover.take(evict=True)
+        folder, saved_run = None, None
+        if directory is not None:
+            folder, state, saved_run = _resumed(directory, state)
+        loop = Loop(plan, state, data, observers, directory)
+        del state  # or it would outlive the first step
+        if directory is not None and folder is not None:
             directory.set_aside_after(folder)
             if saved_run is not None:
                 loop.load_state_dict(saved_run)
@@ -184,19 +189,25 @@ def _say(loggers: Iterable[Logger], message: str) -> None:
             console.say(message)
 
 
-def _warn_of_ignored(given: TrainState, saved: TrainState, run_dir: Path) -> None:
-    """A script that was edited and run again would otherwise go on with the old settings."""
-    old, new = (tree.named_leaves((state.opt_state, state.grads_state)) for state in (saved, given))
-    changed = [
-        name.rpartition("/")[2]
-        for name, value in new.items()
-        if "/constants/" in name and not torch.equal(value, old[name])
-    ]
-    changed += ["seed"] * (first_seed(given) != first_seed(saved))
-    if changed:
+def _resumed(directory: RunDirectory, state: TrainState) -> tuple[Path | None, TrainState, Any]:
+    """The newest checkpoint's folder, state and run. Without one, the state as it is."""
+    given = _settings(state)
+    resumed = directory.resume(state)
+    if resumed is None:
+        return None, state, None
+    saved = _settings(resumed[1])
+    # A script that was edited and run again would otherwise go on with the old settings.
+    if changed := [name for name, value in given.items() if not torch.equal(value, saved[name])]:
         logging.getLogger("purestep").warning(
             "purestep: the run in %s has another %s than the state passed to fit, and goes on with "
             "its own. To change it, load the state, and fit it in a new run_dir.",
-            run_dir,
-            tree.listing(dict.fromkeys(changed)),
+            directory.path,
+            tree.listing(dict.fromkeys(name.rpartition("/")[2] for name in changed)),
         )
+    return resumed
+
+
+def _settings(state: TrainState) -> dict[str, torch.Tensor]:
+    leaves = tree.named_leaves((state.opt_state, state.grads_state))
+    constants = {name: leaf.clone() for name, leaf in leaves.items() if "/constants/" in name}
+    return constants | {"seed": counter(first_seed(state))}

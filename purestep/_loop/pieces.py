@@ -77,13 +77,13 @@ def leaves_from(tensors: Mapping[str, Tensor], values: Mapping[str, Any]) -> dic
 
 def _window(parts: list[Tensor], start: int, like: Tensor) -> Tensor:
     """From ``start`` on in the joined parts, as much as fills ``like``; without joining them."""
-    flat, offset = like.new_zeros(like.numel()), 0
+    flat, offset = parts[0].new_zeros(like.numel()), 0
     for part in parts:
         first, last = max(start, offset), min(start + len(flat), offset + part.numel())
         if first < last:
             flat[first - start : last - start] = part.reshape(-1)[first - offset : last - offset]
         offset += part.numel()
-    return torch.empty_like(like).copy_(flat.view(like.shape))
+    return like.detach().copy_(flat.view(like.shape))
 
 
 def _leaf(name: str, saved: Any, like: Any, ranks: int, group: Group) -> Any:
@@ -97,16 +97,14 @@ def _leaf(name: str, saved: Any, like: Any, ranks: int, group: Group) -> Any:
     value = parts[group.rank] if len(parts) == group.size else parts[0]
     if name.startswith("pending/") and ranks != group.size:  # sums: rank 0 takes them all
         value = torch.stack(parts).sum(0) * (group.rank == 0)
-    return torch.empty_like(like).copy_(value)
+    return like.detach().copy_(value)
 
 
 def filled(like: T, saved: Saved) -> T:
-    """``like``, with the saved values in the place of its own."""
+    """``like``, with the saved values written over its own."""
     group, named = group_of(like), tree.named_leaves(like, is_shard)
     state: Any = tree.flatten(like, is_shard)[1].unflatten(
-        _leaf(name, saved.leaves[name], leaf, saved.ranks, group)
-        if name in saved.leaves
-        else leaf.clone()
+        _leaf(name, saved.leaves[name], leaf, saved.ranks, group) if name in saved.leaves else leaf
         for name, leaf in named.items()
     )
     if isinstance(state, TrainState) and (saved.ranks == 1) != (group.size == 1):

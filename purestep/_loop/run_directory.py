@@ -65,11 +65,11 @@ class RunDirectory:
         self.path, self._keep, self._group = path, keep, group
 
     def resume(self, like: TrainState) -> tuple[Path, TrainState, Any] | None:
-        """The newest whole checkpoint, if there is one."""
+        """The newest whole checkpoint, if there is one. It is written over ``like``."""
         if not checkpoint.saved_steps(self.path):
             return None
         folder, leaves, run = checkpoint.read_newest(self.path)
-        return folder, checkpoint.restore(folder, leaves, like), run
+        return folder, checkpoint.restore(folder, leaves, like, overwrite=True), run
 
     def set_aside_after(self, folder: Path) -> None:
         """Move damaged checkpoints, so that pruning does not keep them in place of whole ones."""

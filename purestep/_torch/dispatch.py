@@ -68,6 +68,8 @@ def unwrap_func_tensor(tensor: Tensor) -> Tensor:
 
 def copy_on_write(tensor: Tensor) -> Tensor:
     """A copy that costs nothing until something writes to it."""
+    if not (tensor.is_cpu or tensor.is_cuda):  # unsafe on MPS, and unknown on the others
+        return tensor.clone()
     try:
         return torch._lazy_clone(tensor)
     except RuntimeError:  # memory that torch does not own, such as a NumPy array's

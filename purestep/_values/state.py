@@ -110,12 +110,16 @@ class TrainState:
         return tree.map_tensors(torch.clone, self)
 
     def __getattr__(self, name: str) -> Any:
-        # Reached only when a field is absent: the state is still packed, or it was donated.
+        # Reached only when a field is absent: the state is packed or parked, or it was donated.
         values = vars(self)
         if name not in FIELDS:
             raise AttributeError(f"TrainState has no attribute {name!r}.")
         if "_donated" in values:
             raise RuntimeError(f"This state {DONATED}")
+        if (fetch := values.get("_parked")) is not None:
+            for field, value in vars(fetch()).items():
+                values.setdefault(field, value)
+            values.pop("_parked", None)
         packed = values.get("_packed")
         if packed is not None and name in packed[0].counter_positions:
             return packed[1][packed[0].counter_positions[name]]
@@ -191,6 +195,14 @@ def unpack(state: TrainState) -> None:
     if packed := packed_leaves(state):
         vars(state).update(vars(packed[0].structure.unflatten(packed[1])))
         vars(state).pop("_packed", None)
+
+
+def park(state: TrainState, fetch: Callable[[], TrainState]) -> None:
+    """Let go of an unpacked state's large fields. They come from ``fetch`` when one is read."""
+    vars(state)["_parked"] = fetch
+    for name in FIELDS:
+        if name not in (*HOST_FIELDS, "samples"):
+            vars(state).pop(name, None)
 
 
 def is_donated(state: TrainState) -> bool:

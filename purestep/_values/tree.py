@@ -238,8 +238,8 @@ def _move(leaf: Any, device: torch.device) -> Any:
     if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc":
         leaf = torch.from_numpy(np.array(leaf))
     if isinstance(leaf, Tensor):
-        # A non-blocking copy to the host could be read before it has arrived.
-        return leaf.to(device, non_blocking=device.type != "cpu")
+        # Elsewhere, a non-blocking copy could be read before it has arrived, or outlive its source.
+        return leaf.to(device, non_blocking=device.type == "cuda")
     if not isinstance(leaf, torch.nn.Module) and callable(getattr(leaf, "to", None)):
         return leaf.to(device)
     return leaf

@@ -1,0 +1,60 @@
+"""The memory of `fit` on a GPU, against a hand-written loop's."""
+
+import copy
+import gc
+
+import pytest
+import torch
+from torch import nn
+
+import kit
+import purestep as ps
+from purestep import optim
+from purestep.testing import assert_trees_equal
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+WIDTH = 4096
+
+
+def peak_of(work):
+    """Bytes beyond those in use before, which include the module's weights."""
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    work()
+    return torch.cuda.max_memory_allocated() - before
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("caller_keeps_the_state", [False, True])
+def test_fit_takes_the_memory_of_a_hand_written_loop(tmp_path, caller_keeps_the_state):
+    model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(6))).cuda()
+    data = [(torch.randn(8, WIDTH).cuda(), torch.arange(8).cuda()) for _ in range(4)]
+    init, step = ps.make_step(model, kit.cross_entropy, optim.adamw(1e-5))
+
+    def by_hand():
+        kit.by_hand(model, kit.cross_entropy, lambda p: torch.optim.AdamW(p, fused=True), data)
+
+    def fit(epochs):
+        kept = init() if caller_keeps_the_state else None
+        hooks = [ps.hooks.KeepBest()]
+        ps.fit(
+            step, kept or init(), data, epochs=epochs, val_data=data, run_dir=tmp_path, hooks=hooks
+        )
+
+    most = 1.15 * peak_of(by_hand)
+    assert peak_of(lambda: fit(2)) <= most
+    assert peak_of(lambda: fit(3)) <= most  # resumed
+
+
+def test_the_callers_state_leaves_the_gpu_and_comes_back_unchanged():
+    model = nn.Conv2d(64, 512, 3).cuda().to(memory_format=torch.channels_last)
+    init, step = ps.make_step(model, lambda m, x: m(x).square().mean(), optim.adamw())
+    data = [torch.randn(2, 64, 4, 4)]
+    held, _ = ps.fit(step, init(), data, compile=False, loggers=[])
+    expected = copy.deepcopy(held)
+    before = torch.cuda.memory_allocated()
+    ps.fit(step, held, data, epochs=2, compile=False, loggers=[])
+    assert before - torch.cuda.memory_allocated() >= 3 * model.weight.nbytes
+    assert held.params["weight"].is_cuda and held.params["weight"].stride() == model.weight.stride()
+    assert_trees_equal(held, expected)
