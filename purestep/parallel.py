@@ -9,10 +9,12 @@ import os
 import torch
 import torch.distributed as dist
 
+from purestep._loop.group import wait_at_most
 from purestep._step.replicas import DataParallel
 from purestep._values import checks
 
 __all__ = ["data_parallel"]
+_TIME_TO_SAVE = datetime.timedelta(minutes=5)
 
 
 def data_parallel(
@@ -26,6 +28,7 @@ def data_parallel(
 
     Each rank steps on its own examples, and all apply the update of the joined batch. Under
     ``torchrun`` it joins the process group, unless your script has: gloo, and NCCL for GPUs.
+    When it joins, it also makes the rank's GPU the current device.
 
     Args:
         shard_optimizer: Each rank keeps and updates 1/N of the optimizer's moments.
@@ -47,6 +50,7 @@ def data_parallel(
     if dist.is_available() and (dist.is_initialized() or int(os.environ.get("WORLD_SIZE", 1)) > 1):
         if not dist.is_initialized():
             _join(device, patience)
+        wait_at_most(patience)
         rank, size = dist.get_rank(), dist.get_world_size()
     return DataParallel(rank, size, device, shard_optimizer, exchange, sync_batch_norm)
 
@@ -55,6 +59,11 @@ def _join(device: torch.device, patience: datetime.timedelta) -> None:
     store, rank, size = next(dist.rendezvous("env://", timeout=patience))
     # torchrun keeps its store across restarts, and the dead ranks' addresses in it.
     store = dist.PrefixStore(f"purestep/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-    backend = "gloo" if device.type == "cpu" else "cpu:gloo,cuda:nccl"
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=patience)
+    backend, timeout = "gloo", patience
+    if device.type == "cuda":
+        # NCCL's timeout ends the process, so it comes well after the hosts have raised.
+        backend, timeout = "cpu:gloo,cuda:nccl", 1.25 * patience + _TIME_TO_SAVE
+        if device.index < torch.cuda.device_count():  # further ranks may mean to use the CPU
+            torch.cuda.set_device(device)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
     atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())

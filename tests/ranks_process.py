@@ -1,13 +1,17 @@
 """What each rank runs in test_parallel.py: python ranks_process.py SCENARIO FOLDER [ARGUMENTS]"""
 
+import datetime
 import os
 import signal
 import sys
+import time
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -256,6 +260,40 @@ def interrupted(folder, backend, how):
         )
         for name, hooks in runs
     ]
+
+
+def abandoned(folder):
+    """Rank 1 stops answering before step 4, until rank 0 has given up on it."""
+    parallel = ps.parallel.data_parallel(timeout=120)
+    notes = {}
+    for name, shard in (("whole", False), ("sharded", True)):
+        # As beside NCCL: the hosts have a group of their own, which gives up first.
+        hosts = dist.new_group(backend="gloo", timeout=datetime.timedelta(seconds=5))
+        gave_up = folder / f"{name}-gave-up"
+
+        def hang(run, gave_up=gave_up):
+            if parallel.rank == 1 and run.step == 3:
+                while not gave_up.exists():
+                    time.sleep(0.05)
+                raise TimeoutError
+
+        torch.manual_seed(0)
+        init, step = ps.make_step(
+            kit.mlp(),
+            kit.cross_entropy,
+            optim.adam(0.01),
+            parallel=ps.parallel.data_parallel(shard),
+        )
+        data, state = kit.batches(10)[parallel.rank :: 2], init()
+        with (
+            mock.patch("purestep._loop.group._host_group", return_value=hosts),
+            pytest.raises((RuntimeError, TimeoutError)) as caught,
+        ):
+            ps.fit(step, state, data, run_dir=folder / name, checkpoint_every=2, hooks=[hang])
+        gave_up.touch()
+        notes[name] = caught.value.__notes__[-1]
+        dist.barrier()
+    return notes
 
 
 if __name__ == "__main__":

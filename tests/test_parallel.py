@@ -142,3 +142,19 @@ def test_a_signal_to_one_rank_saves_and_ends_all(tmp_path):
         done.returncode
         and (tmp_path / "struck-run/checkpoints/step-00000008/manifest.json").exists()
     )
+
+
+def test_a_rank_that_is_left_waiting_saves_what_it_has_and_says_what_is_lost(tmp_path):
+    launch(2, tmp_path, "abandoned")
+    notes, model, data = results(2, tmp_path)[0], kit.mlp(), kit.batches(6)
+    joined = [kit.joined(data[at : at + 2]) for at in (0, 2, 4)]
+    expected = kit.by_hand(model, kit.cross_entropy, lambda p: torch.optim.Adam(p, 0.01), joined)
+    like = ps.make_step(model, kit.cross_entropy, ps.optim.adam(0.01))[0]()
+    for name, weights_only in (("whole", False), ("sharded", True)):
+        assert (
+            f"at step 3, restarts from {tmp_path / name}/checkpoints/step-00000002" in notes[name]
+        )
+        assert ("weights_only=True" in notes[name]) == weights_only
+        state = ps.load(tmp_path / name / "rescued-rank-0", like, weights_only=weights_only)
+        kit.assert_matches(state, expected)
+        assert int(state.step) == (0 if weights_only else 3)

@@ -10,17 +10,28 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from purestep import _torch
 from purestep._values.state import TrainState
 
 T = TypeVar("T")
+_patience = datetime.timedelta(minutes=10)
+
+
+def wait_at_most(patience: datetime.timedelta) -> None:
+    """How long hosts wait for each other beside NCCL. It holds from a process group's first use."""
+    global _patience
+    _patience = patience
 
 
 @functools.cache
 def _host_group(world: object) -> Any:
     """A group for tensors on the host, so that agreeing never waits for a GPU."""
-    if "gloo" in dist.get_backend_config():
-        return None
-    return dist.new_group(backend="gloo", timeout=datetime.timedelta(minutes=30))
+    backends = dist.get_backend_config()
+    if "nccl" in backends:
+        # The hosts must give up first: gloo raises an error, but NCCL ends the process.
+        limit = 0.8 * _torch.exchange_timeout(torch.device("cuda"))
+        return dist.new_group(backend="gloo", timeout=min(_patience, limit))
+    return None if "gloo" in backends else dist.new_group(backend="gloo", timeout=_patience)
 
 
 def _together(collective: Callable[..., object], *arguments: object) -> None:

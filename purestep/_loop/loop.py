@@ -21,6 +21,7 @@ from purestep._loop.hook import Cadence, LastBatch, Run
 from purestep._loop.observers import Observers
 from purestep._loop.run_directory import RunDirectory
 from purestep._loop.signals import DeferredSignals
+from purestep._loop.survivor import save_alone
 from purestep._loop.tally import Block, Tally
 from purestep._loop.timing import Stopwatch
 from purestep._values import checks, tree
@@ -348,11 +349,15 @@ class Loop:
     def _rescue(self, error: Exception) -> None:
         """Save what there is to save, and say so on the error."""
         run = self.run
-        if self._directory is None or is_donated(run._state):
+        if self._directory is None:
             return
-        if self._group.size > 1 and not isinstance(error, FloatingPointError):
-            return  # saving takes all ranks, and only that error reaches them all
         try:
+            # A checkpoint takes all ranks, and only that error reaches them all.
+            if self._group.size > 1 and not isinstance(error, FloatingPointError):
+                error.add_note(save_alone(run, self._group.rank, self._device))
+                return
+            if is_donated(run._state):
+                return
             with contextlib.suppress(FloatingPointError):
                 self._read_metrics()
             if not all_finite(run._state.params):  # a hand-written step that keeps bad updates

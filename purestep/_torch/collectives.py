@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import datetime
+
 import torch
 from torch import Tensor
 
@@ -10,6 +12,11 @@ def _world() -> str:
     import torch.distributed._functional_collectives  # registers their fake kernels
 
     return torch.distributed.group.WORLD.group_name  # type: ignore[union-attr]
+
+
+def exchange_timeout(device: torch.device) -> datetime.timedelta:
+    """How long the default group's collectives on a kind of device may take."""
+    return torch.distributed.group.WORLD._get_backend(device).options._timeout  # type: ignore[union-attr]
 
 
 def start_sum(tensor: Tensor) -> Tensor:

@@ -1,0 +1,58 @@
+"""What one rank can save without the others, when a run on several fails."""
+
+from __future__ import annotations
+
+import time
+
+import torch
+
+from purestep._loop import checkpoint
+from purestep._loop.hook import Run
+from purestep._values import tree
+from purestep._values.ranks import is_shard
+from purestep._values.selection import all_finite
+from purestep._values.state import is_accumulating, is_donated
+
+_WRITERS = 2  # one of them outlives any single failure, and more would only fill the disk
+_DEVICE_PATIENCE = 10.0
+
+
+def save_alone(run: Run, rank: int, device: torch.device) -> str:
+    """Saves what this rank has, and returns a note on what is kept and what is lost.
+
+    It is not one of the run's checkpoints: those need every rank's place in its data.
+    """
+    assert run.run_dir is not None
+    newest = checkpoint.saved_steps(run.run_dir)[-1:]
+    restart = f"from {newest[0]}" if newest else "from the start, as it has no checkpoint"
+    note = f"A checkpoint takes all ranks, so this run, now at step {run.step}, restarts {restart}."
+    if rank >= _WRITERS or not run.step:
+        return note
+    if is_donated(run._state):
+        return f"{note} Rank {rank}'s state is lost: it was donated to the step that failed."
+    if not _finishes(device):
+        return f"{note} Rank {rank}'s state is lost: its GPU is still waiting for the others."
+    state, folder = run.state.replace(ranks=None), run.run_dir / f"rescued-rank-{rank}"
+    if not all_finite(state.params):
+        return note
+    if is_accumulating(state) or any(map(is_shard, tree.flatten(state, is_shard)[0])):
+        # Other ranks hold the rest of the pending gradients, or of the moments.
+        checkpoint.save(folder, state.replace(opt_state=None, pending=None, grads_state=None))
+        return (
+            f"{note} The latest weights are kept, without the optimizer's state: "
+            f"ps.load({str(folder)!r}, like=init(), weights_only=True)"
+        )
+    checkpoint.save(folder, state)
+    return f"{note} The latest state is kept: ps.load({str(folder)!r}, like=init())"
+
+
+def _finishes(device: torch.device) -> bool:
+    """Reading a GPU that waits in an exchange would block until NCCL ends the process."""
+    if device.type != "cuda":
+        return True
+    stream, deadline = torch.cuda.current_stream(device), time.monotonic() + _DEVICE_PATIENCE
+    while not stream.query():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.01)
+    return True
