@@ -11,12 +11,14 @@ from purestep._jit.arguments import picker
 from purestep._jit.backends.cuda_graph import CudaGraphed, obstacle, on_device
 from purestep._jit.backends.host_split import HostNeedsDevice, split_off_host
 from purestep._jit.backends.job import Job, is_small
+from purestep._jit.backends.one_thread import is_tiny
 from purestep._jit.compiler import Run
+from purestep._jit.passes.arithmetic import join_small_norms
 from purestep._jit.passes.channels_last import keep_channels_last
 from purestep._jit.regions.driver import Tuning, in_regions
 from purestep._jit.regions.region import whole
 
-INDUCTOR_PASSES = (keep_channels_last,)
+INDUCTOR_PASSES = (keep_channels_last, join_small_norms)
 # A kernel takes a microsecond or two however little it does, so small ones are launched as one.
 # Tuning one that writes to the state would copy the state first.
 _FEW_LAUNCHES = {
@@ -75,4 +77,6 @@ def _kernels(job: Job) -> Run:
     if not job.stays_whole(is_small(trace)):
         return in_regions(trace, job.compiler, TUNING if is_cuda else Tuning({}, {}))
     settings = {"size_asserts": False} | (_FEW_LAUNCHES if is_cuda else {})
+    if is_cuda and is_tiny(trace.graph):  # one block sums so little sooner than two kernels start
+        settings["split_reductions"] = False
     return job.compiler.compiled(whole(trace.module, trace.sizes), trace, settings)

@@ -7,7 +7,7 @@ import operator
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -30,6 +30,7 @@ _WAITING = {
 }
 _MOST_RECORDINGS = 256
 _MOST_NEW_CALLS = 64
+_MOST_AS_BYTES = 2**17
 _shape = operator.attrgetter("shape")
 
 
@@ -116,42 +117,57 @@ class _Recording:
         with torch.inference_mode(False):  # or later calls could not write to them
             for at in copied:
                 fixed[at] = torch.empty_like(inputs[at], device=pool.device)
-        self._buffers = [fixed[at] for at in copied]
-        self._from_host = [n for n, at in enumerate(copied) if inputs[at].is_cpu]
-        others = (n for n, at in enumerate(copied) if not inputs[at].is_cpu)
-        self._arriving = _by_dtype(self._buffers, others)
+        self._from_host = [(n, fixed[at]) for n, at in enumerate(copied) if inputs[at].is_cpu]
+        self._on_device = picker([n for n, at in enumerate(copied) if not inputs[at].is_cpu])
+        self._inputs = _Buffers([fixed[at] for at in copied if not inputs[at].is_cpu])
         with pool.recording() as self._graph:
-            self._outputs = list(run(fixed))
-        ndims = [output.ndim for output in self._outputs]
-        self._scalars = _by_dtype(self._outputs, (at for at, n in enumerate(ndims) if n == 0))
-        self._leaving = _by_dtype(self._outputs, (at for at, n in enumerate(ndims) if n))
+            outputs = run(fixed)
+        self._outputs = _Buffers(outputs)
 
     def replay(self, values: Sequence[Tensor]) -> list[Any]:
-        """A copy costs as much as a small step's kernel, so those of one dtype go together."""
-        for at in self._from_host:
-            buffer = self._buffers[at]
+        for at, buffer in self._from_host:
             buffer.copy_(values[at]) if buffer.ndim else buffer.fill_(values[at])
-        for places, buffers in self._arriving:
-            _torch.copy_each(buffers, [values[at] for at in places])
+        self._inputs.fill(self._on_device(values))
         self._graph.replay()
-        outputs: list[Any] = [None] * len(self._outputs)
-        for places, scalars in self._scalars:
-            for at, copy in zip(places, torch.stack(scalars).unbind(), strict=True):
-                outputs[at] = copy
-        for places, tensors in self._leaving:
-            for at, tensor in zip(places, tensors, strict=True):
-                outputs[at] = torch.empty_like(tensor)
-            _torch.copy_each([outputs[at] for at in places], tensors)
-        return outputs
+        return self._outputs.copies()
 
 
-def _by_dtype(
-    tensors: Sequence[Tensor], places: Iterable[int]
-) -> list[tuple[list[int], list[Tensor]]]:
-    groups: dict[torch.dtype, list[int]] = {}
-    for at in places:
-        groups.setdefault(tensors[at].dtype, []).append(at)
-    return [(group, [tensors[at] for at in group]) for group in groups.values()]
+class _Buffers:
+    """Tensors that are copied to or from in a few launches.
+
+    A launch costs as much as a small step's kernel. One takes many tensors, but of one dtype, so
+    the small ones go as bytes.
+    """
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._tensors = tensors
+        groups: dict[torch.dtype | None, list[int]] = {}
+        for at, tensor in enumerate(tensors):
+            is_small = tensor.is_contiguous() and 0 < tensor.nbytes <= _MOST_AS_BYTES
+            groups.setdefault(None if is_small else tensor.dtype, []).append(at)
+        self._groups = [(dtype is None, places) for dtype, places in groups.items()]
+        self._own = self._grouped(tensors)
+
+    def _grouped(self, tensors: Sequence[Tensor]) -> list[list[Tensor]]:
+        return [
+            [_bytes(tensors[at]) if as_bytes else tensors[at] for at in places]
+            for as_bytes, places in self._groups
+        ]
+
+    def fill(self, values: Sequence[Tensor]) -> None:
+        for own, given in zip(self._own, self._grouped(values), strict=True):
+            _torch.copy_each(own, given)
+
+    def copies(self) -> list[Tensor]:
+        copies = list(map(torch.empty_like, self._tensors))
+        for new, own in zip(self._grouped(copies), self._own, strict=True):
+            _torch.copy_each(new, own)
+        return copies
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    # Not view(-1), which would keep the stride of a single element, whatever it is.
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 class CudaGraphed:

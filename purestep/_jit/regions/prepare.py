@@ -34,7 +34,7 @@ def copy_inputs_where_used(trace: Trace) -> None:
     )
     for node in nodes.work(trace.graph):
         is_copy = node.target in (aten.clone.default, aten._to_copy.default)
-        if is_copy and node.all_input_nodes[0].op == "placeholder" and node.users:
+        if is_copy and getattr(node.args[0], "op", None) == "placeholder" and node.users:
             reader = min(node.users)
             if reader < first_write and nodes.stage(reader) is nodes.stage(node):
                 reader.prepend(node)
@@ -45,6 +45,8 @@ def widen_gradients_in_the_update(trace: Trace) -> None:
     written = {base for node in trace.graph.nodes for base in nodes.writes(node)}
     node: Any
     for node in trace.graph.find_nodes(op="call_function", target=aten._to_copy.default):
+        if not node.all_input_nodes:  # vmap casts Python's numbers too
+            continue
         narrow, wide = nodes.value(node.args[0]), nodes.value(node)
         if (
             nodes.stage(node) is not Stage.BACKWARD
