@@ -1,7 +1,9 @@
 import copy
 import gzip
+import re
 import zlib
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -260,6 +262,61 @@ def test_finetune_matches_a_hand_written_loop_and_exports(tmp_path):
     assert (
         exported(**batch).logits.log_softmax(-1) - model(**batch).logits.log_softmax(-1)
     ).abs().max() < 0.01
+
+
+@pytest.mark.slow
+def test_finetune_lowers_the_held_out_loss_through_inductor_by_default(
+    tmp_path, monkeypatch, capsys
+):
+    from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(finetune.MODEL)
+    except OSError:
+        pytest.skip(f"{finetune.MODEL} cannot be downloaded")
+    first = GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=16, n_head=2)).eval()
+    for part in (first, tokenizer):
+        part.save_pretrained(tmp_path / "first")
+    lines = [f"Line {at} says" + " more and" * (at // 2) + " no more." for at in range(23)]
+    (tmp_path / "text").write_text("\n".join(lines))
+    jit, asked, shapes, seen = ps.jit, [], set(), set()
+
+    def cheaply(step, backend, **options):
+        fast = jit(step, backend="eager", strict=True, **options)
+        asked.append((backend, fast))
+
+        def watched(state, batch):
+            shapes.add(batch["input_ids"].shape)
+            seen.update(tokenizer.batch_decode(batch["input_ids"], skip_special_tokens=True))
+            return fast(state, batch)
+
+        return watched
+
+    monkeypatch.setattr(ps, "jit", cheaply)
+    flags = ["--model", tmp_path / "first", "--run-dir", tmp_path, "--lr", 0.02, "--accumulate", 1]
+    (epoch,) = finetune.main(list(map(str, [tmp_path / "text", "--device", "cpu", *flags])))
+
+    ((backend, fast),) = asked
+    # 21 lines leave one for the last batch.
+    assert (backend, fast.compilations) == ("inductor", 1) and len(shapes) > 2
+    held_out = [tokenizer(line + tokenizer.eos_token).input_ids for line in set(lines) - seen]
+    assert len(held_out) == 2
+
+    def loss_of(model):
+        losses = [model(x := torch.tensor([ids]), labels=x).loss.item() for ids in held_out]
+        return np.average(losses, weights=[len(ids) - 1 for ids in held_out])
+
+    before, after = map(float, re.findall(r"Held-out loss \w+: (\S+)", capsys.readouterr().out))
+    trained = GPT2LMHeadModel.from_pretrained(tmp_path / "model")
+    assert (before, after) == pytest.approx((loss_of(first), loss_of(trained)), abs=1e-3)
+    assert epoch["val/loss"] == pytest.approx(after, abs=1e-3) and after < before - 0.5
+
+
+@pytest.mark.parametrize("fraction", ["1", "-0.1", "nan"])
+def test_finetune_refuses_a_held_out_fraction_outside_its_range(fraction, capsys):
+    with pytest.raises(SystemExit):
+        finetune.main(["text", "--held-out", fraction])
+    assert "--held-out must be" in capsys.readouterr().err
 
 
 @pytest.mark.filterwarnings("ignore:shampoo leaves the plain")

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import codecs
 import functools
+import random
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ from purestep import optim
 from purestep.examples._shared import argument_parser, needed
 
 IGNORED = -100
+MODEL = "distilbert/distilgpt2"
 
 
 def read_lines(path: Path) -> list[str]:
@@ -37,12 +40,30 @@ def read_lines(path: Path) -> list[str]:
     return lines
 
 
-def collate(tokenizer: Any, max_length: int, lines: list[str]) -> Any:
-    """A batch as the tokenizer gives it, padded to its longest line."""
-    ended = [line + tokenizer.eos_token for line in lines]
-    return tokenizer(
-        ended, padding=True, truncation=True, max_length=max_length, return_tensors="pt"
-    )
+def split(lines: list[str], fraction: float) -> tuple[list[str], list[str]]:
+    """The lines to train on and those held out, in the file's order and the same on every run."""
+    count = int(len(lines) * fraction + 1e-9)  # 100 * 0.29 is just under 29
+    chosen = set(random.Random(0).sample(range(len(lines)), count))
+    kept = [line for at, line in enumerate(lines) if at not in chosen]
+    return kept, [lines[at] for at in sorted(chosen)]
+
+
+def pretrained(name: str) -> tuple[Any, Any]:
+    """A model in training mode, and its tokenizer."""
+    transformers = needed("transformers")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="right")
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    return transformers.AutoModelForCausalLM.from_pretrained(name).train(), tokenizer
+
+
+def collate(tokenizer: Any, max_length: int, lines: list[str], rows: int = 1) -> Any:
+    """A batch as the tokenizer gives it, filled up to ``rows`` with lines that have no target.
+
+    Its length is a multiple of 8, so that lengths recur and a GPU can replay their CUDA graphs.
+    """
+    ended = [line + tokenizer.eos_token for line in lines + [""] * (rows - len(lines))]
+    tokens = tokenizer(ended, truncation=True, max_length=max_length)
+    return tokenizer.pad(tokens, pad_to_multiple_of=8, return_tensors="pt")
 
 
 def loss_fn(model: nn.Module, batch: Any) -> tuple[ps.Mean, dict[str, Any]]:
@@ -54,10 +75,20 @@ def loss_fn(model: nn.Module, batch: Any) -> tuple[ps.Mean, dict[str, Any]]:
     return loss, {"accuracy": ps.metrics.accuracy(logits, targets)}
 
 
+def build(model: nn.Module, lr: float, accumulate: int) -> tuple[Callable[..., ps.TrainState], Any]:
+    optimizer = optim.chain(optim.clip_by_global_norm(1.0), optim.adamw(lr))
+    return ps.make_step(model, loss_fn, optimizer, accumulate=accumulate)
+
+
+def compiled(step: Any, **options: Any) -> Any:
+    """With every size left free, so that all lengths and a short last batch share their graphs."""
+    return ps.jit(step, donate=True, dynamic=True, **options)
+
+
 def main(arguments: list[str] | None = None) -> list[dict[str, float]]:
     parser = argument_parser("finetune", __doc__, epochs=1)
     parser.add_argument("text", type=Path, help="the text file")
-    parser.add_argument("--model", default="distilbert/distilgpt2", help="a hub name or a folder")
+    parser.add_argument("--model", default=MODEL, help="a hub name or a folder")
     parser.add_argument("--output", help="where to export the model; by default <run-dir>/model")
     parser.add_argument("--steps", type=int, help="stop after this many micro-batches")
     parser.add_argument("--batch-size", type=int, default=4, help="lines in a micro-batch")
@@ -66,39 +97,60 @@ def main(arguments: list[str] | None = None) -> list[dict[str, float]]:
     parser.add_argument("--lr", type=float, default=5e-5, help="AdamW's learning rate")
     parser.add_argument("--no-dropout", action="store_true", help="train without dropout")
     parser.add_argument("--no-shuffle", action="store_true", help="keep the file's order")
-    # On a CPU, Inductor takes longer to compile this model than a short run takes to train it.
-    parser.set_defaults(backend="eager")
+    parser.add_argument(
+        "--held-out",
+        type=float,
+        default=0.1,
+        metavar="FRACTION",
+        help="of the lines, rounded down, to measure the loss on and not to train on",
+    )
     args = parser.parse_args(arguments)
+    if not 0 <= args.held_out < 1:
+        parser.error(f"--held-out must be at least 0 and below 1, but is {args.held_out}")
 
     lines = read_lines(args.text)
-    transformers = needed("transformers")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(args.model, padding_side="right")
-    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    model = transformers.AutoModelForCausalLM.from_pretrained(args.model).to(args.device).train()
+    model, tokenizer = pretrained(args.model)
+    model.to(args.device)
     if args.no_dropout:
         for module in model.modules():
             module.training = module is model  # a step keeps the parts that are in eval mode so
     if long := sum(len(ids) >= args.max_length for ids in tokenizer(lines)["input_ids"]):
         print(f"{long} of {len(lines)} lines are cut to {args.max_length} tokens (--max-length).")
+    lines, held_out = split(lines, args.held_out)
+    # A last batch of one line would be compiled by itself, as torch never leaves a size of 1 free.
+    as_batch = functools.partial(collate, tokenizer, args.max_length, rows=min(args.batch_size, 2))
     loader: DataLoader[str] = DataLoader(
         lines,  # type: ignore[arg-type]
         args.batch_size,
         shuffle=not args.no_shuffle,
-        collate_fn=functools.partial(collate, tokenizer, args.max_length),
+        collate_fn=as_batch,
     )
+    starts = range(0, len(held_out), args.batch_size)
+    unseen = [as_batch(held_out[at : at + args.batch_size]) for at in starts]
 
-    optimizer = optim.chain(optim.clip_by_global_norm(1.0), optim.adamw(args.lr))
-    init, step = ps.make_step(model, loss_fn, optimizer, accumulate=args.accumulate)
+    init, step = build(model, args.lr, args.accumulate)
+    if unseen:
+        before = ps.evaluate(step.evaluate, init(), unseen)["loss"]
+        print(f"Training on {len(lines)} lines, with {len(held_out)} held out.")
+        print(f"Held-out loss before: {before:.4f}")
+    else:
+        print(f"Training on all {len(lines)} lines, so there is no held-out loss (--held-out).")
     state, history = ps.fit(
-        ps.jit(step, donate=True, backend=args.backend, dynamic=True),
+        compiled(step, backend=args.backend),
         init(seed=args.seed),
         loader,
         epochs=args.epochs,
         steps=args.steps,
+        val_data=unseen or None,
+        # Uncompiled: a few forward passes take less time than compiling them would.
+        eval_step=step.evaluate if unseen else None,
+        compile=False,
         run_dir=args.run_dir,
         keep=1,
         log_every=10,
     )
+    if unseen:
+        print(f"Held-out loss after: {ps.evaluate(step.evaluate, state, unseen)['loss']:.4f}")
     output = args.output or f"{args.run_dir}/model"
     trained: Any = ps.to_module(model, state)
     trained.save_pretrained(output)
