@@ -2,21 +2,24 @@
 
 import argparse
 import importlib
+import inspect
 import platform
 from pathlib import Path
 
 import torch
 
-from benchmarks.workloads import AVAILABLE
+from benchmarks.processes import REPEATS
+from benchmarks.workloads import AVAILABLE, CPU
 
 ON_GPU = [name for name, workload in AVAILABLE.items() if workload.device == "cuda"]
 # name: (module, function, arguments)
-BENCHMARKS = {name: ("steps", "main", name) for name in AVAILABLE} | {
+BENCHMARKS = {name: ("steps", "main", name) for name in CPU} | {
+    **{name: ("gpu", "main", name) for name in ON_GPU},
     "loop": ("loops", "main", "mlp"),
     **({"gpu_loop": ("loops", "main", "gpu_mlp")} if ON_GPU else {}),
     "population": ("population", "main"),
     "first_step": ("processes", "first_steps", "gpt"),
-    **({"gpu_first_step": ("processes", "first_steps", "gpu_gpt")} if ON_GPU else {}),
+    **{name: ("cold_starts", name) for name in ("depth", "finetune_start")},
     "memory": ("processes", "memory"),
     "tensors": ("scaling", "main"),
     "long_run": ("processes", "long_runs"),
@@ -30,7 +33,12 @@ def main() -> None:
     parser.add_argument(
         "--chart", type=Path, default="runs/speed.png", help="where to draw the step times"
     )
+    parser.add_argument(
+        "--repeats", type=int, default=REPEATS, help="of each figure that takes a new process"
+    )
     args = parser.parse_args()
+    if args.repeats < 1:
+        parser.error("--repeats must be at least 1")
     if unknown := set(args.names) - set(BENCHMARKS):
         parser.error(f"there is no benchmark {', '.join(unknown)}; try {', '.join(BENCHMARKS)}")
     gpu = f", {torch.cuda.get_device_name()}" if ON_GPU else ""
@@ -40,7 +48,9 @@ def main() -> None:
     speeds = {}
     for name in args.names or BENCHMARKS:
         module, function, *arguments = BENCHMARKS[name]
-        result = getattr(importlib.import_module(f"benchmarks.{module}"), function)(*arguments)
+        run = getattr(importlib.import_module(f"benchmarks.{module}"), function)
+        repeated = "repeats" in inspect.signature(run).parameters
+        result = run(*arguments, **({"repeats": args.repeats} if repeated else {}))
         if name in AVAILABLE:
             speeds[AVAILABLE[name].title] = result
             importlib.import_module("benchmarks.chart").draw(speeds, args.chart)

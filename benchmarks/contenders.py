@@ -17,17 +17,23 @@ FUSED = "Fused AdamW"
 COMPILED_MODEL = "Fused AdamW, compiled model"
 COMPILED_BOTH = "Compiled model and optimizer"
 DEFAULT = "Default AdamW"
-CUDA_GRAPH = "Compiled model, fused AdamW, one CUDA graph"
+COMPILED_LOSS = "Fused AdamW, compiled model and loss"
+CUDA_GRAPH = "Fused AdamW, compiled model and loss, one CUDA graph"
 ACCELERATE, TORCHOPT, JAX = "Accelerate", "torchopt", "JAX and optax"
 EAGER = "`step`"
 JITTED = "`ps.jit(step, donate=True)`"
 
 
-def loss_in(dtype: torch.dtype, model: Any, batch: tuple[Tensor, Tensor]) -> Tensor:
+def loss_in(
+    dtype: torch.dtype,
+    model: Any,
+    batch: tuple[Tensor, Tensor],
+    loss_fn: Callable[..., Tensor] = models.cross_entropy,
+) -> Tensor:
     if dtype is torch.float32:
-        return models.cross_entropy(model, batch)
+        return loss_fn(model, batch)
     with torch.autocast(batch[0].device.type, dtype, cache_enabled=False):
-        return models.cross_entropy(model, batch)
+        return loss_fn(model, batch)
 
 
 def hand_step(
@@ -35,11 +41,13 @@ def hand_step(
     dtype: torch.dtype = torch.float32,
     *,
     wrap_model: Callable[[Any], Any] = lambda model: model,
+    wrap_loss: Callable[[Any], Any] = lambda loss_fn: loss_fn,
     wrap_update: Callable[[Any], Any] = lambda update: update,
     **adamw: Any,
 ) -> Callable[[Any], Tensor]:
     """The step that everyone writes. It trains ``model`` itself."""
-    params, forward = list(model.parameters()), wrap_model(model)
+    params = [param for param in model.parameters() if param.requires_grad]
+    forward, loss_fn = wrap_model(model), wrap_loss(models.cross_entropy)
     optimizer = torch.optim.AdamW(params, LR, weight_decay=WEIGHT_DECAY, **adamw)
 
     @wrap_update
@@ -49,7 +57,7 @@ def hand_step(
 
     def train(batch: Any) -> Tensor:
         optimizer.zero_grad()
-        loss = loss_in(dtype, forward, batch)
+        loss = loss_in(dtype, forward, batch, loss_fn)
         loss.backward()
         update()
         return loss.detach()
@@ -63,6 +71,8 @@ HAND_WRITTEN: dict[str, dict[str, Any]] = {
     COMPILED_BOTH: {"wrap_model": torch.compile, "wrap_update": torch.compile},
     DEFAULT: {},
 }
+# Over a large vocabulary, a loss that is left uncompiled would slow the peer down.
+WITH_COMPILED_LOSS: dict[str, Any] = {"fused": True, "wrap_loss": torch.compile}
 
 
 def hand_written(model: nn.Module, dtype: torch.dtype = torch.float32, **options: Any) -> Contender:
@@ -70,8 +80,8 @@ def hand_written(model: nn.Module, dtype: torch.dtype = torch.float32, **options
 
 
 def cuda_graphed(model: nn.Module, dtype: torch.dtype) -> Contender:
-    """The whole hand-written step as one CUDA graph. Its first steps run plainly, to warm up."""
-    step = hand_step(copy.deepcopy(model), dtype, capturable=True, **HAND_WRITTEN[COMPILED_MODEL])
+    """The whole step on ``model`` itself as one CUDA graph. The first run plainly, to warm up."""
+    step = hand_step(model, dtype, capturable=True, **WITH_COMPILED_LOSS)
     graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     calls, inputs, loss = 0, [], torch.zeros(())
 
@@ -137,7 +147,7 @@ def with_torchopt(model: nn.Module, dtype: torch.dtype) -> Contender:
     return timing.in_turn(train)
 
 
-OTHERS = {CUDA_GRAPH: cuda_graphed, ACCELERATE: with_accelerate, TORCHOPT: with_torchopt}
+OTHERS = {ACCELERATE: with_accelerate, TORCHOPT: with_torchopt}
 
 
 def pure(

@@ -20,8 +20,10 @@ def _first_values(model: nn.Module) -> tuple[Arrays, Arrays]:
         owner = model.get_submodule(name.rpartition(".")[0])
         if isinstance(owner, nn.Linear | nn.Conv2d) and param.ndim > 1:
             param = param.permute(*range(2, param.ndim), 1, 0)
-        params[name] = jnp.array(param.detach().numpy())
-    buffers = {n: jnp.array(b.numpy()) for n, b in model.named_buffers() if b.is_floating_point()}
+        params[name] = jnp.array(param.detach().cpu().numpy())
+    buffers = {
+        n: jnp.array(b.cpu().numpy()) for n, b in model.named_buffers() if b.is_floating_point()
+    }
     return params, buffers
 
 
@@ -80,9 +82,9 @@ class _Forward:
         raise TypeError(f"There is no JAX version of {type(module).__name__}.")
 
 
-def with_jax(model: nn.Module, batches: Sequence[Any]) -> timing.Contender:
-    """One jitted step with donation, on the CPU. ``batches`` become JAX's arrays beforehand."""
-    jax.config.update("jax_platforms", "cpu")
+def with_jax(model: nn.Module, batches: Sequence[Any], device: str = "cpu") -> timing.Contender:
+    """One jitted step with donation. ``batches`` become JAX's arrays beforehand."""
+    jax.config.update("jax_platforms", device)
     optimizer = optax.chain(
         optax.clip_by_global_norm(contenders.MAX_NORM),
         optax.adamw(contenders.LR, weight_decay=contenders.WEIGHT_DECAY),
@@ -103,7 +105,9 @@ def with_jax(model: nn.Module, batches: Sequence[Any]) -> timing.Contender:
 
     params, buffers = _first_values(model)
     state = params, buffers, optimizer.init(params)
-    arrays = {id(batch): tuple(jnp.array(part.numpy()) for part in batch) for batch in batches}
+    arrays = {
+        id(batch): tuple(jnp.array(part.cpu().numpy()) for part in batch) for batch in batches
+    }
 
     def train(batch: Any) -> jax.Array:
         nonlocal state
@@ -111,3 +115,8 @@ def with_jax(model: nn.Module, batches: Sequence[Any]) -> timing.Contender:
         return loss
 
     return timing.in_turn(train)
+
+
+def peak_bytes() -> int:
+    """On a GPU."""
+    return jax.devices()[0].memory_stats()["peak_bytes_in_use"]

@@ -1,5 +1,6 @@
 """What only a new process shows: the time to the first step, and the peak memory."""
 
+import importlib
 import json
 import os
 import subprocess
@@ -19,7 +20,7 @@ WITHOUT_MODULE = f'{JITTED}, after `model.to("meta")`'
 
 
 def in_new_process(function: Any, *arguments: Any, **environment: str) -> Any:
-    call = json.dumps([function.__name__, *arguments])
+    call = json.dumps([function.__module__, function.__name__, *arguments])
     command = [sys.executable, "-m", "benchmarks.processes", call]
     done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
     if done.returncode:
@@ -27,25 +28,29 @@ def in_new_process(function: Any, *arguments: Any, **environment: str) -> Any:
     return json.loads(done.stdout.splitlines()[-1])
 
 
+def caches_in(folder: str) -> dict[str, str]:
+    """The environment of a process that keeps all that it compiles in one folder."""
+    caches = ("TMPDIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "JAX_COMPILATION_CACHE_DIR")
+    return dict.fromkeys(caches, folder)
+
+
 def _first_step(label: str, name: str) -> tuple[float, float]:
-    workload = workloads.AVAILABLE[name]
+    workload = workloads.CPU[name]
     model, batches = workload.build()
     started = time.perf_counter()
     loss = float(steps.contender(label, workload, model, batches[:1])(batches[:1])[0])
     return time.perf_counter() - started, loss
 
 
-def first_steps(name: str) -> None:
-    workload = workloads.AVAILABLE[name]
-    labels = [COMPILED_MODEL, COMPILED_BOTH, *[JAX] * (workload.device == "cpu"), JITTED]
+def first_steps(name: str, repeats: int = REPEATS) -> None:
+    workload = workloads.CPU[name]
+    labels = [COMPILED_MODEL, COMPILED_BOTH, JAX, JITTED]
     seconds: dict[str, list[list[float]]] = {label: [[], []] for label in labels}
     losses = {}
-    for label in labels * REPEATS:
+    for label in labels * repeats:
         with tempfile.TemporaryDirectory() as folder:
-            caches = ("TMPDIR", "TORCHINDUCTOR_CACHE_DIR", "JAX_COMPILATION_CACHE_DIR")
-            empty = dict.fromkeys(caches, folder)
             for column in seconds[label]:  # cold, then warm
-                taken, loss = in_new_process(_first_step, label, name, **empty)
+                taken, loss = in_new_process(_first_step, label, name, **caches_in(folder))
                 column.append(taken)
                 losses[label] = [loss]
     timing.require_same(losses, workload.tolerance)
@@ -66,23 +71,21 @@ def _peak_mebibytes(device: str) -> float:
 def _training_memory(label: str) -> tuple[float, list[float]]:
     workload = workloads.LARGE_GPT
     model, batches = workload.build()
-    if label in contenders.HAND_WRITTEN:  # on the model itself, and not on a copy
-        train = timing.in_turn(contenders.hand_step(model, **contenders.HAND_WRITTEN[label]))
-    else:
-        train = steps.contender(EAGER if label == EAGER else JITTED, workload, model, batches)
+    kind = JITTED if label == WITHOUT_MODULE else label
+    train = steps.contender(kind, workload, model, batches, in_place=True)
     if label == WITHOUT_MODULE:
         model.to("meta")
     losses = [float(loss) for loss in train(batches[:1] * workload.steps)]
     return _peak_mebibytes(workload.device), losses
 
 
-def memory() -> None:
+def memory(repeats: int = REPEATS) -> None:
     labels = [FUSED, EAGER, JITTED, WITHOUT_MODULE]
     in_new_process(_training_memory, JITTED)  # fills the cache
-    runs = [{x: in_new_process(_training_memory, x) for x in labels} for _ in range(REPEATS)]
+    runs = [{x: in_new_process(_training_memory, x) for x in labels} for _ in range(repeats)]
     timing.require_same({label: losses for label, (_, losses) in runs[0].items()})
     peaks = {label: sorted(run[label][0] for run in runs) for label in labels}
-    median = REPEATS // 2
+    median = repeats // 2
     timing.table(
         [workloads.LARGE_GPT.title, "Peak MiB", "Ratio"],
         (
@@ -103,10 +106,10 @@ def _long_run(count: int) -> tuple[float, float]:
         return (time.perf_counter() - started) / count * 1000, _peak_mebibytes("cpu")
 
 
-def long_runs() -> None:
+def long_runs(repeats: int = REPEATS) -> None:
     counts = (5_000, 50_000)
     in_new_process(_long_run, 1)  # fills the cache
-    runs = [{count: in_new_process(_long_run, count) for count in counts} for _ in range(REPEATS)]
+    runs = [{count: in_new_process(_long_run, count) for count in counts} for _ in range(repeats)]
     timing.table(
         ["Steps of the small MLP through `ps.fit`", "ms a step", "Peak MiB"],
         (
@@ -117,5 +120,5 @@ def long_runs() -> None:
 
 
 if __name__ == "__main__":
-    function_name, *given = json.loads(sys.argv[1])
-    print(json.dumps(globals()[function_name](*given)))
+    module, function_name, *given = json.loads(sys.argv[1])
+    print(json.dumps(getattr(importlib.import_module(module), function_name)(*given)))

@@ -1,28 +1,35 @@
 """The time of one step, beside hand-written loops and other libraries."""
 
+import copy
 from typing import Any
 
 import torch
 from torch import nn
 
 from benchmarks import contenders, timing
-from benchmarks.contenders import EAGER, HAND_WRITTEN, JAX, JITTED
-from benchmarks.workloads import AVAILABLE, Workload
+from benchmarks.contenders import COMPILED_LOSS, CUDA_GRAPH, EAGER, HAND_WRITTEN, JAX, JITTED
+from benchmarks.workloads import CPU, Workload
 
 SCAN_LENGTH = 8
 SCANNED = f"`ps.jit(ps.scan(step), donate=True)`, {SCAN_LENGTH} steps a call"
 
 
-def contender(label: str, workload: Workload, model: nn.Module, batches: Any) -> timing.Contender:
-    dtype = workload.dtype
-    if label in HAND_WRITTEN:
-        return contenders.hand_written(model, dtype, **HAND_WRITTEN[label])
+def contender(
+    label: str, workload: Workload, model: nn.Module, batches: Any, *, in_place: bool = False
+) -> timing.Contender:
+    """With ``in_place``, a hand-written loop trains ``model`` itself, and not a copy."""
+    dtype, loops = workload.dtype, HAND_WRITTEN | {COMPILED_LOSS: contenders.WITH_COMPILED_LOSS}
+    if label in loops or label == CUDA_GRAPH:
+        own = model if in_place else copy.deepcopy(model)
+        if label == CUDA_GRAPH:
+            return contenders.cuda_graphed(own, dtype)
+        return timing.in_turn(contenders.hand_step(own, dtype, **loops[label]))
     if label in contenders.OTHERS:
         return contenders.OTHERS[label](model, dtype)
     if label == JAX:
         from benchmarks.jax_peer import with_jax
 
-        return with_jax(model, batches)
+        return with_jax(model, batches, workload.device)
     init, step = contenders.pure(model, dtype)
     if label == SCANNED:
         return contenders.scanning(step, init(), SCAN_LENGTH)
@@ -30,17 +37,17 @@ def contender(label: str, workload: Workload, model: nn.Module, batches: Any) ->
 
 
 def hand_written_labels(workload: Workload) -> list[str]:
-    return [*HAND_WRITTEN, *[contenders.CUDA_GRAPH] * (workload.device == "cuda")]
+    return [*HAND_WRITTEN, *[COMPILED_LOSS, CUDA_GRAPH] * (workload.device == "cuda")]
 
 
 def main(name: str) -> dict[str, list[float]]:
-    workload = AVAILABLE[name]
+    workload = CPU[name]
     model, batches = workload.build()
     torch.compiler.reset()  # or an earlier workload would make the peers' sizes free
     peers = hand_written_labels(workload)
     labels = [*peers, contenders.ACCELERATE, contenders.TORCHOPT]
-    labels += [JAX] * (workload.device == "cpu") + [EAGER, JITTED]
-    labels += [SCANNED] * (name in ("mlp", "gpu_mlp"))  # elsewhere a call's cost does not count
+    labels += [JAX, EAGER, JITTED]
+    labels += [SCANNED] * (name == "mlp")  # elsewhere a call's cost does not count
     everyone = {label: contender(label, workload, model, batches) for label in labels}
     timing.check_losses(everyone, timing.learnable(batches), workload.tolerance)
     times = timing.interleaved(everyone, batches, workload.steps, rounds=41)

@@ -3,7 +3,7 @@
 import itertools
 import statistics
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, SupportsFloat
 
 import purestep as ps
@@ -31,13 +31,19 @@ def learnable(batches: Sequence[Any]) -> list[Any]:
     return list(batches[:2]) * 4
 
 
-def require_same(losses: Mapping[str, Sequence[SupportsFloat]], tolerance: float = 1e-3) -> None:
-    """Stops unless all contenders have done the same work."""
+def differences(losses: Mapping[str, Sequence[SupportsFloat]], tolerance: float) -> Iterator[str]:
+    """A sentence for each contender whose losses are not the first one's."""
     numbers = {name: [float(loss) for loss in own] for name, own in losses.items()}
     first, expected = next(iter(numbers.items()))
     for name, own in numbers.items():
         if not all(abs(a - b) <= tolerance * abs(b) for a, b in zip(own, expected, strict=True)):
-            raise SystemExit(f"The losses of {name}, {own}, are not those of {first}, {expected}.")
+            yield f"The losses of {name}, {own}, are not those of {first}, {expected}."
+
+
+def require_same(losses: Mapping[str, Sequence[SupportsFloat]], tolerance: float = 1e-3) -> None:
+    """Stops unless all contenders have done the same work."""
+    if difference := next(differences(losses, tolerance), None):
+        raise SystemExit(difference)
 
 
 def check_losses(
@@ -70,7 +76,7 @@ def spread(values: Sequence[float]) -> str:
     median, low, high = (
         f"{x:.0f}" if x >= 100 else f"{x:#.3g}" for x in (statistics.median(values), low, high)
     )
-    return f"{median} ({low} to {high})"
+    return f"{median} ({low} to {high})" if len(values) > 1 else median
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
@@ -79,13 +85,20 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
         print(f"| {' | '.join(row)} |", flush=True)
 
 
-def report(title: str, times: Times, peers: Iterable[str]) -> dict[str, list[float]]:
+def report(
+    title: str, times: Times, peers: Iterable[str], **columns: Mapping[str, str]
+) -> dict[str, list[float]]:
     """Prints a table. Returns each round's speed, relative to the fastest peer's median."""
     best = min(statistics.median(times[name]) for name in peers)
     table(
-        [title, "ms a step", "Speed"],
+        [title, "ms a step", "Speed", *columns],
         (
-            [name, spread(own), f"{best / statistics.median(own):.2f}×"]
+            [
+                name,
+                spread(own),
+                f"{best / statistics.median(own):.2f}×",
+                *(column[name] for column in columns.values()),
+            ]
             for name, own in times.items()
         ),
     )

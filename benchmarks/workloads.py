@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from benchmarks import models
+from benchmarks import models, real_models
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,13 +22,20 @@ class Workload:
 
     def build(self, seed: int = 0) -> tuple[nn.Module, list[Any]]:
         torch.manual_seed(seed)
-        model = self.model().to(self.device)
+        with torch.device(self.device):
+            model = self.model()
         return model, [tuple(part.to(self.device) for part in batch) for batch in self.batches()]
 
     @property
     def tolerance(self) -> float:
         """How far the contenders' losses may differ, relatively."""
         return 1e-3 if self.dtype is torch.float32 else 2e-2
+
+
+def _on_gpu(
+    title: str, model: Callable[[], nn.Module], batches: Callable[[], list[Any]], steps: int = 8
+) -> Workload:
+    return Workload(f"GPU: {title}, bfloat16", model, batches, steps, "cuda", torch.bfloat16)
 
 
 CPU = {
@@ -54,21 +61,31 @@ CPU = {
 }
 GPU = {
     "gpu_mlp": dataclasses.replace(CPU["mlp"], title="GPU: MLP 64-128-128-10", device="cuda"),
-    "gpu_cnn": Workload(
-        "GPU: residual CNN of width 128, batch 512, bfloat16",
-        lambda: models.ResNet(128),
-        lambda: models.examples(512, 3, 32, 32, count=16),
-        steps=8,
-        device="cuda",
-        dtype=torch.bfloat16,
+    "gpu_resnet18": _on_gpu(
+        "ResNet-18, 32×32, batch 256",
+        lambda: real_models.resnet("resnet18", classes=10),
+        lambda: real_models.images(256, 32, classes=10, count=16),
+        steps=32,
     ),
-    "gpu_gpt": Workload(
-        "GPU: GPT, 12 layers of width 768, 8×1024 tokens, bfloat16",
-        lambda: models.GPT(12, 768, length=1024, words=50_304, heads=12),
-        lambda: models.texts(8, 1024, words=50_304, count=16),
-        steps=8,
-        device="cuda",
-        dtype=torch.bfloat16,
+    "gpu_resnet50": _on_gpu(
+        "ResNet-50, 224×224, batch 128",
+        lambda: real_models.resnet("resnet50", classes=1000),
+        lambda: real_models.images(128, 224, classes=1000, count=4),
+    ),
+    "gpu_gpt2": _on_gpu(
+        "GPT-2 124M, 8×1,024 tokens",
+        real_models.gpt2,
+        lambda: models.texts(8, 1024, real_models.GPT2_WORDS, count=16),
+    ),
+    "gpu_bert": _on_gpu(
+        "BERT-base, masked words, 16×512 tokens",
+        real_models.bert,
+        lambda: real_models.masked_texts(16, 512, count=16),
+    ),
+    "gpu_lora": _on_gpu(
+        "LoRA of rank 16 on a Llama of 1.2B, 4×1,024 tokens",
+        real_models.llama_with_lora,
+        lambda: models.texts(4, 1024, real_models.LLAMA_WORDS, count=16),
     ),
 }
 AVAILABLE = CPU | GPU if torch.cuda.is_available() else CPU
