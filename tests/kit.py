@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import purestep as ps
 from purestep.testing import assert_trees_close
@@ -34,6 +35,41 @@ def noisy_mlp(dtype=torch.float32):
         nn.Linear(6, 3),
     ]
     return nn.Sequential(*layers).to(dtype)
+
+
+class Block(nn.Module):
+    """A transformer's, of width 16."""
+
+    def __init__(self, dropout, checkpointed):
+        super().__init__()
+        self.dropout, self.checkpointed = dropout, checkpointed
+        self.norm, self.qkv = nn.LayerNorm(16), nn.Linear(16, 48, bias=False)
+        self.up, self.down = nn.Linear(16, 64), nn.Linear(64, 16)
+
+    def work(self, x):
+        rate = self.dropout * self.training
+        parts = self.qkv(self.norm(x)).unflatten(-1, (3, 2, 8)).permute(2, 0, 3, 1, 4)
+        attended = F.scaled_dot_product_attention(*parts, dropout_p=rate, is_causal=True)
+        x = x + attended.transpose(1, 2).flatten(2)
+        return x + F.dropout(self.down(self.up(x).tanh().square()), rate)
+
+    def forward(self, x):
+        return checkpoint(self.work, x, use_reentrant=False) if self.checkpointed else self.work(x)
+
+
+def transformer(layers=3, dropout=0.0, checkpointed=False):
+    torch.manual_seed(0)
+    blocks = (Block(dropout, checkpointed) for _ in range(layers))
+    return nn.Sequential(nn.Linear(4, 16), *blocks, nn.Linear(16, 4))
+
+
+def sequences(*lengths, size=8):
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randn(size, length, 4, generator=generator) for length in lengths]
+
+
+def reconstruction(model, sequence):
+    return (model(sequence) - sequence).square().mean()
 
 
 def batch(size=8, seed=0, dtype=torch.float64):

@@ -252,6 +252,7 @@ UNTRACEABLE = {
     "NumPy's random": lambda b: np.random.rand(),
     "torch.Generator": lambda b: torch.rand((), generator=torch.Generator().manual_seed(1)),
     "depends on the data": lambda b: b[0][b[0] > 0].mean(),
+    "a tensor's address": lambda b: 1 + (b[0].data_ptr() == 0),
     "with numpy": lambda b: b[1].numpy()[0],
 }
 

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import purestep as ps
 from kit import assert_matches, batch, batches, cross_entropy, mlp, noisy_mlp, run, traced
 from purestep import optim
+from purestep._jit import recurrent
 from purestep.testing import assert_trees_close, assert_trees_equal
 from zoo import EAGER_ONLY, ZOO, Custom
 
@@ -67,6 +68,25 @@ def test_through_inductor(name):
     check_against_hand_written_loop(name, lambda step: ps.jit(step, donate=True))
 
 
+@pytest.mark.parametrize("name", ["lstm", "deep_projected_lstm", "gru", "deep_rnn"])
+def test_recurrent_layers_as_one_operator(name, monkeypatch):
+    """The form that CUDA gets, with the CPU's kernels in it."""
+    monkeypatch.setattr(recurrent, "has_fused_kernels", lambda sequence: True)
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph.code)
+        return graph.forward
+
+    check_against_hand_written_loop(name, lambda step: traced(step, backend=backend))
+    assert "recurrence_backward" in graphs[0]
+
+
+@pytest.mark.parametrize("name", [name for name in ZOO if name not in EAGER_ONLY][::3])
+def test_cut_into_regions_with_everything_recomputed(name):
+    check_against_hand_written_loop(name, lambda step: traced(step, donate=True, memory_budget=0))
+
+
 def test_float32_lstm_compiles():
     model, loss_fn, _ = built("lstm")
     init, step = ps.make_step(model.float(), loss_fn, optim.adam(0.01))
@@ -80,6 +100,23 @@ def test_checkpointing_recomputes_the_same_dropout(wrap):
         model = Custom(lambda m, x: call(lambda h: m.b(F.dropout(m.a(h)).tanh()), x)).double()
         init, step = ps.make_step(model, cross_entropy, optim.sgd(0.5))
         return run(wrap(step), init(), batches(3))
+
+    assert_trees_close(
+        train(lambda f, x: checkpoint(f, x, use_reentrant=False)), train(lambda f, x: f(x))
+    )
+
+
+def test_checkpointing_keeps_a_draw_that_has_no_formula():
+    """As fused attention's dropout has none."""
+
+    def train(call):
+        def noisy(hidden):
+            return (hidden * torch.poisson(torch.full_like(hidden, 3)).add_(1)).tanh()
+
+        torch.manual_seed(0)
+        model = Custom(lambda m, x: m.b(call(noisy, m.a(x)))).double()
+        init, step = ps.make_step(model, cross_entropy, optim.sgd(0.5))
+        return run(traced(step), init(), batches(3))
 
     assert_trees_close(
         train(lambda f, x: checkpoint(f, x, use_reentrant=False)), train(lambda f, x: f(x))

@@ -170,6 +170,11 @@ def gru():
 
 
 @entry
+def deep_rnn():
+    return recurrent(nn.RNN(2, 3, 2, "relu", bias=False, batch_first=True, bidirectional=True))
+
+
+@entry
 def packed_lstm():
     def forward(m, x):
         packed = nn.utils.rnn.pack_padded_sequence(

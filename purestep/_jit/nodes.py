@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import operator
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -29,6 +30,9 @@ class Form(NamedTuple):
         shape, stride = (tuple(map(_torch.formula, x)) for x in (tensor.shape, tensor.stride()))
         offset = _torch.formula(tensor.storage_offset())
         return Form(shape, stride, tensor.dtype, tensor.device, offset)
+
+    def elements(self, sizes: Mapping[Any, int]) -> int:
+        return math.prod(_torch.evaluate(size, sizes) for size in self.shape)
 
     @property
     def is_fixed(self) -> bool:

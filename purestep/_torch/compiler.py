@@ -128,6 +128,15 @@ def inductor_code(compiled: Callable[..., Any], outputs: int) -> Callable[..., A
     return found[0].current_callable
 
 
+def emptying_its_inputs(module: fx.GraphModule) -> Callable[[list[Any]], Any]:
+    """A graph as a function of a list, which drops each input after its last use."""
+    from torch.fx.graph import _BoxedCodeGen
+
+    module.graph.set_codegen(_BoxedCodeGen())
+    module.recompile()
+    return module.forward
+
+
 def formula(size: Any) -> Any:
     """A size as a number, or as a SymPy expression of the symbols that have stayed free."""
     if not isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool):

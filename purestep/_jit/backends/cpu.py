@@ -6,7 +6,7 @@ from purestep import _torch
 from purestep._jit import passes
 from purestep._jit.backends import one_thread
 from purestep._jit.backends.cpu_replay import replayed
-from purestep._jit.backends.job import Job, is_small
+from purestep._jit.backends.job import Job
 from purestep._jit.compiler import Run
 from purestep._jit.passes.arithmetic import precondition_factors
 from purestep._jit.passes.channels_last import keep_channels_last
@@ -25,7 +25,7 @@ def compiled(job: Job) -> Run:
         _torch.prepare_inductor()()
     is_tiny = job.uses_inductor and one_thread.is_tiny(trace.graph)
     passes.apply(PASSES, trace)
-    if not job.stays_whole(is_tiny or is_small(trace)):
+    if not job.stays_whole(is_tiny):
         return in_regions(trace, job.compiler, TUNING)
     # The key of a call already holds every size and stride.
     settings = {"size_asserts": False} | ({"cpp.threads": 1} if is_tiny else {})

@@ -10,7 +10,7 @@ from purestep._jit import nodes, passes
 from purestep._jit.arguments import picker
 from purestep._jit.backends.cuda_graph import CudaGraphed, obstacle, on_device
 from purestep._jit.backends.host_split import HostNeedsDevice, split_off_host
-from purestep._jit.backends.job import Job, is_small
+from purestep._jit.backends.job import Job
 from purestep._jit.backends.one_thread import is_tiny
 from purestep._jit.compiler import Run
 from purestep._jit.passes.arithmetic import join_small_norms
@@ -74,7 +74,7 @@ def compiled(job: Job) -> Run:
 
 def _kernels(job: Job) -> Run:
     trace, is_cuda = job.trace, job.device.type == "cuda"
-    if not job.stays_whole(is_small(trace)):
+    if not job.stays_whole(is_tiny=False):
         return in_regions(trace, job.compiler, TUNING if is_cuda else Tuning({}, {}))
     settings = {"size_asserts": False} | (_FEW_LAUNCHES if is_cuda else {})
     if is_cuda and is_tiny(trace.graph):  # one block sums so little sooner than two kernels start

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections.abc import Callable, Collection
 
 import torch
 
-from purestep import _torch
 from purestep._jit import nodes
 from purestep._jit.compiler import Compiler
 from purestep._jit.trace import Trace
@@ -38,23 +36,19 @@ class Job:
     def uses_inductor(self) -> bool:
         return self.compiler.backend == "inductor"
 
-    def stays_whole(self, is_small: bool) -> bool:
+    def stays_whole(self, is_tiny: bool) -> bool:
         """Regions save compile time and memory, but each call of one takes some microseconds."""
-        if not self.trace.can_be_cut:
-            if self.compiler.memory_budget is not None:
-                self.say("ignores memory_budget, as it resizes a tensor in place")
+        trace, has_budget = self.trace, self.compiler.memory_budget is not None
+        if has_budget and not trace.can_be_cut:
+            self.say("ignores memory_budget, as it resizes a tensor in place")
+        if has_budget or not trace.can_be_cut:
+            return not trace.can_be_cut
+        if is_tiny or callable(self.compiler.backend):  # a user's own backend expects one graph
             return True
-        if self.compiler.memory_budget is not None:
+        operators = nodes.work(trace.graph)
+        forms = (form for node in operators for form in nodes.forms(node))
+        if any(form.elements(trace.sizes) > MOST_ELEMENTS for form in forms):
             return False
-        return not self.uses_inductor or (is_small and not self.trace.recording.recomputes)
-
-
-def is_small(trace: Trace) -> bool:
-    """Whether a graph has few operators, and modest tensors."""
-    operators = nodes.work(trace.graph)
-    sizes = (
-        math.prod(_torch.evaluate(size, trace.sizes) for size in form.shape)
-        for node in operators
-        for form in nodes.forms(node)
-    )
-    return len(operators) <= MOST_OPERATORS and max(sizes, default=0) <= MOST_ELEMENTS
+        is_quick = len(operators) <= MOST_OPERATORS
+        # Within one graph, Inductor may fuse a recomputation with the forward pass, and store it.
+        return not self.uses_inductor or (is_quick and not trace.recording.recomputes)

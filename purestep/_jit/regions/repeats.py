@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -79,11 +78,7 @@ def _crossing_bytes(trace: Trace, span: Sequence[fx.Node]) -> np.ndarray:
     changes = [0] * (len(span) + 2)
     for source, at in last_read.items():
         if (made := places.get(nodes.maker(source))) is not None:
-            size = sum(
-                math.prod(_torch.evaluate(size, trace.sizes) for size in form.shape)
-                * form.dtype.itemsize
-                for form in nodes.forms(source)
-            )
+            size = sum(x.elements(trace.sizes) * x.dtype.itemsize for x in nodes.forms(source))
             changes[made + 1] += size
             changes[at + 1] -= size
     return np.array(list(itertools.accumulate(changes)))
