@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from purestep._values import checks
+from purestep._values import bundles, checks
 from purestep._values.tree import FrozenMap
 
 
@@ -38,12 +39,15 @@ class EMA:
 
     def update(self, average: FrozenMap, values: Mapping[str, Tensor]) -> FrozenMap:
         """The average after seeing the values. Names that they lack stay as they are."""
-        return average | {name: self._blend(average[name], new) for name, new in values.items()}
+        rows = {name: (average[name], new) for name, new in values.items()}
+        return average | bundles.map_rows(self._blend, rows)
 
-    def _blend(self, old: Tensor, new: Tensor) -> Tensor:
-        new = new.to(old.dtype)
-        if self.decay == 0 or not (old.is_floating_point() or old.is_complex()):
+    def _blend(self, old: Any, new: Any) -> Any:
+        new = new if new.dtype is old.dtype else new.to(old.dtype)
+        if self.decay == 0 or not (old.dtype.is_floating_point or old.dtype.is_complex):
             return new
+        if type(old) is bundles.Bundle:  # no kernel for lists chooses element by element
+            return old.cut(self._blend(old.flat(), new.flat())).clone()
         # A buffer may hold infinities, such as a mask's, and their difference is NaN.
         return torch.where(old.isfinite(), old.lerp(new, 1 - self.decay), new)
 

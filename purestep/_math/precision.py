@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from purestep._values import checks, tree
+from purestep._values.selection import is_finite
 
 SMALLEST_SCALE = 2.0**-14
 
@@ -72,10 +73,10 @@ class Precision:
 
     def update(self, scaler: LossScale, finite: Tensor) -> LossScale:
         """The loss scale after an update whose gradient was, or was not, finite."""
-        good_steps = torch.where(finite, scaler.good_steps + 1, 0)
+        good_steps = (scaler.good_steps + 1) * finite
         due = good_steps >= self.growth_interval
         grown = scaler.scale * self.growth_factor
-        grown = torch.where(due & grown.isfinite(), grown, scaler.scale)
+        grown = torch.where(due & is_finite(grown), grown, scaler.scale)
         shrunk = (scaler.scale * self.backoff_factor).clamp(min=SMALLEST_SCALE)
         return LossScale(torch.where(finite, grown, shrunk), torch.where(due, 0, good_steps))
 

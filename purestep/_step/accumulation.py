@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+import operator
 from collections.abc import Collection, Mapping
 
 import torch
 from torch import Tensor
 
-from purestep._values import tree
+from purestep._values import bundles, tree
 from purestep._values.meters import Mean, divisor, wide_float
 from purestep._values.rows import Gradient, Rows, is_rows
-from purestep._values.selection import all_finite
+from purestep._values.selection import all_finite, zero_unless
 from purestep._values.tree import Tree
 from purestep.optim._scaling import times
 
@@ -47,7 +48,7 @@ class Pending:
             return torch.zeros(shape, dtype=dtype, device=device)
 
         return Pending(
-            {name: torch.zeros_like(param) for name, param in params.items()},
+            bundles.zeros_like(dict(params)),
             {n: zeros(torch.bool, p.shape[:1] if n in tables else ()) for n, p in params.items()},
             Mean(zeros(wide_float(device)), zeros(wide_float(device))),
             zeros(torch.bool),
@@ -59,7 +60,7 @@ class Pending:
     def emptied(self, gathers: bool) -> Pending:
         """With ``gathers`` false, the statistics are zeros already."""
         if gathers:
-            return tree.map_tensors(torch.zeros_like, self)
+            return bundles.zeros_like(self)
         rest = dataclasses.replace(self, statistics=None).emptied(True)
         return dataclasses.replace(rest, statistics=self.statistics)
 
@@ -74,17 +75,19 @@ class Pending:
     ) -> Pending:
         """These sums with a micro-batch, if it is ``taken``."""
 
-        def add(total: Tensor, value: Tensor) -> Tensor:
-            return total + torch.where(taken, times(value, loss.weight), 0)
+        def add(total: Tensor, value: Tensor, weight: Tensor = loss.weight) -> Tensor:
+            return total + zero_unless(times(value, weight), taken)
 
-        sums, used = dict(self.sums), dict(self.used)
+        dense = {n: (self.sums[n], grad) for n, grad in grads.items() if not is_rows(grad)}
+        sums = self.sums | bundles.map_rows(add, dense, loss.weight)
+        used = self.used | bundles.map_rows(
+            operator.or_, {n: (self.used[n],) for n in dense}, taken
+        )
         for name, grad in grads.items():
             if isinstance(grad, Rows):
                 at = (grad.index,)
                 sums[name] = sums[name].index_put(at, add(sums[name][at], grad.values))
                 used[name] = used[name].index_put(at, used[name][at] | taken)
-            else:
-                sums[name], used[name] = add(sums[name], grad), used[name] | taken
         totals, lost = self.statistics, self.lost_statistics
         if statistics is not None:
             if totals is None:
@@ -92,14 +95,14 @@ class Pending:
             totals = tree.map_tensors(add, totals, statistics)
             lost = lost | ~all_finite(totals)
             totals = tree.map_tensors(lambda total: total.masked_fill(lost, 0), totals)
-        loss = self.loss.merge(tree.map_tensors(lambda total: torch.where(taken, total, 0), loss))
+        loss = self.loss.merge(tree.map_tensors(lambda total: zero_unless(total, taken), loss))
         return Pending(sums, used, loss, self.spoiled | bad, self.examples + examples, totals, lost)
 
     def averaged(self, gathers: bool) -> Pending:
         """The sums as means."""
         inverse = divisor(self.loss.weight).reciprocal()
-        sums, statistics = tree.map_tensors(
-            lambda total: times(total, inverse), (self.sums, self.statistics if gathers else None)
+        sums, statistics = bundles.map_tensors(
+            times, (self.sums, self.statistics if gathers else None), inverse
         )
         return dataclasses.replace(self, sums=sums, statistics=statistics)
 

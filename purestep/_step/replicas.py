@@ -22,7 +22,7 @@ from purestep._values.ranks import Ranks, is_shard
 from purestep._values.state import TrainState
 from purestep._values.tree import FrozenMap
 from purestep.optim._hyperparams import is_transform_state
-from purestep.optim._scaling import times
+from purestep.optim._scaling import times, times_each
 
 _SMALL = 2**16
 
@@ -120,7 +120,7 @@ class Exchange:
         (loss, examples, spoiled, lost), flags, small, additive = exact
         inverse = divisor(loss.weight).reciprocal()
         # Divided first, so that a gradient fits half precision whenever one batch's would.
-        means = {name: times(total, inverse) for name, total in sums.items()}
+        means = times_each(sums, inverse)
         if half is not None:
             means, rest = collectives.summed(means, via=half), collectives.summed(rest)
         elif not at_once:

@@ -3,36 +3,37 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from purestep._values import tree
-from purestep._values.selection import select
+from purestep._values.selection import select_each
 from purestep._values.tree import Tree
-from purestep.optim._hyperparams import TransformState, is_transform_state
+from purestep.optim._hyperparams import is_transform_state
 
 
 def keep_unused(used: Mapping[str, Tensor], new: Tree, old: Tree) -> Tree:
     """Undo the update of all that is filed under the name of a parameter that went unused."""
-    parts, structure = tree.flatten(new, is_transform_state)
-    olds: list[Any] = structure.flatten_up_to(old)
-    for position, path in enumerate(structure.paths()):
-        part, before = parts[position], olds[position]
+    return select_each(_conditions(used, new), new, old)
+
+
+def _conditions(used: Mapping[str, Tensor], values: Tree) -> list[Tensor | None]:
+    """For each leaf, whether its parameter was used; None if it belongs to no parameter."""
+    parts, structure = tree.flatten(values, is_transform_state)
+    conditions: list[Tensor | None] = []
+    for part, path in zip(parts, structure.paths(), strict=True):
         if is_transform_state(part) and not used.keys().isdisjoint(part.slots):
-            slots = keep_unused(used, part.slots, before.slots)
-            parts[position] = TransformState(part.hyper, slots, _counts(used, part, before))
-        elif (name := next((key for key in reversed(path) if key in used), None)) is not None:
-            parts[position] = select(used[name], part, before)
-    return structure.unflatten(parts)
+            conditions += [None] * len(tree.leaves(part.hyper)) + _conditions(used, part.slots)
+            if part.counts is not None:
+                conditions.append(_in_order_of_counts(used, sorted(part.slots), part.counts))
+        else:
+            flag = next((used[key] for key in reversed(path) if key in used), None)
+            conditions += [flag] * (len(tree.leaves(part)) if is_transform_state(part) else 1)
+    return conditions
 
 
-def _counts(used: Mapping[str, Tensor], new: TransformState, old: TransformState) -> Tensor | None:
-    if new.counts is None or old.counts is None:
-        return None
-    flags = [
-        used[name] if name in used else new.counts.new_ones((), dtype=torch.bool)
-        for name in sorted(new.slots)
-    ]
-    return torch.where(torch.stack(flags), new.counts, old.counts)
+def _in_order_of_counts(used: Mapping[str, Tensor], names: list[str], counts: Tensor) -> Tensor:
+    return torch.stack(
+        [used[name] if name in used else counts.new_ones((), dtype=torch.bool) for name in names]
+    )

@@ -18,12 +18,12 @@ from purestep._step.loss import refuse_reserved
 from purestep._step.makers import GradientMaker, Objective, checked_gradients, preconditioned
 from purestep._step.replicas import Exchange
 from purestep._step.unused import keep_unused
-from purestep._values import tree
+from purestep._values import bundles, tree
 from purestep._values.context import Context
 from purestep._values.meters import Mean
 from purestep._values.ranks import Ranks
 from purestep._values.rows import Gradient
-from purestep._values.selection import select
+from purestep._values.selection import is_finite, select, zero_unless
 from purestep._values.state import TrainState, counter
 from purestep._values.tracing import current_tracer, is_free_to_read
 from purestep._values.tree import FrozenMap, Tree
@@ -165,7 +165,7 @@ class Updater:
             return outcome._replace(metrics=outcome.metrics | seen)
         counts = {self._waiting: state.counters[self._waiting] + 1}
         counts |= {self._gathered: counter(1)} if gathers else {}
-        report = self._report(state, self._part(state, "opt_state"), norm, bad, bad)
+        report = self._report(state, hyperparams(self._part(state, "opt_state")), norm, bad, bad)
         metrics = meters | report | {"updated": torch.zeros_like(bad)} | seen
         return Outcome(self._with_parts(after, counts, pending=pending), metrics)
 
@@ -201,7 +201,7 @@ class Updater:
                 state = state.replace(buffers=buffers)
         grads = whole.gradients(latest)
         norm = global_norm(grads)
-        bad = whole.spoiled | ~norm.isfinite()
+        bad = whole.spoiled | ~is_finite(norm)
         usable = ~bad & (whole.loss.weight != 0)
         statistics = tree.map_tensors(
             lambda s: s.masked_fill(whole.lost_statistics, torch.nan), whole.statistics
@@ -234,40 +234,39 @@ class Updater:
             shaped, own = preconditioned(self._maker, grads, window.statistics, old[1], context)
             if shaped is not grads or own is not old[1]:
                 norm = norm if shaped is grads else global_norm(shaped)
-                sound = _stays_finite(norm.isfinite(), own, old[1])
+                sound = _stays_finite(is_finite(norm), own, old[1])
                 usable, bad = usable & sound, bad | (usable & ~sound)
                 context = dataclasses.replace(context, _measured=(shaped, norm))
             updates, opt_state = self._optimizer.update(
                 shaped, old[0], self._trained(moved), context
             )
             new, moved = (opt_state, own), apply_updates(moved, updates)
-        applied_rates = new[0]
+            del updates, opt_state  # each as large as the model, or larger
+        rates = hyperparams(new[0])
         if unsure:
-            new, moved = keep_unused(unsure, (new, moved), (old, after.params))
-        new = select(usable, new, old)
+            new = keep_unused(unsure, new, old)
+            moved = keep_unused(unsure, moved, after.params)
+        kept = old, state.params, state.buffers
+        new, *weights = select(usable, (new, moved, after.buffers), kept)
         scaler: LossScale | None = self._part(state, "scaler")
         if scaler is not None:
             # A window with no examples says nothing about the scale.
             changed = self.differentiate.precision.update(scaler, ~window.bad)
             scaler = select(window.bad | window.usable, changed, scaler)
-        metrics = self._report(state, applied_rates, window.norm, ~usable, bad)
+        metrics = self._report(state, rates, window.norm, ~usable, bad)
         if own_metrics := self._maker.metrics(new[1]):
             refuse_reserved(own_metrics)
             metrics |= own_metrics
         counts = {} if context.updates is None else {self._updates: context.updates + 1}
-        state = _with_weights(
-            state, *select(usable, (moved, after.buffers), (state.params, state.buffers))
-        )
+        state = _with_weights(state, *weights)
         state = self._with_parts(state, counts, opt_state=new[0], grads_state=new[1], scaler=scaler)
         return Outcome(state, metrics, usable)
 
     def _report(
-        self, state: TrainState, opt_state: Tree, norm: Tensor, skipped: Tensor, bad: Tensor
+        self, state: TrainState, applied: Metrics, norm: Tensor, skipped: Tensor, bad: Tensor
     ) -> Metrics:
         # Copies, as metrics must outlive a state that is donated later.
-        rates = {
-            k: v.clone() for k, v in hyperparams(opt_state).items() if k.partition("/")[0] == "lr"
-        }
+        rates = {k: v.clone() for k, v in applied.items() if k.partition("/")[0] == "lr"}
         metrics = {
             "grad_norm": norm.detach(),
             **(rates or {"lr": torch.full_like(norm, torch.nan)}),
@@ -285,11 +284,12 @@ def _verdict(found: Gradients, norm: Tensor, state: TrainState) -> tuple[Tensor,
         sound, weighs = math.isfinite(total.item() + norm.item()), weight.item() != 0
         taken, bad = weighs and sound, weighs and not sound
         return torch.full((), taken, device="cpu"), torch.full((), bad, device="cpu")
-    finite, empty = (total + norm).isfinite(), weight == 0
+    finite, has_examples = is_finite(total + norm), weight != 0
     # A running variance can overflow while the normalised output, and so the loss, stays finite.
     if not same_buffers:
         finite = _stays_finite(finite, found.buffers, state.buffers)
-    return finite & ~empty, ~(finite | empty)
+    counts = finite & has_examples
+    return counts, has_examples ^ counts
 
 
 def _stays_finite(finite: Tensor, new: Tree, old: Tree) -> Tensor:
@@ -306,7 +306,7 @@ def _stays_finite(finite: Tensor, new: Tree, old: Tree) -> Tensor:
         written = [pair for pair in written if pair[0].numel() > _JOINED_UP_TO]
         written.append((torch.cat([now for now, _ in small]), torch.cat([old for _, old in small])))
     for now, before in written:
-        finite = finite & (now.isfinite() | ~before.isfinite()).all()
+        finite = finite & (is_finite(now) | ~is_finite(before)).all()
     return finite
 
 
@@ -314,8 +314,7 @@ def _only_if(kept: Tensor, meters: Metrics) -> Metrics:
     """The meters, or meters of no examples."""
     if is_free_to_read(kept) and kept:
         return meters
-    dropped = ~kept
-    return tree.map_tensors(lambda total: total.masked_fill(dropped, 0), meters)
+    return bundles.map_tensors(zero_unless, meters, kept)
 
 
 def _with_weights(state: TrainState, params: FrozenMap, buffers: FrozenMap) -> TrainState:

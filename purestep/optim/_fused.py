@@ -1,64 +1,68 @@
-"""Adam for an eager step on a CPU, through torch's fused kernel.
+"""Adam for an uncompiled step, through torch's fused kernel.
 
 The formula would pass over each parameter a dozen times.
 """
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
 from purestep import _torch
-from purestep.optim._hyperparams import Scalar, TransformState
-from purestep.optim._per_parameter import Slot
+from purestep._values import bundles
+from purestep._values.meters import as_scalar
+from purestep.optim._hyperparams import Scalar
+from purestep.optim._per_parameter import Slot, add_scaled
 from purestep.optim._transform import Named
 
 
-def _is_plain(value: object, dtype: torch.dtype) -> bool:
-    # The kernel reads memory in order, whatever the strides.
-    return (
-        type(value) is Tensor
-        and value.dtype is dtype
-        and value.is_cpu
-        and not value.requires_grad
-        and value.layout is torch.strided
-        and value.is_contiguous()
-    )
-
-
-def _fits(grad: Tensor, param: Tensor, slot: Slot, dtype: torch.dtype) -> bool:
-    return (
-        _is_plain(grad, dtype)
-        and _is_plain(param, dtype)
-        and _is_plain(slot["exp_avg"], dtype)
-        and _is_plain(slot["exp_avg_sq"], dtype)
-        and grad.shape == param.shape == slot["exp_avg"].shape == slot["exp_avg_sq"].shape
-    )
+def _has_kernel(param: Tensor, lr: Scalar) -> bool:
+    if isinstance(lr, Tensor):  # the kernel reads it as float32
+        return param.dtype is torch.float32 and bundles.can_bundle(param)
+    return param.dtype in (torch.float32, torch.float64) and param.is_cpu
 
 
 def fused_adam(
-    h: dict[str, Scalar], grads: Named, params: Named, state: TransformState, *, decoupled: bool
+    h: dict[str, Scalar],
+    grads: Named,
+    params: Named,
+    slots: Mapping[str, Slot],
+    counts: Tensor,
+    *,
+    moments: list[str],
+    decoupled: bool,
+    maximize: bool,
 ) -> dict[str, tuple[Tensor, Slot]]:
-    """The update and the next state of each parameter that the kernel can take."""
-    dtype = next((param.dtype for param in params.values()), None)
-    if dtype not in (torch.float32, torch.float64) or any(map(torch.is_tensor, h.values())):
+    """The update and the next moments of each parameter that the kernel can take.
+
+    ``counts`` include this update.
+    """
+    lr, decay = h["lr"], h["weight_decay"]
+    if any(isinstance(h[name], Tensor) for name in ("beta1", "beta2", "eps")) or any(
+        isinstance(value, Tensor) and not bundles.can_bundle(value) for value in (lr, decay)
+    ):
         return {}
-    slots = state.slots
-    names = [n for n, g in grads.items() if n in slots and _fits(g, params[n], slots[n], dtype)]
-    if not names or state.counts is None:
-        return {}
-    own, gradients = [params[name] for name in names], [grads[name] for name in names]
-    if h["weight_decay"] and not decoupled:
-        gradients = _torch.add_each(gradients, own, alpha=h["weight_decay"])
-    # In the place of the parameters the kernel moves their decay, which makes that the update.
-    shrink = -h["lr"] * h["weight_decay"] if decoupled else 0.0
-    updates = _torch.multiply_each(own, torch.full((), shrink, dtype=dtype, device="cpu"))
-    means = [slots[name]["exp_avg"].clone() for name in names]
-    squares = [slots[name]["exp_avg_sq"].clone() for name in names]
-    step_of = dict(zip(sorted(slots), (state.counts + 1).unbind(), strict=True))
-    steps = [step_of[name] for name in names]
-    _torch.adam_in_place(updates, gradients, means, squares, steps, h)
-    return {
-        name: (update, {"exp_avg": mean, "exp_avg_sq": square})
-        for name, update, mean, square in zip(names, updates, means, squares, strict=True)
+    rows = {
+        name: (params[name], grad, *(slots[name][key] for key in moments))
+        for name, grad in grads.items()
+        if name in slots
     }
+    groups = [group for group in bundles.alike(rows) if _has_kernel(params[group[0][0]], lr)]
+    if not groups:
+        return {}
+    steps = dict(zip(sorted(slots), counts.float().unbind(), strict=True))
+    lr = lr.float() if isinstance(lr, Tensor) else lr
+    shrink = as_scalar(lr * -decay if decoupled else 0.0, counts.device)
+    done = {}
+    for names, (param, grad, *old) in groups:
+        grad = add_scaled(-grad if maximize else grad, 0.0 if decoupled else decay, param)
+        # In the place of the parameters the kernel moves their decay, which makes that the update.
+        updates = (param * shrink).tensors
+        copies = bundles.Bundle([t for moment in old for t in moment.tensors]).clone().tensors
+        new = [copies[at : at + len(names)] for at in range(0, len(copies), len(names))]
+        _torch.adam_in_place(updates, grad.tensors, new, [steps[n] for n in names], h | {"lr": lr})
+        for name, update, *own in zip(names, updates, *new, strict=True):
+            done[name] = update, dict(zip(moments, own, strict=True))
+    return done

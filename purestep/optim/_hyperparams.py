@@ -16,6 +16,7 @@ from purestep._values.meters import as_scalar, wide_float
 from purestep._values.state import TrainState
 from purestep._values.tracing import current_tracer, is_free_to_read
 from purestep._values.tree import Tree
+from purestep.optim._constants import remembered
 from purestep.optim._stateful_schedules import StatefulSchedule
 
 T = TypeVar("T")
@@ -77,7 +78,9 @@ class Settings:
             scheduled[name] = _like(zero, value)
             if is_free_to_read(scheduled[name]):
                 self.check(name, scheduled[name], f"The first value of the schedule for {name}")
-        constants = {name: zero + value for name, value in self.constants.items()}
+        constants = {
+            name: remembered(zero + value, value) for name, value in self.constants.items()
+        }
         return Hyperparams(constants, scheduled, memory, zero.long() if scheduled else None)
 
     def advance(
@@ -112,6 +115,11 @@ def number(scalar: Tensor) -> Scalar:
 
 def _like(example: Tensor, value: Tensor | float) -> Tensor:
     return as_scalar(value, example.device).to(example.device, example.dtype)
+
+
+def _filled(example: Tensor, value: Tensor | float) -> Tensor:
+    filled = torch.zeros_like(example) + _like(example, value)
+    return filled if filled.ndim else remembered(filled, value)
 
 
 @tree.node
@@ -208,7 +216,7 @@ def with_hyperparams(state: T, group: str | None = None, **values: Any) -> T:
         if not any(part is candidate for candidate in chosen):
             return part
         constants = {
-            name: torch.zeros_like(old) + _like(old, values[name]) if name in values else old
+            name: _filled(old, values[name]) if name in values else old
             for name, old in part.hyper.constants.items()
         }
         return dataclasses.replace(part, hyper=dataclasses.replace(part.hyper, constants=constants))

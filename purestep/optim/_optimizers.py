@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 
-import torch
 from torch import Tensor
 
 from purestep._values import checks
@@ -84,7 +83,11 @@ def sgd(
 
 def _gradient_share(h: dict[str, Scalar], count: Scalar) -> Factors:
     """The first gradient enters the velocity undamped."""
-    return (1 - h["dampening"] * (count > 0),)
+    if _is_zero(h["dampening"]):
+        return (1,)
+    # Not count > 0, as a number times booleans would be float32.
+    started = count.clamp(max=1) if isinstance(count, Tensor) else min(count, 1)
+    return (1 - h["dampening"] * started,)
 
 
 def adam(
@@ -122,7 +125,7 @@ def adam(
             }
             squares = new["exp_avg_sq"]
             if amsgrad:
-                squares = new["max_exp_avg_sq"] = torch.maximum(slot["max_exp_avg_sq"], squares)
+                squares = new["max_exp_avg_sq"] = slot["max_exp_avg_sq"].maximum(squares)
             size, eps = factors
             update = new["exp_avg"] / (root(squares) + eps) * size
             return add_scaled(update, shrink, param) if decoupled_weight_decay else update, new
@@ -132,14 +135,16 @@ def adam(
     moments = ["exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * amsgrad
     settings = Settings(lr=lr, **_betas(betas), eps=eps, weight_decay=weight_decay)
     title = "adamw" if decoupled_weight_decay else "adam"
-    fused = functools.partial(fused_adam, decoupled=decoupled_weight_decay)
+    fused = functools.partial(
+        fused_adam, moments=moments, decoupled=decoupled_weight_decay, maximize=maximize
+    )
     return per_parameter(
         title,
         settings,
         dict.fromkeys(moments, 0.0),
         formula_for,
         factors_for=_bias_corrected,
-        shortcut=None if amsgrad or maximize else fused,
+        shortcut=fused,
     )
 
 
@@ -225,7 +230,7 @@ def adagrad(
             grad: Tensor, param: Tensor, slot: Slot, factors: Factors
         ) -> tuple[Tensor, Slot]:
             grad = add_scaled(-grad if maximize else grad, h["weight_decay"], param)
-            squares = torch.addcmul(slot["sum"], grad, grad)
+            squares = slot["sum"].addcmul(grad, grad)
             (size,) = factors
             return grad / (root(squares) + h["eps"]) * size, {"sum": squares}
 
@@ -236,9 +241,13 @@ def adagrad(
         Settings(lr=lr, lr_decay=lr_decay, weight_decay=weight_decay, eps=eps),
         {"sum": checks.finite_number("initial_accumulator_value", initial_accumulator_value)},
         formula_for,
-        factors_for=lambda h, count: (-h["lr"] / (1 + count * h["lr_decay"]),),
+        factors_for=_decayed_rate,
         sparse="rows" if _is_zero(weight_decay) else "densify",
     )
+
+
+def _decayed_rate(h: dict[str, Scalar], count: Scalar) -> Factors:
+    return (-h["lr"] if _is_zero(h["lr_decay"]) else -h["lr"] / (1 + count * h["lr_decay"]),)
 
 
 def rmsprop(
@@ -273,7 +282,7 @@ def rmsprop(
             if centered:
                 mean = new["grad_avg"] = blend(slot["grad_avg"], grad, rate)
                 # Rounding can take the variance of a steady gradient below 0.
-                squares = (squares - mean * mean).clamp(min=0)
+                squares = (squares - mean * mean).clamp_min(0)
             direction = grad / (root(squares) + h["eps"])
             if heavy:
                 direction = new["velocity"] = add_scaled(direction, h["momentum"], slot["velocity"])

@@ -9,17 +9,22 @@ import torch
 from torch import Tensor
 
 from purestep._math import collectives
+from purestep._values import bundles
 from purestep._values.checks import WarnOnce
 from purestep._values.context import Context
 from purestep._values.ranks import Shard, part_length
 from purestep._values.rows import Gradient, Rows
+from purestep.optim._constants import value_of
 from purestep.optim._counts import Factors, FactorsFor, advanced, factors_by_name
 from purestep.optim._hyperparams import Scalar, Settings, TransformState
 from purestep.optim._transform import Named, Transform, named_transform
 
 Slot = dict[str, Tensor]
 Formula = Callable[[Tensor, Tensor, Slot, Factors], tuple[Tensor, Slot]]
-"""(gradient, parameter, its moments, the factors for its count) -> (update, next moments)"""
+"""(gradient, parameter, its moments, the factors for its count) -> (update, next moments)
+
+On a GPU the tensors may be `Bundle` values, so a formula uses only the operators of those.
+"""
 
 
 def per_parameter(
@@ -62,16 +67,31 @@ def per_parameter(
         grads: Named, state: TransformState, params: Named, context: Context | None
     ) -> tuple[Named, TransformState]:
         values, hyper = settings.advance(state.hyper, context)
-        formula = formula_for(values)
+        # The rate stays on the device, where schedules and callers may change it on every step.
+        values |= {
+            name: value_of(constant)
+            for name, constant in hyper.constants.items()
+            if name != "lr" and bundles.can_bundle(constant)
+        }
+        grads = {name: _laid_out_like(params.get(name), grad) for name, grad in grads.items()}
         updates: dict[str, Gradient] = {}
         slots = dict(state.slots)
         shards: dict[str, Shard] = {}
-        done = shortcut(values, grads, params, state) if shortcut else {}
-        names, counts, factors = sorted(slots), state.counts, {}
-        if factors_for and counts is not None:
-            if len(done) < len(grads):
-                factors = factors_by_name(factors_for, values, counts, names)
-            counts = advanced(counts, names, grads)
+        names, factors = sorted(slots), {}
+        counts = None if state.counts is None else advanced(state.counts, names, grads)
+        done = shortcut(values, grads, params, slots, counts) if shortcut else {}
+        if left := {name: grad for name, grad in grads.items() if name not in done}:
+            formula = formula_for(values)
+            if factors_for and state.counts is not None:
+                factors = factors_by_name(factors_for, values, state.counts, names)
+            if sparse != "only" and bundles.has_foreach_kernels(next(iter(params.values()))):
+                rows = {
+                    name: (grad, params[name], *(slots[name][key] for key in moments))
+                    for name, grad in left.items()
+                    if name in slots
+                }
+                for keys, columns in bundles.bundled(rows, *values.values()):
+                    done |= _on_bundles(formula, keys, columns, list(moments), factors)
         for name, grad in grads.items():
             if name in done:
                 updates[name], slots[name] = done[name]
@@ -114,6 +134,34 @@ def _as_real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
+def _laid_out_like(param: Tensor | None, grad: Gradient) -> Gradient:
+    """One copy is fewer launches than leaving a parameter out of its bundle."""
+    if param is None or not (isinstance(grad, Tensor) and bundles.has_foreach_kernels(grad)):
+        return grad
+    if grad.is_sparse or grad.shape != param.shape or not bundles.can_bundle(grad):
+        return grad
+    in_step = grad.is_contiguous() if param.is_contiguous() else grad.stride() == param.stride()
+    return grad if in_step else torch.empty_like(param, dtype=grad.dtype).copy_(grad)
+
+
+def _on_bundles(
+    formula: Formula,
+    names: list[str],
+    columns: list[Any],
+    moments: list[str],
+    factors: Mapping[str, Factors],
+) -> dict[str, tuple[Tensor, Slot]]:
+    grad, param, *old = columns
+    each = zip(*(factors.get(name, ()) for name in names), strict=True)
+    shared = tuple(own[0] if all(factor is own[0] for factor in own) else own for own in each)
+    results: Any = formula(grad, param, dict(zip(moments, old, strict=True)), shared)
+    update, new = results
+    return {
+        name: (update.tensors[at], {key: moment.tensors[at] for key, moment in new.items()})
+        for at, name in enumerate(names)
+    }
+
+
 def _on_dense(
     formula: Formula, grad: Tensor, param: Tensor, slot: Slot, factors: Factors
 ) -> tuple[Tensor, Slot]:
@@ -145,24 +193,24 @@ def _on_rows(
     return grad.with_values(update), new
 
 
-def add_scaled(base: Tensor, factor: Scalar, other: Tensor) -> Tensor:
+def add_scaled(base: Any, factor: Scalar, other: Any) -> Any:
     """base + factor·other"""
-    if isinstance(factor, Tensor):
-        return base + factor * other
-    return torch.add(base, other, alpha=factor) if factor else base
+    if isinstance(factor, Tensor | tuple):
+        return base + other * factor
+    return base.add(other, alpha=factor) if factor else base
 
 
 def blend(average: Tensor, value: Tensor, weight: Scalar) -> Tensor:
     """average + weight·(value − average)"""
     if isinstance(weight, Tensor):
-        return average + weight * (value - average)
-    return torch.lerp(average, value, weight)
+        return average + (value - average) * weight
+    return average.lerp(value, weight)
 
 
 def blend_square(average: Tensor, value: Tensor, weight: Scalar) -> Tensor:
     """average + weight·(value² − average)"""
     if isinstance(weight, Tensor):
-        return average + weight * (value * value - average)
+        return average + (value * value - average) * weight
     return (average * (1 - weight)).addcmul_(value, value, value=weight)
 
 

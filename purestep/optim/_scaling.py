@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from purestep import _torch
 from purestep._math.window import Window
+from purestep._values import bundles
 from purestep._values.context import Context
 from purestep._values.rows import Gradient, Rows
 from purestep._values.tree import Tree
@@ -41,6 +42,11 @@ def times(grad: G, factor: Scalar) -> G:
     return scaled.to(grad.dtype) if isinstance(grad, Tensor) and grad.ndim == 0 else scaled
 
 
+def times_each(grads: Mapping[str, G], factor: Scalar) -> dict[str, G]:
+    """`times` for each gradient, in few launches."""
+    return bundles.map_rows(times, {name: (grad,) for name, grad in grads.items()}, factor)
+
+
 def _scaling(
     settings: Settings, factor_for: Callable[[dict[str, Scalar], Named, Context | None], Scalar]
 ) -> Transform:
@@ -50,7 +56,7 @@ def _scaling(
         values, hyper = settings.advance(state.hyper, context)
         factor = factor_for(values, grads, context)
         if isinstance(factor, Tensor) or factor != 1:
-            grads = {name: times(grad, factor) for name, grad in grads.items()}
+            grads = times_each(grads, factor)
         return grads, TransformState(hyper, {})
 
     return named_transform(lambda params: TransformState(settings.init(params), {}), update)

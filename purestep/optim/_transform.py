@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from purestep._values import globs, tree
+from purestep._values import bundles, globs, tree
 from purestep._values.context import Context
 from purestep._values.rows import Gradient, Rows, is_rows
 from purestep._values.tree import FrozenMap, Tree
@@ -96,7 +96,8 @@ def apply_updates(params: T, updates: Tree) -> T:
     {'a': tensor([2.]), 'b': tensor([1.])}
     """
     named = by_name(params)
-    moved = {name: _add(named[name], update) for name, update in by_name(updates).items()}
+    rows = {name: (named[name], update) for name, update in by_name(updates).items()}
+    moved = bundles.map_rows(_add, rows)
     result: Any = named | moved  # type: ignore[operator]
     return result if named is params else shaped_like(params, result)
 

@@ -1,0 +1,224 @@
+"""Arithmetic on many tensors at once, for an uncompiled step on a GPU.
+
+There a launch costs more than the work on most tensors. Code written with a `Bundle`'s operators
+runs unchanged on one tensor, which is what a CPU, a trace and ``torch.func`` get.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from purestep import _torch
+from purestep._values import tree
+
+K = TypeVar("K")
+T = TypeVar("T")
+MOST_ELEMENTS = 2**25
+"""In one bundle. This bounds the temporaries, and a kernel takes about as many at a time."""
+
+
+class Bundle:
+    """Dense tensors of one device and dtype.
+
+    An operand is a bundle with the same shapes and strides, a number, a scalar tensor, or a tuple
+    with a scalar tensor for each member. Results keep the dtype.
+    """
+
+    requires_grad = False
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self.tensors, self.dtype = list(tensors), tensors[0].dtype
+
+    def _operand(self, other: Any) -> Any:
+        if isinstance(other, tuple):
+            if all(scalar is other[0] for scalar in other):
+                return self._operand(other[0])
+            # The kernels do not broadcast, so each scalar is spread over its tensor.
+            pairs = zip(torch.stack(other).to(self.dtype).unbind(), self.tensors, strict=True)
+            other = self.cut(torch.cat([scalar.expand(t.numel()) for scalar, t in pairs]))
+        if isinstance(other, Tensor):
+            return other.to(self.dtype)
+        return other.tensors if isinstance(other, Bundle) else other
+
+    def _each(self, operation: str, *others: Any, **options: Any) -> Bundle:
+        results = _torch.each(operation)(self.tensors, *map(self._operand, others), **options)
+        return self if operation.endswith("_") else Bundle(results)
+
+    def __add__(self, other: Any) -> Bundle:
+        other = self._operand(other)
+        # Without alpha, torch takes a scalar tensor for a number, and waits for its value.
+        return self._each("add", other, **({"alpha": 1} if isinstance(other, Tensor) else {}))
+
+    def __or__(self, flag: Tensor) -> Bundle:
+        return self._each("add", flag, alpha=True)
+
+    def __sub__(self, other: Bundle) -> Bundle:
+        return self._each("sub", other)
+
+    def __mul__(self, other: Any) -> Bundle:
+        return self._each("mul", other)
+
+    def __truediv__(self, other: Bundle) -> Bundle:
+        return self._each("div", other)
+
+    def __neg__(self) -> Bundle:
+        return self._each("neg")
+
+    def add(self, other: Bundle, *, alpha: float) -> Bundle:
+        return self._each("add", other, alpha=alpha)
+
+    def addcmul(self, first: Bundle, second: Bundle) -> Bundle:
+        return self._each("addcmul", first, second)
+
+    def addcmul_(self, first: Bundle, second: Bundle, *, value: float) -> Bundle:
+        return self._each("addcmul_", first, second, value=value)
+
+    def clamp_min(self, least: float) -> Bundle:
+        return self._each("clamp_min", least)
+
+    def lerp(self, end: Bundle, weight: float) -> Bundle:
+        return self._each("lerp", end, weight)
+
+    def maximum(self, other: Bundle) -> Bundle:
+        return self._each("maximum", other)
+
+    def sqrt(self) -> Bundle:
+        return self._each("sqrt")
+
+    def clone(self) -> Bundle:
+        if has_foreach_kernels(self.tensors[0]):
+            return self._blank()._each("copy_", self)
+        return Bundle([tensor.clone() for tensor in self.tensors])
+
+    def zeros(self) -> Bundle:
+        return self._blank()._each("zero_")
+
+    def where(self, condition: Any, other: Bundle | None = None) -> Bundle:
+        """Each tensor where its condition holds, and ``other``'s, or zeros, where not.
+
+        There is no such kernel. Integer arithmetic on the bits is exact, and knows no NaN.
+        """
+        bits = bits_of(self.dtype)
+        if other is None:
+            return (self._as(bits) * condition)._as(self.dtype)
+        old = other._as(bits)
+        return (self._as(bits) - old)._each("mul_", condition)._each("add_", old)._as(self.dtype)
+
+    def flat(self) -> Tensor:
+        """A copy of all elements, in the order of their memory."""
+        return torch.cat([t.as_strided((t.numel(),), (1,)) for t in self.tensors])
+
+    def cut(self, flat: Tensor) -> Bundle:
+        """Undo `flat`, with views."""
+        starts = itertools.accumulate(map(Tensor.numel, self.tensors), initial=0)
+        pairs = zip(self.tensors, starts, strict=False)
+        return Bundle([flat.as_strided(t.shape, t.stride(), start) for t, start in pairs])
+
+    def _as(self, dtype: torch.dtype) -> Bundle:
+        return self if dtype is self.dtype else Bundle([t.view(dtype) for t in self.tensors])
+
+    def _blank(self) -> Bundle:
+        return Bundle([torch.empty_like(tensor) for tensor in self.tensors])
+
+
+def bits_of(dtype: torch.dtype) -> torch.dtype:
+    return {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[dtype.itemsize]
+
+
+def has_foreach_kernels(value: object) -> bool:
+    return getattr(value, "is_cuda", False)
+
+
+def can_bundle(value: object) -> bool:
+    """Whether a tensor is on a GPU, and nothing differentiates, traces or captures its use."""
+    return (
+        has_foreach_kernels(value)
+        and type(value) is Tensor
+        and not (value.requires_grad or _torch.is_observed() or _torch.is_recorded(value))
+    )
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.is_contiguous(memory_format=torch.channels_last) or tensor.is_contiguous(
+        memory_format=torch.channels_last_3d
+    )
+
+
+def _kind(row: Sequence[Any]) -> tuple[torch.device, torch.dtype] | None:
+    """What a row's tensors share, if a kernel can go through the memory of all in step."""
+    first = row[0]
+    if type(first) is not Tensor or first.layout is not torch.strided or first.is_complex():
+        return None
+    device, dtype, shape, in_order = first.device, first.dtype, first.shape, first.is_contiguous()
+    for tensor in row:
+        if not (
+            type(tensor) is Tensor
+            and tensor.dtype is dtype
+            and not tensor.requires_grad
+            and tensor.layout is torch.strided
+            and tensor.shape == shape
+            and (tensor.is_contiguous() if in_order else tensor.stride() == first.stride())
+            and tensor.device == device
+        ):
+            return None
+    return (device, dtype) if in_order or _is_dense(first) else None
+
+
+def alike(rows: Mapping[K, Sequence[Any]]) -> Iterator[tuple[list[K], list[Bundle]]]:
+    """The keys of rows that go together, and a bundle for each column. Some rows go with none."""
+    groups: list[list[K]] = []
+    filling: dict[object, tuple[list[K], int]] = {}
+    for key, row in rows.items():
+        if (kind := _kind(row)) is None or not (elements := row[0].numel()):
+            continue
+        keys, size = filling.get(kind, ([], MOST_ELEMENTS))
+        if size + elements > MOST_ELEMENTS:
+            keys, size = [], 0
+            groups.append(keys)
+        keys.append(key)
+        filling[kind] = keys, size + elements
+    for keys in groups:
+        yield keys, [Bundle(column) for column in zip(*(rows[key] for key in keys), strict=True)]
+
+
+def bundled(
+    rows: Mapping[K, Sequence[Any]], *scalars: Any, fewest: int = 2
+) -> Iterator[tuple[list[K], list[Bundle]]]:
+    """`alike`, where that saves launches. ``scalars`` are the other operands."""
+    rows = {key: row for key, row in rows.items() if has_foreach_kernels(row[0])}
+    tensors = [scalar for scalar in scalars if isinstance(scalar, Tensor)]
+    if not rows or _torch.is_observed() or any(t.ndim or t.requires_grad for t in tensors):
+        return
+    for keys, columns in alike(rows):
+        first = columns[0].tensors[0]
+        keeps_dtype = all(torch.can_cast(scalar.dtype, first.dtype) for scalar in tensors)
+        if len(keys) >= fewest and keeps_dtype and can_bundle(first):
+            yield keys, columns
+
+
+def map_rows(
+    function: Callable[..., Any], rows: Mapping[K, Sequence[Any]], *scalars: Any
+) -> dict[K, Any]:
+    """``function(*row, *scalars)`` for each row, on bundles where that saves launches."""
+    done: dict[K, Tensor] = {}
+    for keys, columns in bundled(rows, *scalars):
+        done.update(zip(keys, function(*columns, *scalars).tensors, strict=True))
+    return {k: done[k] if k in done else function(*row, *scalars) for k, row in rows.items()}
+
+
+def map_tensors(function: Callable[..., Any], values: T, *scalars: Any) -> T:
+    """`map_rows` over the tensors of a tree."""
+    leaves, structure = tree.flatten(values)
+    rows = {at: (leaf,) for at, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
+    done = map_rows(function, rows, *scalars)
+    return structure.unflatten(done.get(at, leaf) for at, leaf in enumerate(leaves))  # type: ignore[return-value]
+
+
+def zeros_like(values: T) -> T:
+    """A tree with zeros for its tensors."""
+    return map_tensors(lambda x: x.zeros() if type(x) is Bundle else torch.zeros_like(x), values)
