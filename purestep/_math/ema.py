@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from purestep._values import bundles, checks
+from purestep._values.selection import is_finite
 from purestep._values.tree import FrozenMap
 
 
@@ -49,7 +50,9 @@ class EMA:
         if type(old) is bundles.Bundle:  # no kernel for lists chooses element by element
             return old.cut(self._blend(old.flat(), new.flat())).clone()
         # A buffer may hold infinities, such as a mask's, and their difference is NaN.
-        return torch.where(old.isfinite(), old.lerp(new, 1 - self.decay), new)
+        finite = old.isfinite() if old.is_complex() else is_finite(old)
+        old = old.lerp(new, 1 - self.decay)  # frees a bundle's flat copy
+        return torch.where(finite, old, new)
 
 
 def _average_dtype(value: Tensor) -> torch.dtype:

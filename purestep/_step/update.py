@@ -97,7 +97,8 @@ class Updater:
         }
 
     def _trained(self, params: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return {name: params[name] for name in self.differentiate.trained}
+        named = dict(params.items())  # a FrozenMap is slow to index
+        return {name: named[name] for name in self.differentiate.trained}
 
     def _empty(self, params: Mapping[str, Tensor], statistics: Tree) -> Pending:
         return Pending.empty(self._trained(params), self.differentiate.tables, statistics)
@@ -109,11 +110,16 @@ class Updater:
     def _with_parts(
         self, state: TrainState, counts: dict[str, Tensor], **parts: Tree
     ) -> TrainState:
+        return state.replace(**self._changes(state, counts, parts))
+
+    def _changes(
+        self, state: TrainState, counts: dict[str, Tensor], parts: dict[str, Tree]
+    ) -> dict[str, Tree]:
         parts = {field: part for field, part in parts.items() if part is not None}
         if self.name is not None:
             parts = {field: getattr(state, field) | {self.name: p} for field, p in parts.items()}
         counts = {name: count for name, count in counts.items() if name in self.counters}
-        return state.replace(**parts, counters=state.counters | counts)
+        return parts | {"counters": state.counters | counts}
 
     def _context(self, state: TrainState) -> Context:
         if missing := [name for name in self.counters if name not in state.counters]:
@@ -229,8 +235,8 @@ class Updater:
             )
         new, moved, norm = old, after.params, window.norm
         if not free or usable:
-            loss = window.loss.compute()
-            context = dataclasses.replace(context, loss=loss, _measured=(grads, norm))
+            known: dict[str, Any] = {"loss": _value_of(window.loss), "_measured": (grads, norm)}
+            context = Context(**vars(context) | known)  # dataclasses.replace is much slower
             shaped, own = preconditioned(self._maker, grads, window.statistics, old[1], context)
             if shaped is not grads or own is not old[1]:
                 norm = norm if shaped is grads else global_norm(shaped)
@@ -247,7 +253,7 @@ class Updater:
             new = keep_unused(unsure, new, old)
             moved = keep_unused(unsure, moved, after.params)
         kept = old, state.params, state.buffers
-        new, *weights = select(usable, (new, moved, after.buffers), kept)
+        new, params, buffers = select(usable, (new, moved, after.buffers), kept)
         scaler: LossScale | None = self._part(state, "scaler")
         if scaler is not None:
             # A window with no examples says nothing about the scale.
@@ -258,9 +264,9 @@ class Updater:
             refuse_reserved(own_metrics)
             metrics |= own_metrics
         counts = {} if context.updates is None else {self._updates: context.updates + 1}
-        state = _with_weights(state, *weights)
-        state = self._with_parts(state, counts, opt_state=new[0], grads_state=new[1], scaler=scaler)
-        return Outcome(state, metrics, usable)
+        parts = {"opt_state": new[0], "grads_state": new[1], "scaler": scaler}
+        changes = self._changes(state, counts, parts)
+        return Outcome(state.replace(params=params, buffers=buffers, **changes), metrics, usable)
 
     def _report(
         self, state: TrainState, applied: Metrics, norm: Tensor, skipped: Tensor, bad: Tensor
@@ -290,6 +296,12 @@ def _verdict(found: Gradients, norm: Tensor, state: TrainState) -> tuple[Tensor,
         finite = _stays_finite(finite, found.buffers, state.buffers)
     counts = finite & has_examples
     return counts, has_examples ^ counts
+
+
+def _value_of(loss: Mean) -> Tensor:
+    if is_free_to_read(loss.total) and (weight := loss.weight.item()):  # with fewer operations
+        return torch.scalar_tensor(loss.total.item() / weight, dtype=torch.float64, device="cpu")
+    return loss.compute()
 
 
 def _stays_finite(finite: Tensor, new: Tree, old: Tree) -> Tensor:

@@ -61,6 +61,10 @@ class Bundle:
         return self._each("sub", other)
 
     def __mul__(self, other: Any) -> Bundle:
+        if type(other) is float and self.dtype is torch.float32 and self.tensors[0].is_cpu:
+            # The CPU's operator would convert a number again for each tensor.
+            factor = torch.scalar_tensor(other, dtype=self.dtype, device="cpu")
+            return Bundle(_torch.each("mul")(self.tensors, factor))
         return self._each("mul", other)
 
     def __truediv__(self, other: Bundle) -> Bundle:
@@ -91,9 +95,8 @@ class Bundle:
         return self._each("sqrt")
 
     def clone(self) -> Bundle:
-        if has_foreach_kernels(self.tensors[0]):
-            return self._blank()._each("copy_", self)
-        return Bundle([tensor.clone() for tensor in self.tensors])
+        """Of floats. One call, where making blanks and copying into them takes one for each."""
+        return self * 1.0
 
     def zeros(self) -> Bundle:
         return self._blank()._each("zero_")
@@ -149,13 +152,14 @@ def _is_dense(tensor: Tensor) -> bool:
     )
 
 
-def _kind(row: Sequence[Any]) -> tuple[torch.device, torch.dtype] | None:
+def _kind(row: Sequence[Any]) -> tuple[torch.device | None, torch.dtype] | None:
     """What a row's tensors share, if a kernel can go through the memory of all in step."""
     first = row[0]
-    if type(first) is not Tensor or first.layout is not torch.strided or first.is_complex():
+    if type(first) is not Tensor or first.layout is not torch.strided or first.requires_grad:
         return None
-    device, dtype, shape, in_order = first.device, first.dtype, first.shape, first.is_contiguous()
-    for tensor in row:
+    dtype, shape, in_order, on_cpu = first.dtype, first.shape, first.is_contiguous(), first.is_cpu
+    device = None if on_cpu else first.device
+    for tensor in row[1:]:
         if not (
             type(tensor) is Tensor
             and tensor.dtype is dtype
@@ -163,10 +167,10 @@ def _kind(row: Sequence[Any]) -> tuple[torch.device, torch.dtype] | None:
             and tensor.layout is torch.strided
             and tensor.shape == shape
             and (tensor.is_contiguous() if in_order else tensor.stride() == first.stride())
-            and tensor.device == device
+            and (tensor.is_cpu if on_cpu else tensor.device == device)
         ):
             return None
-    return (device, dtype) if in_order or _is_dense(first) else None
+    return (device, dtype) if (in_order or _is_dense(first)) and not dtype.is_complex else None
 
 
 def alike(rows: Mapping[K, Sequence[Any]]) -> Iterator[tuple[list[K], list[Bundle]]]:
@@ -205,6 +209,8 @@ def map_rows(
     function: Callable[..., Any], rows: Mapping[K, Sequence[Any]], *scalars: Any
 ) -> dict[K, Any]:
     """``function(*row, *scalars)`` for each row, on bundles where that saves launches."""
+    if not has_foreach_kernels(next(iter(rows.values()), [None])[0]):
+        return {key: function(*row, *scalars) for key, row in rows.items()}
     done: dict[K, Tensor] = {}
     for keys, columns in bundled(rows, *scalars):
         done.update(zip(keys, function(*columns, *scalars).tensors, strict=True))

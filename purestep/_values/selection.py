@@ -66,6 +66,8 @@ def zero_unless(value: Any, condition: Tensor) -> Any:
     """A tensor or a bundle if the condition holds, and zeros if not, whatever NaN it has."""
     if type(value) is bundles.Bundle:
         return value.where(condition)
+    if is_free_to_read(condition) and condition:
+        return value
     if not (value.is_floating_point() or value.is_complex()):
         return value * condition
     if bundles.can_bundle(value) and not value.is_complex():  # spares the launch that makes a 0

@@ -5,6 +5,8 @@ Kernels take most hyperparameters only as numbers. A constant is the same tensor
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from torch import Tensor
 
 from purestep import _torch
@@ -20,7 +22,16 @@ def remembered(constant: Tensor, value: Tensor | float) -> Tensor:
     return constant
 
 
-def value_of(constant: Tensor) -> float:
+def as_numbers(constants: Mapping[str, Tensor]) -> dict[str, float]:
+    """All but the rate, which callers may change on the device on every step."""
+    return {
+        name: _value_of(constant)
+        for name, constant in constants.items()
+        if name != "lr" and bundles.can_bundle(constant)
+    }
+
+
+def _value_of(constant: Tensor) -> float:
     """Waits for the device once for a tensor that was loaded, moved, copied or written to."""
     version, value = _known.get(constant, (None, 0.0))
     if version is None or version != _torch.version_of(constant):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import torch
 from torch import Tensor
@@ -17,14 +17,14 @@ FactorsFor = Callable[[dict[str, Scalar], Scalar], Factors]
 """(hyperparameters, updates before this one) -> factors. It gets one count or the whole vector."""
 
 
-def advanced(counts: Tensor, names: Sequence[str], moving: Container[str]) -> Tensor:
-    """The counts, with one more for the names that are moving."""
+def advanced(counts: Tensor, names: Sequence[str], moving: Collection[str]) -> Tensor:
+    """The counts, with one more for those of the names that are moving."""
     moved, pieces, start = counts + 1, [], 0
-    runs = [(moves, len(list(run))) for moves, run in itertools.groupby(n in moving for n in names)]
-    if len(runs) == 1:
-        return moved if runs[0][0] else counts
+    if len(moving) == len(names):
+        return moved
     # Slices, as a mask would have to be copied from the host.
-    for moves, length in runs:
+    for moves, run in itertools.groupby(names, moving.__contains__):
+        length = len(list(run))
         pieces.append((moved if moves else counts)[start : start + length])
         start += length
     return torch.cat(pieces)

@@ -5,14 +5,15 @@ The formula would pass over each parameter a dozen times.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import operator
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from purestep import _torch
 from purestep._values import bundles
-from purestep._values.meters import as_scalar
+from purestep._values.tracing import is_free_to_read
 from purestep.optim._hyperparams import Scalar
 from purestep.optim._per_parameter import Slot, add_scaled
 from purestep.optim._transform import Named
@@ -22,6 +23,14 @@ def _has_kernel(param: Tensor, lr: Scalar) -> bool:
     if isinstance(lr, Tensor):  # the kernel reads it as float32
         return param.dtype is torch.float32 and bundles.can_bundle(param)
     return param.dtype in (torch.float32, torch.float64) and param.is_cpu
+
+
+def _as_scalars(counts: Tensor) -> Sequence[Tensor]:
+    if not is_free_to_read(counts):
+        return counts.float().unbind()
+    numbers = counts.tolist()  # mostly all equal, so this makes fewer tensors
+    scalars = {count: torch.scalar_tensor(count, device=counts.device) for count in set(numbers)}
+    return [scalars[count] for count in numbers]
 
 
 def fused_adam(
@@ -40,29 +49,34 @@ def fused_adam(
     ``counts`` include this update.
     """
     lr, decay = h["lr"], h["weight_decay"]
-    if any(isinstance(h[name], Tensor) for name in ("beta1", "beta2", "eps")) or any(
-        isinstance(value, Tensor) and not bundles.can_bundle(value) for value in (lr, decay)
-    ):
-        return {}
+    for name, value in h.items():
+        takes_tensor = name in ("lr", "weight_decay")
+        if type(value) is not float and not (takes_tensor and bundles.can_bundle(value)):
+            return {}
+    moments_in = operator.itemgetter(*moments)
     rows = {
-        name: (params[name], grad, *(slots[name][key] for key in moments))
+        name: (params[name], grad, *moments_in(slots[name]))
         for name, grad in grads.items()
         if name in slots
     }
     groups = [group for group in bundles.alike(rows) if _has_kernel(params[group[0][0]], lr)]
     if not groups:
         return {}
-    steps = dict(zip(sorted(slots), counts.float().unbind(), strict=True))
+    steps = dict(zip(sorted(slots), _as_scalars(counts), strict=True))
     lr = lr.float() if isinstance(lr, Tensor) else lr
-    shrink = as_scalar(lr * -decay if decoupled else 0.0, counts.device)
-    done = {}
+    shrink = lr * -decay if decoupled else 0.0
+    done: dict[str, tuple[Tensor, Slot]] = {}
     for names, (param, grad, *old) in groups:
-        grad = add_scaled(-grad if maximize else grad, 0.0 if decoupled else decay, param)
+        grad = -grad if maximize else grad
+        grad = grad if decoupled else add_scaled(grad, decay, param)
         # In the place of the parameters the kernel moves their decay, which makes that the update.
         updates = (param * shrink).tensors
         copies = bundles.Bundle([t for moment in old for t in moment.tensors]).clone().tensors
         new = [copies[at : at + len(names)] for at in range(0, len(copies), len(names))]
         _torch.adam_in_place(updates, grad.tensors, new, [steps[n] for n in names], h | {"lr": lr})
-        for name, update, *own in zip(names, updates, *new, strict=True):
-            done[name] = update, dict(zip(moments, own, strict=True))
+        new_slots: list[Slot] = [{} for _ in names]
+        for key, column in zip(moments, new, strict=True):
+            for slot, moment in zip(new_slots, column, strict=True):
+                slot[key] = moment
+        done.update(zip(names, zip(updates, new_slots, strict=True), strict=True))
     return done

@@ -14,7 +14,7 @@ from purestep._values.checks import WarnOnce
 from purestep._values.context import Context
 from purestep._values.ranks import Shard, part_length
 from purestep._values.rows import Gradient, Rows
-from purestep.optim._constants import value_of
+from purestep.optim._constants import as_numbers
 from purestep.optim._counts import Factors, FactorsFor, advanced, factors_by_name
 from purestep.optim._hyperparams import Scalar, Settings, TransformState
 from purestep.optim._transform import Named, Transform, named_transform
@@ -67,13 +67,9 @@ def per_parameter(
         grads: Named, state: TransformState, params: Named, context: Context | None
     ) -> tuple[Named, TransformState]:
         values, hyper = settings.advance(state.hyper, context)
-        # The rate stays on the device, where schedules and callers may change it on every step.
-        values |= {
-            name: value_of(constant)
-            for name, constant in hyper.constants.items()
-            if name != "lr" and bundles.can_bundle(constant)
-        }
-        grads = {name: _laid_out_like(params.get(name), grad) for name, grad in grads.items()}
+        if on_gpu := bundles.has_foreach_kernels(next(iter(params.values()), None)):
+            values |= as_numbers(hyper.constants)
+            grads = {name: _laid_out_like(params.get(name), grad) for name, grad in grads.items()}
         updates: dict[str, Gradient] = {}
         slots = dict(state.slots)
         shards: dict[str, Shard] = {}
@@ -84,7 +80,7 @@ def per_parameter(
             formula = formula_for(values)
             if factors_for and state.counts is not None:
                 factors = factors_by_name(factors_for, values, state.counts, names)
-            if sparse != "only" and bundles.has_foreach_kernels(next(iter(params.values()))):
+            if on_gpu and sparse != "only":
                 rows = {
                     name: (grad, params[name], *(slots[name][key] for key in moments))
                     for name, grad in left.items()
@@ -136,12 +132,12 @@ def _as_real(tensor: Tensor) -> Tensor:
 
 def _laid_out_like(param: Tensor | None, grad: Gradient) -> Gradient:
     """One copy is fewer launches than leaving a parameter out of its bundle."""
-    if param is None or not (isinstance(grad, Tensor) and bundles.has_foreach_kernels(grad)):
-        return grad
-    if grad.is_sparse or grad.shape != param.shape or not bundles.can_bundle(grad):
+    if param is None or isinstance(grad, Rows) or grad.is_sparse or grad.shape != param.shape:
         return grad
     in_step = grad.is_contiguous() if param.is_contiguous() else grad.stride() == param.stride()
-    return grad if in_step else torch.empty_like(param, dtype=grad.dtype).copy_(grad)
+    if in_step or not bundles.can_bundle(grad):
+        return grad
+    return torch.empty_like(param, dtype=grad.dtype).copy_(grad)
 
 
 def _on_bundles(

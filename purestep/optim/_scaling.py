@@ -26,7 +26,7 @@ def global_norm(grads: Tree) -> Tensor:
     >>> optim.global_norm([torch.tensor([3.0]), torch.tensor([4.0])])
     tensor(5.)
     """
-    dense = (g.distinct_values() if isinstance(g, Rows) else g for g in by_name(grads).values())
+    dense = [g.distinct_values() if isinstance(g, Rows) else g for g in by_name(grads).values()]
     parts = [part.float() if part.itemsize < 4 else part for part in dense]
     if not parts:
         return torch.zeros(())
@@ -44,7 +44,14 @@ def times(grad: G, factor: Scalar) -> G:
 
 def times_each(grads: Mapping[str, G], factor: Scalar) -> dict[str, G]:
     """`times` for each gradient, in few launches."""
+    if type(factor) is float and all(map(_is_float32_on_host, grads.values())):
+        # The operator would convert a number again for each tensor.
+        factor = torch.scalar_tensor(factor, dtype=torch.float32, device="cpu")
     return bundles.map_rows(times, {name: (grad,) for name, grad in grads.items()}, factor)
+
+
+def _is_float32_on_host(grad: Gradient) -> bool:
+    return type(grad) is Tensor and grad.dtype is torch.float32 and grad.is_cpu
 
 
 def _scaling(

@@ -58,7 +58,10 @@ def _is_named(values: Tree) -> bool:
     return (
         type(values) in (dict, FrozenMap)
         and {str}.issuperset(map(type, values))
-        and all(map(isinstance, values.values(), itertools.repeat((Tensor, Rows))))
+        and (
+            {Tensor}.issuperset(map(type, values.values()))  # much quicker than isinstance
+            or all(map(isinstance, values.values(), itertools.repeat((Tensor, Rows))))
+        )
     )
 
 
