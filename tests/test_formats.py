@@ -57,5 +57,15 @@ def test_a_saved_run_finishes_as_an_unbroken_one(tmp_path, version, kind):
     )
 
 
+@pytest.mark.slow
+def test_two_ranks_finish_a_sharded_run_of_version_1(tmp_path):
+    folder = shutil.copytree(FIXTURES / "format-1" / "sharded", tmp_path / "run")
+    launch = "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
+    kit.python("-m", *launch, __file__, folder, 15, GLOO_SOCKET_IFNAME="lo")
+    unbroken, _ = train(None, 15)
+    assert_trees_close(ps.load(folder, like=unbroken), unbroken, atol=1e-7)
+
+
 if __name__ == "__main__":
-    train(sys.argv[1], 8)  # in the middle of an epoch, and of a window that refreshes
+    # 8 steps end in the middle of an epoch, and of a window that refreshes.
+    train(sys.argv[1], int(sys.argv[2]) if sys.argv[2:] else 8)
