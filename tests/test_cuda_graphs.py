@@ -79,9 +79,10 @@ def test_a_transformer_whole_and_in_regions(budget, replays):
 def test_channels_last_convolutions_in_regions(replays):
     layers = [(nn.Conv2d(8, 8, 3, 1, 1, bias=False), nn.BatchNorm2d(8)) for _ in range(5)]
     model = nn.Sequential(*sum(layers, ())).to(memory_format=torch.channels_last)
-    init, step = training(model, lambda m, x: reconstruction(m, x.view(8, 8, 2, 2)))
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        check_replayed(init, step, replays, memory_budget=1)
+    init, step = training(
+        model, lambda m, x: reconstruction(m, x.view(8, 8, 2, 2)), optim.sgd(0.01)
+    )
+    check_replayed(init, step, replays, memory_budget=1)
 
 
 @pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU, nn.RNN])
@@ -246,15 +247,17 @@ def test_the_first_call_capture_and_evaluation_copy_no_state(replays):
     assert len(replays) == 4
 
 
-def test_checkpointing_and_a_budget_save_memory():
+# With dropout in it, attention keeps its result beside each block's input.
+@pytest.mark.parametrize(("dropout", "most"), [(0.0, 1.15), (0.1, 1.4)])
+def test_checkpointing_and_a_budget_save_memory(dropout, most):
     def peak(wrap, checkpointed):
-        init, step = training(transformer(8, 0.1, checkpointed))
+        init, step = training(transformer(8, dropout, checkpointed))
         step, data = wrap(step), sequences(256, 256, size=512)
         return peak_of(lambda: run(step, init(), data))
 
     plain = peak(compiled, False)
     assert peak(functools.partial(compiled, memory_budget=0.5), False) < 0.8 * plain
-    assert peak(compiled, True) < min(0.6 * plain, 1.25 * peak(lambda step: step, True))
+    assert peak(compiled, True) < min(0.6 * plain, most * peak(lambda step: step, True))
 
 
 def test_running_out_of_memory_in_the_passes_spares_the_state():

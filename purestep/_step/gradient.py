@@ -28,7 +28,7 @@ from purestep._values.rows import Gradient
 from purestep._values.state import TrainState, require_state
 from purestep._values.tracing import PROCESS_LOCK, Stage, begin
 from purestep._values.tree import FrozenMap, Tree
-from purestep.optim._scaling import times
+from purestep.optim._scaling import times_each
 
 T = TypeVar("T")
 
@@ -223,7 +223,7 @@ class Differentiator:
             )
 
         grads: dict[str, Gradient] = {
-            name: _in_dtype(autodiff.dense(grad), sources[name].dtype)
+            name: _like_parameter(autodiff.dense(grad), sources[name])
             for name, grad in zip(sources, found, strict=False)
             if grad is not None
         }
@@ -231,8 +231,7 @@ class Differentiator:
         if seen:
             grads = lookups.with_row_gradients(grads, sources, seen, found[len(sources) :])
         if scale is not None:
-            inverse = scale.reciprocal()
-            grads = {name: times(grad, inverse) for name, grad in grads.items()}
+            grads = times_each(grads, scale.reciprocal())
         output = next(iter(outputs.values())) if len(outputs) == 1 else outputs or None
         return Gradients(loss, metrics, grads, new_params, new_buffers, output, statistics)
 
@@ -248,6 +247,17 @@ def _as_share(weight: Tensor, scale: Tensor | None) -> Tensor:
 
 def _in_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype is dtype else tensor.to(dtype)  # even an idle .to() takes time
+
+
+def _like_parameter(grad: Tensor, param: Tensor) -> Tensor:
+    """In its dtype and, as ``.grad`` would be, its layout, so that one kernel takes many."""
+    grad = _in_dtype(grad, param.dtype)
+    if grad.ndim < 2 or _torch.under_func_transform() or grad.stride() == param.stride():
+        return grad
+    if param.is_contiguous():
+        return grad.contiguous()
+    is_last = param.is_contiguous(memory_format=torch.channels_last)
+    return grad.contiguous(memory_format=torch.channels_last) if is_last else grad
 
 
 def lendable(param: Tensor, own: Tensor, trained: bool, keep_graph: bool) -> Tensor:

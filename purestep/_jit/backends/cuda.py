@@ -43,8 +43,8 @@ def compiled(job: Job) -> Run:
         passes.apply(INDUCTOR_PASSES, job.trace)
     try:
         split = split_off_host(job.trace, device)
-    except HostNeedsDevice as cause:
-        lose_graph(str(cause))
+    except HostNeedsDevice as reason:
+        lose_graph(str(reason))
         return _kernels(job)
     on_host = [nodes.value(inputs[at]).is_cpu for at in split.device_inputs]
     cause = obstacle(split.device.graph)

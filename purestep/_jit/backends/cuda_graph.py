@@ -74,7 +74,7 @@ class _Pool:
         before = torch.cuda.memory_reserved(self.device) - (self._bytes if other else 0)
         with (
             torch.cuda.stream(torch.cuda.current_stream(self.device)),  # even if recording fails
-            torch.cuda.graph(graph, other and other.pool(), self._stream, "thread_local"),
+            torch.cuda.graph(graph, other.pool() if other else None, self._stream, "thread_local"),
             _raising_on_waits(),
         ):
             yield graph

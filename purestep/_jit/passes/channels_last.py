@@ -48,28 +48,34 @@ def keep_channels_last(trace: Trace) -> None:
     if any(map(_may_read_strides, affected)) or any(_ndim(n.args[0]) > 2 for n in written):
         return
 
-    def laid_out(node: Any, form: torch.memory_format, user: fx.Node) -> fx.Node:
-        with graph.inserting_before(user):
-            return graph.call_function(aten.clone.default, (node,), {"memory_format": form})
-
+    traced = {node: nodes.value(node) for node in graph.nodes if node in affected}
     for node in views:
         if node not in written:
             node.target = aten.reshape.default
     for node in convolutions:
         for at in _IMAGES[node.target]:
-            node.update_arg(at, laid_out(node.args[at], torch.channels_last, node))
-    # The next call must see the strides that it expects, and the update a parameter's own.
-    for node in [node for node in graph.nodes if node in affected and _ndim(node) > 1]:
-        is_gradient = nodes.stage(node) is Stage.BACKWARD and nodes.base(node) not in changed
-        users = [
-            user
-            for user in node.users
-            if user.op == "output" or (is_gradient and nodes.stage(user) is Stage.UPDATE)
-        ]
-        if users:
-            place = node.next if is_gradient else users[0]
-            copy = laid_out(node, memory_format(nodes.value(node)), place)
-            copy.meta["stage"] = nodes.stage(node if is_gradient else place)
-            for user in users:
-                user.replace_input_with(node, copy)
+            node.update_arg(at, _laid_out(node.args[at], torch.channels_last, before=node))
     nodes.infer_values(graph, trace.world)
+    for node, was in traced.items():
+        if _ndim(node) > 1 and nodes.value(node).stride() != was.stride():
+            _restore_layout(node, memory_format(was), is_settled=nodes.base(node) not in changed)
+
+
+def _restore_layout(node: fx.Node, form: torch.memory_format, is_settled: bool) -> None:
+    """The next call must see the strides that it expects, and the update a parameter's own."""
+    is_gradient = is_settled and nodes.stage(node) is Stage.BACKWARD
+    users = [
+        user
+        for user in node.users
+        if user.op == "output" or (is_gradient and nodes.stage(user) is Stage.UPDATE)
+    ]
+    if users:
+        copy = _laid_out(node, form, before=node.next if is_gradient else users[0])
+        copy.meta["stage"] = nodes.stage(node if is_gradient else users[0])
+        for user in users:
+            user.replace_input_with(node, copy)
+
+
+def _laid_out(node: Any, form: torch.memory_format, before: fx.Node) -> fx.Node:
+    with node.graph.inserting_before(before):
+        return node.graph.call_function(aten.clone.default, (node,), {"memory_format": form})

@@ -186,10 +186,10 @@ class Kernel:
                     arguments += [length for *_, length in batch] + [2] * (width - len(batch))
                 results = run(arguments)
                 for number, (form, *_) in enumerate(batch if each else ()):
-                    own = results[number * each : (number + 1) * each]
+                    flats = results[number * each : (number + 1) * each]
                     outputs += [
                         result.as_strided(form.shape, form.stride) if is_shaped else result
-                        for result, is_shaped in zip(own, shaped, strict=True)
+                        for result, is_shaped in zip(flats, shaped, strict=True)
                     ]
             return outputs
 

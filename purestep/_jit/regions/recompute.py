@@ -19,7 +19,11 @@ from purestep._values.tracing import Stage
 def recompute(trace: Trace, blocks: Sequence[Sequence[fx.Node]], budget: float) -> None:
     """Each block of the forward pass is decided alone, so that equal blocks stay equal."""
     order = {node: at for at, node in enumerate(trace.graph.nodes)}
-    last_write = {base: order[node] for node in order for base in nodes.writes(node)}
+    # The update overwrites the parameters, but only when nothing is left to recompute.
+    end = max((at for node, at in order.items() if nodes.stage(node) is Stage.BACKWARD), default=0)
+    last_write = {
+        base: at for node, at in order.items() if at <= end for base in nodes.writes(node)
+    }
 
     def can_run_again(node: fx.Node) -> bool:
         if node.target is operator.getitem:
@@ -120,7 +124,8 @@ def _copy_into_backward(graph: fx.Graph, dropped: set[fx.Node], readers: list[fx
         return copies.get(node, node)
 
     for reader in readers:
-        needed, waiting = set(), [reader]
+        needed: set[fx.Node] = set()
+        waiting = [reader]
         while waiting:
             sources = dropped.intersection(waiting.pop().all_input_nodes) - needed - copies.keys()
             needed |= sources

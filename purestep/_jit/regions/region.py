@@ -110,7 +110,7 @@ class Copier:
         if len(form.shape) < 2:
             return self.take(node)
         geometry = [list(map(self.size, sizes)) for sizes in (form.shape, form.stride)]
-        place = {"dtype": form.dtype, "device": form.device}
+        place: dict[str, Any] = {"dtype": form.dtype, "device": form.device}
         empty = self.graph.call_function(aten.empty_strided.default, tuple(geometry), place)
         return self.graph.call_function(aten.copy_.default, (empty, self.take(node)))
 

@@ -139,6 +139,7 @@ def _chained(trace: Trace, span: Sequence[fx.Node], after: Edges) -> list[set[fx
         if (nodes.writes(node) if nodes.is_scalar(node) else nodes.forms(node)[0].shape in shapes)
     }
     found: list[set[fx.Node]] = []
+    units: list[fx.Node]
     for is_seed, units in _rounds_from_the_end(after, lambda x: x in seeds or None, joined=True):
         found += _connected(units) if is_seed else []
     owner = {node: at for at, members in enumerate(found) for node in members}
