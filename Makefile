@@ -18,7 +18,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.bench
+bench: $(VENV)/.$(if $(shell command -v nvidia-smi),bench-gpu,bench)
 	$(BIN)/python -m benchmarks
 
 api: $(VENV)/.dev

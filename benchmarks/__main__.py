@@ -23,7 +23,10 @@ BENCHMARKS = {name: ("steps", "main", name) for name in CPU} | {
     "memory": ("processes", "memory"),
     "tensors": ("scaling", "main"),
     "long_run": ("processes", "long_runs"),
-    **{name: (name, "main") for name in ("clicks", "second_order", "convergence", "ranks")},
+    **{
+        name: (name, "main")
+        for name in ("shortcuts", "clicks", "second_order", "convergence", "ranks")
+    },
 }
 
 
@@ -62,4 +65,5 @@ if __name__ == "__main__":
     try:
         main()
     except ModuleNotFoundError as error:
-        raise SystemExit(f"This needs {error.name}. Run: pip install '.[bench]'") from None
+        extra = "bench-gpu" if torch.cuda.is_available() else "bench"
+        raise SystemExit(f"This needs {error.name}. Run: pip install '.[{extra}]'") from None

@@ -1,0 +1,42 @@
+"""What each of the CPU back end's special cases gives: the compiled step with and without it."""
+
+import contextlib
+import statistics
+from unittest import mock
+
+from benchmarks import contenders, timing
+from benchmarks.workloads import CPU
+from purestep._jit import program
+from purestep._jit.backends import cpu, job, one_thread
+
+ALL = "With all"
+WITHOUT = {
+    ALL: contextlib.nullcontext,
+    "Formulas": lambda: mock.patch.object(program, "FORMULAS", {}),
+    "Kept buffers": lambda: mock.patch.object(cpu, "replayed", lambda run: run),
+    "One thread": lambda: mock.patch.object(one_thread, "is_tiny", lambda graph: False),
+    "Channels last": lambda: mock.patch.object(cpu, "INDUCTOR_PASSES", ()),
+    "Regions": lambda: mock.patch.object(job.Job, "stays_whole", lambda *_: True),
+}
+
+
+def _slowdowns(name: str) -> list[str]:
+    workload = CPU[name]
+    model, batches = workload.build()
+    init, step = contenders.pure(model)
+    everyone, losses = {}, {}
+    for label, without in WITHOUT.items():
+        everyone[label] = timing.carrying(contenders.jitted(step), init())
+        with without():  # the first call compiles
+            losses[label] = everyone[label](timing.learnable(batches))
+    timing.require_same(losses)
+    times = timing.interleaved(everyone, batches, workload.steps, rounds=61)
+    # Round by round, as the machine drifts by more than most of these differences.
+    ratios = ([a / b for a, b in zip(own, times[ALL], strict=True)] for own in times.values())
+    return [f"{statistics.median(own):.2f}" for own in ratios]
+
+
+def main() -> None:
+    columns = {CPU[name].title: _slowdowns(name) for name in CPU}
+    rows = list(zip(WITHOUT, *columns.values(), strict=True))
+    timing.table(["Time without it", *columns], rows[1:])
