@@ -13,7 +13,7 @@ ALL = "With all"
 WITHOUT = {
     ALL: contextlib.nullcontext,
     "Formulas": lambda: mock.patch.object(program, "FORMULAS", {}),
-    "Kept buffers": lambda: mock.patch.object(cpu, "replayed", lambda run: run),
+    "Kept buffers": lambda: mock.patch.object(cpu.Tape, "through", lambda _, code: code),
     "One thread": lambda: mock.patch.object(one_thread, "is_tiny", lambda graph: False),
     "Channels last": lambda: mock.patch.object(cpu, "INDUCTOR_PASSES", ()),
     "Regions": lambda: mock.patch.object(job.Job, "stays_whole", lambda *_: True),

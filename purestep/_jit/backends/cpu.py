@@ -5,7 +5,7 @@ from __future__ import annotations
 from purestep import _torch
 from purestep._jit import passes
 from purestep._jit.backends import one_thread
-from purestep._jit.backends.cpu_replay import replayed
+from purestep._jit.backends.cpu_replay import Tape
 from purestep._jit.backends.job import Job
 from purestep._jit.compiler import Run
 from purestep._jit.passes.arithmetic import precondition_factors
@@ -25,10 +25,13 @@ def compiled(job: Job) -> Run:
         _torch.prepare_inductor()()
     is_tiny = job.uses_inductor and one_thread.is_tiny(trace.graph)
     passes.apply(PASSES, trace)
-    if not job.stays_whole(is_tiny):
-        return in_regions(trace, job.compiler, TUNING)
-    # The key of a call already holds every size and stride.
-    settings = {"size_asserts": False} | ({"cpp.threads": 1} if is_tiny else {})
-    run = job.compiler.compiled(whole(trace.module, trace.sizes), trace, settings)
-    run = run if trace.sizes else replayed(run)
+    tape = Tape()
+    if job.stays_whole(is_tiny):
+        # The key of a call already holds every size and stride.
+        settings = {"size_asserts": False} | ({"cpp.threads": 1} if is_tiny else {})
+        run = tape.through(job.compiler.compiled(whole(trace.module, trace.sizes), trace, settings))
+    else:
+        run = in_regions(trace, job.compiler, TUNING, tape.through)
+    if not trace.sizes:  # with free sizes, each call has other buffers
+        run = tape.around(run)
     return one_thread.with_serial_products(run) if is_tiny else run

@@ -1,13 +1,13 @@
 """Running Inductor's code for a CPU on the buffers that it used the last time.
 
-For a small model, the allocations take longer than the arithmetic. The kernels and their order
-stay the same, so the results have the same bits.
+For a small model, allocating and the page faults that follow take as long as the arithmetic. The
+kernels and their order stay the same, so the results have the same bits.
 """
 
 from __future__ import annotations
 
+import collections
 import dis
-import operator
 import threading
 import types
 from collections.abc import Callable, Iterator, Sequence
@@ -18,53 +18,56 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from purestep import _torch
+from purestep._jit.compiler import Run
 
 MOST_KEPT_BYTES = 32 * 2**20
-Code = Callable[[list[Any]], Sequence[Any]]
 
 
-class _Made(NamedTuple):
-    """A tensor that the code allocated, or a view that it took."""
+class Tape:
+    """The buffers of one graph of fixed sizes. Its first call shows which can be kept."""
 
-    memory: StorageWeakRef
-    own_bytes: int | None
-    dtype: torch.dtype
-    geometry: tuple[Any, ...]
-
-
-def replayed(code: Code) -> Code:
-    """For code of fixed sizes. Any but Inductor's own stays as it is."""
-    return _Replayed(code) if _intercepted(code, lambda name, make: make) else code
-
-
-class _Replayed:
-    """Its first call shows which buffers can be kept."""
-
-    def __init__(self, code: Code) -> None:
-        self._code = code
-        self._taped: Any = None
-        self._tape: list[Tensor | None] = []
+    def __init__(self) -> None:
+        self._notes = _Notes()
+        self._kept: list[Tensor | None] | None = None
         self._position: Iterator[Tensor | None] = iter(())
-        self._lock = threading.Lock()
+        self._lock, self._thread = threading.Lock(), 0
 
-    def __call__(self, inputs: list[Any]) -> Sequence[Any]:
-        if not self._lock.acquire(blocking=False):  # another thread has the buffers
-            return self._code(inputs)
-        try:
-            if self._taped is None:
-                return self._watched(inputs)
-            self._position = iter(self._tape)
-            return self._taped(inputs)
-        finally:
-            self._lock.release()
+    def through(self, code: Run) -> Run:
+        """One region of the graph, with its buffers on the tape. Only Inductor's can be."""
+        noting, playing = (_intercepted(code, way) for way in (self._noting, self._playing))
+        if noting is None or playing is None:
+            return code
 
-    def _watched(self, inputs: list[Any]) -> Sequence[Any]:
-        made: list[_Made] = []
-        noting: Any = _intercepted(self._code, lambda name, make: _noting(name, make, made))
-        results = noting(inputs)
-        self._tape = _tape_of(made)
-        self._taped = _intercepted(self._code, self._playing)
-        return results
+        def run(inputs: list[Any]) -> Sequence[Any]:
+            if self._thread != threading.get_ident():
+                return code(inputs)
+            return noting(inputs) if self._kept is None else playing(inputs)
+
+        return run
+
+    def around(self, graph: Run) -> Run:
+        """The whole graph, which starts the tape anew."""
+
+        def run(inputs: list[Any]) -> Sequence[Any]:
+            if not self._lock.acquire(blocking=False):  # another thread has the buffers
+                return graph(inputs)
+            try:
+                self._thread = threading.get_ident()
+                if self._kept is not None:
+                    self._position = iter(self._kept)
+                    return graph(inputs)
+                self._notes = _Notes()
+                results = graph(inputs)
+                self._kept, self._notes = _tape_of(self._notes), _Notes()
+                return results
+            finally:
+                self._thread = 0
+                self._lock.release()
+
+        return run
+
+    def _noting(self, name: str, make: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        return lambda *arguments: self._notes.add(make(*arguments), name == _torch.ALLOCATE)
 
     def _playing(self, name: str, make: Callable[..., Tensor]) -> Callable[..., Tensor]:
         def play(*arguments: Any) -> Tensor:
@@ -74,7 +77,7 @@ class _Replayed:
         return play
 
 
-def _intercepted(code: Any, replace: Callable[[str, Any], Any]) -> Code | None:
+def _intercepted(code: Any, replace: Callable[[str, Any], Any]) -> Run | None:
     """A copy of the code with other functions to allocate and view. None if it has a branch."""
     function = getattr(code, "__func__", code)
     names = (_torch.ALLOCATE, _torch.VIEW)
@@ -88,30 +91,46 @@ def _intercepted(code: Any, replace: Callable[[str, Any], Any]) -> Code | None:
     return copy if function is code else types.MethodType(copy, code.__self__)
 
 
-def _noting(name: str, make: Callable[..., Tensor], made: list[_Made]) -> Callable[..., Tensor]:
-    def note(*arguments: Any) -> Tensor:
-        tensor = make(*arguments)
-        storage = tensor.untyped_storage()
-        own_bytes = storage.nbytes() if name == _torch.ALLOCATE else None
+class _Slot(NamedTuple):
+    """Memory for buffers of one size whose lives do not overlap."""
+
+    size: int
+    number: int
+
+
+class _Notes:
+    """Each tensor that the code allocated, or view that it took; and each allocation's slot."""
+
+    def __init__(self) -> None:
+        self.made: list[tuple[StorageWeakRef, torch.dtype, tuple[Any, ...]]] = []
+        self.slots: dict[StorageWeakRef, _Slot] = {}
+        self._occupants: dict[int, list[StorageWeakRef]] = collections.defaultdict(list)
+
+    def add(self, tensor: Tensor, is_allocation: bool) -> Tensor:
+        memory, size = StorageWeakRef(tensor.untyped_storage()), tensor.untyped_storage().nbytes()
         geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
-        made.append(_Made(StorageWeakRef(storage), own_bytes, tensor.dtype, geometry))
+        self.made.append((memory, tensor.dtype, geometry))
+        if is_allocation:
+            occupants = self._occupants[size]
+            free = (number for number, other in enumerate(occupants) if other.expired())
+            number = next(free, len(occupants))
+            occupants[number : number + 1] = [memory]
+            self.slots[memory] = _Slot(size, number)
         return tensor
 
-    return note
 
-
-def _tape_of(made: list[_Made]) -> list[Tensor | None]:
+def _tape_of(notes: _Notes) -> list[Tensor | None]:
     """A tensor to use again in the place of each, or None. Results must stay new on each call."""
-    spent = [one for one in made if one.own_bytes is not None and one.memory.expired()]
+    spent = {memory: slot for memory, slot in notes.slots.items() if memory.expired()}
     storages, total = {}, 0
-    for one in sorted(spent, key=operator.attrgetter("own_bytes")):
-        total += one.own_bytes or 0
+    for slot in sorted(set(spent.values())):
+        total += slot.size
         if total <= MOST_KEPT_BYTES:
-            storages[one.memory] = torch.UntypedStorage(one.own_bytes, device="cpu")
+            storages[slot] = torch.UntypedStorage(slot.size, device="cpu")
     with torch.inference_mode(False):  # or later calls could not write to them
         return [
-            torch.empty(0, dtype=one.dtype, device="cpu").set_(storages[one.memory], *one.geometry)
-            if one.memory in storages
+            torch.empty(0, dtype=dtype, device="cpu").set_(storages[spent[memory]], *geometry)
+            if spent.get(memory) in storages
             else None
-            for one in made
+            for memory, dtype, geometry in notes.made
         ]

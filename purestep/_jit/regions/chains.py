@@ -175,13 +175,13 @@ class Kernel:
             del values[:shared]
             for batch in batches:
                 arguments = common.copy()
-                for _, order, _ in batch:
+                for form, order, _ in batch:
                     own, values[:count] = values[:count], ()
-                    for at, flat in flatten:
+                    for at, flat in flatten if len(form.shape) > 1 else ():
                         own[at] = flat(own[at] if order is None else own[at].permute(order), -1)
                     arguments += own
                 for _ in range(width - len(batch)):
-                    arguments += [_filler(form, 2 * multiple) for form in forms]
+                    arguments += [_filler(one, 2 * multiple) for one in forms]
                 if has_length:
                     arguments += [length for *_, length in batch] + [2] * (width - len(batch))
                 results = run(arguments)

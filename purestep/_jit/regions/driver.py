@@ -22,6 +22,8 @@ from purestep._jit.regions.update import Kind, Part
 from purestep._jit.trace import Trace
 from purestep._values.tracing import Stage
 
+_TURNS = (torch.ops.aten.t.default, torch.ops.aten.view.default)
+
 
 class NothingWritten(Exception):
     """Carries, as its cause, an error that came before any input was written to."""
@@ -44,13 +46,15 @@ class Tuning:
     lanes: int = 1
 
 
-def in_regions(trace: Trace, compiler: Compiler, tuning: Tuning) -> Run:
-    """The graph, compiled region by region."""
+def in_regions(
+    trace: Trace, compiler: Compiler, tuning: Tuning, wrap: Callable[[Run], Run] = lambda run: run
+) -> Run:
+    """The graph, compiled region by region. Each region's code goes through ``wrap``."""
     count = len(trace.inputs)
     salts = prepare.lift_salts(trace)
     prepare.copy_inputs_where_used(trace)
     prepare.widen_gradients_in_the_update(trace)
-    driver = _Driver(trace, compiler, tuning)
+    driver = _Driver(trace, compiler, tuning, wrap)
     for part in _plan(trace, compiler.memory_budget, tuning.lanes):
         driver.add(part)
     forward = driver.finish()
@@ -98,8 +102,10 @@ def _blocks(trace: Trace, span: list[fx.Node]) -> list[list[fx.Node]]:
 class _Driver:
     """Writes the function that calls the parts. It drops each value after its last use."""
 
-    def __init__(self, trace: Trace, compiler: Compiler, tuning: Tuning) -> None:
-        self._trace, self._compiler, self._tuning = trace, compiler, tuning
+    def __init__(
+        self, trace: Trace, compiler: Compiler, tuning: Tuning, wrap: Callable[[Run], Run]
+    ) -> None:
+        self._trace, self._compiler, self._tuning, self._wrap = trace, compiler, tuning, wrap
         self._copier = Copier(trace.module, trace.inputs)
         self._has_written = False
         for symbol in trace.sizes:
@@ -127,14 +133,13 @@ class _Driver:
         is_update = nodes.stage(operators[0]) is Stage.UPDATE
         settings = self._tuning.for_update if is_update else self._tuning.settings
         run = self._compiler.compiled(region, self._trace, settings)
-        self._call(run, copier.inputs, outputs, region.symbols)
+        self._call(self._wrap(run), copier.inputs, outputs, region.symbols)
 
     def _add_chains(self, chains: Sequence[Any]) -> None:
         kernel = Kernel(chains, self._tuning.width)
-        run = self._compiler.for_any_length(
-            kernel.region, kernel.typical_sizes, self._tuning.for_update
-        )
-        self._call(kernel.caller(run), kernel.inputs, kernel.outputs)
+        settings = self._tuning.for_update | {"size_asserts": False}  # its caller sees to those
+        run = self._compiler.for_any_length(kernel.region, kernel.typical_sizes, settings)
+        self._call(kernel.caller(self._wrap(run)), kernel.inputs, kernel.outputs)
 
     def _add_norms(self, norms: Sequence[fx.Node]) -> None:
         dtype = nodes.value(norms[0]).dtype
@@ -158,7 +163,7 @@ class _Driver:
         symbols: Sequence[Any] = (),
     ) -> None:
         copier = self._copier
-        arguments = [*map(copier.take, inputs), *map(copier.size, symbols)]
+        arguments = [*(copier.take(_plainest(node)) for node in inputs), *map(copier.size, symbols)]
         results = copier.call(_named(run, self._has_written), arguments)
         for at, node in enumerate(outputs):
             copier.copies[node] = copier.graph.call_function(operator.getitem, (results, at))
@@ -168,6 +173,16 @@ class _Driver:
         if stray := self._copier.inputs[len(self._trace.inputs) :]:
             raise LookupError(f"no region gives {stray[0]}")
         return self._copier.finish(results).module.forward
+
+
+def _plainest(node: fx.Node) -> fx.Node:
+    """The tensor itself in the place of a view that changes nothing, such as a gradient's x.T.T"""
+    base = nodes.base(node)
+    return base if nodes.forms(base) == nodes.forms(node) and _only_turns(node) else node
+
+
+def _only_turns(node: Any) -> bool:
+    return not nodes.is_view(node) or (node.target in _TURNS and _only_turns(node.args[0]))
 
 
 def _is_read_outside(node: fx.Node, own: set[fx.Node]) -> bool:
