@@ -1,6 +1,7 @@
 """Models, data and hand-written loops that the tests share."""
 
 import copy
+import gc
 import os
 import subprocess
 import sys
@@ -70,6 +71,15 @@ def sequences(*lengths, size=8):
 
 def reconstruction(model, sequence):
     return (model(sequence) - sequence).square().mean()
+
+
+def peak_of(work):
+    """Bytes on the GPU beyond those in use before, which include the module's weights."""
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    work()
+    return torch.cuda.max_memory_allocated() - before
 
 
 def batch(size=8, seed=0, dtype=torch.float64):

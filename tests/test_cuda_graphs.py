@@ -1,7 +1,6 @@
 """A compiled step on a GPU is one replay of a CUDA graph, or says why it is not."""
 
 import functools
-import gc
 import warnings
 
 import pytest
@@ -11,7 +10,7 @@ from torch import nn
 
 import kit
 import purestep as ps
-from kit import reconstruction, run, transformer
+from kit import peak_of, reconstruction, run, transformer
 from purestep import optim
 from purestep._jit.backends import cuda_graph
 from purestep.testing import assert_trees_close, assert_trees_equal
@@ -134,6 +133,13 @@ def test_lengths_that_recur_are_replayed(replays):
     close(state, run(step, init(), data))
 
 
+def test_a_size_that_no_copied_tensor_shows_gets_its_own_recording(replays):
+    fast, x = ps.jit(lambda x, y: x * y.shape[0], strict=True), torch.ones(8, device="cuda")
+    found = [fast(x, torch.ones(size, device="cuda")) for size in (5, 5, 7, 7)]
+    assert len(replays) == 2
+    assert_trees_equal(found, [x * size for size in (5, 5, 7, 7)])
+
+
 def test_lengths_that_never_recur_are_announced_once(caplog, monkeypatch):
     monkeypatch.setattr(cuda_graph, "_MOST_NEW_CALLS", 4)
     init, step = training()
@@ -168,7 +174,9 @@ def test_a_lost_graph_is_announced_once_and_training_goes_on(cause, caplog, repl
     state = run(compiled(step), init(), data)
     assert [cause in message for message in said(caplog)] == [True] and not replays
     close(state, run(step, init(), data))
-    check_replayed(*training(), replays)  # the failure has spoiled no later recording
+    # The failure has spoiled neither the generator nor later recordings.
+    assert torch.rand(2, device="cuda").shape == (2,)
+    check_replayed(*training(), replays)
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script.*", "ignore::purestep.PurestepWarning")
@@ -227,14 +235,6 @@ def test_a_copy_on_write_state_is_replayed_and_its_source_is_spared(replays):
     assert len(replays) == 2
     close(state, run(step, init(), data))
     assert_trees_equal(source.params, init().params)
-
-
-def peak_of(work):
-    gc.collect()
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    work()
-    return torch.cuda.max_memory_allocated() - before
 
 
 def test_the_first_call_capture_and_evaluation_copy_no_state(replays):

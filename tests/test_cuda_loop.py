@@ -1,7 +1,6 @@
 """The memory of `fit` on a GPU, against a hand-written loop's."""
 
 import copy
-import gc
 
 import pytest
 import torch
@@ -9,20 +8,12 @@ from torch import nn
 
 import kit
 import purestep as ps
+from kit import peak_of
 from purestep import optim
 from purestep.testing import assert_trees_equal
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 WIDTH = 4096
-
-
-def peak_of(work):
-    """Bytes beyond those in use before, which include the module's weights."""
-    gc.collect()
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    work()
-    return torch.cuda.max_memory_allocated() - before
 
 
 @pytest.mark.slow

@@ -131,6 +131,38 @@ def test_an_update_in_place_reads_every_old_value_before_it_is_overwritten(assig
     assert_trees_close(cut(mixing)(state, torch.ones(8, 4)), expected)
 
 
+def test_an_update_may_read_a_view_of_its_own_result():
+    init, step = training(transformer(1))
+
+    def doubling(state, batch):
+        state, _ = step(state, batch)
+        doubled = {name: 2 * param for name, param in state.params.items()}
+        return state.replace(params={n: x + x.view_as(x).abs() for n, x in doubled.items()})
+
+    (batch,) = sequences(8)
+    assert_trees_close(cut(doubling)(init(), batch), traced(doubling)(init(), batch))
+
+
+def test_branches_that_differ_only_in_a_constant_share_no_code():
+    def function(x, k):
+        return torch.cond(x.sum() > 0, lambda x: x * torch.tensor([k, 2.0]), lambda x: x + 1, (x,))
+
+    fast = traced(function)
+    assert [fast(torch.ones(2), k).tolist() for k in (3.0, 5.0)] == [[3, 2], [5, 2]]
+
+
+@pytest.mark.slow
+def test_inductor_gives_no_result_the_memory_of_a_parameter():
+    init, step = ps.make_step(nn.Linear(4, 4), reconstruction, optim.sgd(0.5))
+
+    def remembering(state, batch):
+        old = torch.zeros(4) + state.params["bias"]
+        return step(state, batch)[0], old
+
+    _, old = cut(remembering, backend="inductor")(init(), torch.ones(8, 4))
+    assert torch.equal(old, init().params["bias"])
+
+
 class PeakBytes(TorchDispatchMode):
     """The most memory that operators' results hold at once."""
 

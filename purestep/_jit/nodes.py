@@ -115,9 +115,12 @@ def writes(node: fx.Node) -> list[fx.Node]:
 def fingerprint(module: fx.GraphModule, node: Any) -> Hashable:
     """Equal for constants that could stand in for each other."""
     constant = operator.attrgetter(node.target)(module)
-    if isinstance(constant, Tensor) and constant.is_cpu:
-        return Form.of(constant), repr(constant.tolist())
-    return constant.code if isinstance(constant, fx.GraphModule) else id(constant)
+    if isinstance(constant, Tensor):
+        return Form.of(constant), constant.is_meta or repr(constant.tolist())
+    if isinstance(constant, fx.GraphModule):  # a branch of torch.cond, say
+        inner = constant.graph.find_nodes(op="get_attr")
+        return constant.code, *(fingerprint(constant, one) for one in inner)
+    return constant
 
 
 def add_input(graph: fx.Graph, name: str, example: Tensor) -> fx.Node:

@@ -81,6 +81,13 @@ def is_unwritten_copy(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
 
 
+def stop_allocating_to(pool: Any, device: torch.device) -> None:
+    """What a CUDA graph leaves undone when the end of its recording raises."""
+    with contextlib.suppress(RuntimeError):  # it had stopped
+        torch._C._cuda_endAllocateToPool(device.index, pool)
+        torch._C._cuda_releasePool(device.index, pool)
+
+
 def current_cuda_stream(index: int) -> int:
     return torch._C._cuda_getCurrentRawStream(index)
 

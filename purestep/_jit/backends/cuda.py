@@ -54,7 +54,9 @@ def compiled(job: Job) -> Run:
             n for n, at in enumerate(split.device_inputs) if on_host[n] or at not in job.resident
         ]
         resident = [n for n in range(len(on_host)) if n not in copied]
-        run: Run = CudaGraphed(plain, device, resident, copied, lose_graph)
+        run: Run = CudaGraphed(
+            plain, device, len(on_host) + len(split.constants), resident, copied, lose_graph
+        )
     else:
         lose_graph(cause or "")
 

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import operator
 import threading
-import warnings
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
@@ -31,7 +29,6 @@ _WAITING = {
 _MOST_RECORDINGS = 256
 _MOST_NEW_CALLS = 64
 _MOST_AS_BYTES = 2**17
-_shape = operator.attrgetter("shape")
 
 
 def obstacle(graph: fx.Graph) -> str | None:
@@ -72,14 +69,30 @@ class _Pool:
         graph = torch.cuda.CUDAGraph()
         torch.cuda.empty_cache()
         before = torch.cuda.memory_reserved(self.device) - (self._bytes if other else 0)
-        with (
-            torch.cuda.stream(torch.cuda.current_stream(self.device)),  # even if recording fails
-            torch.cuda.graph(graph, other.pool() if other else None, self._stream, "thread_local"),
-            _raising_on_waits(),
-        ):
-            yield graph
+        memory = other.pool() if other else torch.cuda.graph_pool_handle()
+        try:
+            with self._capturing(graph, memory):
+                yield graph
+        except BaseException:
+            self._recover(memory)
+            raise
         self._graphs.add(graph)
         self._bytes = torch.cuda.memory_reserved(self.device) - before
+
+    @contextlib.contextmanager
+    def _capturing(self, graph: torch.cuda.CUDAGraph, memory: Any) -> Iterator[None]:
+        with (
+            torch.cuda.stream(torch.cuda.current_stream(self.device)),  # even if recording fails
+            torch.cuda.graph(graph, memory, self._stream, "thread_local"),
+        ):
+            yield
+
+    def _recover(self, memory: Any) -> None:
+        """After a wait spoils a recording, torch's allocator and generator think it goes on."""
+        _torch.stop_allocating_to(memory, self.device)
+        self._graphs.clear()  # later recordings start another pool
+        with self._capturing(torch.cuda.CUDAGraph(), None):  # its end releases the generator
+            torch.zeros((), device=self.device)
 
     def make_room(self) -> None:
         """Before a plain run, which needs as much again: give the pool up if both do not fit."""
@@ -95,18 +108,6 @@ _pools: dict[Hashable, _Pool] = {}
 def _pool_for(device: torch.device) -> _Pool:
     key = device.index, _torch.current_cuda_stream(device.index)
     return _pools.get(key) or _pools.setdefault(key, _Pool(device))
-
-
-@contextlib.contextmanager
-def _raising_on_waits() -> Iterator[None]:
-    """An operator that waits for the device then raises before it has spoiled the recording."""
-    before = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
-        torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode(before)
 
 
 class _Recording:
@@ -173,10 +174,10 @@ def _bytes(tensor: Tensor) -> Tensor:
 class CudaGraphed:
     """A function of CUDA tensors that is recorded, and then replayed, when a call repeats.
 
-    A CUDA graph reads and writes fixed addresses. The ``resident`` inputs, such as a donated
+    It takes so many ``tensors``, and then the free sizes; a recording is for one value of each
+    size. A CUDA graph reads and writes fixed addresses. The ``resident`` inputs, such as a donated
     state, are used where they lie: a recording is for their addresses, and holds none of them
-    alive. The other tensors are copied in, and a recording is for their shapes. Outputs are
-    copied out, so that they keep their values.
+    alive. Others are ``copied`` in. Outputs are copied out, so that they keep their values.
 
     A call that is new runs plainly, which tunes the kernels. Both ways give the same bits.
     """
@@ -185,12 +186,13 @@ class CudaGraphed:
         self,
         run: Run,
         device: torch.device,
+        tensors: int,
         resident: Sequence[int],
         copied: Sequence[int],
         lose_graph: Callable[[str], None],
     ) -> None:
         self._run, self._device, self._lose_graph = run, device, lose_graph
-        self._copied = copied
+        self._copied, self._tensors = copied, tensors
         self._pick_resident, self._pick_copied = picker(resident), picker(copied)
         self.recordings: dict[Hashable, _Recording] = {}
         self._seen: set[Hashable] = set()
@@ -200,7 +202,8 @@ class CudaGraphed:
     def __call__(self, inputs: list[Any]) -> Sequence[Any]:
         pool, values = _pool_for(self._device), self._pick_copied(inputs)
         # Asking for an address also gives a copy-on-write tensor memory that will not move again.
-        key = (pool, *map(Tensor.data_ptr, self._pick_resident(inputs)), *map(_shape, values))
+        addresses = map(Tensor.data_ptr, self._pick_resident(inputs))
+        key = (pool, *addresses, *inputs[self._tensors :])
         with pool.lock:
             recording = self.recordings.get(key) or self._record(key, inputs, pool)
             if recording is not None:

@@ -95,9 +95,11 @@ class Chain:
 
     @property
     def is_sound(self) -> bool:
-        """A kernel takes its inputs for separate tensors, and a scalar for one of its own."""
+        """Whether all inputs exist before it runs, and none is a second view of what it writes."""
         bases = [nodes.base(source) for source in self.inputs]
-        return all(bases.count(base) <= 1 for base in self.written)
+        return set(bases).isdisjoint(self.members) and all(
+            bases.count(base) <= 1 for base in self.written
+        )
 
     @functools.cached_property
     def key(self) -> Any:

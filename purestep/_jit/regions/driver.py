@@ -22,6 +22,8 @@ from purestep._jit.regions.update import Kind, Part
 from purestep._jit.trace import Trace
 from purestep._values.tracing import Stage
 
+# Folding makes x of x + zeros, and a region cannot see that a later one overwrites x.
+_NO_SHARED_MEMORY = {"joint_graph_constant_folding": False}
 _TURNS = (torch.ops.aten.t.default, torch.ops.aten.view.default)
 
 
@@ -132,12 +134,13 @@ class _Driver:
         )
         is_update = nodes.stage(operators[0]) is Stage.UPDATE
         settings = self._tuning.for_update if is_update else self._tuning.settings
-        run = self._compiler.compiled(region, self._trace, settings)
+        run = self._compiler.compiled(region, self._trace, settings | _NO_SHARED_MEMORY)
         self._call(self._wrap(run), copier.inputs, outputs, region.symbols)
 
     def _add_chains(self, chains: Sequence[Any]) -> None:
         kernel = Kernel(chains, self._tuning.width)
-        settings = self._tuning.for_update | {"size_asserts": False}  # its caller sees to those
+        # Its caller sees to the sizes.
+        settings = self._tuning.for_update | _NO_SHARED_MEMORY | {"size_asserts": False}
         run = self._compiler.for_any_length(kernel.region, kernel.typical_sizes, settings)
         self._call(kernel.caller(self._wrap(run)), kernel.inputs, kernel.outputs)
 
