@@ -103,6 +103,16 @@ def test_grouped_updates_keep_layouts_and_skip_a_bad_batch(tuning, monkeypatch):
     assert_trees_equal(state.replace(step=before.step, samples=before.samples), before)
 
 
+def test_a_tables_new_rows_are_written_in_the_region_that_stores_the_table():
+    """Apart, each step would copy the whole table."""
+    graphs, tables = [], nn.ModuleList(nn.Embedding(50, 2, sparse=True) for _ in range(5))
+    init, step = ps.make_step(tables, lambda m, x: sum(t(x).sum() for t in m), optim.sparse_adam())
+    cut(step, backend=noting(graphs))(init(), torch.arange(8))
+    puts = [n for g in graphs for n in g.graph.nodes if "index_put" in str(n.target)]
+    users = {str(user.target) for node in puts for user in node.users}
+    assert len(puts) == 15 and users == {"aten.copy_.default"}
+
+
 def test_16_bit_gradients_are_widened_in_the_update():
     graphs, data = [], sequences(8, 8)
     init, step = training(transformer(2), precision=ps.Precision(torch.bfloat16))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Collection
+from typing import Any
 
 import torch
 
@@ -11,7 +12,8 @@ from purestep._jit import nodes
 from purestep._jit.compiler import Compiler
 from purestep._jit.trace import Trace
 
-MOST_OPERATORS = 600
+aten = torch.ops.aten
+MOST_OPERATORS = 1000
 MOST_ELEMENTS = 2**20
 
 
@@ -46,9 +48,16 @@ class Job:
         if is_tiny or callable(self.compiler.backend):  # a user's own backend expects one graph
             return True
         operators = nodes.work(trace.graph)
-        forms = (form for node in operators for form in nodes.forms(node))
+        forms = (x for node in operators if not _writes_rows(node) for x in nodes.forms(node))
         if any(form.elements(trace.sizes) > MOST_ELEMENTS for form in forms):
             return False
         is_quick = len(operators) <= MOST_OPERATORS
         # Within one graph, Inductor may fuse a recomputation with the forward pass, and store it.
         return not self.uses_inductor or (is_quick and not trace.recording.recomputes)
+
+
+def _writes_rows(node: Any) -> bool:
+    """Whether a node is a sparse table's update, whose cost does not follow the table's size."""
+    source = node.args[1] if node.target is aten.copy_.default else node
+    is_put = getattr(source, "target", None) is aten.index_put.default
+    return is_put and source.args[0].op == "placeholder"

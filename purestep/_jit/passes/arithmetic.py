@@ -43,7 +43,9 @@ def _picks_scalars(node: Any) -> bool:
     source = node.args[0]
     return (
         has_tag(source, torch.Tag.pointwise)
-        and value(source).ndim == 1
+        and not _torch.is_mutating(source.target)
+        and value(source).dtype is torch.float64
+        and value(source).ndim <= 2
         and Form.of(value(source)).is_fixed
         and value(source).is_contiguous()
     )
@@ -64,7 +66,8 @@ def hoist_scalars(graph: fx.Graph) -> None:
     for node in list(graph.nodes):
         if _spreads_member_scalars(node) or _picks_scalars(node):
             with graph.inserting_before(node):
-                arguments = node.args[0], [value(node.args[0]).shape[0]], [1]
+                vector = value(node.args[0])
+                arguments = node.args[0], list(vector.shape), list(vector.stride())
                 node.update_arg(0, graph.call_function(aten.as_strided.default, arguments))
         if node.op != "call_function" or not is_scalar(node):
             continue

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import enum
 import graphlib
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -80,7 +80,8 @@ def _is_norm(node: Any) -> bool:
 
 
 def _is_wide_join(node: Any) -> bool:
-    return node.target in (aten.cat.default, aten.stack.default) and len(node.args[0]) >= FEWEST
+    is_join = node.target in (aten.cat.default, aten.stack.default)
+    return is_join and len(set(nodes.reads(node))) >= FEWEST
 
 
 def _successors(span: Sequence[fx.Node]) -> Edges:
@@ -132,7 +133,9 @@ def _rounds_from_the_end(
 def _chained(trace: Trace, span: Sequence[fx.Node], after: Edges) -> list[set[fx.Node]]:
     """Sets of elementwise operators that could each be one pass over one tensor of the state."""
     shapes = {form.shape for node in trace.inputs for form in nodes.forms(node)}
-    elementwise = set(filter(is_elementwise, span))
+    elementwise = {
+        node for node in span if is_elementwise(node) and not _stores_result(node, after)
+    }
     seeds = {
         node
         for node in elementwise
@@ -150,6 +153,17 @@ def _chained(trace: Trace, span: Sequence[fx.Node], after: Edges) -> list[set[fx
                 found[at].add(node)
                 owner[node] = at
     return found
+
+
+def _stores_result(node: Any, span: Container[fx.Node]) -> bool:
+    """Whether a node copies another kind of operator's result, such as a table with new rows.
+
+    In one region with that operator, Inductor has it write in place.
+    """
+    if node.target is not aten.copy_.default or not isinstance(node.args[1], fx.Node):
+        return False
+    source = nodes.maker(node.args[1])
+    return source in span and not is_elementwise(source)
 
 
 def _connected(units: Iterable[fx.Node]) -> list[set[fx.Node]]:
