@@ -250,7 +250,7 @@ def test_a_failure_says_whether_the_donated_state_survived(failing, survives):
 
 @pytest.mark.slow
 def test_regions_through_inductor(monkeypatch):
-    monkeypatch.setattr(job, "MOST_OPERATORS", 0)
+    monkeypatch.setattr(job, "MOST_TENSORS", 0)
     model, data = transformer(2, dropout=0.2).double(), [x.double() for x in sequences(5, 7, 6)]
     init, step = training(model)
     found = run(ps.jit(step, donate=True, strict=True), init(), data)

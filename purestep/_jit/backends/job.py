@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Collection
-from typing import Any
 
 import torch
 
@@ -13,7 +12,7 @@ from purestep._jit.compiler import Compiler
 from purestep._jit.trace import Trace
 
 aten = torch.ops.aten
-MOST_OPERATORS = 1000
+MOST_TENSORS = 96
 MOST_ELEMENTS = 2**20
 
 
@@ -47,17 +46,19 @@ class Job:
             return not trace.can_be_cut
         if is_tiny or callable(self.compiler.backend):  # a user's own backend expects one graph
             return True
-        operators = nodes.work(trace.graph)
-        forms = (x for node in operators if not _writes_rows(node) for x in nodes.forms(node))
-        if any(form.elements(trace.sizes) > MOST_ELEMENTS for form in forms):
+        # A sparse table's cost does not follow its size, and regions would share none of its work.
+        puts = trace.graph.find_nodes(op="call_function", target=aten.index_put.default)
+        tables = {put.args[0] for put in puts}.intersection(trace.inputs)
+        dense = (
+            node for node in nodes.work(trace.graph) if tables.isdisjoint(node.all_input_nodes)
+        )
+        if any(
+            x.elements(trace.sizes) > MOST_ELEMENTS for node in dense for x in nodes.forms(node)
+        ):
             return False
-        is_quick = len(operators) <= MOST_OPERATORS
+        tensors = [
+            x for x in trace.inputs if x.users and x not in tables and not nodes.is_scalar(x)
+        ]
         # Within one graph, Inductor may fuse a recomputation with the forward pass, and store it.
-        return not self.uses_inductor or (is_quick and not trace.recording.recomputes)
-
-
-def _writes_rows(node: Any) -> bool:
-    """Whether a node is a sparse table's update, whose cost does not follow the table's size."""
-    source = node.args[1] if node.target is aten.copy_.default else node
-    is_put = getattr(source, "target", None) is aten.index_put.default
-    return is_put and source.args[0].op == "placeholder"
+        is_small = len(tensors) <= MOST_TENSORS and not trace.recording.recomputes
+        return is_small or not self.uses_inductor

@@ -81,7 +81,9 @@ def _is_norm(node: Any) -> bool:
 
 def _is_wide_join(node: Any) -> bool:
     is_join = node.target in (aten.cat.default, aten.stack.default)
-    return is_join and len(set(nodes.reads(node))) >= FEWEST
+    # An exchange between ranks works in place on a tensor that its own region made.
+    is_exchanged = any("c10d" in str(user.target) for user in node.users)
+    return is_join and not is_exchanged and len(set(nodes.reads(node))) >= FEWEST
 
 
 def _successors(span: Sequence[fx.Node]) -> Edges:
