@@ -20,18 +20,40 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 
 @functools.cache
-def prepare_inductor() -> Callable[[], None]:
-    """Has Inductor test the C++ compiler while the caller traces. Returns a wait for that."""
+def prepare_inductor() -> Callable[[], object]:
+    """Has Inductor try out the C++ compiler while the caller traces. Returns a wait for that."""
     import torch._inductor.compile_fx  # noqa: F401  # here, as two threads importing can deadlock
-    from torch._inductor.cpu_vec_isa import pick_vec_isa
+    from torch._inductor import config
+    from torch._inductor import cpu_vec_isa as isa
+    from torch._inductor.codecache import CppPythonBindingsCodeCache
 
-    def probe() -> None:
+    has_chosen = threading.Event()
+
+    def choose_instructions() -> None:
+        # Inductor would test each of the processor's sets, for seconds each. They nest, so a
+        # compiler that can do the widest can do all.
+        flags = set(isa.x86_isa_checker())
+        sets = (one for one in isa.supported_vec_isa_list if flags.issuperset(str(one).split()))
+        with config.patch({"cpp.vec_isa_ok": True} if next(sets, None) else {}):
+            isa.pick_vec_isa()
+
+    def prepare() -> None:
         with contextlib.suppress(Exception):  # compiling meets the same error, and reports it
-            pick_vec_isa()
+            try:
+                choose_instructions()
+            finally:
+                has_chosen.set()
+            # This precompiles the kernels' header, while the caller lowers its first graph.
+            CppPythonBindingsCodeCache.load_pybinding_async(
+                ["float*"], _EMPTY_KERNEL, submit_fn=lambda build: None
+            )
 
-    thread = threading.Thread(target=probe)
-    thread.start()
-    return thread.join
+    threading.Thread(target=prepare).start()
+    return has_chosen.wait
+
+
+_EMPTY_KERNEL = """#include <torch/csrc/inductor/cpp_prefix.h>
+extern "C" void kernel(float* nothing) {}"""
 
 
 class FakeWorld:

@@ -40,12 +40,14 @@ class Tuning:
         for_update: Inductor's settings for the regions of the update.
         width: The tensors that one call of the update's kernel takes.
         lanes: See `Chain.lanes`.
+        fewest_compiled: A region with fewer operators, which has little to fuse, runs as it is.
     """
 
     settings: dict[str, Any]
     for_update: dict[str, Any]
     width: int = 1
     lanes: int = 1
+    fewest_compiled: int = 1
 
 
 def in_regions(
@@ -134,7 +136,10 @@ class _Driver:
         )
         is_update = nodes.stage(operators[0]) is Stage.UPDATE
         settings = self._tuning.for_update if is_update else self._tuning.settings
-        run = self._compiler.compiled(region, self._trace, settings | _NO_SHARED_MEMORY)
+        if len(operators) < self._tuning.fewest_compiled:
+            run = _torch.emptying_its_inputs(region.module)
+        else:
+            run = self._compiler.compiled(region, self._trace, settings | _NO_SHARED_MEMORY)
         self._call(self._wrap(run), copier.inputs, outputs, region.symbols)
 
     def _add_chains(self, chains: Sequence[Any]) -> None:
