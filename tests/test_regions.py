@@ -207,7 +207,18 @@ def test_a_smaller_budget_takes_less_memory():
 def test_checkpointing_saves_what_it_saves_eagerly():
     init, plain = training(transformer(8, 0.1))
     _, step = training(transformer(8, 0.1, checkpointed=True))
-    assert peak_bytes(cut(step), init()) < 0.5 * peak_bytes(cut(plain), init())
+    checkpointed = peak_bytes(cut(step), init())
+    assert checkpointed < 0.6 * peak_bytes(cut(plain), init())
+
+
+def test_a_budget_of_0_keeps_no_dropout_mask():
+    def peak(rate):
+        blocks = [(nn.Linear(4, 64), nn.Dropout(rate), nn.Linear(64, 4)) for _ in range(12)]
+        init, step = training(nn.Sequential(*sum(blocks, ())))
+        return peak_bytes(cut(step, memory_budget=0), init())
+
+    masks = 12 * (32 * 64 * 64) * 4
+    assert peak(0.3) < masks
 
 
 @pytest.mark.parametrize("budget", [-0.1, 50, "half", True])

@@ -47,7 +47,7 @@ def compiled(job: Job) -> Run:
         lose_graph(str(reason))
         return _kernels(job)
     on_host = [nodes.value(inputs[at]).is_cpu for at in split.device_inputs]
-    cause = obstacle(split.device.graph)
+    cause = obstacle(split.device.graph, job.uses_inductor)
     plain = _kernels(dataclasses.replace(job, trace=split.device))
     if cause is None and wants_graph:
         copied = [

@@ -31,11 +31,12 @@ _MOST_NEW_CALLS = 64
 _MOST_AS_BYTES = 2**17
 
 
-def obstacle(graph: fx.Graph) -> str | None:
+def obstacle(graph: fx.Graph, uses_inductor: bool = False) -> str | None:
     """Why a graph cannot be recorded, as a clause; or None."""
     for node in nodes.work(graph):
         name = str(node.target)
-        if name.startswith(("aten.index_put", "aten._index_put")) and _writes_by_mask(node):
+        is_put = name.startswith(("aten.index_put", "aten._index_put"))
+        if is_put and _writes_by_mask(node) and not (uses_inductor and _is_fill(node)):
             return "a write through a boolean mask waits for the device; use torch.where"
         for start, cause in _WAITING.items():
             if name.startswith(start) and node.target is not aten.linalg_vector_norm.default:
@@ -44,10 +45,12 @@ def obstacle(graph: fx.Graph) -> str | None:
 
 
 def _writes_by_mask(node: Any) -> bool:
-    """One number through one mask is a masked_fill, which does not wait."""
-    indices = [nodes.value(index) for index in node.args[1] if index is not None]
-    is_fill = len(node.args[1]) == 1 and nodes.value(node.args[2]).ndim == 0
-    return any(index.dtype is torch.bool for index in indices) and not is_fill
+    return any(x is not None and nodes.value(x).dtype is torch.bool for x in node.args[1])
+
+
+def _is_fill(node: Any) -> bool:
+    """Of one number through one mask, Inductor makes a torch.where."""
+    return len(node.args[1]) == 1 and nodes.is_scalar(node.args[2])
 
 
 class _Pool:

@@ -11,6 +11,7 @@ from purestep._jit.trace import Trace
 Pass = Callable[[Trace], None]
 FOR_EVERY_BACKEND: tuple[Pass, ...] = (
     tidy.drop_idle_copies,
+    tidy.make_dropout_pure,
     tidy.name_written_tensors_once,
     tidy.select_rows_not_tables,
     tidy.fill_like_the_destination,

@@ -82,6 +82,26 @@ def lift_captured_tensors(trace: Trace) -> None:
         trace.graph.erase_node(node)
 
 
+def make_dropout_pure(trace: Trace) -> None:
+    """empty_like(x).copy_(mask).div_(keep) → mask.to(x.dtype) / keep, which can be recomputed.
+
+    That is how a CPU's dropout scales its mask.
+    """
+    for node in trace.graph.find_nodes(op="call_function", target=aten.div_.Scalar):
+        filled = node.args[0]
+        if filled.target is not aten.copy_.default or len(filled.users) > 1:
+            continue
+        blank, mask = filled.args[:2]
+        if (
+            blank.target is aten.empty_like.default
+            and len(blank.users) == 1
+            and nodes.forms(mask)[0]._replace(dtype=nodes.value(blank).dtype) in nodes.forms(blank)
+        ):
+            filled.target, filled.args = aten._to_copy.default, (mask,)
+            filled.kwargs = {"dtype": nodes.value(blank).dtype}
+            node.target = aten.div.Scalar
+
+
 def name_written_tensors_once(trace: Trace) -> None:
     """y = x.add_(1); f(y) → x.add_(1); f(x), so that only views share memory.
 
