@@ -8,7 +8,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import sympy
 import torch
 from torch import Tensor, fx
 
@@ -120,6 +119,8 @@ class Chain:
         offset = int(is_item or not is_aligned)
         if not form.shape:
             return form._replace(offset=offset)
+        import sympy  # slow to import, and only compiling needs it
+
         length = self.multiple * sympy.Symbol(f"length{number}", positive=True, integer=True)
         return form._replace(shape=(length,), stride=(1,), offset=offset)
 
