@@ -88,7 +88,7 @@ def test_recomputed_dropout_draws_the_same_numbers(checkpointed):
     assert_trees_close(run(cut(step, memory_budget=0), init(), data), expected)
 
 
-@pytest.mark.parametrize("tuning", [Tuning({}, {}), Tuning({}, {}, width=3, lanes=16)])
+@pytest.mark.parametrize("tuning", [Tuning(), Tuning(width=3, lanes=16)])
 def test_grouped_updates_keep_layouts_and_skip_a_bad_batch(tuning, monkeypatch):
     monkeypatch.setattr(cpu, "TUNING", tuning)
     layers = [part for _ in range(5) for part in (nn.Conv2d(4, 4, 3, 1, 1), nn.BatchNorm2d(4))]

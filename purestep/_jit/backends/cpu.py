@@ -15,7 +15,7 @@ from purestep._jit.regions.region import whole
 
 PASSES = (precondition_factors,)  # here operations count for more than kernel launches
 INDUCTOR_PASSES = (keep_channels_last,)
-TUNING = Tuning(settings={}, for_update={}, fewest_compiled=3)
+TUNING = Tuning(fewest_compiled=3)
 
 
 def compiled(job: Job) -> Run:

@@ -27,7 +27,7 @@ _FEW_LAUNCHES = {
     "combo_kernels_autotune": 0,
     "triton.autotune_pointwise": False,
 }
-TUNING = Tuning(settings={}, for_update=_FEW_LAUNCHES, width=8, lanes=16)
+TUNING = Tuning(for_update=_FEW_LAUNCHES, width=8, lanes=16)
 
 
 def compiled(job: Job) -> Run:
@@ -77,7 +77,7 @@ def compiled(job: Job) -> Run:
 def _kernels(job: Job) -> Run:
     trace, is_cuda = job.trace, job.device.type == "cuda"
     if not job.stays_whole(is_tiny=False):
-        return in_regions(trace, job.compiler, TUNING if is_cuda else Tuning({}, {}))
+        return in_regions(trace, job.compiler, TUNING if is_cuda else Tuning())
     settings = {"size_asserts": False} | (_FEW_LAUNCHES if is_cuda else {})
     if is_cuda and is_tiny(trace.graph):  # one block sums so little sooner than two kernels start
         settings["split_reductions"] = False

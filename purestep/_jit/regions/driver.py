@@ -36,15 +36,13 @@ class Tuning:
     """How a device wants its regions.
 
     Attributes:
-        settings: Inductor's, for the regions of the passes.
         for_update: Inductor's settings for the regions of the update.
         width: The tensors that one call of the update's kernel takes.
         lanes: See `Chain.lanes`.
         fewest_compiled: A region with fewer operators, which has little to fuse, runs as it is.
     """
 
-    settings: dict[str, Any]
-    for_update: dict[str, Any]
+    for_update: dict[str, Any] = dataclasses.field(default_factory=dict)
     width: int = 1
     lanes: int = 1
     fewest_compiled: int = 1
@@ -68,11 +66,8 @@ def in_regions(
 def _plan(trace: Trace, budget: float | None, lanes: int) -> list[Part]:
     # Where the two passes meet, one region spares storing the last layer's results.
     joins_passes = budget is None and not trace.recording.recomputes
-    blocks: dict[fx.Node, list[list[fx.Node]]] = {}
-    for stage, span in _spans(trace):
-        if stage is Stage.FORWARD:
-            blocks[span[0]] = _blocks(trace, span)
-    apart = [block for own in blocks.values() for block in (own[:-1] if joins_passes else own)]
+    forwards = [_blocks(trace, span) for stage, span in _spans(trace) if stage is Stage.FORWARD]
+    apart = [block for own in forwards for block in (own[:-1] if joins_passes else own)]
     starts = {node: number for number, block in enumerate(apart) for node in block}
     recompute(trace, apart, 1.0 if budget is None else budget)
 
@@ -135,7 +130,7 @@ class _Driver:
             list(map(copier.take if keeps_strides else copier.laid_out, outputs))
         )
         is_update = nodes.stage(operators[0]) is Stage.UPDATE
-        settings = self._tuning.for_update if is_update else self._tuning.settings
+        settings = self._tuning.for_update if is_update else {}
         if len(operators) < self._tuning.fewest_compiled:
             run = _torch.emptying_its_inputs(region.module)
         else:
@@ -172,7 +167,7 @@ class _Driver:
     ) -> None:
         copier = self._copier
         arguments = [*(copier.take(_plainest(node)) for node in inputs), *map(copier.size, symbols)]
-        results = copier.call(_named(run, self._has_written), arguments)
+        results = copier.call(_marking_early_failures(run, self._has_written), arguments)
         for at, node in enumerate(outputs):
             copier.copies[node] = copier.graph.call_function(operator.getitem, (results, at))
 
@@ -201,7 +196,7 @@ def _is_read_outside(node: fx.Node, own: set[fx.Node]) -> bool:
     )
 
 
-def _named(run: Run, has_written: bool) -> Run:
+def _marking_early_failures(run: Run, has_written: bool) -> Run:
     def region(values: list[Any]) -> Sequence[Any]:
         try:
             return run(values)
