@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import datetime
+import importlib
 import os
 
 import torch
@@ -56,6 +57,8 @@ def data_parallel(
 
 
 def _join(device: torch.device, patience: datetime.timedelta) -> None:
+    # Imported later, as by the compiler, its default arguments would keep the group alive.
+    importlib.import_module("torch.distributed.nn.functional")
     store, rank, size = next(dist.rendezvous("env://", timeout=patience))
     # torchrun keeps its store across restarts, and the dead ranks' addresses in it.
     store = dist.PrefixStore(f"purestep/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
@@ -66,4 +69,5 @@ def _join(device: torch.device, patience: datetime.timedelta) -> None:
         if device.index < torch.cuda.device_count():  # further ranks may mean to use the CPU
             torch.cuda.set_device(device)
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+    # A thread of gloo's that outlives the interpreter aborts the process.
     atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())

@@ -1,5 +1,6 @@
 """What each rank runs in test_parallel.py: python ranks_process.py SCENARIO FOLDER [ARGUMENTS]"""
 
+import atexit
 import datetime
 import os
 import signal
@@ -296,7 +297,13 @@ def abandoned(folder):
     return notes
 
 
+def note_threads(folder):
+    names = [path.read_text().strip() for path in Path("/proc/self/task").glob("*/comm")]
+    (folder / f"threads-{os.environ['RANK']}").write_text(" ".join(names))
+
+
 if __name__ == "__main__":
+    atexit.register(note_threads, Path(sys.argv[2]))  # the first, so it runs last
     warnings.simplefilter("error", ps.PurestepWarning)
     result = globals()[sys.argv[1]](Path(sys.argv[2]), *sys.argv[3:])
     torch.save(result, f"{sys.argv[2]}/rank-{os.environ['RANK']}.pt")

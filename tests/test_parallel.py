@@ -2,6 +2,7 @@
 
 import functools
 import shutil
+import sys
 
 import pytest
 import torch
@@ -54,6 +55,13 @@ def surveys(tmp_path_factory):
 @pytest.fixture(params=[2, 3])
 def ranks(request, surveys):
     return surveys[request.param][0]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_no_thread_of_gloo_outlives_the_interpreter(surveys):
+    # One that frees a tensor while Python is ending aborts a rank that had finished.
+    names = (surveys[2][1] / "threads-1").read_text()
+    assert names and "gloo" not in names
 
 
 def assert_equals_one_process(found, name):

@@ -38,7 +38,7 @@ def cuda(monkeypatch):
 
 
 def hosts_timeout(cuda):
-    group._host_group(object())
+    group._host_group(dist.group.WORLD)
     return cuda.new_group.call_args.kwargs["timeout"]
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import datetime
-import functools
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -15,6 +15,8 @@ from purestep._values.state import TrainState
 
 T = TypeVar("T")
 _patience = datetime.timedelta(minutes=10)
+# Weak, or destroy_process_group could not end a group's threads.
+_host_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 def wait_at_most(patience: datetime.timedelta) -> None:
@@ -23,8 +25,7 @@ def wait_at_most(patience: datetime.timedelta) -> None:
     _patience = patience
 
 
-@functools.cache
-def _host_group(world: object) -> Any:
+def _new_host_group() -> Any:
     """A group for tensors on the host, so that agreeing never waits for a GPU."""
     backends = dist.get_backend_config()
     if "nccl" in backends:
@@ -32,6 +33,12 @@ def _host_group(world: object) -> Any:
         limit = 0.8 * _torch.exchange_timeout(torch.device("cuda"))
         return dist.new_group(backend="gloo", timeout=min(_patience, limit))
     return None if "gloo" in backends else dist.new_group(backend="gloo", timeout=_patience)
+
+
+def _host_group(world: Any) -> Any:
+    if world not in _host_groups:
+        _host_groups[world] = _new_host_group()
+    return _host_groups[world]
 
 
 def _together(collective: Callable[..., object], *arguments: object) -> None:
