@@ -10,31 +10,35 @@ from purestep import (
     metrics,
     optim,
     parallel,
+    stages,
     testing,
 )
+from purestep._checkpoint import migration as _migration
+from purestep._checkpoint.checkpoint import load, save
+from purestep._checkpoint.storage import CheckpointError
 from purestep._jit.jit import jit
-from purestep._loop.checkpoint import load, save
 from purestep._loop.evaluate import evaluate
 from purestep._loop.fit import fit
-from purestep._loop.storage import CheckpointError
-from purestep._math.ema import EMA
-from purestep._math.precision import Precision
-from purestep._math.window import Window
+from purestep._module.export import to_module
+from purestep._module.generators import randomness
+from purestep._step.ema import EMA
 from purestep._step.evaluation import make_eval
 from purestep._step.gradient import value_and_grad
-from purestep._step.layout import to_module
 from purestep._step.makers import GradientMaker
 from purestep._step.phases import Phase
+from purestep._step.precision import Precision
 from purestep._step.step import init_state, make_step
+from purestep._tracing.context import TraceError
 from purestep._transforms.population import stack, unstack, vmap
 from purestep._transforms.scan import scan
 from purestep._values.checks import PurestepWarning
 from purestep._values.context import Context
 from purestep._values.meters import Mean
-from purestep._values.randomness import randomness
 from purestep._values.selection import all_finite, select
 from purestep._values.state import TrainState
-from purestep._values.tracing import TraceError
+from purestep._values.window import Window
+
+_migration.alias_moved_modules()
 
 __all__ = [
     "EMA",
@@ -70,6 +74,7 @@ __all__ = [
     "scan",
     "select",
     "stack",
+    "stages",
     "testing",
     "to_module",
     "unstack",

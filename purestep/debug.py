@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Callable
 from pathlib import Path
@@ -10,16 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from purestep._checkpoint import checkpoint
+from purestep._checkpoint.checkpoint import PathLike
+from purestep._checkpoint.run_directory import NONFINITE
 from purestep._jit.jit import Jitted
-from purestep._loop import checkpoint
-from purestep._loop.checkpoint import PathLike
-from purestep._loop.loop import NONFINITE
-from purestep._step import probes
 from purestep._step.gradient import Gradients
-from purestep._values import randomness, tree
-from purestep._values.keyed_random import KeyedRandom
+from purestep._tracing.context import TraceError, tracing
+from purestep._tracing.keyed_random import Replay
+from purestep._values import tree
 from purestep._values.state import TrainState, require_state
-from purestep._values.tracing import TraceError
 from purestep._values.tree import Tree
 from purestep.optim import global_norm
 
@@ -60,26 +60,22 @@ def _fault(values: Tree, *, masks_pass: bool = False) -> tuple[str, str] | None:
     return None
 
 
-class _Detective:
-    """A probe that checks each module's output, and the gradients into and out of it."""
+class _Detective(Replay):
+    """Checks each module's output, and the gradients into and out of it."""
 
-    def __init__(self) -> None:
-        self.found: Finding | None = None
+    found: Finding | None = None
 
-    def begin(self, modules: dict[str, nn.Module], phase: str | None, stack: Any) -> None:
-        self._phase = phase
+    def probed(self, run: Callable[[], Any], modules: Any, state: Any, phase: str | None) -> Any:
         self._suspects: list[tuple[str, str, str]] = []
         self._latest = "the loss function"
-        for name, module in modules.items():
-            if not isinstance(module, torch.jit.ScriptModule):
-                label = (
-                    f"{name} ({type(module).__name__})"
-                    if name
-                    else f"the model ({type(module).__name__})"
-                )
-                stack.enter_context(
-                    module.register_forward_hook(self._after(name, label), with_kwargs=True)
-                )
+        with contextlib.ExitStack() as stack:
+            for name, module in modules.items():
+                if not isinstance(module, torch.jit.ScriptModule):
+                    check = self._after(name, f"{name or 'the model'} ({type(module).__name__})")
+                    stack.enter_context(module.register_forward_hook(check, with_kwargs=True))
+            result = run()
+        self._judge(state, result, phase)
+        return result
 
     def _after(self, name: str, label: str) -> Callable[..., None]:
         def check(module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
@@ -113,20 +109,17 @@ class _Detective:
 
         return check
 
-    def end(self, state: TrainState, result: Gradients) -> None:
+    def _judge(self, state: TrainState, result: Gradients, phase: str | None) -> None:
         suspects = [suspect for suspect in self._suspects if suspect[0] == "forward"]
         loss, grads = _fault(result.loss), _fault(result.grads)
         if not (loss or grads):
             suspects = []  # the model may well deal with an infinity itself
         if loss:
-            suspects.append(
-                (
-                    "loss",
-                    "",
-                    f"The loss is {float(result.loss)}, though no module gave NaN or +inf. A "
-                    "module's -inf, as from a mask, may be the cause.",
-                )
+            message = (
+                f"The loss is {float(result.loss)}, though no module gave NaN or +inf. A "
+                "module's -inf, as from a mask, may be the cause."
             )
+            suspects.append(("loss", "", message))
         if grads:
             name = grads[0].removesuffix("/values")
             suspects += [suspect for suspect in self._suspects if suspect[0] == "backward"]
@@ -140,18 +133,13 @@ class _Detective:
                 for n, g in result.grads.items()
             }
             name = max(sizes, key=sizes.__getitem__)
-            suspects.append(
-                (
-                    "gradient",
-                    name,
-                    f"The gradient of {name} reaches {sizes[name]:.3g}, so the norm overflows.",
-                )
-            )
+            message = f"The gradient of {name} reaches {sizes[name]:.3g}, so the norm overflows."
+            suspects.append(("gradient", name, message))
         if suspects and self.found is None and result.loss.weight != 0:
             stage, name, message = suspects[0]
             if state.scaler is not None and stage in ("backward", "gradient"):
                 message += " The loss scale may be too large, which corrects itself."
-            self.found = Finding(stage, name, self._phase, message)
+            self.found = Finding(stage, name, phase, message)
 
 
 def explain(step: Callable[..., Any], state: TrainState, batch: Tree) -> Finding | None:
@@ -171,8 +159,8 @@ def explain(step: Callable[..., Any], state: TrainState, batch: Tree) -> Finding
         return Finding("state", fault[0], None, f"The parameter {fault[0]} already has {fault[1]}.")
     # The run may have been compiled or not, whatever this step is: fit compiles on CUDA.
     for keyed in (True, False) if isinstance(step, Jitted) else (False, True):
-        detective = _Detective()
-        with probes.probing(detective), randomness.replaced_by(KeyedRandom if keyed else None):
+        detective = _Detective(keyed)
+        with tracing(detective):
             try:
                 step(state, batch)
             except TraceError:  # such a step never ran compiled
@@ -196,7 +184,8 @@ def load(path: PathLike, like: TrainState, batch_like: Tree = None) -> tuple[Tra
     >>> ps.debug.explain(step, *ps.debug.load("runs/first", like=init()))  # doctest: +SKIP
     """
     folder = Path(path) / NONFINITE if (Path(path) / NONFINITE).is_dir() else Path(path)
-    leaves, extra = checkpoint.read(folder)
+    leaves = checkpoint.read(folder)
+    extra = leaves.run()
     if not isinstance(extra, dict) or "batch" not in extra:
         raise ValueError(f"{folder} holds no batch. Pass the run_dir of a fit that gave up.")
     batch = (

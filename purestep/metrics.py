@@ -13,8 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from purestep._values import checks, tree
-from purestep._values.meters import Mean, Meter, wide_float, widen
-from purestep._values.tracing import is_free_to_read
+from purestep._values.meters import Mean, Meter
+from purestep._values.scalars import wide_float, widen
+from purestep._values.selection import surely
 
 __all__ = [
     "Meter",
@@ -179,7 +180,7 @@ def _binary(
     logits = logits.flatten().to(torch.promote_types(logits.dtype, torch.float32))
     counted = labels != -100
     wrong = counted & ((labels < 0) | (labels > 1))
-    if is_free_to_read(wrong) and wrong.any():
+    if surely(wrong.any()):
         raise ValueError(f"labels must be 0 or 1, or -100 to be ignored, not {labels[wrong][0]:g}.")
     # Where raising would wait for the device, the meter reads as NaN instead.
     labels = labels.to(wide_float(labels.device)).masked_fill(wrong, torch.nan)

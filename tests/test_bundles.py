@@ -1,7 +1,6 @@
 """The grouped update of an uncompiled step on a GPU, run on the CPU to check its values."""
 
 import copy
-import sys
 
 import pytest
 import torch
@@ -12,7 +11,7 @@ from torch.autograd import forward_ad
 import kit
 import purestep as ps
 from purestep import _torch, optim
-from purestep._values import bundles, tracing
+from purestep._values import bundles, selection
 from purestep.testing import assert_trees_close, assert_trees_equal
 
 NAN, INF = float("nan"), float("inf")
@@ -27,10 +26,7 @@ def as_on_a_gpu(monkeypatch):
         monkeypatch.setattr(bundles, "has_foreach_kernels", torch.is_tensor)
         monkeypatch.setattr(_torch, "each", lambda name: used.append(name) or each(name))
         monkeypatch.setattr(_torch, "adam_in_place", lambda *a: used.append("adam") or fused(*a))
-        original = tracing.is_free_to_read
-        for name, module in list(sys.modules.items()):
-            if name.startswith("purestep") and vars(module).get("is_free_to_read") is original:
-                monkeypatch.setattr(module, "is_free_to_read", lambda tensor: False)
+        monkeypatch.setattr(selection, "is_free_to_read", lambda tensor: False)
         return used
 
     return switch

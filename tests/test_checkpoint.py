@@ -14,7 +14,7 @@ import kit
 import purestep as ps
 from kit import batches, cross_entropy, mlp
 from purestep import optim
-from purestep._loop import storage
+from purestep._checkpoint import storage
 from purestep.testing import assert_trees_equal
 
 INIT, STEP = ps.make_step(mlp(), cross_entropy, optim.adam())
@@ -210,7 +210,7 @@ def test_weights_alone_load_into_another_optimizers_state(tmp_path):
 
 def test_two_runs_cannot_share_a_folder(tmp_path):
     script = (
-        "import sys, pathlib; from purestep._loop.run_directory import locked; "
+        "import sys, pathlib; from purestep._checkpoint.run_directory import locked; "
         "locked(pathlib.Path(sys.argv[1])).__enter__()"
     )
     errors = []

@@ -12,7 +12,7 @@ import kit
 import purestep as ps
 from kit import assert_matches, batch, batches, by_hand, cross_entropy, learned, mlp, run
 from purestep import optim
-from purestep._loop import timing
+from purestep._loop.observers import timing
 from purestep.testing import assert_finite, assert_trees_equal
 
 

@@ -13,7 +13,7 @@ import torch
 import kit
 import purestep as ps
 from purestep import optim
-from purestep._loop import storage
+from purestep._checkpoint import storage
 from purestep.testing import assert_trees_close
 
 FIXTURES = kit.TESTS / "fixtures"

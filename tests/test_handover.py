@@ -10,7 +10,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 import kit
 import purestep as ps
 from purestep import optim
-from purestep._loop import handover
+from purestep._checkpoint import handover
 from purestep._values import tree
 from purestep.testing import assert_trees_equal
 

@@ -15,7 +15,7 @@ import torch
 import kit
 import purestep as ps
 from purestep import optim
-from purestep._loop import checkpoint
+from purestep._checkpoint import checkpoint
 from purestep.testing import assert_trees_close, assert_trees_equal
 
 STATES = kit.TESTS / "fixtures" / "format-1" / "states"
@@ -82,7 +82,7 @@ def test_the_weights_alone_load_from_an_old_checkpoint():
 
 
 def test_an_optimizers_state_that_a_hook_kept_is_converted_too():
-    _, kept = checkpoint.read(STATES / "partition")
+    kept = checkpoint.read(STATES / "partition").run()
     assert kept["gate,0.bias"].counts.tolist() == [4, 1]
 
 

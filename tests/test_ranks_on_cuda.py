@@ -10,8 +10,9 @@ import torch.distributed as dist
 
 import kit
 import purestep as ps
-from purestep._loop import group, survivor
-from purestep._loop.hook import Run
+from purestep._loop import survivor
+from purestep.hooks._hook import Run
+from purestep.parallel import _hosts as group
 
 MINUTE = datetime.timedelta(minutes=1)
 

@@ -7,7 +7,7 @@ import torch
 
 import kit
 import purestep as ps
-from purestep._loop import storage
+from purestep._checkpoint import storage
 
 
 def build():

@@ -16,12 +16,11 @@ from purestep._jit import arguments, notice
 from purestep._jit.arguments import Call, Constant
 from purestep._jit.compiler import Compiler
 from purestep._jit.program import Options, Program, cause_of, free_sizes
-from purestep._step.gradient import outside_dynamo
-from purestep._step.probes import current_probe
+from purestep._module.lock import LOCK
+from purestep._tracing.context import TraceError, tracer
 from purestep._values import tree
 from purestep._values.checks import WarnOnce, real_number, warn
 from purestep._values.randomness import generator_states, set_generator_states
-from purestep._values.tracing import PROCESS_LOCK, TraceError, current_tracer
 
 log = logging.getLogger("purestep")
 _MOST_REMEMBERED_SHAPES = 4096
@@ -51,12 +50,12 @@ class Jitted:
             functools.partial(log.warning, "purestep: %s %s.", self.__name__)
         )
 
-    @outside_dynamo
+    @_torch.outside_dynamo
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if (
-            current_tracer() or _torch.under_func_transform() or current_probe()
-        ):  # whoever traces or transforms the caller sees through this
-            return self._untraced(*args, **kwargs)
+        # Whoever traces or transforms the caller sees through this.
+        if tracer().looks_inside or _torch.under_func_transform():
+            tracer().watch_function(self.__wrapped__)
+            return self.__wrapped__(*args, **kwargs)
         call = Call(args, kwargs)
         if call.wants_gradients():
             self._fall_back(TraceError("autograd is following its inputs; use torch.func.grad"))
@@ -65,7 +64,7 @@ class Jitted:
             if program.objection(call.leaves) is None:
                 break
         else:
-            with PROCESS_LOCK:
+            with LOCK:
                 program = self._program_for(call)
         if program.failure is None:
             return program(call)
@@ -76,11 +75,6 @@ class Jitted:
         if self._options.donate and first is not args[0]:
             arguments.retire(args[0], ())  # so that a script behaves the same, compiled or not
         return result
-
-    def _untraced(self, *args: Any, **kwargs: Any) -> Any:
-        if tracer := current_tracer():
-            tracer.watch_function(self.__wrapped__)
-        return self.__wrapped__(*args, **kwargs)
 
     def _fall_back(self, failure: Exception) -> None:
         problem = f"ps.jit cannot compile {self.__name__}: {cause_of(failure)}."

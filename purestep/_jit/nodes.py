@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx
 
 from purestep import _torch
-from purestep._values.tracing import Stage
+from purestep._tracing.context import Section
 
 aten = torch.ops.aten
 
@@ -54,11 +54,11 @@ def forms(node: fx.Node) -> tuple[Form, ...]:
     return tuple(map(Form.of, tensors(node)))
 
 
-def stage(node: fx.Node) -> Stage:
-    """A node that a pass has added is in the stage of the one that follows it."""
-    while "stage" not in node.meta:
+def section(node: fx.Node) -> Section:
+    """A node that a pass has added is in the section of the one that follows it."""
+    while "section" not in node.meta:
         node = node.next
-    return node.meta["stage"]
+    return node.meta["section"]
 
 
 def has_tag(node: fx.Node, tag: Any) -> bool:

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, fx, nn
 
 from purestep import _torch
+from purestep._tracing.context import Section, TraceError, Tracer, tracing
+from purestep._tracing.keyed_random import KeyedRandom
+from purestep._tracing.watching import Snapshot
 from purestep._values import checks
-from purestep._values.keyed_random import KeyedRandom
-from purestep._values.randomness import host_generator_states
-from purestep._values.tracing import Stage, TraceError, tracing
-from purestep._values.watching import Snapshot
+from purestep._values.randomness import derive_key, host_generator_states
 
 aten = torch.ops.aten
 
@@ -80,7 +80,7 @@ def _users_line() -> str:
     return ""
 
 
-class Recording(_torch.DispatchMode):
+class Recording(_torch.DispatchMode, Tracer):
     """Sees each operator of one trace, and collects what the graph alone does not say.
 
     Attributes:
@@ -88,11 +88,11 @@ class Recording(_torch.DispatchMode):
         frozen: Python values that the graph has frozen.
         keys: What to seed the generators with, if the graph still draws from them.
         side_effects: Python values that the traced code changed, which the graph will not.
-        stages: The stage that begins after each of some nodes.
+        sections: The section that begins after each of some nodes.
         recomputes: Whether the backward pass ran part of the forward pass again, to save memory.
     """
 
-    supports_higher_order_operators = True
+    supports_higher_order_operators = makes_graph = looks_inside = True
 
     def __init__(
         self,
@@ -115,7 +115,7 @@ class Recording(_torch.DispatchMode):
         self.decisions: list[Decision] = []
         self.keys: list[HostValue] = []
         self.side_effects: list[str] = []
-        self.stages: dict[fx.Node, Stage] = {}
+        self.sections: dict[fx.Node, Section] = {}
         self.recomputes = False
 
     def run(self, function: Callable[[], Any], inputs: Mapping[int, Tensor]) -> Any:
@@ -199,10 +199,11 @@ class Recording(_torch.DispatchMode):
         """The nodes of the copies from `clone` that nothing wrote to."""
         return {node for _, storage, node in self._clones.values() if storage not in self._written}
 
-    # The Tracer protocol
+    def refuse(self, error: TraceError) -> None:
+        self.refusal = self.refusal or error
 
-    def begin(self, stage: Stage) -> None:
-        self.stages[_torch.last_traced_node()] = stage
+    def begin(self, section: Section) -> None:
+        self.sections[_torch.last_traced_node()] = section
 
     def watch_modules(self, modules: Mapping[str, nn.Module]) -> None:
         self.frozen.add_modules("model", modules.items(), lent=True)
@@ -224,7 +225,8 @@ class Recording(_torch.DispatchMode):
         return storage in self._written
 
     @contextlib.contextmanager
-    def randomness(self, key: Tensor) -> Iterator[None]:
+    def randomness(self, seed: Tensor, count: Tensor, stream: str, device: Any) -> Iterator[None]:
+        key = _torch.unwrap_func_tensor(derive_key(seed, count, stream))
         with KeyedRandom(key) as mode:
             yield
         if mode.needs_generator:

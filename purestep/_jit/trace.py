@@ -23,9 +23,9 @@ from purestep._jit.arguments import (
 )
 from purestep._jit.recording import Recording
 from purestep._jit.traceable import TraceableCalls
+from purestep._tracing.context import Section, TraceError
 from purestep._values import tree
 from purestep._values.state import TrainState
-from purestep._values.tracing import Stage, TraceError
 
 
 class DonationError(ValueError):
@@ -164,9 +164,9 @@ def trace(
     # TorchScript's own fused kernels would bypass the trace.
     with _torch.quiet_fake_errors(), torch.jit.optimized_execution(False):
         module = world.trace(flat_function, inputs)
-    stage = Stage.FORWARD
+    section = Section.FORWARD
     for node in module.graph.nodes:
-        node.meta["stage"], stage = stage, recording.stages.get(node, stage)
+        node.meta["section"], section = section, recording.sections.get(node, section)
     return Trace(module, world, recording, collected[0].results, collected[0].donated)
 
 

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from purestep import _torch
 from purestep._jit import recurrent
-from purestep._values.tracing import TraceError
+from purestep._tracing.context import TraceError
 
 
 class TraceableCalls(TorchFunctionMode):

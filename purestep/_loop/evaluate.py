@@ -9,13 +9,13 @@ from typing import Any
 
 from torch.utils.data import DistributedSampler
 
-from purestep._loop.feed import borrowed, parts_of, require_batches
-from purestep._loop.group import group_of
 from purestep._loop.tally import Block, Tally
 from purestep._values import randomness, tree
 from purestep._values.meters import Meter
-from purestep._values.state import TrainState, population_size, require_state
+from purestep._values.state import TrainState, first_seed, population_size, require_state
 from purestep._values.tree import Tree
+from purestep.data._sources import borrowed, parts_of, require_batches
+from purestep.parallel._hosts import hosts_of
 
 EvalFn = Callable[[TrainState, Tree], Mapping[str, Any]]
 _BLOCK = 100
@@ -23,8 +23,8 @@ _BLOCK = 100
 
 def tally_of(eval_step: EvalFn, state: TrainState, data: Iterable[Tree], name: str) -> Tally:
     """The meters of all ranks' batches."""
-    group, tally = group_of(state), Tally()
-    parts = group.attempt(lambda: _own_meters(eval_step, state, data, name))
+    hosts, tally = hosts_of(state), Tally()
+    parts = hosts.attempt(lambda: _own_meters(eval_step, state, data, name))
     if not any(count for count, _ in parts):
         once = (
             " An iterator can be read only once; pass a list." if isinstance(data, Iterator) else ""
@@ -70,7 +70,7 @@ def _own_meters(
 
     done = 0
     key = randomness.derive_key(first_seed(state), 0, "val")
-    with randomness.seeded(key, device), borrowed(data, 0), _unpadded(data):
+    with randomness.Seeded(key, device), borrowed(data, 0), _unpadded(data):
         results = map(one, filter(tree.count_examples, data))  # a rank's share may be empty
         while some := list(itertools.islice(results, _BLOCK)):
             block = Block(some, members, keep_bad=True)
@@ -85,11 +85,6 @@ def _own_meters(
             tally.add(block.columns)
             done += len(some)
     return done, tally.meters
-
-
-def first_seed(state: TrainState) -> int:
-    """The state's seed; of a population, the first member's."""
-    return int(state.seed.flatten()[0])
 
 
 def evaluate(eval_step: EvalFn, state: TrainState, data: Iterable[Tree]) -> dict[str, float]:

@@ -1,8 +1,9 @@
-"""`fit`: its arguments, its defaults, and resuming."""
+"""`fit`: its arguments, its observers, and resuming."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import logging
 import math
@@ -12,24 +13,33 @@ from typing import Any
 
 import torch
 
+from purestep._checkpoint import run_directory
+from purestep._checkpoint.checkpoint import PathLike
+from purestep._checkpoint.handover import Handover
+from purestep._checkpoint.run_directory import RunDirectory
 from purestep._jit.jit import Jitted, jit
-from purestep._loop import run_directory
-from purestep._loop.checkpoint import PathLike
-from purestep._loop.console import Console
-from purestep._loop.evaluate import EvalFn, first_seed
-from purestep._loop.feed import require_batches
-from purestep._loop.group import group_of
-from purestep._loop.handover import Handover
-from purestep._loop.hook import Cadence, Every, Hook, Run
-from purestep._loop.logger import Logger
-from purestep._loop.loop import Loop, Plan, StepFn
+from purestep._loop.evaluate import EvalFn
+from purestep._loop.feed import Bookmark, Feed
+from purestep._loop.loop import train
 from purestep._loop.observers import Observers
-from purestep._loop.rank_checks import check_ranks
-from purestep._loop.run_directory import RunDirectory
-from purestep._loop.tensorboard import TensorBoard
+from purestep._loop.observers.agenda import Agenda
+from purestep._loop.observers.divergence import Divergence
+from purestep._loop.observers.epoch import Flush, Validation
+from purestep._loop.observers.logs import Channel
+from purestep._loop.observers.metrics import Metrics
+from purestep._loop.observers.saving import Saving
+from purestep._loop.observers.signals import DeferredSignals
+from purestep._loop.observers.timing import Stopwatch
+from purestep._loop.observers.users import UserHooks
+from purestep._loop.progress import Progress, StepFn
+from purestep._loop.ranks import SharedFeed, check_ranks
 from purestep._values import checks, randomness, tree
-from purestep._values.state import TrainState, counter, population_size, require_state
+from purestep._values.state import TrainState, counter, first_seed, require_state
 from purestep._values.tree import Tree
+from purestep.data._sources import require_batches
+from purestep.hooks._hook import Cadence, Call, Every, Hook, Run
+from purestep.loggers import Console, Logger, TensorBoard
+from purestep.parallel._hosts import hosts_of
 
 
 def fit(
@@ -71,7 +81,7 @@ def fit(
         keep: How many checkpoints to keep. None keeps all.
         hooks: `Hook` objects, or functions of the `Run` to call after each step.
         loggers: In place of the default `Console` and, with a ``run_dir``, `TensorBoard`.
-        log_every: The window of the default loggers, in steps, or an `Every`.
+        log_every: The interval of the default loggers, in steps, or an `Every`.
         max_nonfinite: Raise FloatingPointError after this many non-finite steps in a row.
         compile: Whether to `jit` the step, with donation. By default only on CUDA.
 
@@ -90,63 +100,63 @@ def fit(
         step = step if isinstance(step, Jitted) else jit(step, donate=True)
         if eval_step is not None and not isinstance(eval_step, Jitted):
             eval_step = jit(eval_step)
-    plan = Plan(
-        step,
-        _limit("epochs", 1 if epochs is None and steps is None else epochs),
-        _limit("steps", steps),
-        _eval_step(step, eval_step, val_data),
-        val_data,
-        checks.whole_number("validate_every", validate_every),
-        Cadence(
-            Every(epochs=1) if checkpoint_every is None else checkpoint_every, "checkpoint_every"
-        ),
-        max_nonfinite
-        if max_nonfinite is None
-        else checks.whole_number("max_nonfinite", max_nonfinite),
-    )
+    epochs = 1 if epochs is None and steps is None else epochs
+    limits = _limit("epochs", epochs, least=0), _limit("steps", steps, least=0)
+    eval_step = _eval_step(step, eval_step, val_data)
+    checks.whole_number("validate_every", validate_every)
+    checkpoint_every = Every(epochs=1) if checkpoint_every is None else checkpoint_every
+    checkpoints = Cadence(checkpoint_every, "checkpoint_every")
+    divergence = Divergence(_limit("max_nonfinite", max_nonfinite))
     keep = keep if keep is None else checks.whole_number("keep", keep)
-    group = group_of(state)
-    check_ranks(group, state, data, run_dir)
-    directory = None if run_dir is None else RunDirectory(Path(run_dir), keep, group)
-    if not isinstance(loggers, Sequence | None):
-        raise TypeError(f"loggers must be a list, but is a {type(loggers).__name__}.")
-    log_every = Cadence(log_every, "log_every").every
-    if loggers is None:
-        loggers = [Console(log_every), *([TensorBoard(every=log_every)] if directory else [])]
-    if run_dir is None and (
-        homeless := [x for x in loggers if getattr(x, "_needs_run_dir", False)]
-    ):
-        raise ValueError(f"{type(homeless[0]).__name__} needs a path, or a run_dir in fit.")
-    loggers = loggers if group.rank == 0 else []
-    observers = _observers(step, hooks, loggers, state)
+    hosts = hosts_of(state)
+    check_ranks(hosts, state, data, run_dir)
+    directory = None if run_dir is None else RunDirectory(Path(run_dir), keep, hosts)
+    loggers = _loggers(loggers, log_every, directory is not None)
+    loggers, hooks = loggers if hosts.is_first else [], _hooks(hooks, step)
 
     with contextlib.ExitStack() as stack:
         stack.callback(randomness.set_generator_states, randomness.generator_states())
         if directory is not None:
-            group.on_first(lambda: stack.enter_context(run_directory.locked(directory.path)))
+            hosts.on_first(lambda: stack.enter_context(run_directory.locked(directory.path)))
         # A step that donates must not take the caller's memory, so the run has a copy.
         handover = Handover(state)
         del state
-        state = handover.take(evict=True)
-        folder, saved_run = None, None
-        if directory is not None:
-            folder, state, saved_run = _resumed(directory, state)
-        loop = Loop(plan, state, data, observers, directory)
+        folder, state, saved = _resumed(directory, handover.take(evict=True))
+        run = Progress(state, directory and directory.path, *limits)  # type: ignore[arg-type]
         del state  # or it would outlive the first step
-        if directory is not None and folder is not None:
-            directory.set_aside_after(folder)
-            if saved_run is not None:
-                loop.load_state_dict(saved_run)
-            if group.rank == 0:
-                _say(loggers, f"Resuming from {folder}, at step {loop.run.step}.")
-        if loop.is_finished() and group.rank == 0:
-            place = f"step {loop.run.step} and has finished {loop.run.epoch} epochs"
+
+        channels = [Channel(logger, run.members) for logger in loggers]
+        users = UserHooks(run, hooks, channels)  # type: ignore[arg-type]
+        feed = (Feed if hosts.size == 1 else SharedFeed)(
+            run, data, bool(users.listeners("on_step"))
+        )
+        signals, stopwatch = DeferredSignals(defers=directory is not None), Stopwatch(run.device)
+        agenda = Agenda(signals, feed.position, channels, checkpoints)
+        metrics = Metrics(run, agenda, stopwatch, divergence, channels)
+        observers = Observers(
+            [signals, stopwatch, feed, Flush(run, step, metrics), *channels, users]
+        )
+        observers += [agenda, Validation(run, eval_step, val_data, validate_every), metrics]
+        observers += [divergence, Bookmark(run, feed.position)]
+        if directory is not None:
+            observers.append(Saving(directory, observers, agenda, metrics, divergence))
+        stack.callback(observers.clear)  # they refer to each other, and to the run's tensors
+
+        if saved is not None:
+            observers.load_state_dict(saved)
+        if folder is not None and hosts.is_first:
+            _say(loggers, f"Resuming from {folder}, at step {run.step}.")
+        if run.is_finished() and hosts.is_first:
+            place = f"step {run.step} and has finished {run.epoch} epochs"
             _say(loggers, f"Nothing to do: epochs and steps are totals, and the run is at {place}.")
-        return loop()
+        run.keeps_last_batch = users.needs_last_batch
+        step = functools.partial(step, observe=True) if users.needs_last_batch else step
+        train(run, stopwatch.timed(step, run), feed, observers)
+        return run.state, run.history + run.unfinished
 
 
-def _limit(name: str, value: int | None) -> float:
-    return math.inf if value is None else checks.whole_number(name, value, least=0)
+def _limit(name: str, value: int | None, least: int = 1) -> float:
+    return math.inf if value is None else checks.whole_number(name, value, least)
 
 
 def _eval_step(
@@ -162,22 +172,36 @@ def _eval_step(
     return given or step.evaluate  # type: ignore[attr-defined]
 
 
-def _observers(step: StepFn, hooks: Any, loggers: Any, state: TrainState) -> Observers:
-    if not isinstance(hooks, Iterable):
-        raise TypeError(f"hooks must be a list, but is a {type(hooks).__name__}.")
-    hooks = list(hooks)
-    if any(isinstance(hook, Logger) for hook in hooks):
+def _loggers(loggers: Any, log_every: Every | int, has_run_dir: bool) -> Sequence[Logger]:
+    log_every = Cadence(log_every, "log_every").every
+    if loggers is None:
+        return [Console(log_every), *([TensorBoard(every=log_every)] if has_run_dir else [])]
+    if not isinstance(loggers, Sequence):
+        raise TypeError(f"loggers must be a list, but is a {type(loggers).__name__}.")
+    for logger in loggers:
+        if not isinstance(logger, Logger):
+            raise TypeError(f"loggers must hold ps.loggers.Logger objects, not {logger!r:.60}.")
+        if logger._needs_run_dir and not has_run_dir:
+            raise ValueError(f"{type(logger).__name__} needs a path, or a run_dir in fit.")
+    return loggers
+
+
+def _hooks(given: Any, step: StepFn) -> list[Hook]:
+    if not isinstance(given, Iterable):
+        raise TypeError(f"hooks must be a list, but is a {type(given).__name__}.")
+    given = list(given)
+    if any(isinstance(hook, Logger) for hook in given):
         raise TypeError("hooks holds a logger. Pass it in loggers=[...].")
-    observers = Observers(hooks, loggers, population_size(state))
-    if observers.need_last_batch:
+    hooks = [hook if isinstance(hook, Hook) else Call(hook) for hook in given]
+    if any(hook.needs_last_batch for hook in hooks):
         try:
-            inspect.signature(step).bind(state, None, observe=True)
+            inspect.signature(step).bind(None, None, observe=True)
         except TypeError:
             raise TypeError(
                 "A hook needs the last batch, so fit calls step(state, batch, observe=True). "
                 "Give your step that keyword, and pass it on to the step from make_step."
             ) from None
-    return observers
+    return hooks
 
 
 def _say(loggers: Iterable[Logger], message: str) -> None:
@@ -189,12 +213,14 @@ def _say(loggers: Iterable[Logger], message: str) -> None:
             console.say(message)
 
 
-def _resumed(directory: RunDirectory, state: TrainState) -> tuple[Path | None, TrainState, Any]:
+def _resumed(
+    directory: RunDirectory | None, state: TrainState
+) -> tuple[Path | None, TrainState, Any]:
     """The newest checkpoint's folder, state and run. Without one, the state as it is."""
+    if directory is None or not directory.has_checkpoint():
+        return None, state, None
     given = _settings(state)
     resumed = directory.resume(state)
-    if resumed is None:
-        return None, state, None
     saved = _settings(resumed[1])
     # A script that was edited and run again would otherwise go on with the old settings.
     if changed := [name for name, value in given.items() if not torch.equal(value, saved[name])]:

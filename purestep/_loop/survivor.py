@@ -6,12 +6,12 @@ import time
 
 import torch
 
-from purestep._loop import checkpoint
-from purestep._loop.hook import Run
+from purestep._checkpoint import checkpoint
 from purestep._values import tree
 from purestep._values.ranks import is_shard
 from purestep._values.selection import all_finite
 from purestep._values.state import is_accumulating, is_donated
+from purestep.hooks import Run
 
 _WRITERS = 2  # one of them outlives any single failure, and more would only fill the disk
 _DEVICE_PATIENCE = 10.0

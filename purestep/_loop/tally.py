@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from purestep._loop.group import ALONE, Group
 from purestep._values import tree
-from purestep._values.meters import Mean, Meter, is_additive, widen
+from purestep._values.meters import Mean, Meter, is_additive
+from purestep._values.scalars import widen
+from purestep.parallel._hosts import ALONE, Hosts
 
 _LOOPS_OWN = (
     "epoch",
@@ -75,7 +76,7 @@ class Block:
         self,
         steps: Sequence[tuple[Mapping[str, Any], int]],
         members: int | None,
-        group: Group = ALONE,
+        hosts: Hosts = ALONE,
         keep_bad: bool = False,
     ) -> None:
         self._members, self._keep_bad = members, keep_bad
@@ -87,8 +88,8 @@ class Block:
                 self.steps.setdefault(name, []).append(position)
         self._examples = torch.tensor([examples for _, examples in steps], device="cpu")
         self._host: dict[str, Any] = {name: self._fetch(name) for name in self._raw}
-        if group.size > 1:
-            self._join(group.gather((self._host, self._examples)))
+        if hosts.size > 1:
+            self._join(hosts.gather((self._host, self._examples)))
         self.examples = int(self._examples.sum())
         prefixes = [name[:-4] for name in self._raw if name == "loss" or name.endswith("/loss")]
         self.bad = {prefix: self._bad(prefix) for prefix in prefixes if self._is_phase(prefix)}
@@ -208,8 +209,8 @@ def _running_total(steps: Tensor, before: Tensor | None = None) -> Tensor:
 class Tally:
     """Meters by name, over the blocks added so far."""
 
-    def __init__(self, meters: Mapping[str, Meter | None] | None = None) -> None:
-        self.meters = {name: meter for name, meter in (meters or {}).items() if meter is not None}
+    def __init__(self, meters: Mapping[str, Meter] | None = None) -> None:
+        self.meters = dict(meters or {})
 
     def add(self, columns: Mapping[str, Any]) -> None:
         for name, column in columns.items():

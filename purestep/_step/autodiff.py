@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import TypeVar
 
 import torch
@@ -13,17 +13,10 @@ from purestep import _torch
 from purestep._values import tree
 
 T = TypeVar("T")
+_grad_by_autograd = functools.partial(torch.autograd.grad, allow_unused=True)
 
 
-def dense(grad: Tensor) -> Tensor:
-    # F.embedding(sparse=True) on a weight that is no embedding module's own.
-    return grad.to_dense() if grad.is_sparse else grad
-
-
-grad_by_autograd = functools.partial(torch.autograd.grad, allow_unused=True)
-
-
-def grad_by_backward(
+def _grad_by_backward(
     objective: Tensor, inputs: list[Tensor], seed: Tensor | None, *, create_graph: bool
 ) -> tuple[Tensor | None, ...]:
     """For reentrant activation checkpointing, which works only with ``backward``."""
@@ -41,27 +34,23 @@ def grad_by_backward(
 
 
 def backward(
-    differentiate: Callable[..., tuple[Tensor | None, ...]],
     objective: Tensor,
     scale: Tensor | None,
     inputs: list[Tensor],
     strays: dict[str, Tensor],
     keep_graph: bool,
+    reentrant: bool,
 ) -> tuple[Tensor | None, ...]:
     """Gradients for ``inputs``. ``strays`` are the module's own tensors, which must get none."""
     if _torch.under_func_transform():
         strays = {}
     found: tuple[Tensor | None, ...] = ()
     if objective.requires_grad:
-        found = differentiate(
-            objective,
-            [*inputs, *strays.values()],
-            None if scale is None else scale.to(objective.dtype),
-            create_graph=keep_graph,
-        )
-    if used := [
-        n for n, grad in zip(strays, found[len(inputs) :], strict=False) if grad is not None
-    ]:
+        seed = None if scale is None else scale.to(objective.dtype)
+        differentiate = _grad_by_backward if reentrant else _grad_by_autograd
+        found = differentiate(objective, [*inputs, *strays.values()], seed, create_graph=keep_graph)
+    of_strays = zip(strays, found[len(inputs) :], strict=False)
+    if used := [name for name, grad in of_strays if grad is not None]:
         raise ValueError(
             f"The loss uses the module's own {tree.listing(used)} through a reference taken before "
             "the step, such as a saved list of parameters, so it would miss the trained values. "
@@ -77,17 +66,19 @@ def backward(
 
 def in_func_grad(
     run: Callable[[Mapping[str, Tensor], Tensor | None], T],
-    sources: dict[str, Tensor],
+    params: Mapping[str, Tensor],
+    trained: Collection[str],
     anchor: Tensor | None,
 ) -> T:
     """Under torch.func, only its own ``vjp`` can make a tensor require a gradient."""
     structures = []
 
     def opened(sources: dict[str, Tensor], anchors: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
-        values, structure = tree.flatten(run(sources, anchors[0] if anchors else None))
+        values, structure = tree.flatten(run({**params, **sources}, next(iter(anchors), None)))
         structures.append(structure)
         return torch.zeros(()), values
 
+    sources = {name: param for name, param in params.items() if name in trained}
     anchors = [] if anchor is None else [anchor]
     values = torch.func.vjp(opened, sources, anchors, has_aux=True)[2]  # type: ignore[misc]
     return structures[0].unflatten(values)  # type: ignore[return-value]

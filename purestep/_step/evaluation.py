@@ -8,22 +8,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from purestep._math.precision import Precision, as_precision
-from purestep._step.binding import Binding, scratch
-from purestep._step.gradient import (
-    is_differentiated,
-    lendable,
-    outside_dynamo,
-    private_batch,
-)
-from purestep._step.layout import weights
+from purestep import _torch
+from purestep._module.export import weights
+from purestep._module.generators import randomness
+from purestep._module.lending import Loan, PureModule, is_differentiated, private_batch
+from purestep._module.plain_layers import layers_for
 from purestep._step.loss import Loss, LossFn
 from purestep._step.phases import Phase, checked_phases, prefixed
-from purestep._step.plain_layers import layers_for
+from purestep._step.precision import Precision, as_precision
 from purestep._values.context import Context
-from purestep._values.randomness import randomness
 from purestep._values.state import TrainState, require_state
-from purestep._values.tracing import PROCESS_LOCK
 from purestep._values.tree import Tree
 
 
@@ -31,11 +25,11 @@ class EvalStep:
     """``eval_step(state, batch) -> metrics``"""
 
     def __init__(
-        self, binding: Binding, losses: Mapping[str | None, Loss], precision: Precision, ema: bool
+        self, module: PureModule, losses: Mapping[str | None, Loss], precision: Precision, ema: bool
     ) -> None:
-        self._binding, self._losses, self._precision, self._ema = binding, losses, precision, ema
+        self._module, self._losses, self._precision, self._ema = module, losses, precision, ema
 
-    @outside_dynamo
+    @_torch.outside_dynamo
     def __call__(self, state: TrainState, batch: Tree) -> dict[str, Any]:
         require_state(state, "eval_step(state, batch)")
         params, buffers = weights(state, self._ema)
@@ -43,18 +37,16 @@ class EvalStep:
         metrics: dict[str, Any] = {}
         for name, loss in self._losses.items():
             context = Context(state.step, state.epoch, name, training=False)
-            with PROCESS_LOCK, randomness(state, "eval"), torch.set_grad_enabled(keep_graph):
-                self._binding.layout.check_state(params, buffers)
-                own = self._binding.own_params()
-                lent = {n: lendable(p, own[n], False, keep_graph) for n, p in params.items()}
-                copies = {n: scratch(buffer) for n, buffer in buffers.items()}
-                with (
-                    self._binding.holding(lent, copies, training=False) as model,
-                    self._precision.autocast(state.device),
-                    layers_for(keep_graph),
-                ):
-                    own_batch = private_batch(batch, state.device)
-                    _, mean, meters = loss(model, own_batch, context, keep_graph)
+            with (
+                randomness(state, "eval"),  # holds the lock
+                torch.set_grad_enabled(keep_graph),
+                Loan(self._module, params, buffers, None, keep_graph) as model,
+                self._precision.autocast(state.device),
+                layers_for(keep_graph),
+            ):
+                _, mean, meters = loss(
+                    model, private_batch(batch, state.device), context, keep_graph
+                )
             metrics |= prefixed(name, {"loss": mean, **meters})
         return metrics
 
@@ -87,4 +79,4 @@ def make_eval(
         losses = {None: Loss(loss_fn)}
     else:
         losses = {name: Loss(phase.loss_fn) for name, phase in checked_phases(phases).items()}
-    return EvalStep(Binding(model), losses, as_precision(precision), ema)
+    return EvalStep(PureModule(model), losses, as_precision(precision), ema)

@@ -3,34 +3,29 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, Protocol, TypeVar
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from purestep import _torch
-from purestep._math import collectives
-from purestep._math.precision import LossScale, Precision, as_precision
-from purestep._step import autodiff, lookups
-from purestep._step.binding import Binding, scratch
+from purestep._module import lookups
+from purestep._module.generators import randomness
+from purestep._module.lending import Loan, PureModule, is_differentiated, private_batch
+from purestep._module.plain_layers import layers_for
+from purestep._step import autodiff
 from purestep._step.loss import Loss, LossFn, recorded_outputs
-from purestep._step.plain_layers import layers_for
-from purestep._step.probes import current_probe
-from purestep._step.replicas import SharedBatchNorm
+from purestep._step.precision import LossScale, Precision, as_precision
+from purestep._tracing.context import Section, tracer
 from purestep._values import tree
 from purestep._values.context import Context
 from purestep._values.meters import Mean, Meter
-from purestep._values.randomness import randomness
-from purestep._values.rows import Gradient
+from purestep._values.rows import Gradient, times_each
 from purestep._values.state import TrainState, require_state
-from purestep._values.tracing import PROCESS_LOCK, Stage, begin
 from purestep._values.tree import FrozenMap, Tree
-from purestep.optim._scaling import times_each
-
-T = TypeVar("T")
+from purestep.parallel._strategy import Strategy
 
 
 @tree.node
@@ -56,35 +51,6 @@ class Gradients:
     statistics: Tree = None
 
 
-def is_differentiated(params: Mapping[str, Tensor]) -> bool:
-    """Whether the caller is differentiating through this call."""
-    if _torch.under_func_transform():
-        return _torch.under_func_grad()
-    return torch.is_grad_enabled() and any(param.requires_grad for param in params.values())
-
-
-def private_batch(batch: Tree, device: torch.device) -> Tree:
-    """A copy of the batch for the loss to write to, if it likes."""
-    values, structure = tree.flatten(batch)
-    for position, value in enumerate(values):
-        if not isinstance(value, Tensor):
-            continue
-        # Lengths and other integers often stay on the host on purpose.
-        if (
-            value.device != device
-            and (value.is_floating_point() or not value.is_cpu)
-            and value.ndim
-        ):
-            name = "/".join(filter(None, ["batch", tree.path_names(structure)[position]]))
-            raise ValueError(
-                f"{name} is on {value.device}, but the state is on {device}. "
-                "Move the batch, as fit and evaluate do, or the state with state.to(device)."
-            )
-        tracked = value.requires_grad and not _torch.under_func_transform()
-        values[position] = scratch(value.detach() if tracked else value)
-    return structure.unflatten(values)
-
-
 class Tap(Protocol):
     """Looks into one pass, to gather a gradient maker's statistics."""
 
@@ -99,15 +65,15 @@ class Tap(Protocol):
         """Before the backward pass, whose graph it must retain."""
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Pass:
+class Pass(NamedTuple):
+    """What to differentiate. ``observe`` keeps the model's output."""
+
     state: TrainState
     batch: Tree
     context: Context
     scale: Tensor | None
-    observe: bool
-    tap: Tap | None
-    keep_graph: bool
+    observe: bool = False
+    tap: Tap | None = None
 
 
 class Differentiator:
@@ -115,29 +81,20 @@ class Differentiator:
 
     def __init__(
         self,
-        binding: Binding,
+        module: PureModule,
         loss_fn: LossFn,
         precision: Precision,
         trained: Collection[str],
-        sync_batch_norm: bool = False,
+        parallel: Strategy,
     ) -> None:
-        self.binding, self.loss, self.precision = binding, Loss(loss_fn), precision
-        self.trained = list(trained)
-        self.tables = lookups.sparse_tables(binding.layout) & set(trained)
-        self._sync_batch_norm, self._reentrant = sync_batch_norm, False
-        if not self.trained:
+        self.module, self.loss, self.precision = module, Loss(loss_fn), precision
+        self.trained, self.parallel = dict.fromkeys(trained), parallel
+        self.tables = lookups.sparse_tables(module.layout) & set(trained)
+        self._reentrant = False
+        if not trained:
             raise ValueError("The model has no parameter with requires_grad=True to train.")
 
-    def __call__(
-        self,
-        state: TrainState,
-        batch: Tree,
-        context: Context,
-        scale: Tensor | None = None,
-        observe: bool = False,
-        tap: Tap | None = None,
-    ) -> Gradients:
-        call = _Pass(state, batch, context, scale, observe, tap, is_differentiated(state.params))
+    def __call__(self, call: Pass) -> Gradients:
         try:
             return self._prepared(call)
         except RuntimeError as error:
@@ -148,147 +105,78 @@ class Differentiator:
         self._reentrant = True  # a pass is pure, so it can simply be done again
         return self._prepared(call)
 
-    def _prepared(self, call: _Pass) -> Gradients:
+    def _prepared(self, call: Pass) -> Gradients:
         state, phase = call.state, call.context.phase
-        begin(Stage.FORWARD)
-        with PROCESS_LOCK, randomness(state, f"train/{phase or ''}"), torch.enable_grad():
-            self.binding.layout.check_state(state.params, state.buffers)
-            sources = {name: state.params[name] for name in self.trained}
+        run = functools.partial(self._run, call, is_differentiated(state.params))
+        tracer().begin(Section.FORWARD)
+        with randomness(state, f"train/{phase or ''}"), torch.enable_grad():  # holds the lock
+            params = self.parallel.gather(state.params)
             anchor = torch.zeros((), device=state.device) if self.tables else None
             if _torch.under_func_transform():
-                return autodiff.in_func_grad(functools.partial(self._run, call), sources, anchor)
-            anchor = anchor if anchor is None else anchor.requires_grad_()
-            if (probe := current_probe()) is None:
-                return self._run(call, sources, anchor)
-            with contextlib.ExitStack() as stack:
-                probe.begin(self.binding.layout.modules, phase, stack)
-                result = self._run(call, sources, anchor)
-            probe.end(state, result)
-            return result
-
-    def _run(self, call: _Pass, sources: Mapping[str, Tensor], anchor: Tensor | None) -> Gradients:
-        binding, layout, state, scale = self.binding, self.binding.layout, call.state, call.scale
-        own = binding.own_params()
-        params = {
-            name: lendable(sources.get(name, param), own[name], name in sources, call.keep_graph)
-            for name, param in state.params.items()
-        }
-        buffers = {
-            name: scratch(
-                buffer.detach() if buffer.requires_grad and not call.keep_graph else buffer
+                return autodiff.in_func_grad(run, params, self.trained, anchor)
+            run = functools.partial(
+                run, params, anchor if anchor is None else anchor.requires_grad_()
             )
-            for name, buffer in state.buffers.items()
-        }
-        batch = private_batch(call.batch, state.device)
-        trained = {name: params[name] for name in sources}
-        seen: list[lookups.Lookup] = []
+            return tracer().probed(run, self.module.layout.modules, state, phase)
+
+    def _run(
+        self, call: Pass, keep_graph: bool, params: Mapping[str, Tensor], anchor: Tensor | None
+    ) -> Gradients:
+        state, batch = call.state, private_batch(call.batch, call.state.device)
+        loan = Loan(self.module, params, state.buffers, self.trained, keep_graph)
+        trained = {name: loan.params[name] for name in self.trained}
+        tables = lookups.Lookups({name: trained[name] for name in self.tables}, anchor)
         outputs: dict[str, Tree] = {}
         # The backward pass runs inside too: activation checkpointing reads the weights again.
-        with (
-            binding.holding(params, buffers, training=True) as model,
-            layers_for(call.keep_graph),
-        ):
-            with contextlib.ExitStack() as forward:
-                forward.enter_context(self.precision.autocast(state.device))
-                if anchor is not None:
-                    seen = forward.enter_context(
-                        lookups.Lookups({n: params[n] for n in self.tables}, anchor)
-                    ).seen
-                if call.observe:
-                    outputs = forward.enter_context(recorded_outputs(model))
-                if call.tap is not None:
-                    forward.enter_context(call.tap.recording(layout.modules))
-                if self._sync_batch_norm and state.ranks:
-                    forward.enter_context(SharedBatchNorm(state.ranks))
-                objective, loss, metrics = self.loss(model, batch, call.context, call.keep_graph)
-            if state.ranks:
-                loss = Mean(loss.total, loss.weight * state.ranks.active)
-            if self._sync_batch_norm and state.ranks:
-                scale = _as_share(loss.weight, scale)
-            begin(Stage.BACKWARD)
+        with loan as model, layers_for(keep_graph), contextlib.ExitStack() as forward:
+            forward.enter_context(self.precision.autocast(state.device))
+            if self.tables:
+                forward.enter_context(tables)
+            if call.observe:
+                forward.enter_context(recorded_outputs(model, outputs))
+            if call.tap is not None:
+                forward.enter_context(call.tap.recording(self.module.layout.modules))
+            forward.enter_context(self.parallel.forward(state))
+            objective, loss, metrics = self.loss(model, batch, call.context, keep_graph)
+            forward.close()
+
+            loss, scale = self.parallel.weighed(state, loss, call.scale)
+            tracer().begin(Section.BACKWARD)
             statistics = None
             if call.tap is not None and objective.requires_grad:
                 statistics = call.tap.statistics(objective, loss.weight, trained, call.scale)
-            strays = {name: p for name, p in own.items() if p.requires_grad and name in sources}
-            inputs = [*trained.values(), *(lookup.rows for lookup in seen)]
-            differentiate = (
-                autodiff.grad_by_backward if self._reentrant else autodiff.grad_by_autograd
-            )
-            found = autodiff.backward(
-                differentiate, objective, scale, inputs, strays, call.keep_graph
-            )
-            new_params = state.params | binding.written(layout.params, params, state.params)
-            new_buffers = state.buffers | binding.written(
-                layout.buffers, buffers, state.buffers, call.keep_graph
-            )
+            inputs = [*trained.values(), *(lookup.rows for lookup in tables.seen)]
+            strays = {name: loan.own[name] for name in trained if loan.own[name].requires_grad}
+            found = autodiff.backward(objective, scale, inputs, strays, keep_graph, self._reentrant)
+            new_params, new_buffers = loan.written()
 
         grads: dict[str, Gradient] = {
-            name: _like_parameter(autodiff.dense(grad), sources[name])
-            for name, grad in zip(sources, found, strict=False)
+            name: _like_parameter(grad, params[name])
+            for name, grad in zip(trained, found, strict=False)
             if grad is not None
         }
-        begin(Stage.UPDATE)
-        if seen:
-            grads = lookups.with_row_gradients(grads, sources, seen, found[len(sources) :])
+        tracer().begin(Section.UPDATE)
+        if tables.seen:
+            masters = {name: params[name] for name in trained}
+            grads = lookups.with_row_gradients(grads, masters, tables.seen, found[len(trained) :])
         if scale is not None:
             grads = times_each(grads, scale.reciprocal())
         output = next(iter(outputs.values())) if len(outputs) == 1 else outputs or None
-        return Gradients(loss, metrics, grads, new_params, new_buffers, output, statistics)
-
-
-def _as_share(weight: Tensor, scale: Tensor | None) -> Tensor:
-    """A loss scale in proportion to this rank's share of the batch.
-
-    Shared statistics add the ranks' backward passes together, so those need one common unit.
-    """
-    share = weight / collectives.summed(weight.double()).clamp(min=1e-30)
-    return share if scale is None else share * scale
-
-
-def _in_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return tensor if tensor.dtype is dtype else tensor.to(dtype)  # even an idle .to() takes time
+        weights = state.params | new_params, state.buffers | new_buffers
+        return Gradients(loss, metrics, grads, *weights, output, statistics)
 
 
 def _like_parameter(grad: Tensor, param: Tensor) -> Tensor:
     """In its dtype and, as ``.grad`` would be, its layout, so that one kernel takes many."""
-    grad = _in_dtype(grad, param.dtype)
+    # F.embedding(sparse=True) on a weight that is no embedding module's own is sparse.
+    grad = grad.to_dense() if grad.is_sparse else grad
+    grad = grad if grad.dtype is param.dtype else grad.to(param.dtype)  # an idle .to() takes time
     if grad.ndim < 2 or _torch.under_func_transform() or grad.stride() == param.stride():
         return grad
     if param.is_contiguous():
         return grad.contiguous()
     is_last = param.is_contiguous(memory_format=torch.channels_last)
     return grad.contiguous(memory_format=torch.channels_last) if is_last else grad
-
-
-def lendable(param: Tensor, own: Tensor, trained: bool, keep_graph: bool) -> Tensor:
-    """A copy of a state's parameter that stands in for the module's own."""
-    tracked = trained and _torch.under_func_transform()
-    if param.requires_grad and not (keep_graph or tracked):
-        param = param.detach()
-    lent = scratch(_in_dtype(param, own.dtype))
-    if not trained:
-        return lent
-    if not lent.requires_grad:
-        lent.requires_grad_()
-    for hook in _torch.tensor_hooks(own):
-        lent.register_hook(hook)
-    return lent
-
-
-def outside_dynamo(function: Callable[..., T]) -> Callable[..., T]:
-    """Keeps plain ``torch.compile`` out of a function that lends a module tensors.
-
-    Dynamo cannot follow that, nor the seeding of generators. `jit` traces both.
-    """
-    disabled = _torch.never_dynamo(function)
-
-    @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> T:
-        if torch.compiler.is_dynamo_compiling():
-            return disabled(*args, **kwargs)
-        return function(*args, **kwargs)
-
-    return call
 
 
 def value_and_grad(
@@ -304,14 +192,13 @@ def value_and_grad(
     >>> gradients(ps.init_state(model, optim.sgd()), torch.tensor([[1.0, 2.0]])).grads
     {'weight': tensor([[1., 2.]])}
     """
-    binding = Binding(model)
-    trained = binding.layout.trainable()
-    differentiate = Differentiator(binding, loss_fn, as_precision(precision), trained)
+    module = PureModule(model)
+    run = Differentiator(module, loss_fn, as_precision(precision), module.trainable, Strategy())
 
-    @outside_dynamo
+    @_torch.outside_dynamo
     def gradients(state: TrainState, batch: Tree) -> Gradients:
         require_state(state, "The function from value_and_grad")
         scale = state.scaler.scale if isinstance(state.scaler, LossScale) else None
-        return differentiate(state, batch, Context(state.step, state.epoch), scale)
+        return run(Pass(state, batch, Context(state.step, state.epoch), scale))
 
     return gradients

@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from purestep._tracing.context import tracer
 from purestep._values import tree
 from purestep._values.context import Context
-from purestep._values.meters import Mean, Meter, as_meter, divisor
-from purestep._values.tracing import current_tracer
+from purestep._values.meters import Mean, Meter, as_meter
+from purestep._values.scalars import divisor
 from purestep._values.tree import Tree
 
 LossFn = Callable[..., Any]
@@ -63,8 +64,7 @@ class Loss:
     def __call__(
         self, model: nn.Module, batch: Tree, context: Context, keep_graph: bool
     ) -> tuple[Tensor, Mean, dict[str, Meter]]:
-        if tracer := current_tracer():
-            tracer.watch_function(self._function)
+        tracer().watch_function(self._function)
         examples = tree.count_examples(batch)
         result = self._function(model, batch, *([context] if self._takes_context else []))
         loss, metrics = _split(result)
@@ -79,9 +79,8 @@ class Loss:
 
 
 @contextlib.contextmanager
-def recorded_outputs(model: nn.Module) -> Iterator[dict[str, Tree]]:
+def recorded_outputs(model: nn.Module, outputs: dict[str, Tree]) -> Iterator[None]:
     """Collects the model's output; or, if the loss calls its parts instead, each part's."""
-    outputs: dict[str, Tree] = {}
 
     def record(name: str, module: nn.Module, inputs: object, output: Tree) -> None:
         values, structure = tree.flatten(output)
@@ -95,12 +94,13 @@ def recorded_outputs(model: nn.Module) -> Iterator[dict[str, Tree]]:
     with contextlib.ExitStack() as stack:
         for name, module in (("", model), *model.named_children()):
             stack.enter_context(module.register_forward_hook(functools.partial(record, name)))
-        yield outputs
+        yield
 
 
-def refuse_reserved(metrics: Mapping[str, Any]) -> None:
+def refuse_reserved(metrics: Mapping[str, Any]) -> Mapping[str, Any]:
     if taken := [name for name in metrics if name in RESERVED_METRICS]:
         raise ValueError(f"The step reports {taken[0]!r} itself. Give your metric another name.")
+    return metrics
 
 
 def _split(result: Any) -> tuple[Any, Mapping[str, Any]]:
@@ -110,9 +110,8 @@ def _split(result: Any) -> tuple[Any, Mapping[str, Any]]:
             f"loss_fn returned a loss and {tree.describe(metrics)}. Return the loss alone, or "
             "with a dict of named metrics: loss, {'accuracy': ...}."
         )
-    refuse_reserved(metrics)
     # A Hugging Face model returns its loss among other outputs.
-    return getattr(loss, "loss", loss), metrics
+    return getattr(loss, "loss", loss), refuse_reserved(metrics)
 
 
 def _objective(loss: object, examples: int, keep_graph: bool) -> tuple[Tensor, Mean]:

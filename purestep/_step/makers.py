@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from purestep._step.gradient import Differentiator, Gradients, Tap
+from purestep._step.gradient import Differentiator, Gradients, Pass, Tap
+from purestep._tracing.context import tracer
 from purestep._values import tree
 from purestep._values.context import Context
-from purestep._values.state import TrainState
 from purestep._values.tree import Tree
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class Objective:
     """The loss on one batch, as a function of the trained parameters.
 
@@ -24,34 +22,28 @@ class Objective:
     other values. Each call draws the same random numbers, and its gradient is unscaled.
     """
 
-    context: Context
-    _differentiate: Differentiator
-    _state: TrainState
-    _batch: Tree
-    _scale: Tensor | None
-    _observe: bool
-    _examples_before: Tensor | None  # in this window, on this rank
+    def __init__(self, run: Differentiator, call: Pass, examples_before: Tensor | None) -> None:
+        self.context, self._batch = call.context, call.batch
+        self._run, self._call, self._examples_before = run, call, examples_before
 
     @property
     def params(self) -> dict[str, Tensor]:
-        return {name: self._state.params[name] for name in self._differentiate.trained}
+        return {name: self._call.state.params[name] for name in self._run.trained}
 
     def _example_numbers(self, count: int) -> Tensor:
         """Where each of an update's first ``count`` examples is in this batch, if it is."""
-        numbers, ranks = torch.arange(count, device=self._state.device), self._state.ranks
-        if ranks is not None:  # dealt out in turn
-            numbers = torch.where(numbers % ranks.size == ranks.rank, numbers // ranks.size, -1)
+        numbers = self._run.parallel.own_numbers(
+            torch.arange(count, device=self._call.state.device)
+        )
         return numbers if self._examples_before is None else numbers - self._examples_before
 
     def __call__(
         self, params: Mapping[str, Tensor] | None = None, *, _tap: Tap | None = None
     ) -> Gradients:
-        state = self._state
+        call = self._call if _tap is None else self._call._replace(tap=_tap)
         if params is not None:
-            state = state.replace(params=state.params | params)
-        return self._differentiate(
-            state, self._batch, self.context, self._scale, self._observe, _tap
-        )
+            call = call._replace(state=call.state.replace(params=call.state.params | params))
+        return self._run(call)
 
 
 class GradientMaker:
@@ -95,30 +87,27 @@ def require_maker(value: object) -> None:
 
 
 def checked_gradients(maker: GradientMaker, objective: Objective, state: Tree) -> Gradients:
+    tracer().watch_function(maker.gradients)
     found = maker.gradients(objective, state)
     if not isinstance(found, Gradients):
         raise TypeError(
             f"{type(maker).__name__}.gradients must return what objective() does. "
             "Change it with dataclasses.replace(found, grads=...)."
         )
-    if type(maker) is not GradientMaker:
-        _check_shapes(f"{type(maker).__name__}.gradients", found.grads, objective.params)
+    _check_shapes(f"{type(maker).__name__}.gradients", found.grads, objective.params)
     return found
 
 
 def preconditioned(
     maker: GradientMaker, grads: dict[str, Any], statistics: Tree, state: Tree, context: Context
 ) -> tuple[dict[str, Any], Tree]:
-    result, label = (
-        maker.precondition(grads, statistics, state, context),
-        f"{type(maker).__name__}.precondition",
-    )
+    result = maker.precondition(grads, statistics, state, context)
+    label = f"{type(maker).__name__}.precondition"
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[0], Mapping)):
         raise TypeError(f"{label} must return (grads, state).")
-    if result[0] is not grads:
-        if missing := [name for name in grads if name not in result[0]]:
-            raise ValueError(f"{label} left out {tree.listing(missing)}. Return grads | changed.")
-        _check_shapes(label, result[0], grads)
+    if missing := [name for name in grads if name not in result[0]]:
+        raise ValueError(f"{label} left out {tree.listing(missing)}. Return grads | changed.")
+    _check_shapes(label, result[0], grads)
     return result
 
 
@@ -126,11 +115,8 @@ def _check_shapes(label: str, grads: Mapping[str, Any], like: Mapping[str, Any])
     for name, grad in grads.items():
         if name not in like:
             raise ValueError(f"{label} gave a gradient for {name!r}, which it was not asked for.")
-        if (
-            isinstance(grad, Tensor)
-            and isinstance(like[name], Tensor)
-            and grad.shape != like[name].shape
-        ):
+        are_dense = isinstance(grad, Tensor) and isinstance(like[name], Tensor)
+        if are_dense and grad.shape != like[name].shape:
             raise ValueError(
                 f"{label} gave {tree.describe(grad)} for {name}, which is "
                 f"{tree.describe(like[name])}."

@@ -5,10 +5,10 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping
 
-from purestep._math.window import Window
 from purestep._step.loss import LossFn
 from purestep._step.makers import GradientMaker, require_maker
 from purestep._values import globs
+from purestep._values.window import Window
 from purestep.optim import Transform
 from purestep.optim._transform import require_transform
 
@@ -42,12 +42,16 @@ class Phase:
             raise TypeError(f"window must be a ps.Window, but is {self.window!r}.")
 
 
+def require_name(name: object) -> None:
+    if not isinstance(name, str) or not name or "/" in name:
+        raise ValueError(f"A phase's name must be a string without '/', but is {name!r}.")
+
+
 def checked_phases(phases: object) -> dict[str | None, Phase]:
     if not isinstance(phases, Mapping) or not phases:
         raise TypeError("phases must be a dict with at least one entry: {name: ps.Phase(...)}.")
     for name, phase in phases.items():
-        if not isinstance(name, str) or not name or "/" in name:
-            raise ValueError(f"A phase's name must be a string without '/', but is {name!r}.")
+        require_name(name)
         if not isinstance(phase, Phase):
             raise TypeError(f"phases[{name!r}] must be a ps.Phase(loss_fn, optimizer, ...).")
     return dict(phases)

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from purestep._values import tree
 from purestep._values.selection import select_each
+from purestep._values.transform_state import is_transform_state
 from purestep._values.tree import Tree
-from purestep.optim._hyperparams import is_transform_state
 
 
 def keep_unused(used: Mapping[str, Tensor], new: Tree, old: Tree) -> Tree:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, fx
@@ -13,9 +14,9 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+T = TypeVar("T")
 DispatchMode = TorchDispatchMode
 without_modes = _disable_current_modes
-never_dynamo = torch._disable_dynamo
 under_func_transform = torch._C._are_functorch_transforms_active
 any_autocast_enabled = torch._C._is_any_autocast_enabled
 _dispatch_modes = torch._C._len_torch_dispatch_stack
@@ -52,6 +53,22 @@ def register_pytree(
 def is_observed() -> bool:
     """Whether a tracer, a dispatch mode or a ``torch.func`` transform sees each operation."""
     return is_dynamo_compiling() or _dispatch_modes() > 0 or under_func_transform()
+
+
+def outside_dynamo(function: Callable[..., T]) -> Callable[..., T]:
+    """Keeps plain ``torch.compile`` out of a function that lends a module tensors.
+
+    Dynamo cannot follow that, nor the seeding of generators. `jit` traces both.
+    """
+    disabled = torch._disable_dynamo(function)
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> T:
+        if is_dynamo_compiling():
+            return disabled(*args, **kwargs)
+        return function(*args, **kwargs)
+
+    return call
 
 
 def under_func_grad() -> bool:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -35,17 +34,6 @@ def all_hook_stores(module: nn.Module) -> list[dict[int, Any]]:
     return [*own_hooks(module), module._backward_pre_hooks, *extras]
 
 
-@contextlib.contextmanager
-def unvalidated_distributions() -> Iterator[None]:
-    """Validation reads values on the host, and raises on the NaN that a step should skip."""
-    base = torch.distributions.Distribution
-    before, base._validate_args = base._validate_args, False
-    try:
-        yield
-    finally:
-        base._validate_args = before
-
-
 def version(tensor: Tensor) -> int:
     return tensor._version
 
@@ -73,6 +61,7 @@ def without_compile_wrapper(module: nn.Module) -> nn.Module:
     return module
 
 
+VALIDATES = "_validate_args"  # whether a Distribution checks its arguments
 COMPILED_CALL = "_compiled_call_impl"  # where Module.compile() keeps its compiled forward
 HARMLESS_FLAGS = frozenset({"_output_capturing_hooks_installed"})  # of Hugging Face's models
 RECOMPUTED_ATTRIBUTES = frozenset({"_flat_weights", "_flat_weight_refs"})  # of nn.RNNBase

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from purestep._jit.jit import uncompiled
+from purestep._tracing.context import tracer
 from purestep._values import tree
 from purestep._values.state import FIELDS, TrainState, population_size, require_state
-from purestep._values.tracing import current_tracer
 from purestep.optim._hyperparams import hyperparams_in
 
 _SHARED = ("step", "epoch", "counters")  # the host decides by them, once for all members
@@ -110,8 +110,7 @@ class Vmapped:
         seen: list[Any] = []
 
         def member(tensors: list[Tensor]) -> list[Tensor]:
-            if tracer := current_tracer():
-                tracer.watch_function(self.__wrapped__)
+            tracer().watch_function(self.__wrapped__)
             leaves = list(values)
             for at, tensor in zip(positions, tensors, strict=True):
                 leaves[at] = tensor

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from purestep._jit.jit import uncompiled
+from purestep._tracing.context import tracer
 from purestep._values import tree
 from purestep._values.state import TrainState
-from purestep._values.tracing import current_tracer
 
 
 def _scanned(
@@ -23,8 +23,7 @@ def _scanned(
         raise ValueError(
             "scan takes batches stacked on a new first axis, equally long in each tensor."
         )
-    if tracer := current_tracer():
-        tracer.watch_function(step)
+    tracer().watch_function(step)
     reports: dict[str, list[Any]] = {}
     for at in range(int(lengths.pop())):
         state, metrics = step(state, tree.map_tensors(lambda leaf, at=at: leaf[at], batches))

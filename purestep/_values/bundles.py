@@ -190,19 +190,29 @@ def alike(rows: Mapping[K, Sequence[Any]]) -> Iterator[tuple[list[K], list[Bundl
         yield keys, [Bundle(column) for column in zip(*(rows[key] for key in keys), strict=True)]
 
 
+def saves_launches(bundle: Bundle, *scalars: Any, fewest: int = 2) -> bool:
+    """Whether to work on a bundle, and not on each of its tensors. ``scalars`` are the operands."""
+    tensors = [scalar for scalar in scalars if isinstance(scalar, Tensor)]
+    if any(t.ndim or t.requires_grad or not torch.can_cast(t.dtype, bundle.dtype) for t in tensors):
+        return False
+    return len(bundle.tensors) >= fewest and can_bundle(bundle.tensors[0])
+
+
 def bundled(
     rows: Mapping[K, Sequence[Any]], *scalars: Any, fewest: int = 2
 ) -> Iterator[tuple[list[K], list[Bundle]]]:
-    """`alike`, where that saves launches. ``scalars`` are the other operands."""
+    """`alike`, where that `saves_launches`."""
     rows = {key: row for key, row in rows.items() if has_foreach_kernels(row[0])}
-    tensors = [scalar for scalar in scalars if isinstance(scalar, Tensor)]
-    if not rows or _torch.is_observed() or any(t.ndim or t.requires_grad for t in tensors):
-        return
-    for keys, columns in alike(rows):
-        first = columns[0].tensors[0]
-        keeps_dtype = all(torch.can_cast(scalar.dtype, first.dtype) for scalar in tensors)
-        if len(keys) >= fewest and keeps_dtype and can_bundle(first):
+    for keys, columns in alike(rows) if rows and not _torch.is_observed() else ():
+        if saves_launches(columns[0], *scalars, fewest=fewest):
             yield keys, columns
+
+
+def clones(bundles: Mapping[K, Bundle]) -> dict[K, Bundle]:
+    """Copies of some equally long bundles, in one call."""
+    copies = Bundle([t for bundle in bundles.values() for t in bundle.tensors]).clone().tensors
+    length = len(copies) // len(bundles)
+    return {key: Bundle(copies[at * length :][:length]) for at, key in enumerate(bundles)}
 
 
 def map_rows(

@@ -2,23 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any, Self, dataclass_transform
+from typing import Self, dataclass_transform
 
 import torch
 from torch import Tensor
 
 from purestep._values import tree
-from purestep._values.tracing import is_free_to_read
-
-
-def wide_float(device: torch.device) -> torch.dtype:
-    return torch.float32 if device.type == "mps" else torch.float64
-
-
-def widen(tensor: Tensor) -> Tensor:
-    """A tensor in the dtype that sums of many like it need."""
-    dtype = wide_float(tensor.device) if tensor.is_floating_point() else torch.int64
-    return tensor if tensor.dtype is dtype else tensor.to(dtype)
+from purestep._values.scalars import as_scalar, wide_float, widen
+from purestep._values.selection import known_float
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(tree.static,))
@@ -109,20 +100,6 @@ class Mean(Meter):
     __radd__, __rmul__ = __add__, __mul__
 
 
-def divisor(weight: Tensor) -> Tensor:
-    """A weight to divide a total by: 1 in place of 0, so that an empty batch gives no NaN."""
-    return torch.where(weight == 0, 1, weight)
-
-
-def as_scalar(value: Any, device: torch.device | None) -> Tensor:
-    """A number as a tensor on a device, made there so that nothing waits for a copy."""
-    if isinstance(value, Tensor):
-        return value
-    device = device or torch.device("cpu")
-    whole = isinstance(value, int | torch.SymInt)
-    return torch.full((), value, dtype=torch.int64 if whole else wide_float(device), device=device)
-
-
 def as_meter(name: str, value: object, examples: int, device: torch.device) -> Meter:
     """A metric as a meter. A tensor or number counts as a mean over the batch's examples."""
     if isinstance(value, Meter):
@@ -133,7 +110,5 @@ def as_meter(name: str, value: object, examples: int, device: torch.device) -> M
             "Return a tensor, a number or a meter such as ps.Mean(total, weight)."
         )
     tensor = as_scalar(value, device)
-    if is_free_to_read(tensor) and not tensor.ndim:  # the same bits, from fewer operations
-        return Mean(as_scalar(float(tensor) * examples, tensor.device), examples)
-    tensor = tensor.to(wide_float(tensor.device))
-    return Mean((tensor.mean() if tensor.ndim else tensor) * examples, examples)
+    mean = known_float(tensor.to(wide_float(tensor.device)).mean() if tensor.ndim else tensor)
+    return Mean(as_scalar(mean * examples, tensor.device), examples)

@@ -1,13 +1,12 @@
-"""Randomness as a function of the state, drawn through the ordinary global generators."""
+"""Keys from seeds, and the global generators that they seed."""
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
 import random
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,16 +14,9 @@ import torch
 from torch import Tensor
 
 from purestep import _torch
-from purestep._values.per_thread import PerThread
-from purestep._values.state import TrainState
-from purestep._values.tracing import PROCESS_LOCK, current_tracer
 
 Bits = TypeVar("Bits", int, Tensor)
 LOW_32 = 2**32 - 1
-# Makes `randomness` give ``replacement(key)``, to draw as a graph would.
-_replacement: PerThread[Callable[[Tensor], Any]] = PerThread()
-replaced_by = _replacement.set_to
-_NO_LOCK = contextlib.nullcontext()
 _TWISTER_BYTES = 625 * 4  # 624 words and a position
 
 
@@ -87,20 +79,6 @@ def set_generator_states(states: tuple[Any, ...]) -> None:
     np.random.set_state(states[2])
 
 
-@contextlib.contextmanager
-def seeded_torch(key: int, device: torch.device) -> Iterator[None]:
-    """Seed torch's global generators, and put them back afterwards."""
-    generators = _torch_generators(device)
-    states = [generator.get_state() for generator in generators]
-    try:
-        for generator in generators:
-            generator.manual_seed(key)
-        yield
-    finally:
-        for generator, state in zip(generators, states, strict=True):
-            generator.set_state(state)
-
-
 def seed_host(key: int) -> None:
     """Seed the host's three global generators."""
     torch.default_generator.manual_seed(key)
@@ -130,60 +108,42 @@ def _numpy_restorer() -> Callable[[], None]:
     )
 
     def restore() -> None:
-        np.random.seed(0)  # drops any newer spare
-        ctypes.memmove(bits.ctypes.state_address, saved, len(saved))
+        np.random.set_bit_generator(bits)  # type: ignore[attr-defined]  # drops any newer spare
+        ctypes.memmove(address, saved, len(saved))
         if spare:
             np.random.set_state(np.random.get_state(legacy=False) | spare)  # type: ignore[operator]
 
     return restore
 
 
-@contextlib.contextmanager
-def seeded(key: int, device: torch.device, lock: Any = _NO_LOCK) -> Iterator[None]:
-    """Seed the global generators of torch, Python and NumPy, and put them back afterwards."""
-    with lock, seeded_torch(key, device):
-        python_state, restore_numpy = random.getstate(), _numpy_restorer()
-        try:
-            _seed_python_and_numpy(key)
-            yield
-        finally:
-            random.setstate(python_state)
-            restore_numpy()
+class SeededTorch:
+    """A context that seeds torch's global generators, and puts them back afterwards."""
+
+    def __init__(self, key: int, device: torch.device) -> None:
+        self._key, self._generators = key, _torch_generators(device)
+
+    def __enter__(self) -> None:
+        self._states = [generator.get_state() for generator in self._generators]
+        for generator in self._generators:
+            generator.manual_seed(self._key)
+
+    def __exit__(self, *error: object) -> None:
+        for generator, state in zip(self._generators, self._states, strict=True):
+            generator.set_state(state)
 
 
-def randomness(state: TrainState, stream: str = "") -> contextlib.AbstractContextManager[object]:
-    """A context in which random numbers depend only on the seed, step, rank and ``stream``.
+class Seeded(SeededTorch):
+    """The same, with the global generators of Python and NumPy too."""
 
-    Code inside uses the global generators as usual; they are as before when it ends. Give each
-    use within one step its own ``stream``.
+    def __enter__(self) -> None:
+        self._python_state, self._restore_numpy = random.getstate(), _numpy_restorer()
+        super().__enter__()
+        _seed_python_and_numpy(self._key)
 
-    >>> state = ps.init_state(nn.Linear(1, 1), optim.sgd(0.1))
-    >>> def noise(state):
-    ...     with ps.randomness(state, "noise"):
-    ...         return torch.randn(3)
-    >>> torch.equal(noise(state), noise(state))
-    True
-    """
-    rank = state.ranks.rank if state.ranks else 0
-    return keyed(state.seed, state.step, f"{stream}@{rank}" if rank else stream, state.device)
-
-
-def keyed(
-    seed: Tensor, step: Tensor, stream: str, device: torch.device
-) -> contextlib.AbstractContextManager[object]:
-    """`randomness` for any count, the same on all ranks."""
-    # Under vmap one key serves all members, as vmap itself gives each its own numbers.
-    seed, step = _torch.unwrap_func_tensor(seed), _torch.unwrap_func_tensor(step)
-    if seed.ndim or step.ndim:
-        members = torch.arange(seed.numel(), device="cpu")
-        seed = (derive_key(seed.flatten(), members, "member") & LOW_32).sum()
-        seed, step = (_torch.unwrap_func_tensor(value) for value in (seed, step.max()))
-    tracer = current_tracer()
-    if tracer is not None:
-        return tracer.randomness(_torch.unwrap_func_tensor(derive_key(seed, step, stream)))
-    if (replacement := _replacement.get()) is not None:
-        return replacement(derive_key(seed, step, stream))
-    return seeded(derive_key(host_integer(seed), host_integer(step), stream), device, PROCESS_LOCK)
+    def __exit__(self, *error: object) -> None:
+        random.setstate(self._python_state)
+        self._restore_numpy()
+        super().__exit__()
 
 
 def host_integer(count: Tensor) -> int:

@@ -31,6 +31,11 @@ class Shard:
     rank: int = tree.static()
     size: int = tree.static()
 
+    @staticmethod
+    def of(whole: Tensor, rank: int, size: int) -> Shard:
+        shard = Shard(whole, tuple(whole.shape), rank, size)
+        return shard.holding(shard.cut(whole).clone())
+
     @property
     def start(self) -> int:
         return self.rank * part_length(self.shape, self.size)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from purestep._values import tree
+from purestep._values import bundles, tree
 
 
 @tree.node
@@ -68,7 +69,26 @@ def summed_rows(index: Tensor, values: Tensor, sizes: Sequence[int]) -> list[Row
 
 
 Gradient = Tensor | Rows
+G = TypeVar("G", bound=Gradient)
 
 
 def is_rows(value: object) -> bool:
     return type(value) is Rows
+
+
+def times(grad: G, factor: Any) -> G:
+    """A gradient times a scalar, in the gradient's own dtype."""
+    scaled: Any = grad * factor
+    return scaled.to(grad.dtype) if isinstance(grad, Tensor) and grad.ndim == 0 else scaled
+
+
+def times_each(grads: Mapping[str, G], factor: Any) -> dict[str, G]:
+    """`times` for each gradient, in few launches."""
+    if type(factor) is float and all(map(_is_float32_on_host, grads.values())):
+        # The operator would convert a number again for each tensor.
+        factor = torch.scalar_tensor(factor, dtype=torch.float32, device="cpu")
+    return bundles.map_rows(times, {name: (grad,) for name, grad in grads.items()}, factor)
+
+
+def _is_float32_on_host(grad: Gradient) -> bool:
+    return type(grad) is Tensor and grad.dtype is torch.float32 and grad.is_cpu

@@ -1,4 +1,9 @@
-"""All or nothing: choosing between two trees on the device."""
+"""Deciding without waiting for a device. This is the one place where a step reads on the host.
+
+An uncompiled step on a CPU can read any value for nothing, and Python's arithmetic is far quicker
+than a scalar tensor's. So `known` gives a number there, and the tensor itself everywhere else.
+Code that keeps to the operators of both, such as ``&``, ``^`` and ``!=``, has one path for both.
+"""
 
 from __future__ import annotations
 
@@ -9,13 +14,52 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from purestep import _torch
 from purestep._values import bundles, tree
+from purestep._values.scalars import wide_float
 from purestep._values.state import HOST_FIELDS, TrainState
-from purestep._values.tracing import is_free_to_read
 
 T = TypeVar("T")
+Flag = Any
+"""A bool where it is `known`, and else a scalar tensor. Negate it with `negated`, never ``~``."""
 # Choosing in a bundle takes four launches, and three passes over the memory in place of one.
 _FEWEST_BUNDLED, _LARGEST_BUNDLED = 5, 2**22
+_JOINED_UP_TO = 2**14  # elements: beyond that, a copy costs more than the operations that it saves
+
+
+def is_free_to_read(tensor: Tensor) -> bool:
+    """Whether reading a tensor neither waits for a device nor hides it from a trace or autograd."""
+    return not _torch.is_observed() and tensor.is_cpu and not tensor.requires_grad
+
+
+def known(tensor: Tensor) -> Any:
+    """A tensor's number, or list of numbers, where that is free; else the tensor."""
+    return tensor.tolist() if is_free_to_read(tensor) else tensor
+
+
+def known_float(scalar: Tensor) -> Any:
+    """`known`, with a Python float's precision either way."""
+    return float(scalar) if is_free_to_read(scalar) else scalar.to(wide_float(scalar.device))
+
+
+def surely(flag: Flag, value: bool = True) -> bool:
+    """Whether the host knows, for free, that a flag has a value."""
+    if isinstance(flag, Tensor) and not is_free_to_read(flag):
+        return False
+    return bool(flag) == value
+
+
+def negated(flag: Flag) -> Flag:
+    return ~flag if isinstance(flag, Tensor) else not flag
+
+
+def both(one: Flag, other: Flag) -> Flag:
+    """``one & other``, with no work for the device if ``other`` is plainly true."""
+    return one if surely(other) else one & other
+
+
+def as_flag(flag: Flag, device: torch.device) -> Tensor:
+    return flag if isinstance(flag, Tensor) else torch.full((), flag, device=device)
 
 
 def select(condition: Tensor, new: T, old: T) -> T:
@@ -26,10 +70,12 @@ def select(condition: Tensor, new: T, old: T) -> T:
     >>> ps.select(torch.tensor(False), {"w": torch.ones(2)}, {"w": torch.zeros(2)})
     {'w': tensor([0., 0.])}
     """
+    if surely(condition):
+        return new
     if isinstance(new, TrainState) and isinstance(old, TrainState):
         old = old.replace(**{name: getattr(new, name) for name in HOST_FIELDS})  # type: ignore[assignment]
-    if is_free_to_read(condition):
-        return new if condition else old
+    if surely(condition, False):
+        return old
     return select_each([condition] * len(tree.leaves(new)), new, old)
 
 
@@ -37,18 +83,8 @@ def select_each(conditions: Sequence[Tensor | None], new: T, old: T) -> T:
     """`select` with a condition for each leaf. With None, the leaf comes from ``new``."""
     leaves, structure = tree.flatten(new)
     olds: list[Any] = structure.flatten_up_to(old)  # type: ignore[arg-type]
-    left = {
-        at: condition
-        for at, (condition, leaf) in enumerate(zip(conditions, leaves, strict=True))
-        if condition is not None and isinstance(leaf, Tensor) and leaf is not olds[at]
-    }
-    rows = {
-        at: (leaves[at], olds[at])
-        for at, condition in left.items()
-        if bundles.has_foreach_kernels(leaves[at])
-        and _is_flag_for(leaves[at], condition)
-        and leaves[at].numel() <= _LARGEST_BUNDLED
-    }
+    left = {at: flag for at in _changed(leaves, olds) if (flag := conditions[at]) is not None}
+    rows = {at: (leaves[at], olds[at]) for at, flag in left.items() if _bundles(leaves[at], flag)}
     for keys, (news, befores) in bundles.bundled(rows, fewest=_FEWEST_BUNDLED):
         chosen = news.where(tuple(left.pop(at) for at in keys), befores)
         for at, tensor in zip(keys, chosen.tensors, strict=True):
@@ -58,16 +94,30 @@ def select_each(conditions: Sequence[Tensor | None], new: T, old: T) -> T:
     return structure.unflatten(leaves)  # type: ignore[return-value]
 
 
-def _is_flag_for(leaf: Tensor, condition: Tensor) -> bool:
-    return condition.dtype is torch.bool and not condition.ndim and condition.device == leaf.device
+def _changed(news: Sequence[Any], olds: Sequence[Any]) -> list[int]:
+    """Where there is work: trees are immutable, so the same tensor has the same values."""
+    return [at for at, new in enumerate(news) if isinstance(new, Tensor) and new is not olds[at]]
 
 
-def zero_unless(value: Any, condition: Tensor) -> Any:
-    """A tensor or a bundle if the condition holds, and zeros if not, whatever NaN it has."""
-    if type(value) is bundles.Bundle:
+def _bundles(leaf: Tensor, flag: Tensor) -> bool:
+    fits = bundles.has_foreach_kernels(leaf) and leaf.numel() <= _LARGEST_BUNDLED
+    return fits and flag.dtype is torch.bool and not flag.ndim and flag.device == leaf.device
+
+
+def zero_unless(values: T, condition: Flag) -> T:
+    """A tree or a bundle if the condition holds, and zeros if not, whatever NaN it has."""
+    if surely(condition):
+        return values
+    if surely(condition, False):
+        return bundles.zeros_like(values)
+    if isinstance(values, Tensor | bundles.Bundle):
+        return _zero_unless(values, condition)
+    return bundles.map_tensors(_zero_unless, values, condition)
+
+
+def _zero_unless(value: Any, condition: Tensor) -> Any:
+    if isinstance(value, bundles.Bundle):
         return value.where(condition)
-    if is_free_to_read(condition) and condition:
-        return value
     if not (value.is_floating_point() or value.is_complex()):
         return value * condition
     if bundles.can_bundle(value) and not value.is_complex():  # spares the launch that makes a 0
@@ -75,9 +125,27 @@ def zero_unless(value: Any, condition: Tensor) -> Any:
     return torch.where(condition, value, 0)
 
 
-def is_finite(tensor: Tensor) -> Tensor:
-    """``isfinite`` of a real tensor, in half the launches."""
-    return tensor.abs() < math.inf
+def is_finite(value: Any) -> Flag:
+    """``isfinite`` of a number or a real tensor, in half the launches."""
+    return abs(value) < math.inf
+
+
+def stays_finite(new: tree.Tree, old: tree.Tree) -> Flag:
+    """Whether each value that was finite still is. A mask, say, may hold infinities throughout."""
+    if not new:
+        return True
+    news, structure = tree.flatten(new)
+    olds: list[Any] = structure.flatten_up_to(old)
+    floats = [at for at in _changed(news, olds) if news[at].is_floating_point()]
+    pairs = [(news[at].flatten(), olds[at].flatten()) for at in floats]
+    small = [pair for pair in pairs if pair[0].numel() <= _JOINED_UP_TO]
+    if len(small) > 1:
+        pairs = [pair for pair in pairs if pair[0].numel() > _JOINED_UP_TO]
+        pairs.append((torch.cat([now for now, _ in small]), torch.cat([was for _, was in small])))
+    finite = True
+    for now, was in pairs:
+        finite = both(known((is_finite(now) | ~is_finite(was)).all()), finite)
+    return finite
 
 
 def all_finite(values: tree.Tree) -> Tensor:

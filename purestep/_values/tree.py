@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import functools
-import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, TypeVar, dataclass_transform
 
@@ -24,7 +24,6 @@ NODE_TYPES: dict[str, type] = {}
 
 _EVERY_NAMESPACE: Any = vars(optree.registry)["__GLOBAL_NAMESPACE"]
 _known_leaf_types: set[type] = {Tensor, torch.nn.Parameter, int, float, bool, str}
-_registration = threading.Lock()
 
 
 def register(cls: type, flatten: Callable[..., Any], unflatten: Callable[..., Any]) -> None:
@@ -38,8 +37,10 @@ def static(**options: Any) -> Any:
     return dataclasses.field(metadata={"static": True}, **options)
 
 
-def type_name(cls: type) -> str:
-    return f"{cls.__module__}.{cls.__qualname__}"
+def stored_name(cls: type) -> str:
+    """What a checkpoint calls a class. purestep's own leave their module out, so they can move."""
+    module = "purestep" if cls.__module__.startswith("purestep.") else cls.__module__
+    return f"{module}.{cls.__qualname__}"
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(static, dataclasses.field))
@@ -61,7 +62,7 @@ def node(cls: type[T]) -> type[T]:
         return value
 
     register(cls, flatten, unflatten)
-    NODE_TYPES[type_name(cls)] = cls
+    NODE_TYPES[stored_name(cls)] = cls
     return cls
 
 
@@ -145,7 +146,8 @@ def _register_foreign(example: object) -> bool:
 
     else:
         return False
-    optree.register_pytree_node(cls, flatten, unflatten, namespace=NAMESPACE)
+    with contextlib.suppress(ValueError):  # another thread was first
+        optree.register_pytree_node(cls, flatten, unflatten, namespace=NAMESPACE)
     return True
 
 
@@ -157,16 +159,15 @@ def flatten(
     if _known_leaf_types.issuperset(map(type, leaves)):
         return leaves, structure
     learned = False
-    with _registration:
-        for leaf in leaves:
-            cls = type(leaf)
-            if cls in _known_leaf_types or (is_leaf is not None and is_leaf(leaf)):
-                continue
-            known = optree.register_pytree_node.get(cls, namespace=NAMESPACE)  # type: ignore[attr-defined]
-            if known or (not isinstance(leaf, torch.nn.Module) and _register_foreign(leaf)):
-                learned = True
-            else:
-                _known_leaf_types.add(cls)
+    for leaf in leaves:
+        cls = type(leaf)
+        if cls in _known_leaf_types or (is_leaf is not None and is_leaf(leaf)):
+            continue
+        known = optree.register_pytree_node.get(cls, namespace=NAMESPACE)  # type: ignore[attr-defined]
+        if known or (not isinstance(leaf, torch.nn.Module) and _register_foreign(leaf)):
+            learned = True
+        else:
+            _known_leaf_types.add(cls)
     return flatten(tree, is_leaf) if learned else (leaves, structure)
 
 

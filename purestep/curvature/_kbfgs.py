@@ -10,10 +10,10 @@ from torch import Tensor
 
 from purestep._step.gradient import Gradients
 from purestep._step.makers import GradientMaker, Objective
+from purestep._tracing.opaque import call_opaque
 from purestep._values.context import Context
-from purestep._values.meters import divisor
-from purestep._values.opaque import call_opaque
-from purestep._values.tracing import is_free_to_read
+from purestep._values.scalars import divisor
+from purestep._values.selection import surely
 from purestep._values.tree import Tree
 from purestep.curvature._layers import Capture, Layer
 from purestep.curvature._linalg import bfgs_update, damped_inverse, gram, identity
@@ -60,7 +60,7 @@ def powell_damped(inverse: Tensor, step: Tensor, change: Tensor) -> Tensor:
 def _started_inverse(inverse: Tensor, given: tuple[Tensor, Tensor, Tensor]) -> Tensor:
     """Only the first refresh that is kept must factorise, and only the device knows which."""
     moment, damping, started = given
-    if is_free_to_read(started) and started:
+    if surely(started):
         return inverse
     return torch.where(started, inverse, damped_inverse(moment, damping))
 

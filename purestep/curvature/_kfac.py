@@ -12,7 +12,7 @@ from purestep._step.gradient import Gradients
 from purestep._step.makers import GradientMaker, Objective
 from purestep._values import tree
 from purestep._values.context import Context
-from purestep._values.meters import divisor
+from purestep._values.scalars import divisor
 from purestep._values.tree import Tree
 from purestep.curvature._layers import Capture, Layer
 from purestep.curvature._linalg import damped_inverse, gram, identity, working

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from purestep._step.layout import ModuleLayout
+from purestep._module.layout import ModuleLayout
 from purestep._values import tree
 from purestep.curvature._linalg import working
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from purestep._values.opaque import call_opaque
+from purestep._tracing.opaque import call_opaque
 
 
 def working(tensor: Tensor) -> Tensor:

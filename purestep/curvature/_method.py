@@ -10,16 +10,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from purestep._module.generators import keyed
 from purestep._step.gradient import Gradients
 from purestep._step.makers import GradientMaker, Objective
 from purestep._values import checks, tree
 from purestep._values.context import Context
-from purestep._values.meters import widen
-from purestep._values.randomness import keyed
+from purestep._values.scalars import widen
 from purestep._values.selection import all_finite, select
+from purestep._values.transform_state import TransformState
 from purestep._values.tree import Tree
 from purestep.curvature._layers import Capture, Layer, find_layers
-from purestep.optim._hyperparams import Scalar, Setting, Settings, TransformState
+from purestep.optim._hyperparams import Scalar, Setting, Settings
 
 Slot = dict[str, Any]
 Numbers = dict[str, Scalar]

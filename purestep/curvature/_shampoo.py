@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor, nn
 
+from purestep._module.layout import ModuleLayout
+from purestep._module.lookups import sparse_tables
 from purestep._step.gradient import Gradients
-from purestep._step.layout import ModuleLayout
-from purestep._step.lookups import sparse_tables
 from purestep._step.makers import GradientMaker, Objective
 from purestep._values import checks
 from purestep._values.context import Context

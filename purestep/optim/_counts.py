@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from purestep._values.meters import wide_float
-from purestep._values.tracing import is_free_to_read
+from purestep._values.scalars import wide_float
+from purestep._values.selection import known
+from purestep._values.transform_state import TransformState
 from purestep.optim._hyperparams import Scalar
 
 Factors = tuple[Scalar, ...]
@@ -17,29 +20,59 @@ FactorsFor = Callable[[dict[str, Scalar], Scalar], Factors]
 """(hyperparameters, updates before this one) -> factors. It gets one count or the whole vector."""
 
 
-def advanced(counts: Tensor, names: Sequence[str], moving: Collection[str]) -> Tensor:
-    """The counts, with one more for those of the names that are moving."""
-    moved, pieces, start = counts + 1, [], 0
-    if len(moving) == len(names):
-        return moved
-    # Slices, as a mask would have to be copied from the host.
-    for moves, run in itertools.groupby(names, moving.__contains__):
-        length = len(list(run))
-        pieces.append((moved if moves else counts)[start : start + length])
-        start += length
-    return torch.cat(pieces)
+class Counts:
+    """The counts around one update, in which the ``moving`` parameters have a gradient."""
 
+    def __init__(
+        self, state: TransformState, moving: Collection[str], factors_for: FactorsFor | None
+    ) -> None:
+        self._names, self._factors_for = sorted(state.slots), factors_for
+        self._before: Any = state.counts
+        self.after: Any = None if state.counts is None else self._advanced(moving)
+        self._factors: dict[str, Factors] = {}
 
-def factors_by_name(
-    factors_for: FactorsFor, h: dict[str, Scalar], counts: Tensor, names: Sequence[str]
-) -> dict[str, Factors]:
-    """Each parameter's factors, with no arithmetic of its own."""
-    if is_free_to_read(counts):
-        numbers = counts.tolist()
-        distinct = {count: factors_for(h, count) for count in set(numbers)}
-        return {name: distinct[count] for name, count in zip(names, numbers, strict=True)}
-    columns = [
-        factor.unbind() if getattr(factor, "ndim", 0) else [factor] * len(names)
-        for factor in factors_for(h, counts.to(wide_float(counts.device)))
-    ]
-    return dict(zip(names, zip(*columns, strict=True), strict=True))
+    def _advanced(self, moving: Collection[str]) -> Tensor:
+        moved, pieces, start = self._before + 1, [], 0
+        if len(moving) == len(self._names):
+            return moved
+        # Slices, as a mask would have to be copied from the host.
+        for moves, run in itertools.groupby(self._names, moving.__contains__):
+            length = len(list(run))
+            pieces.append((moved if moves else self._before)[start : start + length])
+            start += length
+        return torch.cat(pieces)
+
+    @functools.cached_property
+    def _steps(self) -> dict[str, Tensor]:
+        counts = known(self.after)
+        if isinstance(counts, Tensor):
+            return dict(zip(self._names, counts.float().unbind(), strict=True))
+        scalars = {count: torch.scalar_tensor(count, device="cpu") for count in set(counts)}
+        return dict(zip(self._names, map(scalars.__getitem__, counts), strict=True))
+
+    def steps(self, names: Sequence[str]) -> list[Tensor]:
+        """Some parameters' counts after the update, as a fused kernel takes them."""
+        return [self._steps[name] for name in names]
+
+    def factors(self, h: dict[str, Scalar]) -> dict[str, Factors]:
+        """Each parameter's factors, with no arithmetic of its own."""
+        if not self._factors:
+            self._factors = dict(zip(self._names, self._each(h), strict=False))
+        return self._factors
+
+    def _each(self, h: dict[str, Scalar]) -> Iterable[Factors]:
+        if self._factors_for is None or self._before is None:
+            return itertools.repeat(())
+        counts = known(self._before)
+        if isinstance(counts, list):  # mostly all equal
+            return map({n: self._factors_for(h, n) for n in set(counts)}.__getitem__, counts)
+        columns = [
+            factor.unbind() if getattr(factor, "ndim", 0) else [factor] * len(self._names)
+            for factor in self._factors_for(h, counts.to(wide_float(counts.device)))
+        ]
+        return zip(*columns, strict=True)
+
+    def factors_of_group(self, h: dict[str, Scalar], names: Sequence[str]) -> Factors:
+        """As operands for a bundle: one value that all share, or a tuple."""
+        columns = zip(*map(self.factors(h).__getitem__, names), strict=True)
+        return tuple(each[0] if len(set(map(id, each))) == 1 else each for each in columns)

@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 
 from purestep import _torch
+from purestep._tracing.opaque import call_opaque
 from purestep._values import tree
 from purestep._values.context import Context
-from purestep._values.meters import as_scalar
-from purestep._values.opaque import call_opaque
 from purestep._values.rows import Rows
-from purestep.optim._hyperparams import Settings, TransformState
+from purestep._values.scalars import as_scalar
+from purestep._values.transform_state import TransformState
+from purestep.optim._hyperparams import Settings
 from purestep.optim._stateful_schedules import StatefulSchedule
 from purestep.optim._transform import Named, Transform, named_transform
 
@@ -127,7 +128,7 @@ class _Wrapped:
         dense = {name: g.to_dense() if isinstance(g, Rows) else g for name, g in grads.items()}
         own_params = {name: params[name] for name in grads}
         slots = {name: state.slots[name] for name in grads}
-        identity = repr((tree.type_name(self.cls), sorted(self.options.items())))
+        identity = repr((tree.stored_name(self.cls), sorted(self.options.items())))
         updates, slots = call_opaque(
             f"from_torch({self.cls.__name__}) {hashlib.sha256(identity.encode()).hexdigest()[:16]}",
             self._step,

@@ -10,11 +10,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from purestep._tracing.context import tracer
 from purestep._values import checks, tree
 from purestep._values.context import Context
-from purestep._values.meters import as_scalar, wide_float
+from purestep._values.scalars import as_scalar, wide_float
+from purestep._values.selection import known
 from purestep._values.state import TrainState
-from purestep._values.tracing import current_tracer, is_free_to_read
+from purestep._values.transform_state import Hyperparams, TransformState, is_transform_state
 from purestep._values.tree import Tree
 from purestep.optim._constants import remembered
 from purestep.optim._stateful_schedules import StatefulSchedule
@@ -39,14 +41,10 @@ def _checked(name: str, value: object, label: str = "") -> float:
     return checks.real_number(label or name, value, least, most, below=below)
 
 
-@tree.node
-class Hyperparams:
-    """The numbers of one transform. For a schedule, ``scheduled`` has the value last applied."""
-
-    constants: dict[str, Tensor]
-    scheduled: dict[str, Tensor]
-    memory: dict[str, Tree]
-    count: Tensor | None
+def _check_if_known(name: str, values: Tensor, label: str = "") -> None:
+    numbers = known(values.flatten())
+    for number in numbers if isinstance(numbers, list) else ():
+        _checked(name, number, label)
 
 
 class Settings:
@@ -59,12 +57,10 @@ class Settings:
             if callable(value) or isinstance(value, StatefulSchedule)
         }
         self.constants = {
-            name: self.check(name, value)
+            name: _checked(name, value)
             for name, value in settings.items()
             if name not in self.schedules
         }
-
-    check = staticmethod(_checked)
 
     def init(self, params: Mapping[str, Tensor]) -> Hyperparams:
         device = next(iter(params.values())).device if params else torch.device("cpu")
@@ -76,8 +72,7 @@ class Settings:
             else:
                 value = schedule(zero)
             scheduled[name] = _like(zero, value)
-            if is_free_to_read(scheduled[name]):
-                self.check(name, scheduled[name], f"The first value of the schedule for {name}")
+            _check_if_known(name, scheduled[name], f"The first value of the schedule for {name}")
         constants = {
             name: remembered(zero + value, value) for name, value in self.constants.items()
         }
@@ -92,8 +87,7 @@ class Settings:
             scheduled, memory = {}, {}
             for name, schedule in self.schedules.items():
                 if not isinstance(schedule, StatefulSchedule):
-                    if tracer := current_tracer():
-                        tracer.watch_function(schedule)
+                    tracer().watch_function(schedule)
                     value = schedule(count)
                 elif context is None:
                     raise ValueError(
@@ -105,12 +99,7 @@ class Settings:
                 scheduled[name] = _like(count, value)
             state = Hyperparams(state.constants, scheduled, memory, state.count + 1)
         values = state.constants | state.scheduled
-        return {name: number(value) for name, value in values.items()}, state
-
-
-def number(scalar: Tensor) -> Scalar:
-    """A scalar tensor as a Python number where that is free, as arithmetic on it is quicker."""
-    return scalar.item() if is_free_to_read(scalar) else scalar
+        return {name: known(value) for name, value in values.items()}, state
 
 
 def _like(example: Tensor, value: Tensor | float) -> Tensor:
@@ -120,36 +109,6 @@ def _like(example: Tensor, value: Tensor | float) -> Tensor:
 def _filled(example: Tensor, value: Tensor | float) -> Tensor:
     filled = torch.zeros_like(example) + _like(example, value)
     return filled if filled.ndim else remembered(filled, value)
-
-
-@tree.node
-class TransformState:
-    """The state of a built-in transform: its numbers, and its tensors for each parameter.
-
-    ``counts`` has the number of updates of each parameter, in the order of ``sorted(slots)``.
-    """
-
-    hyper: Hyperparams
-    slots: dict[str, dict[str, Tensor]]
-    counts: Tensor | None = None
-
-    def __setstate__(self, fields: dict[str, Any]) -> None:
-        vars(self).update(fields)
-        slots = fields["slots"]
-        # Pickles without `counts` have a count in each slot. That of from_torch is torch's own.
-        if "counts" not in fields and slots and all(map(_holds_its_count, slots.values())):
-            vars(self).update(
-                slots={n: {k: v for k, v in s.items() if k != "step"} for n, s in slots.items()},
-                counts=torch.stack([slots[name]["step"] for name in sorted(slots)], dim=-1),
-            )
-
-
-def _holds_its_count(slot: Mapping[str, Tensor]) -> bool:
-    return "step" in slot and "_started" not in slot
-
-
-def is_transform_state(value: object) -> bool:
-    return type(value) is TransformState
 
 
 def _transform_states(opt_state: Tree, group: str = "") -> Iterator[tuple[str, TransformState]]:
@@ -245,6 +204,4 @@ def _check_change(name: str, value: object, hypers: list[Hyperparams]) -> None:
         raise ValueError(
             f"{name} must have the shape {list(olds[0].shape)}, not {list(value.shape)}."
         )
-    if is_free_to_read(value):
-        for item in value.flatten().tolist():
-            _checked(name, item)
+    _check_if_known(name, value)

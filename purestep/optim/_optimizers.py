@@ -3,22 +3,17 @@
 from __future__ import annotations
 
 import functools
+from typing import Any
 
+import torch
 from torch import Tensor
 
-from purestep._values import checks
+from purestep import _torch
+from purestep._values import bundles, checks
 from purestep.optim._counts import Factors
-from purestep.optim._fused import fused_adam
+from purestep.optim._formula import Formula, Moved, Slot, add_scaled, blend, blend_square, root
 from purestep.optim._hyperparams import Scalar, Setting, Settings
-from purestep.optim._per_parameter import (
-    Formula,
-    Slot,
-    add_scaled,
-    blend,
-    blend_square,
-    per_parameter,
-    root,
-)
+from purestep.optim._per_parameter import PerParameter
 from purestep.optim._transform import Transform
 
 
@@ -58,9 +53,7 @@ def sgd(
     def formula_for(h: dict[str, Scalar]) -> Formula:
         descent = -h["lr"]
 
-        def formula(
-            grad: Tensor, param: Tensor, slot: Slot, factors: Factors
-        ) -> tuple[Tensor, Slot]:
+        def formula(grad: Tensor, param: Tensor, slot: Slot, factors: Factors) -> Moved:
             grad = add_scaled(-grad if maximize else grad, h["weight_decay"], param)
             if not heavy:
                 return grad * descent, slot
@@ -71,14 +64,14 @@ def sgd(
 
         return formula
 
-    return per_parameter(
+    return PerParameter(
         "sgd",
         Settings(lr=lr, weight_decay=weight_decay, **(inertia if heavy else {})),
         {"velocity": 0.0} if heavy else {},
         formula_for,
         factors_for=_gradient_share if heavy else None,
         sparse="rows" if not heavy and _is_zero(weight_decay) else "densify",
-    )
+    ).transform()
 
 
 def _gradient_share(h: dict[str, Scalar], count: Scalar) -> Factors:
@@ -113,9 +106,7 @@ def adam(
     def formula_for(h: dict[str, Scalar]) -> Formula:
         rate1, rate2, shrink = 1 - h["beta1"], 1 - h["beta2"], -h["lr"] * h["weight_decay"]
 
-        def formula(
-            grad: Tensor, param: Tensor, slot: Slot, factors: Factors
-        ) -> tuple[Tensor, Slot]:
+        def formula(grad: Tensor, param: Tensor, slot: Slot, factors: Factors) -> Moved:
             grad = -grad if maximize else grad
             if not decoupled_weight_decay:
                 grad = add_scaled(grad, h["weight_decay"], param)
@@ -135,17 +126,43 @@ def adam(
     moments = ["exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * amsgrad
     settings = Settings(lr=lr, **_betas(betas), eps=eps, weight_decay=weight_decay)
     title = "adamw" if decoupled_weight_decay else "adam"
-    fused = functools.partial(
-        fused_adam, moments=moments, decoupled=decoupled_weight_decay, maximize=maximize
-    )
-    return per_parameter(
-        title,
-        settings,
-        dict.fromkeys(moments, 0.0),
-        formula_for,
-        factors_for=_bias_corrected,
-        shortcut=fused,
-    )
+    kernel = functools.partial(_fused_adam, decoupled_weight_decay, maximize)
+    zeros = dict.fromkeys(moments, 0.0)
+    return PerParameter(
+        title, settings, zeros, formula_for, _bias_corrected, kernel=kernel
+    ).transform()
+
+
+def _fused_adam(
+    decoupled: bool,
+    maximize: bool,
+    h: dict[str, Scalar],
+    grad: Any,
+    param: Any,
+    slot: Any,
+    steps: Any,
+) -> Any:
+    """Adam's `Kernel`. The formula would pass over each parameter a dozen times."""
+    lr, decay, first = h["lr"], h["weight_decay"], param.tensors[0]
+    tensors = {name: value for name, value in h.items() if type(value) is not float}
+    if tensors.keys() - {"lr", "weight_decay"} or not all(
+        map(bundles.can_bundle, tensors.values())
+    ):
+        return None
+    if "lr" in tensors:  # the kernel reads it as float32
+        lr, has_kernel = lr.float(), param.dtype is torch.float32 and bundles.can_bundle(first)
+    else:
+        has_kernel = param.dtype in (torch.float32, torch.float64) and first.is_cpu
+    if not has_kernel:
+        return None
+    grad = -grad if maximize else grad
+    grad = grad if decoupled else add_scaled(grad, decay, param)
+    # In the place of the parameters the kernel moves their decay, which makes that the update.
+    update = param * (lr * -decay if decoupled else 0.0)
+    new = bundles.clones(slot)
+    moments = [moment.tensors for moment in new.values()]
+    _torch.adam_in_place(update.tensors, grad.tensors, moments, steps(), h | {"lr": lr})
+    return update, new
 
 
 def _bias_corrected(h: dict[str, Scalar], count: Scalar) -> Factors:
@@ -192,9 +209,7 @@ def sparse_adam(
     def formula_for(h: dict[str, Scalar]) -> Formula:
         rate1, rate2 = 1 - h["beta1"], 1 - h["beta2"]
 
-        def formula(
-            grad: Tensor, param: Tensor, slot: Slot, factors: Factors
-        ) -> tuple[Tensor, Slot]:
+        def formula(grad: Tensor, param: Tensor, slot: Slot, factors: Factors) -> Moved:
             mean = blend(slot["exp_avg"], -grad if maximize else grad, rate1)
             squares, (size, _) = blend_square(slot["exp_avg_sq"], grad, rate2), factors
             new = {"exp_avg": mean, "exp_avg_sq": squares}
@@ -204,9 +219,9 @@ def sparse_adam(
 
     settings = Settings(lr=lr, **_betas(betas), eps=eps)
     moments = {"exp_avg": 0.0, "exp_avg_sq": 0.0}
-    return per_parameter(
+    return PerParameter(
         "sparse_adam", settings, moments, formula_for, factors_for=_bias_corrected, sparse="only"
-    )
+    ).transform()
 
 
 def adagrad(
@@ -226,9 +241,7 @@ def adagrad(
     """
 
     def formula_for(h: dict[str, Scalar]) -> Formula:
-        def formula(
-            grad: Tensor, param: Tensor, slot: Slot, factors: Factors
-        ) -> tuple[Tensor, Slot]:
+        def formula(grad: Tensor, param: Tensor, slot: Slot, factors: Factors) -> Moved:
             grad = add_scaled(-grad if maximize else grad, h["weight_decay"], param)
             squares = slot["sum"].addcmul(grad, grad)
             (size,) = factors
@@ -236,14 +249,14 @@ def adagrad(
 
         return formula
 
-    return per_parameter(
+    return PerParameter(
         "adagrad",
         Settings(lr=lr, lr_decay=lr_decay, weight_decay=weight_decay, eps=eps),
         {"sum": checks.finite_number("initial_accumulator_value", initial_accumulator_value)},
         formula_for,
         factors_for=_decayed_rate,
         sparse="rows" if _is_zero(weight_decay) else "densify",
-    )
+    ).transform()
 
 
 def _decayed_rate(h: dict[str, Scalar], count: Scalar) -> Factors:
@@ -273,9 +286,7 @@ def rmsprop(
     def formula_for(h: dict[str, Scalar]) -> Formula:
         rate, descent = 1 - h["alpha"], -h["lr"]
 
-        def formula(
-            grad: Tensor, param: Tensor, slot: Slot, factors: Factors
-        ) -> tuple[Tensor, Slot]:
+        def formula(grad: Tensor, param: Tensor, slot: Slot, factors: Factors) -> Moved:
             grad = add_scaled(-grad if maximize else grad, h["weight_decay"], param)
             squares = blend_square(slot["square_avg"], grad, rate)
             new = {"square_avg": squares}
@@ -293,7 +304,7 @@ def rmsprop(
     inertia = {"momentum": momentum} if heavy else {}
     settings = Settings(lr=lr, alpha=alpha, eps=eps, weight_decay=weight_decay, **inertia)
     moments = ["square_avg"] + ["grad_avg"] * centered + ["velocity"] * heavy
-    return per_parameter("rmsprop", settings, dict.fromkeys(moments, 0.0), formula_for)
+    return PerParameter("rmsprop", settings, dict.fromkeys(moments, 0.0), formula_for).transform()
 
 
 def norms_and_biases(name: str, param: Tensor) -> bool:

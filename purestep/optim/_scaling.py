@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from purestep import _torch
-from purestep._math.window import Window
-from purestep._values import bundles
 from purestep._values.context import Context
-from purestep._values.rows import Gradient, Rows
+from purestep._values.rows import Rows, times_each
+from purestep._values.selection import known
+from purestep._values.transform_state import TransformState
 from purestep._values.tree import Tree
-from purestep.optim._hyperparams import Scalar, Setting, Settings, TransformState, number
+from purestep._values.window import Window
+from purestep.optim._hyperparams import Scalar, Setting, Settings
 from purestep.optim._transform import Named, Transform, by_name, named_transform
-
-G = TypeVar("G", bound=Gradient)
 
 
 def global_norm(grads: Tree) -> Tensor:
@@ -34,24 +32,6 @@ def global_norm(grads: Tree) -> Tensor:
         map(torch.linalg.vector_norm, parts) if _torch.is_observed() else _torch.norm_of_each(parts)
     )
     return torch.linalg.vector_norm(torch.stack(list(norms)))
-
-
-def times(grad: G, factor: Scalar) -> G:
-    """A gradient times a scalar, in the gradient's own dtype."""
-    scaled: Any = grad * factor
-    return scaled.to(grad.dtype) if isinstance(grad, Tensor) and grad.ndim == 0 else scaled
-
-
-def times_each(grads: Mapping[str, G], factor: Scalar) -> dict[str, G]:
-    """`times` for each gradient, in few launches."""
-    if type(factor) is float and all(map(_is_float32_on_host, grads.values())):
-        # The operator would convert a number again for each tensor.
-        factor = torch.scalar_tensor(factor, dtype=torch.float32, device="cpu")
-    return bundles.map_rows(times, {name: (grad,) for name, grad in grads.items()}, factor)
-
-
-def _is_float32_on_host(grad: Gradient) -> bool:
-    return type(grad) is Tensor and grad.dtype is torch.float32 and grad.is_cpu
 
 
 def _scaling(
@@ -84,9 +64,10 @@ def clip_by_global_norm(max_norm: Setting, *, window: Window | None = None) -> T
         raise TypeError(f"window must be a ps.Window, but is {window!r}.")
 
     def factor_for(h: dict[str, Scalar], grads: Named, context: Context | None) -> Scalar:
+        # The step has measured its gradient, so clipping that comes first need not.
         measured = context and context._measured
         norm = measured[1] if measured and measured[0] is grads else global_norm(grads)
-        factor = h["max_norm"] / (number(norm) + 1e-6)
+        factor = h["max_norm"] / (known(norm) + 1e-6)
         factor = factor.clamp(max=1.0) if isinstance(factor, Tensor) else min(factor, 1.0)
         if window is None:
             return factor

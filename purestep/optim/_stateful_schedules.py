@@ -12,7 +12,7 @@ from torch import Tensor
 
 from purestep._values import checks, tree
 from purestep._values.context import Context
-from purestep._values.meters import wide_float
+from purestep._values.scalars import wide_float
 from purestep._values.tree import Tree
 
 T = TypeVar("T")

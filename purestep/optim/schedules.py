@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from purestep._values import checks
-from purestep._values.meters import as_scalar, wide_float
+from purestep._values.scalars import as_scalar, wide_float
 from purestep.optim._stateful_schedules import by_epoch, plateau, require_plain
 
 __all__ = [

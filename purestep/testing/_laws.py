@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from purestep._loop import checkpoint
+from purestep._checkpoint import checkpoint
 from purestep._values import randomness, tree
 from purestep._values.tree import Tree
 from purestep.testing._trees import assert_trees_equal, paired_leaves
@@ -55,7 +55,7 @@ def call_purely(
     for seed in (1, 2):
         given = copied(arguments)
         before = copied(others())
-        with randomness.seeded(seed, torch.device("cpu")):
+        with randomness.Seeded(seed, torch.device("cpu")):
             generators = _generators()
             results.append(function(*(given[name] for name in arguments)))
             drawn = [

@@ -13,14 +13,16 @@ import torch
 from torch import Tensor, nn
 
 from purestep._jit.jit import Jitted, jit
-from purestep._step.binding import Binding
+from purestep._module.lending import PureModule
 from purestep._step.gradient import Differentiator
+from purestep._step.plan import Plan
 from purestep._step.step import Step
-from purestep._values import randomness, tree, watching
-from purestep._values.keyed_random import KeyedRandom
+from purestep._tracing import watching
+from purestep._tracing.context import TraceError, tracing
+from purestep._tracing.keyed_random import Replay
+from purestep._values import tree
 from purestep._values.meters import Meter
 from purestep._values.state import TrainState, require_state
-from purestep._values.tracing import TraceError
 from purestep._values.tree import Tree
 from purestep.testing._laws import (
     LawViolation,
@@ -46,9 +48,9 @@ def _modules(value: Any, seen: set[int]) -> Iterator[nn.Module]:
     seen.add(id(value))
     if isinstance(value, nn.Module):
         yield value
-    elif isinstance(value, Binding):
+    elif isinstance(value, PureModule):
         yield value.layout.model
-    elif isinstance(value, Step | Differentiator) or hasattr(value, "__wrapped__"):
+    elif isinstance(value, Step | Plan | Differentiator) or hasattr(value, "__wrapped__"):
         for part in vars(value).values():
             yield from _modules(part, seen)
     elif isinstance(value, types.FunctionType):
@@ -170,7 +172,7 @@ class _Checker:
                 new, metrics = fast(copied(state), copied(batch))
             except TraceError as error:
                 raise AssertionError(str(error)) from None
-            with randomness.replaced_by(KeyedRandom):  # the random numbers that a graph draws
+            with tracing(Replay(keyed=True)):  # the random numbers that a graph draws
                 eager = self._call(copied(state), copied(batch))
             assert_trees_close(_numbers(new, metrics), _numbers(**eager), **self.tolerance)
 

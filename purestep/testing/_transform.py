@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from purestep._jit.jit import jit
+from purestep._tracing.context import TraceError
 from purestep._values import tree
 from purestep._values.context import Context
 from purestep._values.state import counter
-from purestep._values.tracing import TraceError
 from purestep._values.tree import Tree
 from purestep.optim import Transform, apply_updates
 from purestep.optim._transform import require_transform

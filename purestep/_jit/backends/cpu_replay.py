@@ -30,7 +30,7 @@ class Tape:
         self._notes = _Notes()
         self._kept: list[Tensor | None] | None = None
         self._position: Iterator[Tensor | None] = iter(())
-        self._lock, self._thread = threading.Lock(), 0
+        self._turn, self._thread = [True], 0  # a list, as only one thread can pop it
 
     def through(self, code: Run) -> Run:
         """One region of the graph, with its buffers on the tape. Only Inductor's can be."""
@@ -49,7 +49,9 @@ class Tape:
         """The whole graph, which starts the tape anew."""
 
         def run(inputs: list[Any]) -> Sequence[Any]:
-            if not self._lock.acquire(blocking=False):  # another thread has the buffers
+            try:
+                self._turn.pop()
+            except IndexError:  # another thread has the buffers
                 return graph(inputs)
             try:
                 self._thread = threading.get_ident()
@@ -62,7 +64,7 @@ class Tape:
                 return results
             finally:
                 self._thread = 0
-                self._lock.release()
+                self._turn.append(True)
 
         return run
 

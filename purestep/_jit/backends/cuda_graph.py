@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
@@ -15,6 +14,7 @@ from purestep import _torch
 from purestep._jit import nodes
 from purestep._jit.arguments import picker
 from purestep._jit.compiler import Run
+from purestep._module.lock import LOCK
 
 aten = torch.ops.aten
 # These read values on the host, or talk to other processes, which a CUDA graph cannot record.
@@ -60,7 +60,7 @@ class _Pool:
     """
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self.lock = device, threading.RLock()
+        self.device = device
         self._stream = torch.cuda.Stream(device)  # memory is reused only within a stream
         self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
         self.users: weakref.WeakSet[CudaGraphed] = weakref.WeakSet()
@@ -207,7 +207,7 @@ class CudaGraphed:
         # Asking for an address also gives a copy-on-write tensor memory that will not move again.
         addresses = map(Tensor.data_ptr, self._pick_resident(inputs))
         key = (pool, *addresses, *inputs[self._tensors :])
-        with pool.lock:
+        with LOCK:
             recording = self.recordings.get(key) or self._record(key, inputs, pool)
             if recording is not None:
                 self._new_calls_in_a_row = 0

@@ -104,7 +104,7 @@ def _part(
         if node in needed:
             # A size is worked out from its formula later, and needs no tensor to ask.
             copies[node] = graph.node_copy(node, lambda source: copies.get(source))  # type: ignore[arg-type, return-value]
-    graph.output([copies[node] for node in results]).meta["stage"] = nodes.stage(node)
+    graph.output([copies[node] for node in results]).meta["section"] = nodes.section(node)
     inputs = [at for at, node in enumerate(trace.inputs) if node in needed]
     return fx.GraphModule(trace.module, graph), inputs
 

@@ -14,7 +14,7 @@ from torch import fx
 from purestep._jit import nodes
 from purestep._jit.arguments import memory_format
 from purestep._jit.trace import Trace
-from purestep._values.tracing import Stage
+from purestep._tracing.context import Section
 
 aten = torch.ops.aten
 # operator: the positions of its images
@@ -63,15 +63,15 @@ def keep_channels_last(trace: Trace) -> None:
 
 def _restore_layout(node: fx.Node, form: torch.memory_format, is_settled: bool) -> None:
     """The next call must see the strides that it expects, and the update a parameter's own."""
-    is_gradient = is_settled and nodes.stage(node) is Stage.BACKWARD
+    is_gradient = is_settled and nodes.section(node) is Section.BACKWARD
     users = [
         user
         for user in node.users
-        if user.op == "output" or (is_gradient and nodes.stage(user) is Stage.UPDATE)
+        if user.op == "output" or (is_gradient and nodes.section(user) is Section.UPDATE)
     ]
     if users:
         copy = _laid_out(node, form, before=node.next if is_gradient else users[0])
-        copy.meta["stage"] = nodes.stage(node if is_gradient else users[0])
+        copy.meta["section"] = nodes.section(node if is_gradient else users[0])
         for user in users:
             user.replace_input_with(node, copy)
 

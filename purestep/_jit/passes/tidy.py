@@ -10,7 +10,7 @@ from torch import Tensor, fx
 from purestep import _torch
 from purestep._jit import nodes
 from purestep._jit.trace import Trace
-from purestep._values.tracing import TraceError
+from purestep._tracing.context import TraceError
 
 aten = torch.ops.aten
 _FILLED_LIKE = (aten.zeros_like.default, aten.ones_like.default, aten.full_like.default)

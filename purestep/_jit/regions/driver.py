@@ -20,7 +20,7 @@ from purestep._jit.regions.recompute import recompute
 from purestep._jit.regions.region import Copier
 from purestep._jit.regions.update import Kind, Part
 from purestep._jit.trace import Trace
-from purestep._values.tracing import Stage
+from purestep._tracing.context import Section
 
 # Folding makes x of x + zeros, and a region cannot see that a later one overwrites x.
 _NO_SHARED_MEMORY = {"joint_graph_constant_folding": False}
@@ -66,29 +66,31 @@ def in_regions(
 def _plan(trace: Trace, budget: float | None, lanes: int) -> list[Part]:
     # Where the two passes meet, one region spares storing the last layer's results.
     joins_passes = budget is None and not trace.recording.recomputes
-    forwards = [_blocks(trace, span) for stage, span in _spans(trace) if stage is Stage.FORWARD]
+    forwards = [
+        _blocks(trace, span) for section, span in _spans(trace) if section is Section.FORWARD
+    ]
     apart = [block for own in forwards for block in (own[:-1] if joins_passes else own)]
     starts = {node: number for number, block in enumerate(apart) for node in block}
     recompute(trace, apart, 1.0 if budget is None else budget)
 
     plan: list[Part] = []
     rest: list[fx.Node] = []
-    for stage, span in _spans(trace):
-        if stage is Stage.FORWARD:
+    for section, span in _spans(trace):
+        if section is Section.FORWARD:
             own = [list(block) for _, block in itertools.groupby(span, starts.get)]
             own += [[]] * (span[-1] in starts)
         else:
-            own = _blocks(trace, span) if stage is Stage.BACKWARD else [[], []]
+            own = _blocks(trace, span) if section is Section.BACKWARD else [[], []]
         *done, rest = [rest + own[0], *own[1:]]
         plan += [Part(Kind.FUSED, block) for block in done]
-        plan += update.parts(trace, span, lanes) if stage is Stage.UPDATE else []
+        plan += update.parts(trace, span, lanes) if section is Section.UPDATE else []
     return [part for part in (*plan, Part(Kind.FUSED, rest)) if part.units]
 
 
-def _spans(trace: Trace) -> list[tuple[Stage, list[fx.Node]]]:
+def _spans(trace: Trace) -> list[tuple[Section, list[fx.Node]]]:
     return [
-        (stage, list(span))
-        for stage, span in itertools.groupby(nodes.work(trace.graph), nodes.stage)
+        (section, list(span))
+        for section, span in itertools.groupby(nodes.work(trace.graph), nodes.section)
     ]
 
 
@@ -129,7 +131,7 @@ class _Driver:
         region = copier.finish(
             list(map(copier.take if keeps_strides else copier.laid_out, outputs))
         )
-        is_update = nodes.stage(operators[0]) is Stage.UPDATE
+        is_update = nodes.section(operators[0]) is Section.UPDATE
         settings = self._tuning.for_update if is_update else {}
         if len(operators) < self._tuning.fewest_compiled:
             run = _torch.emptying_its_inputs(region.module)

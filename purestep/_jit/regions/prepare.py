@@ -9,7 +9,7 @@ from torch import Tensor
 
 from purestep._jit import nodes
 from purestep._jit.trace import Trace
-from purestep._values.tracing import Stage
+from purestep._tracing.context import Section
 
 aten = torch.ops.aten
 
@@ -36,7 +36,7 @@ def copy_inputs_where_used(trace: Trace) -> None:
         is_copy = node.target in (aten.clone.default, aten._to_copy.default)
         if is_copy and getattr(node.args[0], "op", None) == "placeholder" and node.users:
             reader = min(node.users)
-            if reader < first_write and nodes.stage(reader) is nodes.stage(node):
+            if reader < first_write and nodes.section(reader) is nodes.section(node):
                 reader.prepend(node)
 
 
@@ -49,11 +49,11 @@ def widen_gradients_in_the_update(trace: Trace) -> None:
             continue
         narrow, wide = nodes.value(node.args[0]), nodes.value(node)
         if (
-            nodes.stage(node) is not Stage.BACKWARD
+            nodes.section(node) is not Section.BACKWARD
             or (narrow.itemsize, wide.dtype, narrow.device) != (2, torch.float32, wide.device)
             or not narrow.is_floating_point()
             or not written.isdisjoint((node, *nodes.reads(node)))
-            or {nodes.stage(user) for user in node.users} != {Stage.UPDATE}
+            or {nodes.section(user) for user in node.users} != {Section.UPDATE}
         ):
             continue
         for user in list(node.users):
@@ -62,6 +62,6 @@ def widen_gradients_in_the_update(trace: Trace) -> None:
                 user.update_kwarg("dtype", wide.dtype)
         if node.users:
             min(node.users).prepend(node)
-            node.meta["stage"] = Stage.UPDATE
+            node.meta["section"] = Section.UPDATE
         else:
             trace.graph.erase_node(node)

@@ -12,15 +12,17 @@ from torch import fx
 from purestep import _torch
 from purestep._jit import nodes
 from purestep._jit.trace import Trace
-from purestep._values.keyed_random import draws_numbers
-from purestep._values.tracing import Stage
+from purestep._tracing.context import Section
+from purestep._tracing.keyed_random import draws_numbers
 
 
 def recompute(trace: Trace, blocks: Sequence[Sequence[fx.Node]], budget: float) -> None:
     """Each block of the forward pass is decided alone, so that equal blocks stay equal."""
     order = {node: at for at, node in enumerate(trace.graph.nodes)}
     # The update overwrites the parameters, but only when nothing is left to recompute.
-    end = max((at for node, at in order.items() if nodes.stage(node) is Stage.BACKWARD), default=0)
+    end = max(
+        (at for node, at in order.items() if nodes.section(node) is Section.BACKWARD), default=0
+    )
     last_write = {
         base: at for node, at in order.items() if at <= end for base in nodes.writes(node)
     }
@@ -71,7 +73,7 @@ def _is_mask(node: fx.Node) -> bool:
 
 def _is_elsewhere(user: fx.Node) -> bool:
     """Whether a user needs a value to be stored in any case."""
-    return not nodes.is_size(user) and nodes.stage(user) is not Stage.BACKWARD
+    return not nodes.is_size(user) and nodes.section(user) is not Section.BACKWARD
 
 
 def _backward_readers(own: Sequence[fx.Node], leaving: set[fx.Node]) -> list[fx.Node]:
@@ -133,5 +135,5 @@ def _copy_into_backward(graph: fx.Graph, dropped: set[fx.Node], readers: list[fx
         with graph.inserting_before(reader):
             for node in sorted(needed):
                 copies[node] = graph.node_copy(node, copy)
-                copies[node].meta["stage"] = Stage.BACKWARD
+                copies[node].meta["section"] = Section.BACKWARD
         reader.args, reader.kwargs = fx.map_arg((reader.args, reader.kwargs), copy)

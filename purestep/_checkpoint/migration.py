@@ -1,0 +1,56 @@
+"""What earlier releases saved or pickled, as this one has it."""
+
+from __future__ import annotations
+
+import importlib
+import re
+import sys
+from typing import Any
+
+import torch
+
+_LEARNING_RATE = re.compile(r"(|.*/)hyper/(?:constants|scheduled)/lr", re.DOTALL)
+
+
+_MOVED_MODULES = {
+    "_math": "_step",
+    "_math.ema": "_step.ema",
+    "_math.precision": "_step.precision",
+    "_math.window": "_values.window",
+    "_step.accumulation": "_values.pending",
+    "_step.replicas": "parallel._data_parallel",
+    "_loop.hook": "hooks._hook",
+    "_loop.storage": "_checkpoint.storage",
+}
+
+
+def alias_moved_modules() -> None:
+    """A pickle names a class by the module that it was in when it was written."""
+    for old, new in _MOVED_MODULES.items():
+        sys.modules[f"purestep.{old}"] = importlib.import_module(f"purestep.{new}")
+
+
+def current_name(stored: str) -> str:
+    """Version 1 has a class's module in its name: ``purestep._loop.tally.Sum``."""
+    return re.sub(r"^purestep\.[a-z_.]+\.", "purestep.", stored)
+
+
+def upgraded(leaves: dict[str, Any], version: int) -> dict[str, Any]:
+    return _with_joined_counts(leaves) if version < 2 else leaves
+
+
+def _with_joined_counts(leaves: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 has ``slots/<name>/step`` for each parameter, where version 2 has ``counts``."""
+    leaves = dict(leaves)
+    for optimizer in [match[1] for path in leaves if (match := _LEARNING_RATE.fullmatch(path))]:
+        slots = f"{optimizer}slots/"
+        names = sorted(
+            path.removeprefix(slots).removesuffix("/step")
+            for path in leaves
+            if path.startswith(slots) and path.endswith("/step")
+        )
+        # The "step" of from_torch, whose slots have "_started", is torch's own and stays.
+        if names and f"{slots}{names[0]}/_started" not in leaves:
+            steps = [leaves.pop(f"{slots}{name}/step") for name in names]
+            leaves[f"{optimizer}counts"] = torch.stack(steps, dim=-1)  # a population's axis leads
+    return leaves

@@ -1,0 +1,68 @@
+"""Noticing steps that are not finite, and giving up after a run of them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from purestep._loop.tally import Block
+from purestep._values import checks
+from purestep.hooks import Hook
+
+
+class Divergence(Hook):
+    """Counts each phase's non-finite steps since its last update."""
+
+    def __init__(self, limit: float) -> None:
+        self._limit = limit
+        self._streaks: dict[str, int] = {}
+        self._warned = False
+        self.last_step_was_bad = False
+
+    def check(self, block: Block, first_step: int, steps: int) -> None:
+        """Look at a block of ``steps`` steps. Raises FloatingPointError at the limit."""
+        self.last_step_was_bad = False
+        problem = None
+        for prefix, flags in block.bad.items():
+            if not (self._streaks.get(prefix) or flags.any()):
+                continue
+            positions = block.steps[prefix + "loss"]
+            bad = flags.reshape(len(flags), -1)
+            scale = self._beside(block, prefix, "loss_scale", 0.0)
+            updated = self._beside(block, prefix, "updated", 1)
+            for at, position in enumerate(positions):
+                # An overflow is the loss scale's business until the scale has come down to 1.
+                counts = bool(bad[at].any()) and scale[at] <= 1
+                if counts and not self._warned:
+                    self._warned = True
+                    checks.warn(
+                        f"The {prefix}loss or its gradient was not finite at step "
+                        f"{first_step + position}. Such steps are skipped and counted, and "
+                        "ps.debug.explain(step, state, batch) finds their cause."
+                    )
+                if counts and bad[at].all():  # one member of a population may diverge alone
+                    self._streaks[prefix] = self._streaks.get(prefix, 0) + 1
+                elif updated[at] and not bad[at].all():
+                    self._streaks[prefix] = 0
+                if self._streaks.get(prefix, 0) >= self._limit:
+                    problem = problem or (prefix, first_step + position)
+            self.last_step_was_bad |= positions[-1] == steps - 1 and bool(bad[-1].any())
+        if problem:
+            self._streaks.clear()  # a run that is started again gets a new allowance
+            raise FloatingPointError(
+                f"The {problem[0]}loss or its gradient was not finite {self._limit} times in a "
+                f"row, up to step {problem[1]}. Lower the learning rate, or look for NaN in the "
+                "data."
+            )
+
+    @staticmethod
+    def _beside(block: Block, prefix: str, name: str, default: float) -> list[float]:
+        values, steps = block.value(prefix + name), block.steps[prefix + "loss"]
+        if values is None or block.steps[prefix + name] != steps:
+            return [default] * len(steps)
+        return values.reshape(len(steps), -1).amax(1).tolist()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"divergence": dict(self._streaks)}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self._streaks = dict(saved["divergence"])

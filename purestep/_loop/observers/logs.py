@@ -1,0 +1,96 @@
+"""The loop's side of the loggers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from purestep._loop.progress import Progress
+from purestep._loop.tally import Tally
+from purestep._values import checks
+from purestep.hooks._hook import Cadence, Hook
+from purestep.loggers import Logger
+
+
+class Channel(Hook):
+    """A logger with the meters of its own interval, kept from harming the run."""
+
+    def __init__(self, logger: Logger, members: int | None) -> None:
+        self.logger, self._members = logger, members
+        self.cadence, self.interval, self.is_due = Cadence(logger.every), Tally(), False
+        self._saved: dict[str, Any] | None = None
+        self._failed = False
+
+    def _attempt(self, method: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return method(*args)
+        except Exception as error:
+            if not self._failed:
+                self._failed = True
+                checks.warn(
+                    f"The logger {type(self.logger).__name__} failed, and its log may have gaps. "
+                    f"Training goes on. {type(error).__name__}: {error}"
+                )
+            return None
+
+    def on_start(self, run: Progress) -> None:
+        run._loggers.append(self._log)
+        self._attempt(self.logger.open, run, self._saved)
+
+    def after_metrics(self, run: Progress) -> None:
+        """`on_step`, once the metrics of an interval that is due have been read."""
+        self._attempt(self.logger.on_step, run)
+        if self.is_due:
+            self.write_interval(run.step)
+
+    def on_epoch_end(self, run: Progress) -> None:
+        if self.cadence.after_epoch(run):
+            self.write_interval(run.step)
+        tagged = {
+            name if name.startswith("val/") else f"epoch/{name}": value
+            for name, value in run.history[-1].items()
+            if name not in ("epoch", "step")
+        }
+        self._attempt(self.logger.write_epoch, run, tagged)
+
+    def on_end(self, run: Progress) -> None:
+        self._attempt(self.logger.close)
+
+    def write_interval(self, step: int) -> None:
+        if self.interval.meters:
+            values, self.interval = self.interval.values(self._members), Tally()
+            self._attempt(self.logger.write, step, {f"train/{n}": v for n, v in values.items()})
+
+    def _log(self, step: int, values: Mapping[str, Any]) -> None:
+        numbers = {}
+        for name, value in values.items():
+            if isinstance(value, Sequence) and all(isinstance(item, str) for item in value):
+                text = value if isinstance(value, str) else "\n\n".join(value)
+                self._attempt(self.logger.write_media, step, name, text)
+            elif isinstance(value, Tensor) and value.numel() != 1:
+                self._attempt(self.logger.write_media, step, name, _images(name, value))
+            else:
+                numbers[name] = float(value.detach() if isinstance(value, Tensor) else value)  # type: ignore[arg-type]
+        if numbers:
+            self._attempt(self.logger.write, step, numbers)
+
+    def saved(self) -> dict[str, Any]:
+        own = self._attempt(self.logger.state_dict)
+        return {"window": self.interval.meters, "samples": self.cadence.samples, "own": own}
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        self.interval, self.cadence.samples = Tally(saved["window"]), saved["samples"]
+        self._saved = saved["own"]
+
+
+def _images(name: str, tensor: Tensor) -> Tensor:
+    images = tensor[None] if tensor.ndim == 3 else tensor
+    if images.ndim != 4 or images.shape[1] not in (1, 3):
+        raise ValueError(
+            f"{name!r} must be a number, text, or images of [C, H, W] or [N, C, H, W] with 1 or 3 "
+            f"channels, but has the shape {list(tensor.shape)}."
+        )
+    scale = 1 if images.is_floating_point() else 255
+    return (images.detach().cpu().float() / scale).nan_to_num().clamp(0, 1)

@@ -1,0 +1,90 @@
+"""Checkpoints: when they are due, at the end, and after an error."""
+
+from __future__ import annotations
+
+import contextlib
+
+from purestep._checkpoint import checkpoint
+from purestep._checkpoint.run_directory import NONFINITE, RunDirectory
+from purestep._loop.observers import Observers
+from purestep._loop.observers.agenda import Agenda
+from purestep._loop.observers.divergence import Divergence
+from purestep._loop.observers.metrics import Metrics
+from purestep._loop.progress import Progress
+from purestep._loop.survivor import save_alone
+from purestep._values import tree
+from purestep._values.selection import all_finite
+from purestep._values.state import is_donated
+from purestep.hooks import Hook
+
+
+class Saving(Hook):
+    """The last observer, so that a checkpoint has what all the others did with the step."""
+
+    def __init__(
+        self,
+        directory: RunDirectory,
+        observers: Observers,
+        agenda: Agenda,
+        metrics: Metrics,
+        divergence: Divergence,
+    ) -> None:
+        self._directory, self._observers = directory, observers
+        self._agenda, self._metrics, self._divergence = agenda, metrics, divergence
+
+    def on_start(self, run: Progress) -> None:
+        self._saved_at = run.place
+
+    def on_step(self, run: Progress) -> None:
+        if self._agenda.saves and run.epoch_goes_on:  # or else with the epoch's end
+            self._save(run)
+
+    def on_epoch_end(self, run: Progress) -> None:
+        if self._agenda.saves:
+            self._save(run)
+
+    def on_end(self, run: Progress) -> None:
+        if isinstance(run.error, Exception):
+            self._rescue(run, run.error)
+        elif run.error is None:
+            try:
+                self._save(run)
+            except Exception as error:
+                self._rescue(run, error)
+                raise
+
+    def _save(self, run: Progress) -> None:
+        self._metrics.read()
+        if self._saved_at != run.place:
+            self._directory.save(run.state, self._observers.state_dict())
+        self._saved_at, self._agenda.saves = run.place, False
+
+    def _rescue(self, run: Progress, error: Exception) -> None:
+        """Save what there is to save, and say so on the error."""
+        try:
+            # A checkpoint takes all processes, and only that error reaches them all.
+            if run.hosts.size > 1 and not isinstance(error, FloatingPointError):
+                error.add_note(save_alone(run, run.hosts.rank, run.device))
+            elif not is_donated(run.current):
+                self._save_if_sound(run, error)
+        except Exception as failure:
+            if type(failure) is not type(error):
+                error.add_note(f"Saving the run failed too: {type(failure).__name__}: {failure}")
+
+    def _save_if_sound(self, run: Progress, error: Exception) -> None:
+        with contextlib.suppress(FloatingPointError):
+            self._metrics.read()
+        if not all_finite(run.current.params):  # a hand-written step that keeps bad updates
+            return
+        self._save(run)
+        if run.step:
+            error.add_note(f"The last good state, of step {run.step}, is in {run.run_dir}.")
+        if isinstance(error, FloatingPointError) and self._divergence.last_step_was_bad:
+            folder, batch = self._directory.path / NONFINITE, run.latest_batch
+            # The step changed no weights, so only its randomness needs winding back.
+            before = run.state.replace(step=run.step - 1)
+            checkpoint.write(folder, before, {"batch": batch, "leaves": tree.leaves(batch)})
+            error.add_note(
+                f"To find the cause: ps.debug.explain(step, *ps.debug.load({str(folder)!r}, "
+                "like=state))"
+            )

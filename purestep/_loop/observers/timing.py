@@ -1,0 +1,93 @@
+"""Times and memory, measured without waiting for the device between log points."""
+
+from __future__ import annotations
+
+import sys
+import time
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from purestep._loop.progress import Progress, StepFn
+from purestep._loop.tally import Last, Sum
+from purestep._values.meters import Mean
+from purestep._values.state import TrainState
+from purestep._values.tree import Tree
+from purestep.hooks import Hook
+
+
+def peak_memory(device: torch.device) -> float:
+    """Bytes: the most that torch has allocated on a GPU, or the most that the process has held."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if sys.platform == "win32":
+        return float("nan")
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
+
+
+def _number(value: float) -> Tensor:
+    return torch.tensor(value, dtype=torch.float64, device="cpu")
+
+
+class Stopwatch(Hook):
+    """Times the steps between two log points.
+
+    A call to an asynchronous device returns before its work is done, so the host's clock would
+    time only the queueing. There, events in the device's own queue mark each step.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._asynchronous = device.type not in ("cpu", "meta")
+        self._marks: list[Any] = []
+        self._fetching, self._since = 0.0, time.perf_counter()
+        self._is_paused = True
+
+    def timed(self, step: StepFn, run: Progress) -> StepFn:
+        def timed_step(state: TrainState, batch: Tree) -> Any:
+            if self._is_paused:  # leaves out validation, and finding the place in the data
+                self._is_paused, self._since = False, time.perf_counter() - run.fetch_time
+            self._fetching += run.fetch_time
+            self.mark()
+            return step(state, batch)
+
+        return timed_step
+
+    def on_step(self, run: Progress) -> None:
+        self.mark()
+
+    def on_epoch_end(self, run: Progress) -> None:
+        self._is_paused = True
+
+    def mark(self) -> None:
+        """Call it before and after each step."""
+        if self._asynchronous:
+            event = torch.Event(self._device, enable_timing=True)
+            event.record(torch.accelerator.current_stream(self._device))
+            self._marks.append(event)
+        else:
+            self._marks.append(time.perf_counter())
+
+    def read(self, steps: int, examples: int) -> dict[str, list[Any]]:
+        """Meters of the time since the last reading. It waits for the device."""
+        pairs = list(zip(self._marks[::2], self._marks[1::2], strict=False))
+        if self._asynchronous:
+            torch.accelerator.synchronize(self._device)
+            stepping = sum(start.elapsed_time(end) for start, end in pairs) / 1000
+        else:
+            stepping = sum(end - start for start, end in pairs)
+        now = time.perf_counter()
+        meters = {
+            "data_time": Mean(_number(self._fetching), steps),
+            "step_time": Mean(_number(stepping), steps),
+            "total_time": Sum(_number(now - self._since)),
+            "_examples": Sum(_number(examples)),
+            "peak_memory": Last(_number(peak_memory(self._device))),
+        }
+        self._marks, self._fetching, self._since = [], 0.0, now
+        return {name: [meter] for name, meter in meters.items()}

@@ -1,0 +1,78 @@
+"""What a loop needs on several processes: checks, and batches in step."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import torch
+import torch.distributed as dist
+
+from purestep._loop.feed import Feed
+from purestep._loop.position import END
+from purestep._loop.progress import Progress
+from purestep._values import checks, tree
+from purestep._values.state import TrainState
+from purestep._values.tree import Tree
+from purestep.data import _Batches
+from purestep.data._sources import fingerprint_of, parts_of
+from purestep.optim import hyperparams
+from purestep.parallel._hosts import Hosts
+
+
+def check_ranks(hosts: Hosts, state: TrainState, data: object, run_dir: object) -> None:
+    """Finds the mistakes that would otherwise train on without a word."""
+    if hosts.size == 1:
+        if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+            checks.warn(
+                "This state was made without parallel=, so each process trains a model of its own. "
+                "To train one together, pass make_step parallel=ps.parallel.data_parallel()."
+            )
+        return
+    if any(isinstance(part, _Batches) and part._ranks == 1 for part in parts_of(data)):
+        checks.warn(
+            "Every rank gets the whole of these batches. Pass ps.data.batches parallel= too."
+        )
+    own = {
+        "weights": fingerprint_of(state.params),
+        "hyperparameters": fingerprint_of(hyperparams(state)),
+        "step or epoch": (int(state.step), int(state.epoch)),
+        "run_dir": str(run_dir),
+    }
+    first, *others = hosts.gather(own)
+    for rank, theirs in enumerate(others, 1):
+        if odd := [name for name in first if theirs[name] != first[name]]:
+            raise ValueError(
+                f"Ranks 0 and {rank} differ in their {' and '.join(odd)}. Whatever loads or "
+                "changes the state must run on every rank, and all share one run_dir."
+            )
+
+
+class SharedFeed(Feed):
+    """An epoch lasts while any rank has data. One that has none steps on old data, at no weight."""
+
+    _is_idle = False
+
+    def _next(self, run: Progress) -> Tree:
+        batch = self.position.fetch()
+        own = 0 if batch is END else tree.count_examples(batch)
+        is_bare = not own and run.latest_batch is None
+        busy, examples, bare = run.hosts.sums(batch is not END, own, is_bare)
+        if not busy:
+            return END
+        if bare:  # some rank has no old batch either
+            offers = run.hosts.gather(tree.to_device(batch, torch.device("cpu")) if own else None)
+            run.latest_batch = next((offer for offer in offers if offer is not None), batch)
+        run.examples, run.own_examples = examples, own
+        self._set_idle(run, not own)
+        return batch if own else run.latest_batch
+
+    def _set_idle(self, run: Progress, is_idle: bool) -> None:
+        if is_idle != self._is_idle:
+            self._is_idle, ranks = is_idle, run.current.ranks
+            assert ranks is not None
+            active = torch.full_like(ranks.active, not is_idle)
+            run.current = run.current.replace(ranks=dataclasses.replace(ranks, active=active))
+
+    def on_end(self, run: Progress) -> None:
+        if run.error is None:
+            self._set_idle(run, False)

@@ -1,1 +1,0 @@
-"""Mathematics that a step is made of: precision, averages and windows."""

@@ -1,0 +1,1 @@
+"""A user's module as a pure function of a state's tensors."""

@@ -1,0 +1,74 @@
+"""From a state back to a module."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from purestep import _torch
+from purestep._module.layout import ModuleLayout, held
+from purestep._values.state import TrainState, require_state
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def weights(state: TrainState, ema: bool) -> tuple[Mapping[str, Tensor], Mapping[str, Tensor]]:
+    """A state's parameters and buffers, or their moving averages."""
+    if not ema:
+        return state.params, state.buffers
+    if not state.ema:
+        raise ValueError("ema=True needs a state with an average: pass make_step ema=0.999, say.")
+    return (
+        {name: state.ema[name] for name in state.params},
+        {name: state.ema[name].to(buffer.dtype) for name, buffer in state.buffers.items()},
+    )
+
+
+def to_module(model: M, state: TrainState, *, ema: bool = False) -> M:
+    """A copy of ``model`` that holds copies of the state's weights, or of their averages.
+
+    It is on the state's device, in the model's dtypes and mode. Tied weights stay tied, and a
+    wrapper from ``torch.compile`` is left out, so that parameters have their plain names.
+
+    >>> model = nn.Linear(2, 1)
+    >>> trained = ps.to_module(model, ps.init_state(model, optim.sgd(0.1)))
+    >>> trained is not model and torch.equal(trained.weight, model.weight)
+    True
+    """
+    require_state(state, "to_module(model, state)")
+    layout = ModuleLayout(model)
+    params, buffers = weights(state, ema)
+    layout.check_state(params, buffers)
+    # deepcopy takes what its memo holds in place of copying the module's own tensors.
+    memo: dict[int, Any] = {}
+    for name, own in held(layout.params).items():
+        param = nn.Parameter(params[name].detach().to(own.dtype, copy=True), own.requires_grad)
+        memo[id(own)] = param
+    for name, own in held(layout.buffers).items():
+        memo[id(own)] = buffers[name].detach().to(own.dtype, copy=True)
+    for module in layout.modules.values():
+        for value in vars(module).values():
+            if isinstance(value, Tensor) and value.grad_fn is not None:  # deepcopy refuses these
+                memo[id(value)] = value.detach().clone()
+    result = copy.deepcopy(layout.model, memo)
+    copied = ModuleLayout(result)
+    pairs = zip(layout.params + layout.buffers, copied.params + copied.buffers, strict=True)
+    for source, place in pairs:  # a scripted module ignores the memo
+        place.store[place.key] = memo[id(source.store[source.key])]
+    for store, key, child in copied.compiled_children:
+        store[key] = child
+    for module in copied.modules.values():
+        _refresh_derived_weights(module)
+    return result  # type: ignore[return-value]
+
+
+def _refresh_derived_weights(module: nn.Module) -> None:
+    """Recompute a weight that old-style weight_norm or pruning keeps as a plain attribute."""
+    for hook in _torch.own_hooks(module)[0].values():
+        if type(hook).__module__ in ("torch.nn.utils.weight_norm", "torch.nn.utils.prune"):
+            with torch.no_grad():
+                hook(module, ())

@@ -1,0 +1,129 @@
+"""Where a module keeps its tensors, under the names that the state uses."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from purestep import _torch
+from purestep._values import tree
+from purestep._values.tree import FrozenMap
+
+
+class Place(NamedTuple):
+    """One attribute that holds the tensor called ``name``. A tied tensor has several."""
+
+    name: str
+    module: nn.Module
+    store: dict[str, Any]
+    key: str
+
+
+class ModuleLayout:
+    """The submodules, parameters and buffers of a module, as if nothing in it were compiled."""
+
+    def __init__(self, model: nn.Module) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(
+                f"model must be an nn.Module, but is a {type(model).__name__}. "
+                "Put several networks in an nn.ModuleDict."
+            )
+        self.model = _torch.without_compile_wrapper(model)
+        self.modules = dict(_walk(self.model, "", set()))
+        self.params = self._places(_torch.own_parameters)
+        self.buffers = self._places(_torch.own_buffers)
+        # Where a wrapper from torch.compile is kept, and the module inside it.
+        self.compiled_children = [
+            (_torch.own_children(module), key, _torch.without_compile_wrapper(child))
+            for module in self.modules.values()
+            for key, child in module.named_children()
+            if _torch.without_compile_wrapper(child) is not child
+        ]
+
+    def _places(self, store_of: Callable[[nn.Module], dict[str, Any]]) -> list[Place]:
+        places: list[Place] = []
+        names: dict[int, str] = {}
+        for prefix, module in self.modules.items():
+            store = store_of(module)
+            for key, tensor in store.items():
+                if tensor is None:
+                    continue
+                name = names.setdefault(id(tensor), joined(prefix, key))
+                if nn.parameter.is_lazy(tensor):
+                    raise ValueError(
+                        f"{name} belongs to a lazy layer that has no shape yet. "
+                        "Call the model once on a batch before you pass it to purestep."
+                    )
+                places.append(Place(name, module, store, key))
+        return places
+
+    def trainable(self) -> list[str]:
+        return [name for name, param in held(self.params).items() if param.requires_grad]
+
+    def is_on_meta(self) -> bool:
+        return any(param.is_meta for param in held(self.params).values())
+
+    def check_state(
+        self, params: Mapping[str, Tensor], buffers: Mapping[str, Tensor]
+    ) -> dict[str, Tensor]:
+        """Raises unless the tensors fit the module. Returns the module's own parameters."""
+        own = held(self.params)
+        _check_fit("params", params, own)
+        _check_fit("buffers", buffers, held(self.buffers))
+        return own
+
+
+def _check_fit(field: str, given: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> None:
+    if given.keys() == own.keys() and all(t.shape == own[n].shape for n, t in given.items()):
+        return
+    problems = [f"it lacks {name}" for name in own if name not in given]
+    problems += [f"the model has no {name}" for name in given if name not in own]
+    problems += [
+        f"{name} is {list(given[name].shape)}, not {list(tensor.shape)}"
+        for name, tensor in own.items()
+        if name in given and given[name].shape != tensor.shape
+    ]
+    repair = "Use the state that this model's init() made, and keep tied weights tied."
+    if all(name in given and given[name].shape[1:] == own[name].shape for name in own):
+        repair = "Step a population with ps.vmap(step), or split it with ps.unstack."
+    raise ValueError(f"state.{field} does not fit this model: {tree.listing(problems)}. {repair}")
+
+
+def joined(prefix: str, key: str) -> str:
+    return f"{prefix}.{key}" if prefix else key
+
+
+def _walk(module: nn.Module, prefix: str, seen: set[int]) -> Iterator[tuple[str, nn.Module]]:
+    module = _torch.without_compile_wrapper(module)
+    if id(module) not in seen:
+        seen.add(id(module))
+        yield prefix, module
+        for key, child in module.named_children():
+            yield from _walk(child, joined(prefix, key), seen)
+
+
+def held(places: list[Place]) -> dict[str, Tensor]:
+    """The tensors that the places hold now."""
+    return {place.name: place.store[place.key] for place in places}
+
+
+def copy_tensors(layout: ModuleLayout) -> tuple[FrozenMap, FrozenMap]:
+    """Copies of a module's parameters and buffers; trainable half-precision ones in float32."""
+    params, buffers = held(layout.params), held(layout.buffers)
+    devices = {tensor.device: name for name, tensor in (params | buffers).items()}
+    if len(devices) > 1:
+        places = " but ".join(f"{name} is on {device}" for device, name in devices.items())
+        raise ValueError(f"The model is on several devices: {places}. Call model.to(device) first.")
+
+    def master(param: Tensor) -> Tensor:
+        # In 16 bits, small updates would round to nothing.
+        widen = param.requires_grad and param.itemsize < 4
+        return param.detach().to(torch.float32 if widen else param.dtype, copy=True)
+
+    return (
+        FrozenMap((name, master(param)) for name, param in params.items()),
+        FrozenMap((name, buffer.detach().clone()) for name, buffer in buffers.items()),
+    )

@@ -1,0 +1,179 @@
+"""What the stages work from: one objective's settings, and its part of a state."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from purestep._module.layout import ModuleLayout, copy_tensors
+from purestep._module.lending import PureModule
+from purestep._module.lock import LOCK
+from purestep._step.ema import EMA
+from purestep._step.gradient import Differentiator
+from purestep._step.loss import LossFn
+from purestep._step.makers import GradientMaker, require_maker
+from purestep._step.phases import require_name
+from purestep._step.precision import LossScale, Precision, as_precision
+from purestep._values import checks, globs
+from purestep._values.context import Context
+from purestep._values.pending import Pending
+from purestep._values.state import ACCUMULATED, TrainState, counter, require_state
+from purestep._values.transform_state import TransformState
+from purestep._values.tree import Tree
+from purestep.optim import Transform, hyperparams
+from purestep.optim._transform import require_transform
+from purestep.parallel._strategy import Strategy
+
+SINCE_AVERAGE = "since_ema"
+
+
+class Part(NamedTuple):
+    """What a state holds for one plan, under the same names. A count that it lacks is None."""
+
+    opt_state: Tree = None
+    scaler: LossScale | None = None
+    pending: Pending | None = None
+    grads_state: Tree = None
+    # In state.counters: calls that wait, updates, and whether a call that waits gave statistics.
+    accumulated: Any = None
+    updates: Any = None
+    gathered: Any = None
+
+
+class Plan:
+    """One objective and how to train it: the first argument of each stage.
+
+    The arguments are those of `make_step`. A step with several plans gives each a ``name``, and
+    globs for the ``params`` that it trains.
+
+    >>> plan = ps.stages.Plan(nn.Linear(2, 1), lambda m, x: m(x).mean(), optim.sgd(), accumulate=2)
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loss_fn: LossFn,
+        optimizer: Transform,
+        *,
+        precision: Precision | None = None,
+        accumulate: int = 1,
+        ema: EMA | float | None = None,
+        grads: GradientMaker | None = None,
+        parallel: Strategy | None = None,
+        name: str | None = None,
+        params: globs.Globs = "*",
+    ) -> None:
+        require_transform(optimizer, "optimizer")
+        require_maker(grads)
+        if name is not None:
+            require_name(name)
+        if not isinstance(parallel, Strategy | None):
+            raise TypeError(f"parallel must be ps.parallel.data_parallel(), not {parallel!r:.60}.")
+        self.name, self.optimizer, self.precision = name, optimizer, as_precision(precision)
+        self.accumulate = checks.whole_number("accumulate", accumulate)
+        self.ema = ema if ema is None or isinstance(ema, EMA) else EMA(ema)
+        self.maker = None if type(grads) is GradientMaker else grads  # the base class does nothing
+        self.module = module = model if isinstance(model, PureModule) else PureModule(model)
+        self.parallel = (parallel or Strategy()).applied_to(module.layout, accumulate > 1)
+        names = module.trainable and globs.matching(params, module.trainable, f"the phase {name!r}")
+        self.differentiator = Differentiator(module, loss_fn, self.precision, names, self.parallel)
+        accumulates, counts_updates = accumulate > 1, self.maker is not None
+        kept = {ACCUMULATED: accumulates, "updates": counts_updates}
+        kept["gathered"] = accumulates and counts_updates
+        self._counters = [is_kept and (f"{k}/{name}" if name else k) for k, is_kept in kept.items()]
+
+
+def trained(plan: Plan, params: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: param for name, param in params.items() if name in plan.differentiator.trained}
+
+
+def no_sums(plan: Plan, params: Mapping[str, Tensor], statistics: Tree) -> Pending:
+    return Pending.empty(trained(plan, params), plan.differentiator.tables, statistics)
+
+
+def part_of(plan: Plan, state: TrainState) -> Part:
+    require_state(state, "step(state, batch)")
+    fields = state.opt_state, state.scaler, state.pending, state.grads_state
+    try:
+        counts = [state.counters[key] if key else None for key in plan._counters]
+    except KeyError as missing:
+        raise ValueError(
+            f"This state has no counter {missing}, so it is another step's. Use this "
+            "step's own init(), and carry weights over with state.replace(params=...)."
+        ) from None
+    return Part(*([f and f.get(plan.name) for f in fields] if plan.name else fields), *counts)
+
+
+def with_part(plan: Plan, state: TrainState, part: Part, **changes: Any) -> TrainState:
+    """The state with all of ``part`` that is not None, and with other ``changes``."""
+    for field, value in zip(Part._fields[:4], part, strict=False):
+        if value is not None:
+            changes[field] = (
+                (getattr(state, field) or {}) | {plan.name: value} if plan.name else value
+            )
+    counts = zip(plan._counters, part[4:], strict=True)
+    if counted := {key: count for key, count in counts if key and count is not None}:
+        changes["counters"] = state.counters | counted
+    return state.replace(**changes) if changes else state
+
+
+def context_of(plan: Plan, state: TrainState, part: Part, **known: Any) -> Context:
+    return Context(
+        state.step, state.epoch, plan.name, updates=part.updates, _seed=state.seed, **known
+    )
+
+
+def init(*plans: Plan, seed: int = 0) -> TrainState:
+    """The first state for some plans of one model, with copies of its current weights.
+
+    >>> plan = ps.stages.Plan(nn.Linear(2, 1), lambda m, x: m(x).mean(), optim.sgd(), ema=0.9)
+    >>> ps.stages.init(plan, seed=3)
+    TrainState(step=0, epoch=0, seed=3, params=3 in 2 tensors, buffers=0, device=cpu, with ema)
+    """
+    first = _first_of(plans)
+    state = first.parallel.place(TrainState(**_weights(first.module), seed=seed))
+    for plan in plans:
+        state = with_part(plan, state, _first_part(plan, trained(plan, state.params)))
+    if first.ema is None:
+        return state
+    counters = state.counters | ({SINCE_AVERAGE: counter()} if first.ema.every > 1 else {})
+    return state.replace(ema=first.ema.init(state.params | state.buffers), counters=counters)
+
+
+def _first_of(plans: tuple[Plan, ...]) -> Plan:
+    if not plans or not all(isinstance(plan, Plan) for plan in plans):
+        raise TypeError("init takes plans, and the seed by name: stages.init(plan, seed=0).")
+    if len(plans) > 1 and len({plan.name for plan in plans if plan.name}) < len(plans):
+        raise ValueError("Give each of several plans a name= of its own.")
+    if len({(p.module.layout.model, p.ema, p.parallel.exchanges) for p in plans}) > 1:
+        raise ValueError("Plans that share a state need the same model, ema= and parallel=.")
+    return plans[0]
+
+
+def _weights(module: PureModule) -> dict[str, Any]:
+    with LOCK:
+        layout = module.layout
+        if ModuleLayout(layout.model).modules != layout.modules or module.was_refrozen():
+            raise ValueError(
+                "The model's layers, or which are frozen, have changed since make_step. "
+                "Call make_step again."
+            )
+        if layout.is_on_meta() and not module.began_on_meta:
+            raise ValueError(
+                'The model has no weights to copy since model.to("meta"). Call init before that, '
+                "and use the state that it gave, also as ps.load's like=."
+            )
+        return dict(zip(("params", "buffers"), copy_tensors(layout), strict=True))
+
+
+def _first_part(plan: Plan, params: dict[str, Tensor]) -> Part:
+    maker = plan.maker or GradientMaker()
+    own = maker.init(plan.module.layout.model, params)
+    opt_state = plan.parallel.place_optimizer(plan.optimizer.init(params), params)
+    if isinstance(opt_state, TransformState) and "max_norm" in hyperparams(opt_state):
+        raise ValueError("Clipping alone would climb the loss. Chain an optimizer after it.")
+    scaler = plan.precision.init(next(iter(params.values())).device)
+    pending = no_sums(plan, params, maker.zero_statistics(own)) if plan.accumulate > 1 else None
+    return Part(opt_state, scaler, pending, own, counter(), counter(), counter())

@@ -1,0 +1,289 @@
+"""The stages of an update, in the order in which they run.
+
+A stage that has nothing to do, such as `reduce` for one batch on one process, returns what it got.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+
+import torch
+from torch import Tensor
+
+from purestep import _torch
+from purestep._step.gradient import Gradients, Pass
+from purestep._step.loss import refuse_reserved
+from purestep._step.makers import Objective, checked_gradients, preconditioned
+from purestep._step.phases import prefixed
+from purestep._step.plan import (
+    SINCE_AVERAGE,
+    Part,
+    Plan,
+    context_of,
+    no_sums,
+    part_of,
+    trained,
+    with_part,
+)
+from purestep._step.results import Metrics, Outcome, Sums, Total, Verdict
+from purestep._step.unused import keep_unused
+from purestep._tracing.context import Section, tracer
+from purestep._values import tree
+from purestep._values.context import Context
+from purestep._values.selection import (
+    Flag,
+    as_flag,
+    both,
+    is_finite,
+    known,
+    negated,
+    select,
+    stays_finite,
+    surely,
+    zero_unless,
+)
+from purestep._values.state import TrainState, counter
+from purestep._values.tree import Tree
+from purestep.optim import apply_updates, global_norm, hyperparams
+from purestep.parallel._strategy import Share
+
+
+@_torch.outside_dynamo
+def differentiate(
+    plan: Plan, state: TrainState, batch: Tree, *, observe: bool = False
+) -> Gradients:
+    """The forward and backward pass, under the loss scale. The gradient comes back unscaled.
+
+    It gives what `value_and_grad` does: change it with ``dataclasses.replace``. With ``observe``
+    that has the model's ``output``.
+    """
+    part = part_of(plan, state)
+    plan.parallel.check(state)
+    if plan.module.was_refrozen():
+        plan.module.warn_once(
+            "requires_grad has changed on the model since make_step, and this step ignores "
+            "that. Make a new step, or start parameters late with a ps.Phase and a ps.Window."
+        )
+    scale = part.scaler and part.scaler.scale
+    call = Pass(state, batch, context_of(plan, state, part), scale, observe)  # type: ignore[arg-type]
+    if plan.maker is None:
+        return plan.differentiator(call)
+    objective = Objective(plan.differentiator, call, part.pending and part.pending.examples)  # type: ignore[arg-type]
+    return checked_gradients(plan.maker, objective, part.grads_state)
+
+
+def accumulate(plan: Plan, state: TrainState, found: Gradients, batch: Tree) -> Sums:
+    """Adds a batch's gradient, by its weight, to those that wait: S ← S + weight·gradient.
+
+    If the result's ``is_due``, go on with `reduce`; if not, with `hold`.
+    """
+    latest = _judged(plan, state, found)
+    if plan.accumulate == 1 and not plan.parallel.exchanges:
+        return Sums(True, latest)
+    part, (_, taken, bad) = part_of(plan, state), latest.verdict
+    before = part.pending or no_sums(
+        plan, state.params, tree.map_tensors(torch.zeros_like, found.statistics)
+    )
+    examples = plan.parallel.examples(state, tree.count_examples(batch))
+    sums = before.adding(found.grads, found.statistics, found.loss, examples, taken, bad)
+    params, buffers = select(taken, (found.params, found.buffers), (state.params, state.buffers))
+    # Decided on the host: jit keeps a graph for each outcome.
+    is_due = plan.accumulate == 1 or bool(part.accumulated >= plan.accumulate - 1)
+    has_statistics = found.statistics is not None or (is_due and _has_gathered(part))
+    return Sums(is_due, latest._replace(params=params, buffers=buffers), sums, has_statistics)
+
+
+def _judged(plan: Plan, state: TrainState, found: Gradients) -> Total:
+    """One batch as a total. Its meters are empty unless it counts."""
+    norm, loss = global_norm(found.grads), found.loss
+    # A running variance can overflow while the normalised output, and so the loss, stays finite.
+    finite = is_finite(known(loss.total) + known(norm))
+    finite = both(finite, stays_finite(found.buffers, state.buffers))
+    has_examples = known(loss.weight) != 0
+    counts = finite & has_examples
+    verdict = Verdict(norm, counts, has_examples ^ counts)
+    meters = zero_unless({"loss": loss, **found.metrics}, counts)
+    weights = found.params, found.buffers
+    return Total(
+        found.grads, loss, verdict, verdict, *weights, meters, plan.parallel, found.statistics
+    )
+
+
+def _has_gathered(part: Part) -> bool:
+    return part.gathered is not None and bool(part.gathered > 0)
+
+
+def waiting(plan: Plan, state: TrainState) -> Sums:
+    """The gradients that wait in a state, with no new batch: where a ``flush`` begins.
+
+    The result's ``is_due`` says whether there are any.
+    """
+    tracer().begin(Section.UPDATE)
+    part = part_of(plan, state)
+    nothing = Total({}, None, None, None, state.params, state.buffers, {}, plan.parallel)  # type: ignore[arg-type]
+    is_due = plan.accumulate > 1 and bool(part.accumulated > 0)
+    return Sums(is_due, nothing, part.pending, is_due and _has_gathered(part), has_batch=False)
+
+
+def hold(plan: Plan, state: TrainState, sums: Sums) -> Outcome:
+    """Keeps sums that are not due in the state, with what the forward pass wrote to buffers."""
+    part, latest = part_of(plan, state), sums.latest
+    if sums.is_due:
+        raise ValueError("These sums are due, so holding them would lose an update. Call reduce.")
+    if not sums.has_batch:
+        return Outcome(state, {})
+    gathered = counter(1) if sums.has_statistics else None
+    held = Part(pending=sums.pending, accumulated=part.accumulated + 1, gathered=gathered)
+    state = with_part(plan, state, held, params=latest.params, buffers=latest.buffers)
+    norm, _, bad = latest.verdict
+    metrics = latest.meters | _report(part, norm, bad, bad)
+    metrics["updated"] = as_flag(False, norm.device)
+    return Outcome(state, prefixed(plan.name, metrics))
+
+
+def reduce(plan: Plan, sums: Sums) -> Total:
+    """The mean gradient of all batches on all processes, Σweight·gradient / Σweight.
+
+    The result has ``grads``, their ``norm`` and the ``loss``. ``total.with_grads(grads)`` changes
+    the gradient.
+    """
+    if not sums.is_due:
+        raise ValueError("These sums are not due. Call hold unless sums.is_due.")
+    latest = sums.latest
+    if sums.pending is None:
+        return latest
+    share = plan.parallel.reduce(
+        Share(sums.pending, sums.has_statistics, latest.buffers, latest.meters)
+    )
+    means = share.pending
+    grads, unsure = means.gradients(latest.grads)
+    norm = plan.parallel.agree(global_norm(grads))
+    bad = known(means.spoiled) | negated(is_finite(known(norm)))
+    verdict = Verdict(norm, negated(bad) & (known(means.loss.weight) != 0), bad)
+    return Total(
+        grads,
+        means.loss,
+        verdict,
+        verdict,
+        latest.params,
+        share.buffers,
+        share.meters,
+        plan.parallel,
+        statistics=means.statistics_or_nan(),
+        unsure=unsure,
+        emptied=sums.pending.emptied(sums.has_statistics) if plan.accumulate > 1 else None,
+        buffers_if_skipped=share.buffers_if_skipped,
+        uncounted=share.uncounted,
+    )
+
+
+def precondition(plan: Plan, state: TrainState, total: Total) -> Total:
+    """The gradient as the plan's `GradientMaker` reshapes it, such as by a curvature."""
+    if plan.maker is None or surely(total.verdict.is_usable, False):
+        return total
+    part = part_of(plan, state)
+    grads, own = preconditioned(
+        plan.maker,
+        total.grads,
+        total.statistics,
+        part.grads_state,
+        _context(plan, state, part, total),
+    )
+    total = total.with_grads(grads)
+    verdict = total.verdict.requiring(stays_finite(own, part.grads_state))
+    return total._replace(verdict=verdict, grads_state=own)
+
+
+def optimize(plan: Plan, state: TrainState, total: Total) -> TrainState:
+    """The proposal: the state as it would be after the optimizer's update.
+
+    Change it with ``replace``, to clamp or project the parameters, and give it to `commit`.
+    """
+    if not isinstance(total, Total):
+        raise TypeError(f"optimize takes what reduce gives, not a {type(total).__name__}.")
+    if surely(total.verdict.is_usable, False):  # an optimizer may well raise on a NaN
+        return state
+    part = part_of(plan, state)
+    updates, opt_state = plan.optimizer.update(
+        total.grads, part.opt_state, trained(plan, total.params), _context(plan, state, part, total)
+    )
+    new = opt_state, total.grads_state, apply_updates(total.params, updates)
+    del updates, opt_state  # each as large as the model, or larger
+    if total.unsure:
+        own = None if total.grads_state is None else part.grads_state
+        new = keep_unused(total.unsure, new, (part.opt_state, own, total.params))
+    moved = Part(opt_state=new[0], grads_state=new[1])
+    return with_part(plan, state, moved, params=new[2], buffers=total.buffers)
+
+
+def _context(plan: Plan, state: TrainState, part: Part, total: Total) -> Context:
+    measured = total.grads, total.norm
+    return context_of(plan, state, part, loss=total.loss.compute(), _measured=measured)
+
+
+def commit(
+    plan: Plan, state: TrainState, proposal: TrainState, total: Total, *, when: Flag = True
+) -> Outcome:
+    """All or nothing: keeps the proposal if the total is finite and has examples, and else nothing.
+
+    ``when`` is a further condition of your own, such as ``total.norm < 100``. Either way the loss
+    scale moves on, and the next accumulation begins.
+    """
+    part, found = part_of(plan, state), total.as_found
+    applied = both(total.verdict.is_usable, when)
+    if total.buffers_if_skipped is not None:
+        state = state.replace(buffers=total.buffers_if_skipped)
+    state, scaler = select(applied, proposal, state), part.scaler
+    if scaler is not None:  # a total of no examples says nothing about the scale
+        moved = plan.precision.update(scaler, as_flag(negated(found.is_bad), state.device))
+        scaler = select(found.is_bad | found.is_usable, moved, scaler)
+    zero = counter() if plan.accumulate > 1 else None
+    updates = None if part.updates is None else part.updates + 1
+    state = with_part(plan, state, Part(None, scaler, total.emptied, None, zero, updates, zero))
+
+    now = part_of(plan, state)._replace(scaler=part.scaler)  # the scale that this update used
+    metrics = total.meters | _report(now, found.norm, negated(applied), total.verdict.is_bad)
+    if plan.maker is not None:
+        metrics |= refuse_reserved(plan.maker.metrics(now.grads_state))
+    if plan.accumulate > 1:
+        metrics["updated"] = as_flag(applied, state.device)
+    return Outcome(state, prefixed(plan.name, metrics), applied, total.uncounted)
+
+
+def _report(part: Part, norm: Tensor, skipped: Flag, bad: Flag) -> Metrics:
+    # Copies, as metrics must outlive a state that is donated later.
+    applied = hyperparams(part.opt_state).items()
+    rates = {name: rate.clone() for name, rate in applied if name.partition("/")[0] == "lr"}
+    metrics = {"grad_norm": norm.detach(), **(rates or {"lr": torch.full_like(norm, torch.nan)})}
+    metrics |= {"skipped": as_flag(skipped, norm.device), "nonfinite": as_flag(bad, norm.device)}
+    return metrics if part.scaler is None else metrics | {"loss_scale": part.scaler.scale.clone()}
+
+
+def finish(plan: Plan, *outcomes: Outcome) -> tuple[TrainState, Metrics]:
+    """The state and the metrics after the outcomes of all plans, each of which ran on the last's.
+
+    If any of them kept an update, the average moves: once, however many they are.
+    """
+    state = outcomes[-1].state
+    metrics = {name: value for outcome in outcomes for name, value in outcome.metrics.items()}
+    # Plans that update together have seen the same examples.
+    if uncounted := [outcome.uncounted for outcome in outcomes if outcome.uncounted is not None]:
+        state = state.replace(samples=state.samples + functools.reduce(torch.maximum, uncounted))
+    tried = [outcome.applied for outcome in outcomes if outcome.applied is not None]
+    if plan.ema is None or not tried:
+        return state, metrics
+    if plan.ema.every > 1:
+        since = (state.counters[SINCE_AVERAGE] + 1) % plan.ema.every
+        state = state.replace(counters=state.counters | {SINCE_AVERAGE: since})
+        if since != 0:
+            return state, metrics
+    average = plan.ema.update(state.ema, state.params | state.buffers)
+    average = select(functools.reduce(operator.or_, tried), average, state.ema)
+    return state.replace(ema=average), metrics
+
+
+def advance(plan: Plan, state: TrainState, batch: Tree) -> TrainState:
+    """Ends a call: counts the step, from which the next one's randomness comes, and the batch."""
+    samples = plan.parallel.counted(state, tree.count_examples(batch))
+    return state.replace(step=state.step + 1, samples=samples)

@@ -1,0 +1,1 @@
+"""What a running trace is told and asked."""

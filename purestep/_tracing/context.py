@@ -1,0 +1,93 @@
+"""The one context in which a step runs: eagerly, under `jit`'s trace, or replayed for a check."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from purestep import _torch
+from purestep._values.randomness import Seeded, derive_key, host_integer
+
+
+class TraceError(RuntimeError):
+    """A function cannot be compiled as one graph. `jit` raises it with ``strict=True``."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*args)
+        tracer().refuse(self)  # the traced code might catch it, and take another path
+
+
+class Section(enum.Enum):
+    """What a stretch of a trace does. A function that never says is all `FORWARD`."""
+
+    FORWARD = enum.auto()
+    BACKWARD = enum.auto()
+    UPDATE = enum.auto()
+
+
+class Tracer:
+    """What a step tells, and asks of, whoever runs it. This class itself runs it eagerly."""
+
+    makes_graph = False
+    looks_inside = False
+    """Whether a compiled function that is called meanwhile must run as plain code."""
+
+    def begin(self, section: Section) -> None:
+        """Says where the step is, so that calls of several kinds can share a section's kernels."""
+
+    def refuse(self, error: TraceError) -> None:
+        """Says that the running code cannot be one graph."""
+
+    def watch_modules(self, modules: Mapping[str, nn.Module]) -> None:
+        """Trace again when an attribute or a hook of the step's own modules changes."""
+
+    def watch_function(self, function: Callable[..., object]) -> None:
+        """Trace again when a value that the function reads from outside itself changes."""
+
+    def probed(self, run: Callable[[], Any], modules: Any, state: Any, phase: str | None) -> Any:
+        """The result of ``run``, which is one forward and backward pass of the modules."""
+        return run()
+
+    def clone(self, tensor: Tensor) -> Tensor:
+        """A copy that code may write to. It is free, or nearly so, if nothing does."""
+        if tensor.requires_grad or tensor.is_meta or _torch.is_observed():
+            return tensor.clone()
+        return _torch.copy_on_write(tensor)
+
+    def was_written(self, copy: Tensor) -> bool:
+        """Whether anything may have written to a tensor that `clone` returned."""
+        return _torch.is_observed() or not _torch.is_unwritten_copy(copy)
+
+    def randomness(
+        self, seed: Tensor, count: Tensor, stream: str, device: torch.device
+    ) -> AbstractContextManager[object]:
+        """A context in which random numbers are a function of the first three arguments."""
+        return Seeded(derive_key(host_integer(seed), host_integer(count), stream), device)
+
+
+class _Current(threading.local):
+    tracer = Tracer()
+
+
+_current = _Current()
+
+
+def tracer() -> Tracer:
+    return _current.tracer
+
+
+@contextlib.contextmanager
+def tracing(new: Tracer) -> Iterator[None]:
+    """Puts a tracer in charge of this thread's steps."""
+    before, _current.tracer = _current.tracer, new
+    try:
+        yield
+    finally:
+        _current.tracer = before

@@ -1,0 +1,128 @@
+"""Gradients that wait for an update."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+from collections.abc import Collection, Mapping
+
+import torch
+from torch import Tensor
+
+from purestep._values import bundles, tree
+from purestep._values.meters import Mean
+from purestep._values.rows import Gradient, Rows, is_rows, times
+from purestep._values.scalars import divisor, wide_float
+from purestep._values.selection import Flag, all_finite, surely, zero_unless
+from purestep._values.tree import Tree
+
+
+@tree.node
+class Pending:
+    """Sums over the micro-batches of an accumulation so far.
+
+    Attributes:
+        sums: Σ weight·gradient for each trained parameter.
+        used: Whether any micro-batch used the parameter; for a sparse table, each row.
+        loss: The sum of the losses, and of their weights.
+        spoiled: Whether a micro-batch was not finite, which loses them all, just as it
+            would lose the batch that the micro-batches were cut from.
+        examples: The number of examples.
+        statistics: Σ weight·statistic, for a gradient maker.
+        lost_statistics: Whether those overflowed.
+    """
+
+    sums: dict[str, Tensor]
+    used: dict[str, Tensor]
+    loss: Mean
+    spoiled: Tensor
+    examples: Tensor
+    statistics: Tree
+    lost_statistics: Tensor
+
+    @staticmethod
+    def empty(params: Mapping[str, Tensor], tables: Collection[str], statistics: Tree) -> Pending:
+        device = next(iter(params.values())).device
+
+        def zeros(dtype: torch.dtype, shape: tuple[int, ...] = ()) -> Tensor:
+            return torch.zeros(shape, dtype=dtype, device=device)
+
+        return Pending(
+            bundles.zeros_like(dict(params)),
+            {n: zeros(torch.bool, p.shape[:1] if n in tables else ()) for n, p in params.items()},
+            Mean(zeros(wide_float(device)), zeros(wide_float(device))),
+            zeros(torch.bool),
+            zeros(torch.int64),
+            statistics,
+            zeros(torch.bool),
+        )
+
+    def emptied(self, gathers: bool) -> Pending:
+        """With ``gathers`` false, the statistics are zeros already."""
+        if gathers:
+            return bundles.zeros_like(self)
+        rest = dataclasses.replace(self, statistics=None).emptied(True)
+        return dataclasses.replace(rest, statistics=self.statistics)
+
+    def adding(
+        self,
+        grads: Mapping[str, Gradient],
+        statistics: Tree,
+        loss: Mean,
+        examples: Tensor | int,
+        taken: Flag,
+        bad: Flag,
+    ) -> Pending:
+        """These sums with a micro-batch, if it is ``taken``."""
+
+        def add(total: Tensor, value: Tensor, weight: Tensor = loss.weight) -> Tensor:
+            return total + zero_unless(times(value, weight), taken)
+
+        dense = {n: (self.sums[n], grad) for n, grad in grads.items() if not is_rows(grad)}
+        sums = self.sums | bundles.map_rows(add, dense, loss.weight)
+        used = self.used | bundles.map_rows(
+            operator.or_, {n: (self.used[n],) for n in dense}, taken
+        )
+        for name, grad in grads.items():
+            if isinstance(grad, Rows):
+                at = (grad.index,)
+                sums[name] = sums[name].index_put(at, add(sums[name][at], grad.values))
+                used[name] = used[name].index_put(at, used[name][at] | taken)
+        totals, lost = self.statistics, self.lost_statistics
+        if statistics is not None:
+            if totals is None:
+                raise TypeError("A gradient maker that gives statistics needs zero_statistics().")
+            totals = tree.map_tensors(add, totals, statistics)
+            lost = lost | ~all_finite(totals)
+            totals = tree.map_tensors(lambda total: total.masked_fill(lost, 0), totals)
+        loss = self.loss.merge(zero_unless(loss, taken))
+        return Pending(sums, used, loss, self.spoiled | bad, self.examples + examples, totals, lost)
+
+    def averaged(self, gathers: bool) -> Pending:
+        """The sums as means."""
+        inverse = divisor(self.loss.weight).reciprocal()
+        sums, statistics = bundles.map_tensors(
+            times, (self.sums, self.statistics if gathers else None), inverse
+        )
+        return dataclasses.replace(self, sums=sums, statistics=statistics)
+
+    def gradients(
+        self, latest: Mapping[str, Gradient]
+    ) -> tuple[dict[str, Gradient], dict[str, Tensor]]:
+        """The sums that may have been used, sparse tables as rows; and the flags in doubt.
+
+        ``latest`` is the last micro-batch's gradient, which shows the tables that are not sparse.
+        """
+        used = {name: flags.any() if flags.ndim else flags for name, flags in self.used.items()}
+        grads = {
+            name: Rows.masking(total, self.used[name])
+            if self.used[name].ndim and (name not in latest or is_rows(latest[name]))
+            else total
+            for name, total in self.sums.items()
+            if not surely(used[name], False)
+        }
+        return grads, {name: used[name] for name in grads if not surely(used[name])}
+
+    def statistics_or_nan(self) -> Tree:
+        lost = self.lost_statistics
+        return tree.map_tensors(lambda total: total.masked_fill(lost, torch.nan), self.statistics)

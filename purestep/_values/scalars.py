@@ -1,0 +1,32 @@
+"""Scalars on a device, and the dtypes that sums need."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def wide_float(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def widen(tensor: Tensor) -> Tensor:
+    """A tensor in the dtype that sums of many like it need."""
+    dtype = wide_float(tensor.device) if tensor.is_floating_point() else torch.int64
+    return tensor if tensor.dtype is dtype else tensor.to(dtype)
+
+
+def divisor(weight: Tensor) -> Tensor:
+    """A weight to divide a total by: 1 in place of 0, so that an empty batch gives no NaN."""
+    return torch.where(weight == 0, 1, weight)
+
+
+def as_scalar(value: Any, device: torch.device | None) -> Tensor:
+    """A number as a tensor on a device, made there so that nothing waits for a copy."""
+    if isinstance(value, Tensor):
+        return value
+    device = device or torch.device("cpu")
+    whole = isinstance(value, int | torch.SymInt)
+    return torch.full((), value, dtype=torch.int64 if whole else wide_float(device), device=device)

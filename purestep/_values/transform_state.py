@@ -1,0 +1,52 @@
+"""What the built-in transforms keep in a state."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from purestep._values import tree
+from purestep._values.tree import Tree
+
+
+@tree.node
+class Hyperparams:
+    """The numbers of one transform. For a schedule, ``scheduled`` has the value last applied."""
+
+    constants: dict[str, Tensor]
+    scheduled: dict[str, Tensor]
+    memory: dict[str, Tree]
+    count: Tensor | None
+
+
+@tree.node
+class TransformState:
+    """The state of a built-in transform: its numbers, and its tensors for each parameter.
+
+    ``counts`` has the number of updates of each parameter, in the order of ``sorted(slots)``.
+    """
+
+    hyper: Hyperparams
+    slots: dict[str, dict[str, Tensor]]
+    counts: Tensor | None = None
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        vars(self).update(fields)
+        slots = fields["slots"]
+        # Pickles without `counts` have a count in each slot. That of from_torch is torch's own.
+        if "counts" not in fields and slots and all(map(_holds_its_count, slots.values())):
+            vars(self).update(
+                slots={n: {k: v for k, v in s.items() if k != "step"} for n, s in slots.items()},
+                counts=torch.stack([slots[name]["step"] for name in sorted(slots)], dim=-1),
+            )
+
+
+def _holds_its_count(slot: Mapping[str, Tensor]) -> bool:
+    return "step" in slot and "_started" not in slot
+
+
+def is_transform_state(value: object) -> bool:
+    return type(value) is TransformState

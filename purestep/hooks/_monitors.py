@@ -1,0 +1,133 @@
+"""Hooks that follow a value in the history."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+from typing import Literal
+
+from purestep._checkpoint import checkpoint
+from purestep._checkpoint.checkpoint import PathLike
+from purestep._values import checks, tree
+from purestep._values.state import population_size
+from purestep.hooks._hook import Hook, Run
+
+Mode = Literal["min", "max"]
+
+
+class _Monitor(Hook):
+    """Follows one name in the history, which is all the state that it needs.
+
+    Of a population it follows the best member, as one that blows up would rule the mean.
+    """
+
+    def __init__(self, monitor: str = "val/loss", mode: Mode = "min") -> None:
+        if mode not in ("min", "max"):
+            raise ValueError(f"mode must be 'min' or 'max', but is {mode!r}.")
+        self._monitor, self._sign = monitor, 1 if mode == "min" else -1
+        self._warn_once = checks.WarnOnce()
+
+    def on_end(self, run: Run) -> None:
+        if not run.history and run.step == run.total_steps:
+            self._warn_once(
+                f"{type(self).__name__} acts when an epoch ends, and none has. For an endless "
+                "stream, pass data whose __iter__ gives an epoch's worth of it."
+            )
+
+    def _costs(self, run: Run) -> list[float]:
+        """The values so far, turned so that lower is better. NaN is the worst."""
+        epochs = [epoch for epoch in run.history if self._monitor in epoch]
+        if len(run.history) >= run._validate_every and not epochs:
+            self._warn_once(
+                f"{type(self).__name__} monitors {self._monitor!r}, and does nothing until the "
+                f"history has it. It has {tree.listing(run.history[-1], 30)}."
+            )
+        members = range(population_size(run.state) or 0)
+        names = [f"{self._monitor}/{member}" for member in members]
+        return [
+            min(
+                self._cost(epoch.get(name, epoch[self._monitor]))
+                for name in names or [self._monitor]
+            )
+            for epoch in epochs
+        ]
+
+    def _cost(self, value: float) -> float:
+        return math.inf if math.isnan(value) else self._sign * value
+
+
+class _Stopper(_Monitor):
+    def _is_over(self, costs: list[float]) -> bool:
+        raise NotImplementedError
+
+    def on_epoch_end(self, run: Run) -> None:
+        if self._is_over(self._costs(run)):
+            run.stop()
+
+    def on_start(self, run: Run) -> None:
+        self.on_epoch_end(run)  # a run that has stopped early stays stopped
+
+
+class EarlyStopping(_Stopper):
+    """Stops when ``patience`` values in a row fail to beat the best by more than ``min_delta``.
+
+    >>> hook = ps.hooks.EarlyStopping("val/accuracy", mode="max", patience=5)
+    """
+
+    def __init__(
+        self,
+        monitor: str = "val/loss",
+        mode: Mode = "min",
+        *,
+        patience: int = 3,
+        min_delta: float = 0.0,
+    ) -> None:
+        super().__init__(monitor, mode)
+        self._patience = checks.whole_number("patience", patience)
+        self._min_delta = checks.finite_number("min_delta", min_delta)
+
+    def _is_over(self, costs: list[float]) -> bool:
+        best, misses = math.inf, 0
+        for cost in costs:
+            best, misses = (cost, 0) if cost < best - self._min_delta else (best, misses + 1)
+        return misses >= self._patience
+
+
+class StopAtLocalOptimum(_Stopper):
+    """Stops when a value is strictly worse than the one before, which was strictly an improvement.
+
+    The first value counts as an improvement.
+
+    >>> hook = ps.hooks.StopAtLocalOptimum("val/loss")
+    """
+
+    def _is_over(self, costs: list[float]) -> bool:
+        return (
+            len(costs) > 1 and costs[-1] > costs[-2] and (len(costs) == 2 or costs[-2] < costs[-3])
+        )
+
+
+class KeepBest(_Monitor):
+    """Saves the state after each epoch that is the best so far: to ``path``, or ``<run_dir>/best``.
+
+    >>> hook = ps.hooks.KeepBest("val/accuracy", mode="max")
+    """
+
+    def __init__(
+        self, monitor: str = "val/loss", mode: Mode = "min", *, path: PathLike | None = None
+    ) -> None:
+        super().__init__(monitor, mode)
+        self._path = path
+
+    def on_start(self, run: Run) -> None:
+        if self._path is None and run.run_dir is None:
+            raise ValueError("KeepBest needs a path, or a run_dir in fit.")
+        self._folder = Path(self._path or f"{run.run_dir}/best")
+        if self._folder in run._claimed:
+            raise ValueError(f"Two KeepBest hooks would write to {self._folder}. Give one a path=.")
+        run._claimed.add(self._folder)
+
+    def on_epoch_end(self, run: Run) -> None:
+        costs = self._costs(run)
+        if self._monitor in run.history[-1] and costs[-1] < min(costs[:-1], default=math.inf):
+            checkpoint.save(self._folder, run.state)

@@ -1,0 +1,49 @@
+"""Profiling a few steps."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from purestep._checkpoint.checkpoint import PathLike
+from purestep._values import checks
+from purestep.hooks._hook import Hook, Run
+
+
+class Profile(Hook):
+    """Runs torch's profiler over ``steps`` steps from step ``start``, and writes a Chrome trace.
+
+    The file is ``path``, or ``<run_dir>/trace.json``. ``options`` go to ``torch.profiler.profile``.
+
+    >>> hook = ps.hooks.Profile(start=10, steps=5, record_shapes=True)
+    """
+
+    def __init__(
+        self, start: int = 5, steps: int = 5, *, path: PathLike | None = None, **options: Any
+    ) -> None:
+        self._start = checks.whole_number("start", start, least=0)
+        self._end = self._start + checks.whole_number("steps", steps)
+        self._path, self._options = path, options
+        self._profiler: torch.profiler.profile | None = None
+
+    def on_start(self, run: Run) -> None:
+        if self._path is None and run.run_dir is None:
+            raise ValueError("Profile needs a path, or a run_dir in fit.")
+        self.on_step(run)
+
+    def on_step(self, run: Run) -> None:
+        if run.step >= self._end:
+            self.on_end(run)
+        elif run.step >= self._start and self._profiler is None:
+            self._profiler = torch.profiler.profile(**self._options)
+            self._profiler.start()
+
+    def on_end(self, run: Run) -> None:
+        profiler, self._profiler = self._profiler, None
+        if profiler is not None:
+            profiler.stop()
+            path = Path(self._path or f"{run.run_dir}/trace.json")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            profiler.export_chrome_trace(str(path))

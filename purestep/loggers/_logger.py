@@ -1,0 +1,66 @@
+"""What a logger is."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from purestep._checkpoint.checkpoint import PathLike
+from purestep.hooks._hook import Cadence, Every, Run
+
+
+class Logger:
+    """Gets the exact means of the steps since it last did, and each epoch's summary.
+
+    Subclass it and define `write`. Names are ``train/...`` for an interval, ``epoch/...`` and
+    ``val/...`` for an epoch. If a logger raises, `fit` warns once and goes on.
+
+    >>> class Remember(ps.loggers.Logger):
+    ...     losses = []
+    ...     def write(self, step, values):
+    ...         self.losses.append(values.get("train/loss"))
+    >>> logger = Remember(every=10)
+    """
+
+    every: Every | int = 50
+    _needs_run_dir = False
+
+    def __init__(self, every: Every | int = 50) -> None:
+        self.every = Cadence(every).every
+
+    def open(self, run: Run, saved: dict[str, Any] | None) -> None:
+        """When `fit` begins. ``saved`` is from `state_dict`, if the run is resuming."""
+
+    def write(self, step: int, values: Mapping[str, float]) -> None:
+        """Record numbers."""
+        raise NotImplementedError(f"{type(self).__name__} must define write(step, values).")
+
+    def write_media(self, step: int, name: str, value: str | Tensor) -> None:
+        """Record text, or images of [N, C, H, W] in [0, 1]."""
+
+    def write_epoch(self, run: Run, values: Mapping[str, float]) -> None:
+        """Record an epoch's summary."""
+        self.write(run.step, values)
+
+    def on_step(self, run: Run) -> None:
+        """After each step. It must not read from the device."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """Make all that was written durable, and say where the log stands."""
+        return {}
+
+    def close(self) -> None:
+        """When `fit` ends, also by an error."""
+
+
+class FileLogger(Logger):
+    """Writes to a path, or by default into the run's folder."""
+
+    def __init__(self, path: PathLike | None = None, every: Every | int = 50) -> None:
+        if not isinstance(path, str | os.PathLike | None):
+            raise TypeError(f"The first argument is a path, but is {path!r}. Write every={path!r}.")
+        super().__init__(every)
+        self._given_path, self._needs_run_dir = path, path is None

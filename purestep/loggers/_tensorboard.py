@@ -1,0 +1,184 @@
+"""Logs for TensorBoard."""
+
+from __future__ import annotations
+
+import math
+import os
+import struct
+import time
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from purestep._checkpoint.checkpoint import PathLike
+from purestep._values import globs
+from purestep.hooks._hook import Cadence, Every, Run
+from purestep.loggers._logger import FileLogger
+from purestep.metrics import BinnedAUC, ExactAUC
+
+_SUFFIX = ".purestep"
+_THRESHOLDS = 127  # TensorBoard's own limit for a precision-recall curve
+
+
+def image_grid(images: Tensor) -> Tensor:
+    """Images of [N, C, H, W] in [0, 1] as one of bytes, [H, W, 3]."""
+    count = len(images)
+    columns = math.ceil(math.sqrt(count))
+    tiles = F.pad(
+        images.expand(-1, 3, -1, -1), (0, count > 1, 0, count > 1, 0, 0, 0, -count % columns)
+    )
+    grid = tiles.unflatten(0, (-1, columns)).permute(0, 3, 1, 4, 2).flatten(2, 3).flatten(0, 1)
+    return (grid * 255).round().to(torch.uint8)
+
+
+def _png(pixels: Tensor) -> bytes:
+    # tensorboardX would need Pillow for this.
+    def chunk(kind: bytes, body: bytes) -> bytes:
+        return (
+            struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
+        )
+
+    header = struct.pack(">IIBBBBB", pixels.shape[1], pixels.shape[0], 8, 2, 0, 0, 0)
+    rows = zlib.compress(F.pad(pixels.flatten(1), (1, 0)).numpy().tobytes())
+    return (
+        b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", rows) + chunk(b"IEND", b"")
+    )
+
+
+def _tensorboardx() -> Any:
+    environment = set(os.environ)
+    import tensorboardX.record_writer
+    import tensorboardX.summary
+
+    for name in set(os.environ) - environment:  # importing it sets a variable for its checksums
+        del os.environ[name]
+    return tensorboardX
+
+
+class TensorBoard(FileLogger):
+    """Scalars, images and text; a precision-recall curve for each ROC-AUC meter, each epoch.
+
+    On resume the log is cut back to the checkpoint, so that each step has one value.
+
+    Args:
+        path: The folder. By default the run's.
+        every: The window of the scalars.
+        histograms: How often to record a histogram of each parameter. By default never.
+        exclude: Globs of parameters to leave out of the histograms.
+
+    >>> logger = ps.loggers.TensorBoard(histograms=ps.hooks.Every(epochs=1), exclude="tables.*")
+    """
+
+    def __init__(
+        self,
+        path: PathLike | None = None,
+        every: Every | int = 50,
+        *,
+        histograms: Every | int | None = None,
+        exclude: globs.Globs = (),
+    ) -> None:
+        super().__init__(path, every)
+        self._exclude = globs.as_globs(exclude)
+        self._histograms = None if histograms is None else Cadence(histograms, "histograms")
+        self._file: Any = None
+
+    def open(self, run: Run, saved: dict[str, Any] | None) -> None:
+        self._folder = Path(self._given_path or str(run.run_dir))
+        self._folder.mkdir(parents=True, exist_ok=True)
+        if self._histograms is not None:
+            self._histograms.samples = saved["samples"] if saved else 0
+        for file in self._files() if saved else ():
+            if file.name in saved["sizes"]:  # type: ignore[index]
+                os.truncate(file, min(file.stat().st_size, saved["sizes"][file.name]))  # type: ignore[index]
+            else:
+                file.unlink()
+        # Readers take files in the order of their names, and clocks can stand still or go back.
+        stamp = max(
+            [int(time.time()), *(int(file.name.split(".")[3]) + 1 for file in self._files())]
+        )
+        self._library = _tensorboardx()
+        self._file = (self._folder / f"events.out.tfevents.{stamp}{_SUFFIX}").open("wb")
+        self._event(0, file_version="brain.Event:2")
+        # Tells a TensorBoard that is already running to forget what came after this step.
+        start = self._library.proto.event_pb2.SessionLog
+        self._event(run.step + 1, session_log=start(status=start.START))
+
+    def _files(self) -> list[Path]:
+        return sorted(self._folder.glob(f"events.out.tfevents.[0-9]*{_SUFFIX}"))
+
+    def _event(self, step: int, **content: Any) -> None:
+        event = self._library.proto.event_pb2.Event(wall_time=time.time(), step=step, **content)
+        # tensorboardX's own writer would wait for the disk on each flush.
+        record, checksum = event.SerializeToString(), self._library.record_writer.masked_crc32c
+        for part in (struct.pack("<Q", len(record)), record):
+            self._file.write(part + struct.pack("<I", checksum(part)))
+        self._file.flush()
+
+    def _summary(self, step: int, values: list[dict[str, Any]]) -> None:
+        self._event(step, summary=self._library.summary.Summary(value=values))
+
+    def write(self, step: int, values: Mapping[str, float]) -> None:
+        self._summary(step, [{"tag": name, "simple_value": v} for name, v in values.items()])
+
+    def write_media(self, step: int, name: str, value: str | Tensor) -> None:
+        if isinstance(value, str):
+            self._event(step, summary=self._library.summary.text(name, value))
+            return
+        pixels = image_grid(value)
+        image = {"height": len(pixels), "width": pixels.shape[1], "colorspace": 3}
+        self._summary(
+            step, [{"tag": name, "image": image | {"encoded_image_string": _png(pixels)}}]
+        )
+
+    def on_step(self, run: Run) -> None:
+        if self._histograms is not None and self._histograms.after_step(run):
+            self._write_histograms(run)
+
+    def write_epoch(self, run: Run, values: Mapping[str, float]) -> None:
+        self.write(run.step, values)
+        for name, meter in run.meters.items():
+            if isinstance(meter, ExactAUC | BinnedAUC) and meter.positives.ndim == 1:
+                self._write_curve(run.step, name, meter.binned(_THRESHOLDS - 1))
+        if self._histograms is not None and self._histograms.after_epoch(run):
+            self._write_histograms(run)
+
+    def _write_curve(self, step: int, name: str, counts: BinnedAUC) -> None:
+        # At each threshold i/126, the weight of the examples at or above it.
+        hits, alarms = (
+            F.pad(x.double(), (0, 1)).flip(0).cumsum(0).flip(0)
+            for x in (counts.positives, counts.negatives)
+        )
+        precision, recall = hits / (hits + alarms).clamp(min=1e-7), hits / hits[0].clamp(min=1e-7)
+        rows = (hits, alarms, alarms[0] - alarms, hits[0] - hits, precision, recall)
+        curve = self._library.summary.pr_curve_raw(
+            f"{name}/pr_curve", *(row.numpy() for row in rows), num_thresholds=_THRESHOLDS
+        )
+        self._event(step, summary=curve)
+
+    def _write_histograms(self, run: Run) -> None:
+        for name, param in run.state.params.items():
+            if (
+                param.numel()
+                and param.is_floating_point()
+                and not globs.matches(name, self._exclude)
+            ):
+                values = param.detach().cpu().double().numpy()
+                self._event(
+                    run.step, summary=self._library.summary.histogram(f"params/{name}", values, 64)
+                )
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._file is not None:  # the checkpoint counts on these bytes
+            os.fsync(self._file.fileno())
+        sizes = {file.name: file.stat().st_size for file in self._files()}
+        return {"sizes": sizes, "samples": self._histograms.samples if self._histograms else 0}
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()
+        self._file = None

@@ -1,0 +1,66 @@
+"""Logs for Weights & Biases."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from purestep.hooks._hook import Every, Run
+from purestep.loggers._logger import Logger
+from purestep.loggers._tensorboard import image_grid
+
+
+class WandB(Logger):
+    """Scalars, images and text in a Weights & Biases run. ``options`` go to ``wandb.init``.
+
+    A resumed run goes on under the same id. Charts use the metric ``step`` as their axis, since
+    the client's own step cannot go back to a checkpoint's; steps after it appear twice.
+
+    >>> logger = ps.loggers.WandB(project="digits", config={"lr": 1e-3})  # doctest: +SKIP
+    """
+
+    def __init__(self, every: Every | int = 50, **options: Any) -> None:
+        if importlib.util.find_spec("wandb") is None:
+            raise ImportError("The WandB logger needs its client: pip install wandb pillow.")
+        super().__init__(every)
+        self._options = options
+        self._run: Any = None
+        self._saved: dict[str, Any] = {}
+
+    def open(self, run: Run, saved: dict[str, Any] | None) -> None:
+        import wandb
+
+        # By default the client would take over the process's stdout and its global run.
+        options: dict[str, Any] = {
+            "settings": {"console": "off"},
+            "reinit": "create_new",
+            "dir": run.run_dir,
+        }
+        self._saved = saved or {}
+        if saved:
+            options |= {"id": saved["id"], "resume": "allow"}
+        self._run = wandb.init(**options | self._options)
+        self._run.define_metric("*", step_metric="step")
+        self._saved = {"id": self._run.id}
+
+    def write(self, step: int, values: Mapping[str, Any]) -> None:
+        self._run.log({**values, "step": step})
+
+    def write_media(self, step: int, name: str, value: str | Tensor) -> None:
+        import wandb
+
+        self.write(
+            step,
+            {name: value if isinstance(value, str) else wandb.Image(image_grid(value).numpy())},
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._saved
+
+    def close(self) -> None:
+        run, self._run = self._run, None
+        if run is not None:
+            run.finish()
