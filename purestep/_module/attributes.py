@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 from torch import nn
@@ -37,15 +39,16 @@ class Attributes:
             hooks for module in modules.values() for hooks in _torch.all_hook_stores(module)
         ]
         self._stores = [
-            (prefix, store)
-            for prefix, module in modules.items()
+            store
+            for module in modules.values()
             for store in (_torch.own_parameters(module), _torch.own_buffers(module))
         ]
 
     def remember(self) -> None:
-        self._attributes = [vars(module).copy() for module in self._modules.values()]
-        self._lists = [value.copy() for value in self._derived]
-        self._sizes = [len(store) for _, store in self._stores]
+        # This and `restore` run on every step, so the usual case stays in loops that are C's.
+        self._attributes = list(map(dict.copy, map(vars, self._modules.values())))
+        self._lists = list(map(list.copy, self._derived))
+        self._sizes = list(map(len, self._stores))
         self._hook_count = sum(map(len, self._hooks))
         self._old_hooks = {id(hooks): hooks.copy() for hooks in filter(None, self._hooks)}
         for cell in self._cells:
@@ -54,18 +57,20 @@ class Attributes:
     def restore(self) -> tuple[list[str], list[str]]:
         """Undo the changes. Names those that a later call might miss, and those that stay."""
         lost, kept = [], []
-        for (prefix, module), before in zip(self._modules.items(), self._attributes, strict=True):
-            now = vars(module)
-            if not identical(now, before):
-                lost += [joined(prefix, key) for key in _carried(module, before)]
-                now.clear()
-                now.update(before)
-        for value, old in zip(self._derived, self._lists, strict=True):
-            value[:] = old
-        for (prefix, store), size in zip(self._stores, self._sizes, strict=True):
-            for key in list(store)[size:] if len(store) > size else ():
-                del store[key]
-                lost.append(joined(prefix, key))
+        if not _same_values(list(map(vars, self._modules.values())), self._attributes):
+            for (prefix, module), old in zip(self._modules.items(), self._attributes, strict=True):
+                if not identical(now := vars(module), old):
+                    lost += [joined(prefix, key) for key in _carried(module, old)]
+                    now.clear()
+                    now.update(old)
+        for value, items in zip(self._derived, self._lists, strict=True):
+            value[:] = items
+        if list(map(len, self._stores)) != self._sizes:
+            prefixes = [prefix for prefix in self._modules for _ in ("parameters", "buffers")]
+            for prefix, store, size in zip(prefixes, self._stores, self._sizes, strict=True):
+                for key in list(store)[size:] if len(store) > size else ():
+                    del store[key]
+                    lost.append(joined(prefix, key))
         # Or a model that installs hooks once, behind a flag, would install them on every step.
         for hooks in self._hooks if sum(map(len, self._hooks)) != self._hook_count else ():
             hooks.clear()
@@ -79,6 +84,11 @@ class Attributes:
             lost += [] if _is_activation(cell.value) else [cell.label]
             cell.restore()
         return lost, kept
+
+
+def _same_values(now: list[dict[str, Any]], before: list[dict[str, Any]]) -> bool:
+    news, olds = (chain.from_iterable(map(dict.values, dicts)) for dicts in (now, before))
+    return list(map(len, now)) == list(map(len, before)) and all(map(operator.is_, news, olds))
 
 
 def is_derived(module: nn.Module, key: str) -> bool:

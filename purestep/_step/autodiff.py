@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Collection, Mapping
 from typing import TypeVar
 
@@ -13,7 +12,6 @@ from purestep import _torch
 from purestep._values import tree
 
 T = TypeVar("T")
-_grad_by_autograd = functools.partial(torch.autograd.grad, allow_unused=True)
 
 
 def _grad_by_backward(
@@ -47,7 +45,7 @@ def backward(
     found: tuple[Tensor | None, ...] = ()
     if objective.requires_grad:
         seed = None if scale is None else scale.to(objective.dtype)
-        differentiate = _grad_by_backward if reentrant else _grad_by_autograd
+        differentiate = _grad_by_backward if reentrant else _torch.gradients
         found = differentiate(objective, [*inputs, *strays.values()], seed, create_graph=keep_graph)
     of_strays = zip(strays, found[len(inputs) :], strict=False)
     if used := [name for name, grad in of_strays if grad is not None]:

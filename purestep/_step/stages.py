@@ -219,7 +219,7 @@ def optimize(plan: Plan, state: TrainState, total: Total) -> TrainState:
 
 def _context(plan: Plan, state: TrainState, part: Part, total: Total) -> Context:
     measured = total.grads, total.norm
-    return context_of(plan, state, part, loss=total.loss.compute(), _measured=measured)
+    return context_of(plan, state, part, loss=total.loss, _measured=measured)
 
 
 def commit(

@@ -112,6 +112,18 @@ def current_cuda_stream(index: int) -> int:
 copy_each: Callable[..., Any] = torch._foreach_copy_
 
 
+def gradients(
+    output: Tensor, inputs: list[Tensor], seed: Tensor | None, *, create_graph: bool
+) -> tuple[Tensor | None, ...]:
+    """``torch.autograd.grad`` of a scalar. Its checks take 3% of a small model's step."""
+    if torch.overrides.has_torch_function([output, *inputs]):
+        return torch.autograd.grad(output, inputs, seed, None, create_graph, allow_unused=True)
+    seeds = (torch.ones_like(output) if seed is None else seed,)
+    return torch.autograd.graph._engine_run_backward(
+        (output,), seeds, create_graph, create_graph, tuple(inputs), True, accumulate_grad=False
+    )
+
+
 def storage_id(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 

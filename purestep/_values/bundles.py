@@ -6,7 +6,9 @@ runs unchanged on one tensor, which is what a CPU, a trace and ``torch.func`` ge
 
 from __future__ import annotations
 
+import functools
 import itertools
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -20,6 +22,9 @@ K = TypeVar("K")
 T = TypeVar("T")
 MOST_ELEMENTS = 2**25
 """In one bundle. This bounds the temporaries, and a kernel takes about as many at a time."""
+_PLAIN = frozenset({Tensor})
+_kind = operator.attrgetter("dtype", "device")
+_form = operator.attrgetter("layout", "requires_grad", "dtype", "shape", "device")
 
 
 class Bundle:
@@ -62,9 +67,7 @@ class Bundle:
 
     def __mul__(self, other: Any) -> Bundle:
         if type(other) is float and self.dtype is torch.float32 and self.tensors[0].is_cpu:
-            # The CPU's operator would convert a number again for each tensor.
-            factor = torch.scalar_tensor(other, dtype=self.dtype, device="cpu")
-            return Bundle(_torch.each("mul")(self.tensors, factor))
+            return Bundle(_torch.each("mul")(self.tensors, float32_operand(other)))
         return self._each("mul", other)
 
     def __truediv__(self, other: Bundle) -> Bundle:
@@ -129,6 +132,13 @@ class Bundle:
         return Bundle([torch.empty_like(tensor) for tensor in self.tensors])
 
 
+@functools.lru_cache(maxsize=8)
+def float32_operand(number: float) -> Tensor:
+    """A CPU's operator would convert a number again for each tensor."""
+    with torch.inference_mode(False):
+        return torch.scalar_tensor(number, dtype=torch.float32, device="cpu")
+
+
 def bits_of(dtype: torch.dtype) -> torch.dtype:
     return {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[dtype.itemsize]
 
@@ -152,25 +162,15 @@ def _is_dense(tensor: Tensor) -> bool:
     )
 
 
-def _kind(row: Sequence[Any]) -> tuple[torch.device | None, torch.dtype] | None:
-    """What a row's tensors share, if a kernel can go through the memory of all in step."""
-    first = row[0]
-    if type(first) is not Tensor or first.layout is not torch.strided or first.requires_grad:
-        return None
-    dtype, shape, in_order, on_cpu = first.dtype, first.shape, first.is_contiguous(), first.is_cpu
-    device = None if on_cpu else first.device
-    for tensor in row[1:]:
-        if not (
-            type(tensor) is Tensor
-            and tensor.dtype is dtype
-            and not tensor.requires_grad
-            and tensor.layout is torch.strided
-            and tensor.shape == shape
-            and (tensor.is_contiguous() if in_order else tensor.stride() == first.stride())
-            and (tensor.is_cpu if on_cpu else tensor.device == device)
-        ):
-            return None
-    return (device, dtype) if (in_order or _is_dense(first)) and not dtype.is_complex else None
+def _is_in_step(row: Sequence[Any]) -> bool:
+    """Whether one kernel can go through the memory of all of a row's tensors together."""
+    if not _PLAIN.issuperset(map(type, row)) or len(forms := set(map(_form, row))) > 1:
+        return False
+    layout, requires_grad, dtype, shape, _ = forms.pop()
+    if layout is not torch.strided or requires_grad or dtype.is_complex or 0 in shape:
+        return False
+    in_order = all(map(Tensor.is_contiguous, row))
+    return in_order or (len(set(map(Tensor.stride, row))) == 1 and _is_dense(row[0]))
 
 
 def alike(rows: Mapping[K, Sequence[Any]]) -> Iterator[tuple[list[K], list[Bundle]]]:
@@ -178,16 +178,16 @@ def alike(rows: Mapping[K, Sequence[Any]]) -> Iterator[tuple[list[K], list[Bundl
     groups: list[list[K]] = []
     filling: dict[object, tuple[list[K], int]] = {}
     for key, row in rows.items():
-        if (kind := _kind(row)) is None or not (elements := row[0].numel()):
-            continue
-        keys, size = filling.get(kind, ([], MOST_ELEMENTS))
-        if size + elements > MOST_ELEMENTS:
-            keys, size = [], 0
-            groups.append(keys)
-        keys.append(key)
-        filling[kind] = keys, size + elements
+        if _is_in_step(row):
+            kind, elements = _kind(row[0]), row[0].numel()
+            keys, size = filling.get(kind, ([], MOST_ELEMENTS))
+            if size + elements > MOST_ELEMENTS:
+                groups.append(keys := [])
+                size = 0
+            keys.append(key)
+            filling[kind] = keys, size + elements
     for keys in groups:
-        yield keys, [Bundle(column) for column in zip(*(rows[key] for key in keys), strict=True)]
+        yield keys, list(map(Bundle, zip(*map(rows.__getitem__, keys), strict=True)))
 
 
 def saves_launches(bundle: Bundle, *scalars: Any, fewest: int = 2) -> bool:

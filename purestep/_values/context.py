@@ -3,10 +3,23 @@
 from __future__ import annotations
 
 import dataclasses
+from typing import Any
 
 from torch import Tensor
 
+from purestep._values.meters import Meter
 from purestep._values.tree import Tree
+
+
+class _Loss:
+    """A field that may be given a meter, and works out its value when read. Few optimizers do."""
+
+    def __get__(self, context: Context | None, owner: type) -> Any:
+        loss = context and vars(context)["loss"]
+        return loss.compute() if isinstance(loss, Meter) else loss
+
+    def __set__(self, context: Context, loss: Tensor | Meter | None) -> None:
+        vars(context)["loss"] = loss
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -33,7 +46,7 @@ class Context:
     epoch: Tensor
     phase: str | None = None
     training: bool = True
-    loss: Tensor | None = None
+    loss: Tensor | None = _Loss()  # type: ignore[assignment]
     updates: Tensor | None = None
     _seed: Tensor | None = dataclasses.field(default=None, repr=False)
     # A gradient and its norm, so that clipping need not measure it again.

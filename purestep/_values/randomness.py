@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import _random
 import ctypes
 import functools
 import random
 import zlib
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -91,31 +91,6 @@ def _seed_python_and_numpy(key: int) -> None:
     np.random.seed((key >> 32) ^ (key & LOW_32) ^ 1)
 
 
-def _numpy_restorer() -> Callable[[], None]:
-    """A function that puts NumPy's global generator back as it is now.
-
-    get_state and set_state take longer than a small model's step, so the usual case copies bytes.
-    """
-    bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
-    if type(bits) is not np.random.MT19937:
-        return functools.partial(np.random.set_state, np.random.get_state(legacy=False))
-    address = bits.ctypes.state_address
-    saved = ctypes.string_at(address, _TWISTER_BYTES)
-    # Normals come in pairs. If drawing one moves nothing, it was the spare, which must go back.
-    drawn = np.random.standard_normal()
-    spare = (
-        {"has_gauss": 1, "gauss": drawn} if ctypes.string_at(address, len(saved)) == saved else {}
-    )
-
-    def restore() -> None:
-        np.random.set_bit_generator(bits)  # type: ignore[attr-defined]  # drops any newer spare
-        ctypes.memmove(address, saved, len(saved))
-        if spare:
-            np.random.set_state(np.random.get_state(legacy=False) | spare)  # type: ignore[operator]
-
-    return restore
-
-
 class SeededTorch:
     """A context that seeds torch's global generators, and puts them back afterwards."""
 
@@ -132,17 +107,51 @@ class SeededTorch:
             generator.set_state(state)
 
 
+def _memory(address: int, size: int) -> memoryview:
+    return memoryview((ctypes.c_char * size).from_address(address)).cast("B")
+
+
+@functools.lru_cache(maxsize=1)
+def _numpy_memory(bits: Any) -> memoryview:
+    return _memory(bits.ctypes.state_address, _TWISTER_BYTES)
+
+
+_PYTHONS: Any = random.random.__self__  # type: ignore[attr-defined]
+# All that the C type adds to a plain object is the twister.
+_PYTHON_MEMORY = _memory(
+    id(_PYTHONS) + object.__basicsize__, _random.Random.__basicsize__ - object.__basicsize__
+)
+
+
 class Seeded(SeededTorch):
-    """The same, with the global generators of Python and NumPy too."""
+    """The same, with the global generators of Python and NumPy too.
+
+    Their own functions to get and set a state would add a fifth to a small model's step, so this
+    copies their bytes.
+    """
 
     def __enter__(self) -> None:
-        self._python_state, self._restore_numpy = random.getstate(), _numpy_restorer()
+        self._python = bytes(_PYTHON_MEMORY), _PYTHONS.gauss_next
+        self._bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
+        self._numpy: Any = None
+        if type(self._bits) is np.random.MT19937:
+            self._numpy = bytes(_numpy_memory(self._bits))
+            # Normals come in pairs. If drawing one moves nothing, it was the spare.
+            drawn = np.random.standard_normal()
+            has_spare = bytes(_numpy_memory(self._bits)) == self._numpy
+            self._rest = {"has_gauss": 1, "gauss": drawn} if has_spare else {}
+        else:
+            self._rest = np.random.get_state(legacy=False)  # type: ignore[assignment]
         super().__enter__()
         _seed_python_and_numpy(self._key)
 
     def __exit__(self, *error: object) -> None:
-        random.setstate(self._python_state)
-        self._restore_numpy()
+        _PYTHON_MEMORY[:], _PYTHONS.gauss_next = self._python
+        np.random.set_bit_generator(self._bits)  # type: ignore[attr-defined]  # drops any spare
+        if self._numpy is not None:
+            _numpy_memory(self._bits)[:] = self._numpy
+        if self._rest:
+            np.random.set_state(np.random.get_state(legacy=False) | self._rest)  # type: ignore[operator]
         super().__exit__()
 
 

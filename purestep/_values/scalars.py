@@ -29,4 +29,6 @@ def as_scalar(value: Any, device: torch.device | None) -> Tensor:
         return value
     device = device or torch.device("cpu")
     whole = isinstance(value, int | torch.SymInt)
-    return torch.full((), value, dtype=torch.int64 if whole else wide_float(device), device=device)
+    return torch.scalar_tensor(
+        value, dtype=torch.int64 if whole else wide_float(device), device=device
+    )

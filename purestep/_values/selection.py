@@ -34,12 +34,16 @@ def is_free_to_read(tensor: Tensor) -> bool:
 
 def known(tensor: Tensor) -> Any:
     """A tensor's number, or list of numbers, where that is free; else the tensor."""
-    return tensor.tolist() if is_free_to_read(tensor) else tensor
+    if not is_free_to_read(tensor):
+        return tensor
+    return tensor.tolist() if tensor.ndim else tensor.item()
 
 
 def known_float(scalar: Tensor) -> Any:
     """`known`, with a Python float's precision either way."""
-    return float(scalar) if is_free_to_read(scalar) else scalar.to(wide_float(scalar.device))
+    if is_free_to_read(scalar):
+        return float(scalar.item())
+    return scalar.to(wide_float(scalar.device))
 
 
 def surely(flag: Flag, value: bool = True) -> bool:
@@ -59,7 +63,9 @@ def both(one: Flag, other: Flag) -> Flag:
 
 
 def as_flag(flag: Flag, device: torch.device) -> Tensor:
-    return flag if isinstance(flag, Tensor) else torch.full((), flag, device=device)
+    if isinstance(flag, Tensor):
+        return flag
+    return torch.scalar_tensor(flag, dtype=torch.bool, device=device)
 
 
 def select(condition: Tensor, new: T, old: T) -> T:
