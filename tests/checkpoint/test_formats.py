@@ -1,7 +1,7 @@
 """Runs written in each format version still open and finish. The fixtures must never change.
 
-A new version's were written by: python tests/test_formats.py FOLDER/alone, and by
-torchrun --standalone --nproc-per-node=2 tests/test_formats.py FOLDER/sharded.
+A new version's were written by: python tests/checkpoint/test_formats.py FOLDER/alone, and by
+torchrun --standalone --nproc-per-node=2 tests/checkpoint/test_formats.py FOLDER/sharded.
 """
 
 import shutil

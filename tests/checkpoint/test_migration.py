@@ -1,7 +1,7 @@
 """States with a count in each slot, saved or pickled, go on as if they had never stopped.
 
 The fixtures must never change. A purestep that writes format version 1 made them with:
-python tests/test_migration.py tests/fixtures/format-1/states
+python tests/checkpoint/test_migration.py tests/fixtures/format-1/states
 """
 
 import json
