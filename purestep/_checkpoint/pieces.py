@@ -2,7 +2,7 @@
 
 Most leaves are equal on all ranks, and rank 0 saves them as ``state/<path>``. A leaf that is spread
 over the ranks has one tensor ``rank/<rank>/<path>`` from each: a part of a sharded moment; or, in
-the middle of an accumulation window, the rank's own pending sums and buffers.
+the middle of an accumulation, the rank's own pending sums and buffers.
 """
 
 from __future__ import annotations
@@ -77,7 +77,7 @@ def leaves_from(tensors: Mapping[str, Tensor], values: Mapping[str, Any]) -> dic
     return leaves
 
 
-def _window(parts: list[Tensor], start: int, like: Tensor) -> Tensor:
+def _stretch(parts: list[Tensor], start: int, like: Tensor) -> Tensor:
     """From ``start`` on in the joined parts, as much as fills ``like``; without joining them."""
     flat, offset = parts[0].new_zeros(like.numel()), 0
     for part in parts:
@@ -93,9 +93,9 @@ def _leaf(name: str, saved: Any, like: Any, ranks: int, hosts: Hosts) -> Any:
         return saved
     parts = saved.parts if isinstance(saved, Spread) else [saved]
     if isinstance(like, Shard):
-        return like.holding(_window(parts, like.start, like.values))
+        return like.holding(_stretch(parts, like.start, like.values))
     if isinstance(saved, Spread) and saved.sharded:
-        return _window(parts, 0, like)
+        return _stretch(parts, 0, like)
     value = parts[hosts.rank] if len(parts) == hosts.size else parts[0]
     if name.startswith("pending/") and ranks != hosts.size:  # sums: rank 0 takes them all
         value = torch.stack(parts).sum(0) * (hosts.rank == 0)
@@ -110,7 +110,7 @@ def filled(like: T, saved: Saved) -> T:
         for name, leaf in named.items()
     )
     if isinstance(state, TrainState) and (saved.ranks == 1) != (hosts.size == 1):
-        # One process counts examples as they come; several, when their window closes.
+        # One process counts examples as they come; several, when they update.
         waiting = (
             leaf
             for n, leaf in saved.leaves.items()

@@ -19,20 +19,28 @@ from purestep._step.precision import Precision, as_precision
 from purestep._values.context import Context
 from purestep._values.state import TrainState, require_state
 from purestep._values.tree import Tree
+from purestep.parallel._strategy import Strategy
 
 
 class EvalStep:
     """``eval_step(state, batch) -> metrics``"""
 
     def __init__(
-        self, module: PureModule, losses: Mapping[str | None, Loss], precision: Precision, ema: bool
+        self,
+        module: PureModule,
+        losses: Mapping[str | None, Loss],
+        precision: Precision,
+        parallel: Strategy,
+        ema: bool,
     ) -> None:
-        self._module, self._losses, self._precision, self._ema = module, losses, precision, ema
+        self._module, self._losses, self._precision = module, losses, precision
+        self._parallel, self._ema = parallel, ema
 
     @_torch.outside_dynamo
     def __call__(self, state: TrainState, batch: Tree) -> dict[str, Any]:
         require_state(state, "eval_step(state, batch)")
         params, buffers = weights(state, self._ema)
+        params = self._parallel.gather(params)
         keep_graph = is_differentiated(params)
         metrics: dict[str, Any] = {}
         for name, loss in self._losses.items():
@@ -79,4 +87,4 @@ def make_eval(
         losses = {None: Loss(loss_fn)}
     else:
         losses = {name: Loss(phase.loss_fn) for name, phase in checked_phases(phases).items()}
-    return EvalStep(PureModule(model), losses, as_precision(precision), ema)
+    return EvalStep(PureModule(model), losses, as_precision(precision), Strategy(), ema)

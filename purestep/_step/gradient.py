@@ -159,6 +159,7 @@ class Differentiator:
         if tables.seen:
             masters = {name: params[name] for name in trained}
             grads = lookups.with_row_gradients(grads, masters, tables.seen, found[len(trained) :])
+        grads = self.parallel.scatter(grads)
         if scale is not None:
             grads = times_each(grads, scale.reciprocal())
         output = next(iter(outputs.values())) if len(outputs) == 1 else outputs or None

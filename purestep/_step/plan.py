@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from purestep._module.layout import ModuleLayout, copy_tensors
+from purestep import _torch
+from purestep._module.layout import ModuleLayout, copy_tensors, held
 from purestep._module.lending import PureModule
 from purestep._module.lock import LOCK
 from purestep._step.ema import EMA
@@ -16,7 +17,7 @@ from purestep._step.loss import LossFn
 from purestep._step.makers import GradientMaker, require_maker
 from purestep._step.phases import require_name
 from purestep._step.precision import LossScale, Precision, as_precision
-from purestep._values import checks, globs
+from purestep._values import checks, globs, tree
 from purestep._values.context import Context
 from purestep._values.pending import Pending
 from purestep._values.state import ACCUMULATED, TrainState, counter, require_state
@@ -132,7 +133,34 @@ def init(*plans: Plan, seed: int = 0) -> TrainState:
     >>> ps.stages.init(plan, seed=3)
     TrainState(step=0, epoch=0, seed=3, params=3 in 2 tensors, buffers=0, device=cpu, with ema)
     """
-    first = _first_of(plans)
+    if not plans or not all(isinstance(plan, Plan) for plan in plans):
+        raise TypeError("init takes plans, and the seed by name: stages.init(plan, seed=0).")
+    if len(plans) > 1 and len({plan.name for plan in plans if plan.name}) < len(plans):
+        raise ValueError("Give each of several plans a name= of its own.")
+    if len({(p.module.layout.model, p.ema, p.parallel.exchanges) for p in plans}) > 1:
+        raise ValueError("Plans that share a state need the same model, ema= and parallel=.")
+    warn_of_the_untrained(plans)
+    return first_state(plans, seed)
+
+
+def warn_of_the_untrained(plans: Sequence[Plan]) -> None:
+    module = plans[0].module
+    names = {name: None for plan in plans for name in plan.differentiator.trained}
+    if left := [name for name in module.trainable if name not in names]:
+        module.warn_once(
+            f"No phase trains {tree.listing(left)}. Widen a phase's params=, or freeze them "
+            "with requires_grad_(False)."
+        )
+    own = held(module.layout.params)
+    if hooked := [name for name in names if _torch.has_accumulation_hooks(own[name])]:
+        module.warn_once(
+            f"A step never sets .grad, so the post-accumulate hooks of {tree.listing(hooked)} "
+            "will not run. Use register_hook, or a transform in optim.chain."
+        )
+
+
+def first_state(plans: Sequence[Plan], seed: int) -> TrainState:
+    first = plans[0]
     state = first.parallel.place(TrainState(**_weights(first.module), seed=seed))
     for plan in plans:
         state = with_part(plan, state, _first_part(plan, trained(plan, state.params)))
@@ -140,16 +168,6 @@ def init(*plans: Plan, seed: int = 0) -> TrainState:
         return state
     counters = state.counters | ({SINCE_AVERAGE: counter()} if first.ema.every > 1 else {})
     return state.replace(ema=first.ema.init(state.params | state.buffers), counters=counters)
-
-
-def _first_of(plans: tuple[Plan, ...]) -> Plan:
-    if not plans or not all(isinstance(plan, Plan) for plan in plans):
-        raise TypeError("init takes plans, and the seed by name: stages.init(plan, seed=0).")
-    if len(plans) > 1 and len({plan.name for plan in plans if plan.name}) < len(plans):
-        raise ValueError("Give each of several plans a name= of its own.")
-    if len({(p.module.layout.model, p.ema, p.parallel.exchanges) for p in plans}) > 1:
-        raise ValueError("Plans that share a state need the same model, ema= and parallel=.")
-    return plans[0]
 
 
 def _weights(module: PureModule) -> dict[str, Any]:

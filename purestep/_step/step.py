@@ -11,7 +11,7 @@ from torch import nn
 
 from purestep import _torch
 from purestep._module.generators import randomness
-from purestep._module.layout import ModuleLayout, copy_tensors, held
+from purestep._module.layout import ModuleLayout, copy_tensors
 from purestep._module.lending import PureModule, private_batch
 from purestep._module.lock import LOCK
 from purestep._step import stages
@@ -20,11 +20,11 @@ from purestep._step.evaluation import EvalStep
 from purestep._step.loss import LossFn, takes_context
 from purestep._step.makers import GradientMaker, require_maker
 from purestep._step.phases import Phase, checked_phases
-from purestep._step.plan import Plan, init
+from purestep._step.plan import Plan, first_state, warn_of_the_untrained
 from purestep._step.precision import Precision, as_precision
 from purestep._step.results import Metrics, Outcome, Sums
 from purestep._tracing.context import tracer
-from purestep._values import checks, tree
+from purestep._values import checks
 from purestep._values.context import Context
 from purestep._values.state import TrainState, require_state
 from purestep._values.tree import Tree
@@ -77,9 +77,10 @@ class Step:
             for name, p in phases.items()
         ]
         self._windows = [phase.window for phase in phases.values()]
+        first = self._plans[0]
         losses = {plan.name: plan.differentiator.loss for plan in self._plans}
-        self.evaluate = EvalStep(self._module, losses, self._plans[0].precision, ema=False)
-        _warn_of_the_untrained(self._module, self._plans)
+        self.evaluate = EvalStep(self._module, losses, first.precision, first.parallel, ema=False)
+        warn_of_the_untrained(self._plans)
 
     def __call__(
         self, state: TrainState, batch: Tree, *, observe: bool = False
@@ -119,7 +120,7 @@ class Step:
 
     def init(self, seed: int = 0) -> TrainState:
         """The first state, with copies of the module's current weights."""
-        return init(*self._plans, seed=seed)
+        return first_state(self._plans, seed)
 
     def accumulating(self, calls: int) -> tuple[Callable[..., TrainState], Step]:
         """The ``(init, step)`` of the same `make_step` call with ``accumulate=calls``."""
@@ -143,21 +144,6 @@ class Step:
         if batch is None:
             raise TypeError("augment returned None. It must return the batch.")
         return batch
-
-
-def _warn_of_the_untrained(module: PureModule, plans: list[Plan]) -> None:
-    trained = {name: None for plan in plans for name in plan.differentiator.trained}
-    if left := [name for name in module.trainable if name not in trained]:
-        checks.warn(
-            f"No phase trains {tree.listing(left)}. Widen a phase's params=, or freeze them "
-            "with requires_grad_(False)."
-        )
-    own = held(module.layout.params)
-    if hooked := [name for name in trained if _torch.has_accumulation_hooks(own[name])]:
-        checks.warn(
-            f"A step never sets .grad, so the post-accumulate hooks of {tree.listing(hooked)} "
-            "will not run. Use register_hook, or a transform in optim.chain."
-        )
 
 
 def make_step(

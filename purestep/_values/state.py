@@ -36,7 +36,7 @@ class TrainState:
         ema: The moving average of both; empty without one.
         opt_state: The optimizer's state; with named phases, a dict of them.
         scaler: The loss scale, or None; with named phases, a dict of them.
-        pending: Gradients that wait for the end of an accumulation window, or None.
+        pending: Gradients that wait for the end of an accumulation, or None.
         grads_state: The state of the gradient maker, such as curvature, or None.
         extras: A dict for anything else that a step carries.
         ranks: This process's place among several, or None.

@@ -11,6 +11,7 @@ from torch import Tensor
 from purestep._module.layout import ModuleLayout
 from purestep._values.meters import Mean, Meter
 from purestep._values.pending import Pending
+from purestep._values.rows import Gradient
 from purestep._values.state import TrainState
 from purestep._values.tree import FrozenMap, Tree
 
@@ -58,9 +59,13 @@ class Strategy:
     def place_optimizer(self, opt_state: Tree, params: Mapping[str, Tensor]) -> Tree:
         return opt_state
 
-    def gather(self, params: FrozenMap) -> FrozenMap:
+    def gather(self, params: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         """Placed parameters as the module takes them."""
         return params
+
+    def scatter(self, grads: dict[str, Gradient]) -> dict[str, Gradient]:
+        """The gradients of gathered parameters as those of the placed ones."""
+        return grads
 
     # Differentiate
 
