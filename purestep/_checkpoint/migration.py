@@ -19,8 +19,14 @@ _MOVED_MODULES = {
     "_math.window": "_values.window",
     "_step.accumulation": "_values.pending",
     "_step.replicas": "parallel._data_parallel",
+    "_loop.console": "loggers._console",
+    "_loop.csv_logger": "loggers._csv",
     "_loop.hook": "hooks._hook",
+    "_loop.logger": "loggers._logger",
     "_loop.storage": "_checkpoint.storage",
+    "_loop.tensorboard": "loggers._tensorboard",
+    "_loop.wandb_logger": "loggers._wandb",
+    "_values.tracing": "_tracing.context",
 }
 
 

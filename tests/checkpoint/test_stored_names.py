@@ -1,0 +1,197 @@
+"""The names under which checkpoints and pickles know classes. Each is a promise to old files."""
+
+import json
+import pickle
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import kit
+import purestep as ps
+from purestep._checkpoint import codec, migration
+from purestep._values import tree
+from purestep.testing import assert_trees_equal
+
+# Each class that a checkpoint can hold, by its module in the last release of format 1.
+STORED = {
+    "_loop.tally": ["Last", "Sum"],
+    "_math.precision": ["LossScale"],
+    "_step.accumulation": ["Pending"],
+    "_step.gradient": ["Gradients"],
+    "_values.meters": ["Mean"],
+    "_values.ranks": ["Ranks", "Shard"],
+    "_values.rows": ["Rows"],
+    "curvature._layers": ["Layer"],
+    "metrics": ["BinnedAUC", "ExactAUC", "NormalizedEntropy"],
+    "optim._hyperparams": ["Hyperparams", "TransformState"],
+    "optim._stateful_schedules": ["PlateauState"],
+}
+# What else that release exported, raised or put in a state, which only a pickle names.
+PICKLED = {
+    "_loop.console": ["Console"],
+    "_loop.csv_logger": ["CSV"],
+    "_loop.hook": ["Cadence", "Call", "Every", "Hook", "LastBatch", "Run"],
+    "_loop.logger": ["Logger"],
+    "_loop.storage": ["CheckpointError", "DamagedCheckpointError"],
+    "_loop.tensorboard": ["TensorBoard"],
+    "_loop.wandb_logger": ["WandB"],
+    "_math.ema": ["EMA"],
+    "_math.precision": ["Precision"],
+    "_math.window": ["Window"],
+    "_step.makers": ["GradientMaker"],
+    "_step.phases": ["Phase"],
+    "_step.replicas": ["DataParallel"],
+    "_values.checks": ["PurestepWarning", "WarnOnce"],
+    "_values.context": ["Context"],
+    "_values.meters": ["Meter"],
+    "_values.state": ["TrainState", "_assemble"],
+    "_values.tracing": ["TraceError"],
+    "_values.tree": ["FrozenMap"],
+    "curvature._method": ["CurvatureState"],
+    "debug": ["Finding"],
+    "hooks": [
+        "EarlyStopping",
+        "KeepBest",
+        "Profile",
+        "RecomputeBatchNorm",
+        "Sample",
+        "StopAtLocalOptimum",
+    ],
+    "optim._stateful_schedules": ["_PlateauRule"],
+    "optim._transform": ["Transform"],
+    "testing._laws": ["LawViolation"],
+}
+
+
+def paths(*tables):
+    return [(f"purestep.{m}", n) for table in tables for m, names in table.items() for n in names]
+
+
+def test_purestep_stores_these_classes_under_these_names():
+    own = {name for name, cls in tree.NODE_TYPES.items() if cls.__module__.startswith("purestep.")}
+    assert own == {f"purestep.{name}" for _, name in paths(STORED)}
+
+
+def test_no_two_of_its_classes_share_a_stored_name():
+    source = "\n".join(file.read_text("utf-8") for file in Path(ps.__file__).parent.rglob("*.py"))
+    nodes = re.findall(r"^@tree\.node\nclass (\w+)|^class (\w+)\(Meter\)", source, re.MULTILINE)
+    assert sorted(map("".join, nodes)) == sorted(name for _, name in paths(STORED))
+
+
+@pytest.mark.parametrize(("module", "name"), paths(STORED))
+def test_a_released_name_in_a_checkpoint_gives_the_class_that_a_pickle_gets(module, name):
+    cls = tree.NODE_TYPES[f"purestep.{name}"]
+    assert pickle.loads(f"c{module}\n{name}\n.".encode()) is cls
+    for stored in (f"{module}.{name}", f"purestep.{name}"):
+        fields = codec.encode({"slots": {}} if name == "TransformState" else {}, {}, "")
+        assert type(codec.decode({"node": [stored, fields]}, {})) is cls
+
+
+@pytest.mark.parametrize(("module", "name"), paths(PICKLED))
+def test_a_released_name_in_a_pickle_gives_its_class(module, name):
+    cls = pickle.loads(f"c{module}\n{name}\n.".encode())
+    assert cls.__qualname__ == name
+    for public in (ps, ps.hooks, ps.loggers, ps.metrics, ps.optim):
+        assert getattr(public, name, cls) is cls
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", ["_math.precision\nPrecision", "_loop.hook\nEvery"])
+def test_a_moved_module_may_be_what_first_imports_purestep(path):
+    content = f"cpurestep.{path}\n.".encode()
+    done = kit.python("-c", f"import pickle; print(pickle.loads({content}).__name__)")
+    assert done.stdout.split() == path.split()[1:]
+
+
+def test_no_module_is_hidden_by_the_alias_of_an_old_one():
+    for old in migration._MOVED_MODULES:
+        path = Path(ps.__file__).parent.joinpath(*old.split("."))
+        assert not path.with_suffix(".py").exists() and not (path / "__init__.py").exists()
+
+
+@pytest.mark.parametrize("name", ["mine.Sum", "purestep_extras.meters.Sum", "mine.purestep.a.Sum"])
+def test_a_users_class_is_not_taken_for_one_of_puresteps(name):
+    with pytest.raises(ps.CheckpointError, match=f"holds a {name},"):
+        codec.decode({"node": [name, {"dict": []}]}, {})
+
+
+def define_meter():
+    class Count(ps.metrics.Meter):
+        __module__, __qualname__ = "my_project.meters", "Count"
+        total: torch.Tensor
+
+        def compute(self):
+            return self.total
+
+    return Count
+
+
+def train(run_dir, steps, meter=None, state=None):
+    """The meter is in the checkpoints from step 3 on, so those before can be read without it."""
+
+    def loss_fn(model, batch, context):
+        counts = meter and context.step >= 2
+        return kit.cross_entropy(model, batch), {"count": meter(torch.tensor(1))} if counts else {}
+
+    torch.manual_seed(0)
+    init, step = ps.make_step(kit.mlp(), loss_fn, ps.optim.adam())
+    options = {"steps": steps, "run_dir": run_dir, "checkpoint_every": 1, "loggers": []}
+    return ps.fit(step, state or init(), kit.batches(5), **options)
+
+
+def files(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+@pytest.fixture
+def forgotten(tmp_path, monkeypatch):
+    """A run whose newest checkpoint holds a class that is no longer defined, and its state."""
+    monkeypatch.setattr(tree, "NODE_TYPES", dict(tree.NODE_TYPES))
+    state, _ = train(tmp_path / "run", 3, define_meter())
+    del tree.NODE_TYPES["my_project.meters.Count"]
+    return tmp_path / "run", state
+
+
+def test_a_new_checkpoint_has_no_module_of_purestep_in_it(forgotten):
+    manifest = forgotten[0] / "checkpoints" / "step-00000003" / "manifest.json"
+    names = re.findall(r'"node": \["(.*?)"', json.dumps(json.loads(manifest.read_text())))
+    assert set(names) == {
+        "my_project.meters.Count",
+        "purestep.Last",
+        "purestep.Mean",
+        "purestep.Sum",
+    }
+
+
+def test_an_unknown_class_stops_a_resume_and_leaves_the_run_as_it_is(forgotten):
+    run_dir, _ = forgotten
+    before = files(run_dir)
+    with pytest.raises(ps.CheckpointError, match=r"holds a my_project\.meters\.Count,"):
+        train(run_dir, 5)
+    assert files(run_dir) == before
+
+
+def test_an_older_checkpoint_of_that_run_would_have_resumed(forgotten):
+    shutil.rmtree(forgotten[0] / "checkpoints" / "step-00000003")
+    assert int(train(forgotten[0], 5)[0].step) == 5
+
+
+def test_defining_the_class_again_repairs_the_run(forgotten):
+    with pytest.raises(ps.CheckpointError, match="Define or import it under that name"):
+        train(forgotten[0], 5)
+    meter = define_meter()
+    (state, history), unbroken = train(forgotten[0], 5, meter), train(forgotten[0] / "b", 5, meter)
+    assert history[0]["count"] == 3
+    assert_trees_equal((state, kit.untimed(history)), (unbroken[0], kit.untimed(unbroken[1])))
+
+
+def test_the_state_loads_without_the_class_and_goes_on_in_a_new_folder(forgotten, tmp_path):
+    run_dir, state = forgotten
+    with pytest.raises(ps.CheckpointError, match=r"new run_dir, from ps\.load\(run_dir, like="):
+        train(run_dir, 5)
+    loaded = ps.load(run_dir, like=train(tmp_path / "fresh", 0)[0])
+    assert_trees_equal(loaded, state)
+    assert_trees_equal(train(tmp_path / "new", 5, state=loaded)[0], train(tmp_path / "b", 5)[0])
