@@ -2,6 +2,7 @@
 
 A new version's were written by: python tests/checkpoint/test_formats.py FOLDER/alone, and by
 torchrun --standalone --nproc-per-node=2 tests/checkpoint/test_formats.py FOLDER/sharded.
+format-1/end is the state and history of the unbroken run, as commit abdd3c3 saved them.
 """
 
 import shutil
@@ -48,7 +49,9 @@ def train(run_dir, steps):
 @pytest.mark.parametrize("version", range(1, storage.VERSION + 1))
 def test_a_saved_run_finishes_as_an_unbroken_one(tmp_path, version, kind):
     folder = shutil.copytree(FIXTURES / f"format-{version}" / kind, tmp_path / kind)
-    assert_trees_close(train(folder, 15), train(None, 15), atol=1e-7)
+    resumed = train(folder, 15)
+    assert_trees_close(resumed, train(None, 15), atol=1e-7)
+    assert_trees_close(resumed, ps.load(FIXTURES / "format-1" / "end", like=resumed), atol=1e-7)
     log = kit.events(folder).Scalars("train/loss")
     assert [event.step for event in log] == [3, 6, 9, 12, 15]
     assert (
