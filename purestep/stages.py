@@ -5,8 +5,8 @@
 >>> found = ps.stages.differentiate(plan, state, batch)
 >>> sums = ps.stages.accumulate(plan, state, found, batch)
 >>> total = ps.stages.precondition(plan, state, ps.stages.reduce(plan, sums))
->>> outcome = ps.stages.commit(plan, state, ps.stages.optimize(plan, state, total), total)
->>> state, metrics = ps.stages.finish(plan, outcome)
+>>> state, outcome = ps.stages.commit(plan, state, ps.stages.optimize(plan, state, total), total)
+>>> state, metrics = ps.stages.finish(plan, state, outcome)
 >>> int(ps.stages.advance(plan, state, batch).step), float(metrics["lr"])
 (1, 0.5)
 """

@@ -10,58 +10,59 @@ from purestep._loop.position import END, Position
 from purestep._loop.progress import Progress
 from purestep._values import tree
 from purestep._values.tree import Tree
-from purestep.hooks import Hook
+from purestep.hooks import Hook, Run
 
 
 class Feed(Hook):
     """Gives the loop its batches, on the device. As an observer, it learns which were used."""
 
-    def __init__(self, run: Progress, data: Iterable[Tree], is_watched: bool) -> None:
+    def __init__(self, progress: Progress, data: Iterable[Tree], is_watched: bool) -> None:
         """``is_watched`` says that a hook runs after each step, and so may read the same data."""
-        self.position, self._is_watched = Position(data, run.seed, run.batch, run.hosts), is_watched
+        self._progress, self._is_watched = progress, is_watched
+        self.position = Position(data, progress.seed, progress.run.batch, progress.hosts)
 
-    def rest_of_epoch(self, run: Progress) -> Iterator[Tree]:
+    def rest_of_epoch(self, run: Run) -> Iterator[Tree]:
         self.position.start_epoch(run.epoch)
         while True:
             started = time.perf_counter()
             if (batch := self._next(run)) is END:
                 break
-            batch = tree.to_device(batch, run.device)
-            run.fetch_time = time.perf_counter() - started
+            batch = tree.to_device(batch, self._progress.device)
+            self._progress.fetch_time = time.perf_counter() - started
             yield batch
         if run.batch == 0:
             raise self.position.emptiness()
 
-    def _next(self, run: Progress) -> Tree:
+    def _next(self, run: Run) -> Tree:
         batch = self.position.fetch()
         if batch is not END:
-            run.examples = run.own_examples = tree.count_examples(batch)
+            run.examples = self._progress.own_examples = tree.count_examples(batch)
         return batch
 
-    def on_start(self, run: Progress) -> None:
-        self.position.recall(run.place)
-        run.expect(self.position.length)
+    def on_start(self, run: Run) -> None:
+        self.position.recall(self._progress.place)
+        self._progress.expect(self.position.length)
 
-    def on_step(self, run: Progress) -> None:
+    def on_step(self, run: Run) -> None:
         self.position.used()
         if self._is_watched:
             self.position.note_place()
 
-    def on_epoch_end(self, run: Progress) -> None:
+    def on_epoch_end(self, run: Run) -> None:
         self.position.end_epoch()
+
+    def leave(self) -> None:
+        self.position.leave(self._progress.place)
 
 
 class Bookmark(Hook):
-    """Keeps the place in the data: in checkpoints, and for a later `fit` that has none.
+    """Keeps the place in the data: in checkpoints, and for a later `fit` that has none."""
 
-    It is late among the observers, so it ends before any that might read the same data.
-    """
+    def __init__(self, progress: Progress, feed: Feed) -> None:
+        self._hosts, self._feed, self._position = progress.hosts, feed, feed.position
 
-    def __init__(self, run: Progress, position: Position) -> None:
-        self._hosts, self._position = run.hosts, position
-
-    def on_end(self, run: Progress) -> None:
-        self._position.leave(run.place)
+    def on_end(self, run: Run) -> None:
+        self._feed.leave()
 
     def state_dict(self) -> dict[str, Any]:
         return {"feeds": self._hosts.gather(self._position.state_dict())}

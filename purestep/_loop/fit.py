@@ -122,37 +122,46 @@ def fit(
         handover = Handover(state)
         del state
         folder, state, saved = _resumed(directory, handover.take(evict=True))
-        run = Progress(state, directory and directory.path, *limits)  # type: ignore[arg-type]
+        progress = Progress(state, None if directory is None else directory.path, *limits)
         del state  # or it would outlive the first step
 
-        channels = [Channel(logger, run.members) for logger in loggers]
-        users = UserHooks(run, hooks, channels)  # type: ignore[arg-type]
-        feed = (Feed if hosts.size == 1 else SharedFeed)(
-            run, data, bool(users.listeners("on_step"))
-        )
-        signals, stopwatch = DeferredSignals(defers=directory is not None), Stopwatch(run.device)
-        agenda = Agenda(signals, feed.position, channels, checkpoints)
-        metrics = Metrics(run, agenda, stopwatch, divergence, channels)
-        observers = Observers(
-            [signals, stopwatch, feed, Flush(run, step, metrics), *channels, users]
-        )
-        observers += [agenda, Validation(run, eval_step, val_data, validate_every), metrics]
-        observers += [divergence, Bookmark(run, feed.position)]
-        if directory is not None:
-            observers.append(Saving(directory, observers, agenda, metrics, divergence))
+        channels = [Channel(logger, progress.members) for logger in loggers]
+        users = UserHooks(progress, hooks, channels)  # type: ignore[arg-type]
+        is_watched = bool(users.listeners("on_step"))
+        feed = (Feed if hosts.size == 1 else SharedFeed)(progress, data, is_watched)
+        signals, stopwatch = DeferredSignals(directory is not None), Stopwatch(progress.device)
+        agenda = Agenda(progress, signals, feed.position, channels, checkpoints)
+        metrics = Metrics(progress, agenda, stopwatch, divergence, channels)
+        observers = Observers()
+        observers += [
+            signals,  # ends last, and so delivers a signal when all is saved and closed
+            stopwatch,  # before any work that is not the step's
+            feed,
+            Flush(progress, step, metrics),  # so that hooks revise an updated state
+            *channels,  # open while any hook can log
+            users,
+            agenda,  # after the hooks, which may ask to stop
+            Validation(progress, eval_step, val_data, validate_every),  # of the revised state
+            metrics,
+            divergence,
+            Bookmark(progress, feed),  # ends before any that might read the same data
+        ]
+        if directory is not None:  # last, so that it saves what all others have done
+            observers.append(Saving(progress, directory, observers, agenda, metrics, divergence))
         stack.callback(observers.clear)  # they refer to each other, and to the run's tensors
 
+        run = progress.run
         if saved is not None:
             observers.load_state_dict(saved)
         if folder is not None and hosts.is_first:
             _say(loggers, f"Resuming from {folder}, at step {run.step}.")
-        if run.is_finished() and hosts.is_first:
+        if progress.is_finished() and hosts.is_first:
             place = f"step {run.step} and has finished {run.epoch} epochs"
             _say(loggers, f"Nothing to do: epochs and steps are totals, and the run is at {place}.")
-        run.keeps_last_batch = users.needs_last_batch
+        progress.keeps_last_batch = users.needs_last_batch
         step = functools.partial(step, observe=True) if users.needs_last_batch else step
-        train(run, stopwatch.timed(step, run), feed, observers)
-        return run.state, run.history + run.unfinished
+        train(progress, stopwatch.timed(step, progress), feed, observers)
+        return run.state, run.history + progress.unfinished
 
 
 def _limit(name: str, value: int | None, least: int = 1) -> float:

@@ -7,20 +7,23 @@ from purestep._loop.observers import Observers
 from purestep._loop.progress import Progress, StepFn
 
 
-def train(run: Progress, step: StepFn, feed: Feed, observers: Observers) -> None:
+def train(progress: Progress, step: StepFn, feed: Feed, observers: Observers) -> None:
     """Timing, divergence, validation, logs and checkpoints are observers, as users' hooks are."""
-    with observers.watching(run):
-        while not run.should_stop():
+    run = progress.run
+    with observers.watching(progress):
+        while not progress.should_stop():
             if run.batch == 0:
                 observers.on_epoch_start(run)
-                if run.should_stop():
+                if progress.should_stop():
                     return
             for batch in feed.rest_of_epoch(run):
-                if run.should_stop():  # the data is longer than it said
+                if progress.should_stop():  # the data is longer than it said
                     return
-                run.record(batch, step(run.current, batch))
+                progress.record(batch, step(progress.current, batch))
                 observers.on_step(run)
-                if run.should_stop() and run.epoch_goes_on:  # else the epoch is finished first
+                if (
+                    progress.should_stop() and progress.epoch_goes_on
+                ):  # else the epoch is finished first
                     return
-            run.end_epoch(observers.revise(run.state))
+            progress.end_epoch(observers.revise(run.state))
             observers.on_epoch_end(run)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from purestep._loop.tally import Tally
 from purestep._values.state import CURSOR, TrainState, counter, first_seed, population_size
@@ -16,8 +16,14 @@ from purestep.parallel._hosts import hosts_of
 StepFn = Callable[..., tuple[TrainState, Mapping[str, Any]]]
 
 
-class Progress(Run):
-    """A `Run`, with what the loop and its own observers tell each other.
+class Place(NamedTuple):
+    seed: int
+    step: int
+    epoch: int
+
+
+class Progress:
+    """The `Run` that hooks see, and beside it what the loop's own observers tell each other.
 
     Attributes:
         own_examples: Of the latest batch, on this process.
@@ -32,7 +38,7 @@ class Progress(Run):
     def __init__(
         self, state: TrainState, run_dir: Path | None, epochs: float, steps: float
     ) -> None:
-        super().__init__(state, run_dir)
+        self.run = Run(state, run_dir)
         self._epochs, self._steps, self._has_checked_step = epochs, steps, False
         self.device, self.members = state.device, population_size(state)
         self.seed, self.hosts = first_seed(state), hosts_of(state)
@@ -47,24 +53,24 @@ class Progress(Run):
     @property
     def current(self) -> TrainState:
         """The state as the step left it. ``state`` adds the place in the epoch, at a cost."""
-        return self._state
+        return self.run._state
 
     @current.setter
     def current(self, state: TrainState) -> None:
-        self._state = state
+        self.run._state = state
 
     @property
-    def place(self) -> tuple[int, int, int]:
-        return self.seed, self.step, self.epoch
+    def place(self) -> Place:
+        return Place(self.seed, self.run.step, self.run.epoch)
 
     def expect(self, epoch_length: int | None) -> None:
-        epochs = max(self._epochs - self.epoch, 1e-9)
+        epochs = max(self._epochs - self.run.epoch, 1e-9)
         whole = math.inf if epoch_length is None else epoch_length
-        end = min(self._steps, self.step - self.batch + epochs * whole)
-        self.total_steps = None if math.isinf(end) else max(int(end), self.step)
+        end = min(self._steps, self.run.step - self.run.batch + epochs * whole)
+        self.run.total_steps = None if math.isinf(end) else max(int(end), self.run.step)
 
     def is_finished(self) -> bool:
-        return self.epoch >= self._epochs or self.step >= self._steps
+        return self.run.epoch >= self._epochs or self.run.step >= self._steps
 
     def should_stop(self) -> bool:
         return self.halting or self.is_finished()
@@ -73,17 +79,16 @@ class Progress(Run):
         """The step has taken a batch."""
         if not self._has_checked_step:
             self._check(result)
-        self._state, metrics = result
-        self.step, self.batch, self.latest_batch = self.step + 1, self.batch + 1, batch
+        run = self.run
+        run._state, metrics = result
+        run.step, run.batch, self.latest_batch = run.step + 1, run.batch + 1, batch
         if self.keeps_last_batch:
             metrics = dict(metrics)
             seen = metrics.pop("last_batch")
             losses = {n.removesuffix("/loss"): v for n, v in metrics.items() if n.endswith("/loss")}
             loss = metrics.get("loss", losses)
-            self.last_batch = LastBatch(
-                batch, seen["sample"], seen["output"], loss, self.fetch_time
-            )
-        self.metrics = metrics
+            run.last_batch = LastBatch(batch, seen["sample"], seen["output"], loss, self.fetch_time)
+        run.metrics = metrics
         self.unread.append((metrics, self.own_examples))
 
     def _check(self, result: Any) -> None:
@@ -91,19 +96,20 @@ class Progress(Run):
         is_pair = isinstance(result, tuple) and len(result) == 2
         if not (is_pair and isinstance(result[0], TrainState) and isinstance(result[1], Mapping)):
             raise TypeError("step(state, batch) must return the next state and a dict of metrics.")
-        if int(result[0].step) != self.step + 1:
+        if int(result[0].step) != self.run.step + 1:
             raise ValueError(
-                f"The step took state.step from {self.step} to {int(result[0].step)}, but fit "
+                f"The step took state.step from {self.run.step} to {int(result[0].step)}, but fit "
                 "needs one step for each batch. Add 1 to it in your step, and do not scan it."
             )
 
     def summary(self) -> dict[str, float]:
         """The epoch so far, as an entry for the history."""
-        place = {"epoch": float(self.epoch), "step": float(self.step)}
+        place = {"epoch": float(self.run.epoch), "step": float(self.run.step)}
         return place | self.tally.values(self.members) | self.validation.values(self.members)
 
     def end_epoch(self, state: TrainState) -> None:
-        self.history.append(self.summary())
-        self.meters = self.tally.meters | self.validation.meters
-        self.epoch, self.batch, self.tally, self.validation = self.epoch + 1, 0, Tally(), Tally()
-        self._state = state.replace(epoch=self.epoch, counters=state.counters | {CURSOR: counter()})
+        run = self.run
+        run.history.append(self.summary())
+        run.meters = self.tally.meters | self.validation.meters
+        run.epoch, run.batch, self.tally, self.validation = run.epoch + 1, 0, Tally(), Tally()
+        run._state = state.replace(epoch=run.epoch, counters=state.counters | {CURSOR: counter()})

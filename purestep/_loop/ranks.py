@@ -9,12 +9,12 @@ import torch.distributed as dist
 
 from purestep._loop.feed import Feed
 from purestep._loop.position import END
-from purestep._loop.progress import Progress
 from purestep._values import checks, tree
 from purestep._values.state import TrainState
 from purestep._values.tree import Tree
 from purestep.data import _Batches
 from purestep.data._sources import fingerprint_of, parts_of
+from purestep.hooks import Run
 from purestep.optim import hyperparams
 from purestep.parallel._hosts import Hosts
 
@@ -52,27 +52,34 @@ class SharedFeed(Feed):
 
     _is_idle = False
 
-    def _next(self, run: Progress) -> Tree:
+    def _next(self, run: Run) -> Tree:
         batch = self.position.fetch()
         own = 0 if batch is END else tree.count_examples(batch)
-        is_bare = not own and run.latest_batch is None
-        busy, examples, bare = run.hosts.sums(batch is not END, own, is_bare)
+        is_bare = not own and self._progress.latest_batch is None
+        busy, examples, bare = self._progress.hosts.sums(batch is not END, own, is_bare)
         if not busy:
             return END
         if bare:  # some rank has no old batch either
-            offers = run.hosts.gather(tree.to_device(batch, torch.device("cpu")) if own else None)
-            run.latest_batch = next((offer for offer in offers if offer is not None), batch)
-        run.examples, run.own_examples = examples, own
-        self._set_idle(run, not own)
-        return batch if own else run.latest_batch
+            offers = self._progress.hosts.gather(
+                tree.to_device(batch, torch.device("cpu")) if own else None
+            )
+            self._progress.latest_batch = next(
+                (offer for offer in offers if offer is not None), batch
+            )
+        run.examples, self._progress.own_examples = examples, own
+        self._set_idle(not own)
+        return batch if own else self._progress.latest_batch
 
-    def _set_idle(self, run: Progress, is_idle: bool) -> None:
+    def _set_idle(self, is_idle: bool) -> None:
         if is_idle != self._is_idle:
-            self._is_idle, ranks = is_idle, run.current.ranks
+            self._is_idle, ranks = is_idle, self._progress.current.ranks
             assert ranks is not None
             active = torch.full_like(ranks.active, not is_idle)
-            run.current = run.current.replace(ranks=dataclasses.replace(ranks, active=active))
+            self._progress.current = self._progress.current.replace(
+                ranks=dataclasses.replace(ranks, active=active)
+            )
 
-    def on_end(self, run: Progress) -> None:
-        if run.error is None:
-            self._set_idle(run, False)
+    def leave(self) -> None:
+        super().leave()
+        if self._progress.error is None:
+            self._set_idle(False)

@@ -20,7 +20,7 @@ from purestep._step.precision import LossScale, Precision, as_precision
 from purestep._values import checks, globs, tree
 from purestep._values.context import Context
 from purestep._values.pending import Pending
-from purestep._values.state import ACCUMULATED, TrainState, counter, require_state
+from purestep._values.state import TrainState, counter, require_state
 from purestep._values.transform_state import TransformState
 from purestep._values.tree import Tree
 from purestep.optim import Transform, hyperparams
@@ -31,13 +31,23 @@ SINCE_AVERAGE = "since_ema"
 
 
 class Part(NamedTuple):
-    """What a state holds for one plan, under the same names. A count that it lacks is None."""
+    """What a state holds for one plan. With several, each of these fields is a dict by name."""
 
     opt_state: Tree = None
     scaler: LossScale | None = None
     pending: Pending | None = None
     grads_state: Tree = None
-    # In state.counters: calls that wait, updates, and whether a call that waits gave statistics.
+
+
+class Counts(NamedTuple):
+    """A plan's entries in ``state.counters``. One that the plan does not need is None.
+
+    Attributes:
+        accumulated: The calls whose gradients are pending.
+        updates: The updating calls so far, for a gradient maker.
+        gathered: 1 if any of the calls that are pending gave the maker statistics.
+    """
+
     accumulated: Any = None
     updates: Any = None
     gathered: Any = None
@@ -80,10 +90,13 @@ class Plan:
         self.parallel = (parallel or Strategy()).applied_to(module.layout, accumulate > 1)
         names = module.trainable and globs.matching(params, module.trainable, f"the phase {name!r}")
         self.differentiator = Differentiator(module, loss_fn, self.precision, names, self.parallel)
-        accumulates, counts_updates = accumulate > 1, self.maker is not None
-        kept = {ACCUMULATED: accumulates, "updates": counts_updates}
-        kept["gathered"] = accumulates and counts_updates
-        self._counters = [is_kept and (f"{k}/{name}" if name else k) for k, is_kept in kept.items()]
+        accumulates, has_maker = accumulate > 1, self.maker is not None
+        needs = zip(
+            Counts._fields, (accumulates, has_maker, accumulates and has_maker), strict=True
+        )
+        self.counters = {
+            kind: f"{kind}/{name}" if name else kind for kind, needed in needs if needed
+        }
 
 
 def trained(plan: Plan, params: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -96,34 +109,38 @@ def no_sums(plan: Plan, params: Mapping[str, Tensor], statistics: Tree) -> Pendi
 
 def part_of(plan: Plan, state: TrainState) -> Part:
     require_state(state, "step(state, batch)")
-    fields = state.opt_state, state.scaler, state.pending, state.grads_state
+    whole = Part(state.opt_state, state.scaler, state.pending, state.grads_state)
+    return whole if plan.name is None else Part(*((field or {}).get(plan.name) for field in whole))  # type: ignore[union-attr]
+
+
+def counts_of(plan: Plan, state: TrainState) -> Counts:
     try:
-        counts = [state.counters[key] if key else None for key in plan._counters]
+        return Counts(**{kind: state.counters[key] for kind, key in plan.counters.items()})
     except KeyError as missing:
         raise ValueError(
             f"This state has no counter {missing}, so it is another step's. Use this "
             "step's own init(), and carry weights over with state.replace(params=...)."
         ) from None
-    return Part(*([f and f.get(plan.name) for f in fields] if plan.name else fields), *counts)
 
 
-def with_part(plan: Plan, state: TrainState, part: Part, **changes: Any) -> TrainState:
-    """The state with all of ``part`` that is not None, and with other ``changes``."""
-    for field, value in zip(Part._fields[:4], part, strict=False):
+def with_part(
+    plan: Plan, state: TrainState, part: Part, counts: Counts | None = None, **changes: Any
+) -> TrainState:
+    """The state with all of ``part`` and ``counts`` that is not None, and with other changes."""
+    for field, value in zip(Part._fields, part, strict=True):
         if value is not None:
             changes[field] = (
                 (getattr(state, field) or {}) | {plan.name: value} if plan.name else value
             )
-    counts = zip(plan._counters, part[4:], strict=True)
-    if counted := {key: count for key, count in counts if key and count is not None}:
-        changes["counters"] = state.counters | counted
+    if counts is not None and plan.counters:
+        given = {key: getattr(counts, kind) for kind, key in plan.counters.items()}
+        changes["counters"] = state.counters | {k: v for k, v in given.items() if v is not None}
     return state.replace(**changes) if changes else state
 
 
-def context_of(plan: Plan, state: TrainState, part: Part, **known: Any) -> Context:
-    return Context(
-        state.step, state.epoch, plan.name, updates=part.updates, _seed=state.seed, **known
-    )
+def context_of(plan: Plan, state: TrainState, **known: Any) -> Context:
+    updates = counts_of(plan, state).updates if plan.counters else None
+    return Context(state.step, state.epoch, plan.name, updates=updates, _seed=state.seed, **known)
 
 
 def init(*plans: Plan, seed: int = 0) -> TrainState:
@@ -163,7 +180,8 @@ def first_state(plans: Sequence[Plan], seed: int) -> TrainState:
     first = plans[0]
     state = first.parallel.place(TrainState(**_weights(first.module), seed=seed))
     for plan in plans:
-        state = with_part(plan, state, _first_part(plan, trained(plan, state.params)))
+        part = _first_part(plan, trained(plan, state.params))
+        state = with_part(plan, state, part, Counts(counter(), counter(), counter()))
     if first.ema is None:
         return state
     counters = state.counters | ({SINCE_AVERAGE: counter()} if first.ema.every > 1 else {})
@@ -194,4 +212,4 @@ def _first_part(plan: Plan, params: dict[str, Tensor]) -> Part:
         raise ValueError("Clipping alone would climb the loss. Chain an optimizer after it.")
     scaler = plan.precision.init(next(iter(params.values())).device)
     pending = no_sums(plan, params, maker.zero_statistics(own)) if plan.accumulate > 1 else None
-    return Part(opt_state, scaler, pending, own, counter(), counter(), counter())
+    return Part(opt_state, scaler, pending, own)

@@ -10,8 +10,7 @@ from torch import Tensor
 from purestep._values.meters import Mean
 from purestep._values.pending import Pending
 from purestep._values.rows import Gradient
-from purestep._values.selection import Flag, both, is_finite, known, negated
-from purestep._values.state import TrainState
+from purestep._values.selection import Flag, is_finite, known, negated, surely
 from purestep._values.tree import FrozenMap, Tree
 from purestep.optim import global_norm
 from purestep.parallel._strategy import Strategy
@@ -28,7 +27,9 @@ class Verdict(NamedTuple):
 
     def requiring(self, finite: Flag) -> Verdict:
         """The verdict, now that something else must be finite too."""
-        spoiled = both(self.is_usable, negated(finite))
+        if surely(finite):
+            return self
+        spoiled = self.is_usable & negated(finite)
         return Verdict(self.norm, self.is_usable ^ spoiled, self.is_bad | spoiled)
 
 
@@ -44,7 +45,7 @@ class Total(NamedTuple):
         meters: The latest batch's.
         statistics: For the gradient maker, whose next state is ``grads_state``.
         unsure: Whether some parameters were used, where only the device knows.
-        emptied: What is pending after the update.
+        buffers_if_skipped: With ``uncounted``, from the strategy's `Share`.
     """
 
     grads: dict[str, Gradient]
@@ -58,7 +59,6 @@ class Total(NamedTuple):
     statistics: Tree = None
     grads_state: Tree = None
     unsure: Mapping[str, Tensor] = FrozenMap()
-    emptied: Pending | None = None
     buffers_if_skipped: FrozenMap | None = None
     uncounted: Tensor | None = None
 
@@ -79,28 +79,28 @@ class Sums(NamedTuple):
 
     Attributes:
         is_due: Whether to update now. The host decides, so it is a plain bool.
-        latest: The newest batch alone.
+        params: After the forward passes that count, as are ``buffers``.
+        latest: The newest batch alone; None in a flush.
         pending: All of them; None where ``latest`` is all that there is.
         has_statistics: Whether any of them gave the gradient maker statistics.
-        has_batch: False in a flush, where ``latest`` has only the state's weights.
     """
 
     is_due: bool
-    latest: Total
+    params: FrozenMap
+    buffers: FrozenMap
+    latest: Total | None
     pending: Pending | None = None
     has_statistics: bool = False
-    has_batch: bool = True
 
 
 class Outcome(NamedTuple):
-    """One plan's part of a call.
+    """What became of one plan's part of a call.
 
     Attributes:
         applied: Whether the update was kept; None if there was none to try.
         uncounted: Examples that ``state.samples`` does not have yet.
     """
 
-    state: TrainState
     metrics: Metrics
     applied: Flag | None = None
     uncounted: Tensor | None = None

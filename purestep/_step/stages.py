@@ -18,9 +18,11 @@ from purestep._step.makers import Objective, checked_gradients, preconditioned
 from purestep._step.phases import prefixed
 from purestep._step.plan import (
     SINCE_AVERAGE,
+    Counts,
     Part,
     Plan,
     context_of,
+    counts_of,
     no_sums,
     part_of,
     trained,
@@ -65,11 +67,12 @@ def differentiate(
             "requires_grad has changed on the model since make_step, and this step ignores "
             "that. Make a new step, or start parameters late with a ps.Phase and a ps.Window."
         )
-    scale = part.scaler and part.scaler.scale
-    call = Pass(state, batch, context_of(plan, state, part), scale, observe)  # type: ignore[arg-type]
+    scale = None if part.scaler is None else part.scaler.scale
+    call = Pass(state, batch, context_of(plan, state), scale, observe)
     if plan.maker is None:
         return plan.differentiator(call)
-    objective = Objective(plan.differentiator, call, part.pending and part.pending.examples)  # type: ignore[arg-type]
+    before = None if part.pending is None else part.pending.examples
+    objective = Objective(plan.differentiator, call, before)
     return checked_gradients(plan.maker, objective, part.grads_state)
 
 
@@ -80,18 +83,18 @@ def accumulate(plan: Plan, state: TrainState, found: Gradients, batch: Tree) -> 
     """
     latest = _judged(plan, state, found)
     if plan.accumulate == 1 and not plan.parallel.exchanges:
-        return Sums(True, latest)
-    part, (_, taken, bad) = part_of(plan, state), latest.verdict
-    before = part.pending or no_sums(
+        return Sums(True, found.params, found.buffers, latest)
+    counts, (_, taken, bad) = counts_of(plan, state), latest.verdict
+    before = part_of(plan, state).pending or no_sums(
         plan, state.params, tree.map_tensors(torch.zeros_like, found.statistics)
     )
     examples = plan.parallel.examples(state, tree.count_examples(batch))
     sums = before.adding(found.grads, found.statistics, found.loss, examples, taken, bad)
     params, buffers = select(taken, (found.params, found.buffers), (state.params, state.buffers))
     # Decided on the host: jit keeps a graph for each outcome.
-    is_due = plan.accumulate == 1 or bool(part.accumulated >= plan.accumulate - 1)
-    has_statistics = found.statistics is not None or (is_due and _has_gathered(part))
-    return Sums(is_due, latest._replace(params=params, buffers=buffers), sums, has_statistics)
+    is_due = plan.accumulate == 1 or bool(counts.accumulated >= plan.accumulate - 1)
+    has_statistics = found.statistics is not None or (is_due and _has_gathered(counts))
+    return Sums(is_due, params, buffers, latest, sums, has_statistics)
 
 
 def _judged(plan: Plan, state: TrainState, found: Gradients) -> Total:
@@ -110,8 +113,8 @@ def _judged(plan: Plan, state: TrainState, found: Gradients) -> Total:
     )
 
 
-def _has_gathered(part: Part) -> bool:
-    return part.gathered is not None and bool(part.gathered > 0)
+def _has_gathered(counts: Counts) -> bool:
+    return counts.gathered is not None and bool(counts.gathered > 0)
 
 
 def waiting(plan: Plan, state: TrainState) -> Sums:
@@ -120,26 +123,27 @@ def waiting(plan: Plan, state: TrainState) -> Sums:
     The result's ``is_due`` says whether there are any.
     """
     tracer().begin(Section.UPDATE)
-    part = part_of(plan, state)
-    nothing = Total({}, None, None, None, state.params, state.buffers, {}, plan.parallel)  # type: ignore[arg-type]
-    is_due = plan.accumulate > 1 and bool(part.accumulated > 0)
-    return Sums(is_due, nothing, part.pending, is_due and _has_gathered(part), has_batch=False)
+    pending, counts = part_of(plan, state).pending, counts_of(plan, state)
+    is_due = plan.accumulate > 1 and bool(counts.accumulated > 0)
+    return Sums(
+        is_due, state.params, state.buffers, None, pending, is_due and _has_gathered(counts)
+    )
 
 
-def hold(plan: Plan, state: TrainState, sums: Sums) -> Outcome:
+def hold(plan: Plan, state: TrainState, sums: Sums) -> tuple[TrainState, Outcome]:
     """Keeps sums that are not due in the state, with what the forward pass wrote to buffers."""
-    part, latest = part_of(plan, state), sums.latest
     if sums.is_due:
         raise ValueError("These sums are due, so holding them would lose an update. Call reduce.")
-    if not sums.has_batch:
-        return Outcome(state, {})
-    gathered = counter(1) if sums.has_statistics else None
-    held = Part(pending=sums.pending, accumulated=part.accumulated + 1, gathered=gathered)
-    state = with_part(plan, state, held, params=latest.params, buffers=latest.buffers)
-    norm, _, bad = latest.verdict
-    metrics = latest.meters | _report(part, norm, bad, bad)
+    if sums.latest is None:
+        return state, Outcome({})
+    norm, _, bad = sums.latest.verdict
+    metrics = sums.latest.meters | _report(part_of(plan, state), norm, bad, bad)
     metrics["updated"] = as_flag(False, norm.device)
-    return Outcome(state, prefixed(plan.name, metrics))
+    gathered = counter(1) if sums.has_statistics else None
+    counts = Counts(accumulated=counts_of(plan, state).accumulated + 1, gathered=gathered)
+    weights = {"params": sums.params, "buffers": sums.buffers}
+    state = with_part(plan, state, Part(pending=sums.pending), counts, **weights)
+    return state, Outcome(prefixed(plan.name, metrics))
 
 
 def reduce(plan: Plan, sums: Sums) -> Total:
@@ -150,29 +154,27 @@ def reduce(plan: Plan, sums: Sums) -> Total:
     """
     if not sums.is_due:
         raise ValueError("These sums are not due. Call hold unless sums.is_due.")
-    latest = sums.latest
     if sums.pending is None:
-        return latest
-    share = plan.parallel.reduce(
-        Share(sums.pending, sums.has_statistics, latest.buffers, latest.meters)
-    )
+        assert sums.latest is not None
+        return sums.latest
+    newest, meters = ({}, {}) if sums.latest is None else (sums.latest.grads, sums.latest.meters)
+    share = plan.parallel.reduce(Share(sums.pending, sums.has_statistics, sums.buffers, meters))
     means = share.pending
-    grads, unsure = means.gradients(latest.grads)
-    norm = plan.parallel.agree(global_norm(grads))
+    grads, unsure = means.gradients(newest)
+    norm = plan.parallel.agree(global_norm(grads or means.sums))  # zeros, if none was used
     bad = known(means.spoiled) | negated(is_finite(known(norm)))
     verdict = Verdict(norm, negated(bad) & (known(means.loss.weight) != 0), bad)
     return Total(
-        grads,
-        means.loss,
-        verdict,
-        verdict,
-        latest.params,
-        share.buffers,
-        share.meters,
-        plan.parallel,
+        grads=grads,
+        loss=means.loss,
+        verdict=verdict,
+        as_found=verdict,
+        params=sums.params,
+        buffers=share.buffers,
+        meters=share.meters,
+        parallel=plan.parallel,
         statistics=means.statistics_or_nan(),
         unsure=unsure,
-        emptied=sums.pending.emptied(sums.has_statistics) if plan.accumulate > 1 else None,
         buffers_if_skipped=share.buffers_if_skipped,
         uncounted=share.uncounted,
     )
@@ -182,16 +184,10 @@ def precondition(plan: Plan, state: TrainState, total: Total) -> Total:
     """The gradient as the plan's `GradientMaker` reshapes it, such as by a curvature."""
     if plan.maker is None or surely(total.verdict.is_usable, False):
         return total
-    part = part_of(plan, state)
-    grads, own = preconditioned(
-        plan.maker,
-        total.grads,
-        total.statistics,
-        part.grads_state,
-        _context(plan, state, part, total),
-    )
-    total = total.with_grads(grads)
-    verdict = total.verdict.requiring(stays_finite(own, part.grads_state))
+    old, context = part_of(plan, state).grads_state, _context(plan, state, total)
+    grads, own = preconditioned(plan.maker, total.grads, total.statistics, old, context)
+    total = total if grads is total.grads else total.with_grads(grads)  # the norm may be known
+    verdict = total.verdict.requiring(stays_finite(own, old))
     return total._replace(verdict=verdict, grads_state=own)
 
 
@@ -206,7 +202,7 @@ def optimize(plan: Plan, state: TrainState, total: Total) -> TrainState:
         return state
     part = part_of(plan, state)
     updates, opt_state = plan.optimizer.update(
-        total.grads, part.opt_state, trained(plan, total.params), _context(plan, state, part, total)
+        total.grads, part.opt_state, trained(plan, total.params), _context(plan, state, total)
     )
     new = opt_state, total.grads_state, apply_updates(total.params, updates)
     del updates, opt_state  # each as large as the model, or larger
@@ -217,14 +213,14 @@ def optimize(plan: Plan, state: TrainState, total: Total) -> TrainState:
     return with_part(plan, state, moved, params=new[2], buffers=total.buffers)
 
 
-def _context(plan: Plan, state: TrainState, part: Part, total: Total) -> Context:
+def _context(plan: Plan, state: TrainState, total: Total) -> Context:
     measured = total.grads, total.norm
-    return context_of(plan, state, part, loss=total.loss, _measured=measured)
+    return context_of(plan, state, loss=total.loss, _measured=measured)
 
 
 def commit(
     plan: Plan, state: TrainState, proposal: TrainState, total: Total, *, when: Flag = True
-) -> Outcome:
+) -> tuple[TrainState, Outcome]:
     """All or nothing: keeps the proposal if the total is finite and has examples, and else nothing.
 
     ``when`` is a further condition of your own, such as ``total.norm < 100``. Either way the loss
@@ -238,9 +234,8 @@ def commit(
     if scaler is not None:  # a total of no examples says nothing about the scale
         moved = plan.precision.update(scaler, as_flag(negated(found.is_bad), state.device))
         scaler = select(found.is_bad | found.is_usable, moved, scaler)
-    zero = counter() if plan.accumulate > 1 else None
-    updates = None if part.updates is None else part.updates + 1
-    state = with_part(plan, state, Part(None, scaler, total.emptied, None, zero, updates, zero))
+    emptied = None if part.pending is None else part.pending.emptied(total.statistics is not None)
+    state = with_part(plan, state, Part(scaler=scaler, pending=emptied), _restarted(plan, state))
 
     now = part_of(plan, state)._replace(scaler=part.scaler)  # the scale that this update used
     metrics = total.meters | _report(now, found.norm, negated(applied), total.verdict.is_bad)
@@ -248,7 +243,14 @@ def commit(
         metrics |= refuse_reserved(plan.maker.metrics(now.grads_state))
     if plan.accumulate > 1:
         metrics["updated"] = as_flag(applied, state.device)
-    return Outcome(state, prefixed(plan.name, metrics), applied, total.uncounted)
+    return state, Outcome(prefixed(plan.name, metrics), applied, total.uncounted)
+
+
+def _restarted(plan: Plan, state: TrainState) -> Counts | None:
+    if not plan.counters:
+        return None
+    updates = counts_of(plan, state).updates
+    return Counts(counter(), None if updates is None else updates + 1, counter())
 
 
 def _report(part: Part, norm: Tensor, skipped: Flag, bad: Flag) -> Metrics:
@@ -260,12 +262,11 @@ def _report(part: Part, norm: Tensor, skipped: Flag, bad: Flag) -> Metrics:
     return metrics if part.scaler is None else metrics | {"loss_scale": part.scaler.scale.clone()}
 
 
-def finish(plan: Plan, *outcomes: Outcome) -> tuple[TrainState, Metrics]:
-    """The state and the metrics after the outcomes of all plans, each of which ran on the last's.
+def finish(plan: Plan, state: TrainState, *outcomes: Outcome) -> tuple[TrainState, Metrics]:
+    """The state and the metrics after `hold` or `commit`, of one plan or of several in turn.
 
     If any of them kept an update, the average moves: once, however many they are.
     """
-    state = outcomes[-1].state
     metrics = {name: value for outcome in outcomes for name, value in outcome.metrics.items()}
     # Plans that update together have seen the same examples.
     if uncounted := [outcome.uncounted for outcome in outcomes if outcome.uncounted is not None]:

@@ -36,14 +36,14 @@ from purestep.parallel._strategy import Strategy
 
 def update(
     plan: Plan, state: TrainState, batch: Tree, sample: Tree, observe: bool
-) -> tuple[Outcome, Tree]:
+) -> tuple[TrainState, Outcome, Tree]:
     """One objective's part of a step, and the model's output. ``sample`` is the augmented batch."""
     found = stages.differentiate(plan, state, sample, observe=observe)
     sums = stages.accumulate(plan, state, found, batch)
-    return settle(plan, state, sums), found.output
+    return *settle(plan, state, sums), found.output
 
 
-def settle(plan: Plan, state: TrainState, sums: Sums) -> Outcome:
+def settle(plan: Plan, state: TrainState, sums: Sums) -> tuple[TrainState, Outcome]:
     """The rest of an update, which a flush shares."""
     if not sums.is_due:
         return stages.hold(plan, state, sums)
@@ -94,18 +94,18 @@ class Step:
         active = [window is None or bool(window.contains(now)) for window in self._windows]
         sample = self._augmented(state, batch, now) if any(active) else batch
 
-        outcomes, outputs = [Outcome(state, {})], {}
+        outcomes, outputs = [], {}
         for plan, window, is_active in zip(self._plans, self._windows, active, strict=True):
             if is_active:
-                outcome, outputs[plan.name] = update(plan, state, batch, sample, observe)
+                state, outcome, outputs[plan.name] = update(plan, state, batch, sample, observe)
             elif plan.accumulate > 1 and window is not None and has_closed(window, now):
-                outcome = settle(plan, state, stages.waiting(plan, state))  # while that is fresh
+                # What it has pending is applied now, while that is fresh.
+                state, outcome = settle(plan, state, stages.waiting(plan, state))
             else:
                 continue
             outcomes.append(outcome)
-            state = outcome.state
 
-        state, metrics = stages.finish(self._plans[0], *outcomes)
+        state, metrics = stages.finish(self._plans[0], state, *outcomes)
         if observe:
             metrics["last_batch"] = {"sample": sample, "output": outputs.get(None, outputs)}
         return stages.advance(self._plans[0], state, batch), metrics
@@ -114,9 +114,9 @@ class Step:
         """Update with the gradients that are pending, if any. The step counter stands still."""
         outcomes = []
         for plan in self._plans:
-            outcomes.append(settle(plan, state, stages.waiting(plan, state)))
-            state = outcomes[-1].state
-        return stages.finish(self._plans[0], *outcomes)
+            state, outcome = settle(plan, state, stages.waiting(plan, state))
+            outcomes.append(outcome)
+        return stages.finish(self._plans[0], state, *outcomes)
 
     def init(self, seed: int = 0) -> TrainState:
         """The first state, with copies of the module's current weights."""

@@ -99,6 +99,13 @@ class SeededTorch:
 
     def __enter__(self) -> None:
         self._states = [generator.get_state() for generator in self._generators]
+        try:
+            self._seed()
+        except BaseException:  # Ctrl-C
+            self.__exit__()
+            raise
+
+    def _seed(self) -> None:
         for generator in self._generators:
             generator.manual_seed(self._key)
 
@@ -133,16 +140,18 @@ class Seeded(SeededTorch):
     def __enter__(self) -> None:
         self._python = bytes(_PYTHON_MEMORY), _PYTHONS.gauss_next
         self._bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
-        self._numpy: Any = None
-        if type(self._bits) is np.random.MT19937:
-            self._numpy = bytes(_numpy_memory(self._bits))
+        is_twister = type(self._bits) is np.random.MT19937
+        self._numpy = bytes(_numpy_memory(self._bits)) if is_twister else None
+        self._rest: Any = None if is_twister else np.random.get_state(legacy=False)
+        super().__enter__()
+
+    def _seed(self) -> None:
+        if self._numpy is not None:
             # Normals come in pairs. If drawing one moves nothing, it was the spare.
             drawn = np.random.standard_normal()
-            has_spare = bytes(_numpy_memory(self._bits)) == self._numpy
-            self._rest = {"has_gauss": 1, "gauss": drawn} if has_spare else {}
-        else:
-            self._rest = np.random.get_state(legacy=False)  # type: ignore[assignment]
-        super().__enter__()
+            if bytes(_numpy_memory(self._bits)) == self._numpy:
+                self._rest = {"has_gauss": 1, "gauss": drawn}
+        super()._seed()
         _seed_python_and_numpy(self._key)
 
     def __exit__(self, *error: object) -> None:

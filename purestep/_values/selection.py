@@ -138,7 +138,7 @@ def is_finite(value: Any) -> Flag:
 
 def stays_finite(new: tree.Tree, old: tree.Tree) -> Flag:
     """Whether each value that was finite still is. A mask, say, may hold infinities throughout."""
-    if not new:
+    if new is old:
         return True
     news, structure = tree.flatten(new)
     olds: list[Any] = structure.flatten_up_to(old)

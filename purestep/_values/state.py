@@ -17,8 +17,6 @@ from purestep._values.tree import FrozenMap, Tree
 HOST_FIELDS = ("step", "epoch", "seed", "counters")
 CURSOR = "cursor"
 """The counter of the batches that `fit` has taken from the current epoch."""
-ACCUMULATED = "accumulated"
-"""The counter of the calls whose gradients wait; with phases, the start of its name."""
 _MAPPINGS = ("params", "buffers", "ema", "counters")
 DONATED = (
     "was donated to a function made with ps.jit(..., donate=True), which reused its memory. "
@@ -218,7 +216,9 @@ def mark_donated(state: TrainState) -> None:
 
 def is_accumulating(state: TrainState) -> bool:
     """Whether gradients are pending."""
-    return any(name.startswith(ACCUMULATED) and count > 0 for name, count in state.counters.items())
+    return any(
+        name.startswith("accumulated") and count > 0 for name, count in state.counters.items()
+    )
 
 
 def population_size(state: TrainState) -> int | None:

@@ -88,10 +88,9 @@ class _Replica(Strategy):
         if not self._parallel.shard_optimizer:
             return opt_state
         parts, structure = tree.flatten(opt_state, is_transform_state)
-        for at, part in enumerate(parts):
-            if is_transform_state(part):
-                slots = {n: self._own_slot(n, slot, params) for n, slot in part.slots.items()}
-                parts[at] = dataclasses.replace(part, slots=slots)
+        for part in filter(is_transform_state, parts):
+            for name in part.slots:  # fresh, so ours to change: each whole is freed once it is cut
+                part.slots[name] = self._own_slot(name, part.slots[name], params)
         moments = structure.unflatten(p.slots if is_transform_state(p) else p for p in parts)
         left = tree.named_leaves(moments, lambda leaf: isinstance(leaf, Shard)).items()
         if whole := [name for name, leaf in left if isinstance(leaf, Tensor) and leaf.ndim]:
@@ -99,7 +98,7 @@ class _Replica(Strategy):
                 f"Every rank keeps the whole of {tree.listing(whole, 3)}. shard_optimizer splits "
                 "the state of purestep.optim's own optimizers, except for sparse tables."
             )
-        return structure.unflatten(parts)
+        return opt_state
 
     def _own_slot(self, name: str, slot: dict[str, Any], params: Mapping[str, Tensor]) -> Any:
         """A formula works element by element if all its moments are shaped like the parameter."""

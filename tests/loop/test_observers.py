@@ -74,3 +74,21 @@ def test_a_finished_run_holds_no_state_until_the_collector_comes(tmp_path):
         assert seen[0]() is None
     finally:
         gc.enable()
+
+
+def test_hooks_may_keep_values_of_their_own_on_the_run():
+    def scribble(run):
+        for name in ("validation", "summary", "device", "seed", "tally", "error", "record"):
+            setattr(run, name, 123)
+
+    assert_trees_equal(train(hooks=[scribble]), train())
+
+
+def test_an_epoch_of_unknown_length_is_saved_as_finished(tmp_path):
+    class Unsized:
+        def __iter__(self):
+            return iter(kit.batches(3))
+
+    init, step = ps.make_step(kit.mlp(), kit.cross_entropy, optim.sgd())
+    ps.fit(step, init(), Unsized(), epochs=2, run_dir=tmp_path, checkpoint_every=3, loggers=[])
+    assert ps.load(tmp_path / "checkpoints" / "step-00000003", like=init()).epoch == 1

@@ -23,12 +23,12 @@ def documented():
 def composed(plan, on_found=None, on_total=None, on_proposal=None, when=lambda total: True):
     def settle(state, sums):
         if not sums.is_due:
-            return stages.finish(plan, stages.hold(plan, state, sums))
+            return stages.finish(plan, *stages.hold(plan, state, sums))
         total = stages.precondition(plan, state, stages.reduce(plan, sums))
         total = on_total(total) if on_total else total
         proposal = stages.optimize(plan, state, total)
         proposal = on_proposal(proposal) if on_proposal else proposal
-        return stages.finish(plan, stages.commit(plan, state, proposal, total, when=when(total)))
+        return stages.finish(plan, *stages.commit(plan, state, proposal, total, when=when(total)))
 
     def step(state, batch):
         found = stages.differentiate(plan, state, batch)
@@ -194,3 +194,17 @@ def test_plans_that_cannot_share_a_state_are_refused():
 def test_parameters_that_no_plan_trains_are_named():
     with pytest.warns(ps.PurestepWarning, match="trains 2.weight, 2.bias"):
         stages.init(sgd_plan(params="0.*"))
+
+
+@pytest.mark.parametrize("shape", [(), (3,)])
+def test_a_gradient_makers_state_may_be_a_bare_tensor(shape, wrap):
+    class Counting(ps.GradientMaker):
+        def init(self, model, params):
+            return torch.zeros(shape)
+
+        def precondition(self, grads, statistics, state, context):
+            return grads, state + 1
+
+    plan = sgd_plan(grads=Counting())
+    state = kit.run(wrap(composed(plan)), stages.init(plan), kit.batches(2))
+    assert_trees_equal(state.grads_state, torch.full(shape, 2.0))

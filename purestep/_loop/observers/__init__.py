@@ -9,30 +9,32 @@ from typing import Any
 
 from purestep._loop.progress import Progress
 from purestep._values.state import TrainState
-from purestep.hooks import Hook
+from purestep.hooks import Hook, Run
 
 
 class Observers(list[Hook]):
     """Each event reaches them in order, and ``on_end`` in reverse, also after an error."""
 
     @contextlib.contextmanager
-    def watching(self, run: Progress) -> Iterator[None]:
+    def watching(self, progress: Progress) -> Iterator[None]:
         def end(observer: Hook, kind: object, error: BaseException | None, trace: object) -> None:
-            run.error = error
-            observer.on_end(run)
+            progress.error = error
+            observer.on_end(progress.run)
 
         with contextlib.ExitStack() as stack:
-            stack.callback(setattr, run, "error", None)  # its traceback holds the run's tensors
+            stack.callback(
+                setattr, progress, "error", None
+            )  # its traceback holds the run's tensors
             for observer in self:
                 stack.push(functools.partial(end, observer))
-                observer.on_start(run)
+                observer.on_start(progress.run)
             yield
 
-    def on_epoch_start(self, run: Progress) -> None:
+    def on_epoch_start(self, run: Run) -> None:
         for observer in self:
             observer.on_epoch_start(run)
 
-    def on_step(self, run: Progress) -> None:
+    def on_step(self, run: Run) -> None:
         for observer in self:
             observer.on_step(run)
 
@@ -41,7 +43,7 @@ class Observers(list[Hook]):
             state = observer.revise(state)
         return state
 
-    def on_epoch_end(self, run: Progress) -> None:
+    def on_epoch_end(self, run: Run) -> None:
         for observer in self:
             observer.on_epoch_end(run)
 

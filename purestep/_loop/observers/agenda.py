@@ -8,6 +8,7 @@ from purestep._loop.observers.logs import Channel
 from purestep._loop.observers.signals import DeferredSignals
 from purestep._loop.position import Position
 from purestep._loop.progress import Progress
+from purestep.hooks import Run
 from purestep.hooks._hook import Cadence, Hook
 
 
@@ -21,39 +22,42 @@ class Agenda(Hook):
 
     def __init__(
         self,
+        progress: Progress,
         signals: DeferredSignals,
         position: Position,
         channels: list[Channel],
         checkpoints: Cadence,
     ) -> None:
-        self._signals, self._position = signals, position
+        self._progress, self._signals, self._position = progress, signals, position
         self._channels, self._checkpoints = channels, checkpoints
         self.logs = self.saves = False
 
-    def _agree(self, run: Progress, *wishes: bool) -> list[bool]:
-        stop, signal, *agreed = run.hosts.agree(run._stopping, self._signals.has_come, *wishes)
-        run.halting = stop or signal
+    def _agree(self, run: Run, *wishes: bool) -> list[bool]:
+        stop, signal, *agreed = self._progress.hosts.agree(
+            run._stopping, self._signals.has_come, *wishes
+        )
+        self._progress.halting = stop or signal
         if signal:
             self._signals.join()
         return agreed
 
-    def on_start(self, run: Progress) -> None:
+    def on_start(self, run: Run) -> None:
         self._agree(run)
 
-    def on_epoch_start(self, run: Progress) -> None:
+    def on_epoch_start(self, run: Run) -> None:
         self._agree(run)
 
-    def on_step(self, run: Progress) -> None:
+    def on_step(self, run: Run) -> None:
         for channel in self._channels:
             channel.is_due = channel.cadence.after_step(run)
-        self.logs, self.saves, run.epoch_goes_on = self._agree(
+        self.logs, self.saves, self._progress.epoch_goes_on = self._agree(
             run,
             any(channel.is_due for channel in self._channels),
             self._checkpoints.after_step(run) or self.saves,
             not self._position.has_ended(),
         )
 
-    def on_epoch_end(self, run: Progress) -> None:
+    def on_epoch_end(self, run: Run) -> None:
         self._agree(run)
         self.saves |= self._checkpoints.after_epoch(run)
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
-from purestep._loop.progress import Progress
 from purestep._loop.tally import Tally
 from purestep._values import checks
+from purestep.hooks import Run
 from purestep.hooks._hook import Cadence, Hook
 from purestep.loggers import Logger
 
@@ -35,17 +35,17 @@ class Channel(Hook):
                 )
             return None
 
-    def on_start(self, run: Progress) -> None:
+    def on_start(self, run: Run) -> None:
         run._loggers.append(self._log)
         self._attempt(self.logger.open, run, self._saved)
 
-    def after_metrics(self, run: Progress) -> None:
+    def after_metrics(self, run: Run) -> None:
         """`on_step`, once the metrics of an interval that is due have been read."""
         self._attempt(self.logger.on_step, run)
         if self.is_due:
             self.write_interval(run.step)
 
-    def on_epoch_end(self, run: Progress) -> None:
+    def on_epoch_end(self, run: Run) -> None:
         if self.cadence.after_epoch(run):
             self.write_interval(run.step)
         tagged = {
@@ -55,7 +55,7 @@ class Channel(Hook):
         }
         self._attempt(self.logger.write_epoch, run, tagged)
 
-    def on_end(self, run: Progress) -> None:
+    def on_end(self, run: Run) -> None:
         self._attempt(self.logger.close)
 
     def write_interval(self, step: int) -> None:

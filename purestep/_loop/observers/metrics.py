@@ -11,7 +11,7 @@ from purestep._loop.observers.logs import Channel
 from purestep._loop.observers.timing import Stopwatch
 from purestep._loop.progress import Progress
 from purestep._loop.tally import Block, Tally
-from purestep.hooks import Hook
+from purestep.hooks import Hook, Run
 
 _LONGEST_BLOCK = 200
 
@@ -21,42 +21,42 @@ class Metrics(Hook):
 
     def __init__(
         self,
-        run: Progress,
+        progress: Progress,
         agenda: Agenda,
         stopwatch: Stopwatch,
         divergence: Divergence,
         channels: list[Channel],
     ) -> None:
-        self._run, self._agenda, self._stopwatch = run, agenda, stopwatch
+        self._progress, self._agenda, self._stopwatch = progress, agenda, stopwatch
         self._divergence, self._channels = divergence, channels
 
-    def on_step(self, run: Progress) -> None:
-        if self._agenda.logs or len(run.unread) >= _LONGEST_BLOCK:
+    def on_step(self, run: Run) -> None:
+        if self._agenda.logs or len(self._progress.unread) >= _LONGEST_BLOCK:
             self.read()
         for channel in self._channels:
             channel.after_metrics(run)
 
-    def on_end(self, run: Progress) -> None:
-        if run.error is None:
+    def on_end(self, run: Run) -> None:
+        if self._progress.error is None:
             self.read()
             for channel in self._channels:
                 channel.write_interval(run.step)
 
     def read(self) -> None:
         """A log point: the one place where the loop waits for the device."""
-        run, unread = self._run, self._run.unread
+        progress, unread = self._progress, self._progress.unread
         if unread:
-            run.unread = []
-            block = Block(unread, run.members, run.hosts)
+            progress.unread = []
+            block = Block(unread, progress.members, progress.hosts)
             self.add(block.columns | self._stopwatch.read(len(unread), block.examples))
-            self._divergence.check(block, run.step - len(unread), len(unread))
+            self._divergence.check(block, progress.run.step - len(unread), len(unread))
 
     def add(self, columns: Mapping[str, Any]) -> None:
-        for tally in (self._run.tally, *(channel.interval for channel in self._channels)):
+        for tally in (self._progress.tally, *(channel.interval for channel in self._channels)):
             tally.add(columns)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"history": self._run.history, "epoch": self._run.tally.meters}
+        return {"history": self._progress.run.history, "epoch": self._progress.tally.meters}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self._run.history, self._run.tally = saved["history"], Tally(saved["epoch"])
+        self._progress.run.history, self._progress.tally = saved["history"], Tally(saved["epoch"])

@@ -15,72 +15,76 @@ from purestep._loop.survivor import save_alone
 from purestep._values import tree
 from purestep._values.selection import all_finite
 from purestep._values.state import is_donated
-from purestep.hooks import Hook
+from purestep.hooks import Hook, Run
 
 
 class Saving(Hook):
-    """The last observer, so that a checkpoint has what all the others did with the step."""
+    """Saves the state, and what every observer keeps."""
 
     def __init__(
         self,
+        progress: Progress,
         directory: RunDirectory,
         observers: Observers,
         agenda: Agenda,
         metrics: Metrics,
         divergence: Divergence,
     ) -> None:
-        self._directory, self._observers = directory, observers
+        self._progress, self._directory, self._observers = progress, directory, observers
         self._agenda, self._metrics, self._divergence = agenda, metrics, divergence
 
-    def on_start(self, run: Progress) -> None:
-        self._saved_at = run.place
+    def on_start(self, run: Run) -> None:
+        self._saved_at = self._progress.place
 
-    def on_step(self, run: Progress) -> None:
-        if self._agenda.saves and run.epoch_goes_on:  # or else with the epoch's end
+    def on_step(self, run: Run) -> None:
+        if self._agenda.saves and self._progress.epoch_goes_on:  # or else with the epoch's end
             self._save(run)
 
-    def on_epoch_end(self, run: Progress) -> None:
-        if self._agenda.saves:
+    def on_epoch_end(self, run: Run) -> None:
+        # Data without a length shows its end only after its last step has been saved.
+        if self._agenda.saves or self._saved_at.step == run.step:
             self._save(run)
 
-    def on_end(self, run: Progress) -> None:
-        if isinstance(run.error, Exception):
-            self._rescue(run, run.error)
-        elif run.error is None:
+    def on_end(self, run: Run) -> None:
+        if isinstance(self._progress.error, Exception):
+            self._rescue(run, self._progress.error)
+        elif self._progress.error is None:
             try:
                 self._save(run)
             except Exception as error:
                 self._rescue(run, error)
                 raise
 
-    def _save(self, run: Progress) -> None:
+    def _save(self, run: Run) -> None:
         self._metrics.read()
-        if self._saved_at != run.place:
+        if self._saved_at != self._progress.place:
             self._directory.save(run.state, self._observers.state_dict())
-        self._saved_at, self._agenda.saves = run.place, False
+        self._saved_at, self._agenda.saves = self._progress.place, False
 
-    def _rescue(self, run: Progress, error: Exception) -> None:
+    def _rescue(self, run: Run, error: Exception) -> None:
         """Save what there is to save, and say so on the error."""
         try:
             # A checkpoint takes all processes, and only that error reaches them all.
-            if run.hosts.size > 1 and not isinstance(error, FloatingPointError):
-                error.add_note(save_alone(run, run.hosts.rank, run.device))
-            elif not is_donated(run.current):
+            if self._progress.hosts.size > 1 and not isinstance(error, FloatingPointError):
+                error.add_note(save_alone(run, self._progress.hosts.rank, self._progress.device))
+            elif not is_donated(self._progress.current):
                 self._save_if_sound(run, error)
         except Exception as failure:
             if type(failure) is not type(error):
                 error.add_note(f"Saving the run failed too: {type(failure).__name__}: {failure}")
 
-    def _save_if_sound(self, run: Progress, error: Exception) -> None:
+    def _save_if_sound(self, run: Run, error: Exception) -> None:
         with contextlib.suppress(FloatingPointError):
             self._metrics.read()
-        if not all_finite(run.current.params):  # a hand-written step that keeps bad updates
+        if not all_finite(
+            self._progress.current.params
+        ):  # a hand-written step that keeps bad updates
             return
         self._save(run)
         if run.step:
             error.add_note(f"The last good state, of step {run.step}, is in {run.run_dir}.")
         if isinstance(error, FloatingPointError) and self._divergence.last_step_was_bad:
-            folder, batch = self._directory.path / NONFINITE, run.latest_batch
+            folder, batch = self._directory.path / NONFINITE, self._progress.latest_batch
             # The step changed no weights, so only its randomness needs winding back.
             before = run.state.replace(step=run.step - 1)
             checkpoint.write(folder, before, {"batch": batch, "leaves": tree.leaves(batch)})

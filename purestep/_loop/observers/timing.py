@@ -14,7 +14,7 @@ from purestep._loop.tally import Last, Sum
 from purestep._values.meters import Mean
 from purestep._values.state import TrainState
 from purestep._values.tree import Tree
-from purestep.hooks import Hook
+from purestep.hooks import Hook, Run
 
 
 def peak_memory(device: torch.device) -> float:
@@ -48,20 +48,20 @@ class Stopwatch(Hook):
         self._fetching, self._since = 0.0, time.perf_counter()
         self._is_paused = True
 
-    def timed(self, step: StepFn, run: Progress) -> StepFn:
+    def timed(self, step: StepFn, progress: Progress) -> StepFn:
         def timed_step(state: TrainState, batch: Tree) -> Any:
             if self._is_paused:  # leaves out validation, and finding the place in the data
-                self._is_paused, self._since = False, time.perf_counter() - run.fetch_time
-            self._fetching += run.fetch_time
+                self._is_paused, self._since = False, time.perf_counter() - progress.fetch_time
+            self._fetching += progress.fetch_time
             self.mark()
             return step(state, batch)
 
         return timed_step
 
-    def on_step(self, run: Progress) -> None:
+    def on_step(self, run: Run) -> None:
         self.mark()
 
-    def on_epoch_end(self, run: Progress) -> None:
+    def on_epoch_end(self, run: Run) -> None:
         self._is_paused = True
 
     def mark(self) -> None:

@@ -10,14 +10,15 @@ from purestep._loop.observers.logs import Channel
 from purestep._loop.progress import Progress
 from purestep._values.randomness import Seeded, derive_key
 from purestep._values.state import TrainState, require_state
+from purestep.hooks import Run
 from purestep.hooks._hook import Hook, obey, overrides
 
 
 class UserHooks(Hook):
     """Gives hooks random numbers of their own, obeys them, and saves them and the loggers."""
 
-    def __init__(self, run: Progress, hooks: list[Hook], channels: list[Channel]) -> None:
-        self._run, self._hooks = run, hooks
+    def __init__(self, progress: Progress, hooks: list[Hook], channels: list[Channel]) -> None:
+        self._progress, self._hooks = progress, hooks
         self.needs_last_batch = any(hook.needs_last_batch for hook in self._hooks)
         self.listeners = functools.cache(lambda name: [h for h in hooks if overrides(h, name)])
         # By class, and by number within it, so that adding a hook disturbs no other.
@@ -29,27 +30,29 @@ class UserHooks(Hook):
 
     def _own_randomness(self, event: str) -> Seeded:
         """The data draws from the global generators, and must not notice that a hook did."""
-        return Seeded(derive_key(self._run.seed, self._run.step, event), self._run.device)
+        return Seeded(
+            derive_key(self._progress.seed, self._progress.run.step, event), self._progress.device
+        )
 
-    def _tell(self, run: Progress, event: str) -> None:
+    def _tell(self, run: Run, event: str) -> None:
         if listeners := self.listeners(event):
             with self._own_randomness(event):
                 for hook in listeners:
                     obey(getattr(hook, event)(run), run)
 
-    def on_start(self, run: Progress) -> None:
+    def on_start(self, run: Run) -> None:
         self._tell(run, "on_start")
 
-    def on_epoch_start(self, run: Progress) -> None:
+    def on_epoch_start(self, run: Run) -> None:
         self._tell(run, "on_epoch_start")
 
-    def on_step(self, run: Progress) -> None:
+    def on_step(self, run: Run) -> None:
         self._tell(run, "on_step")
 
-    def on_epoch_end(self, run: Progress) -> None:
+    def on_epoch_end(self, run: Run) -> None:
         self._tell(run, "on_epoch_end")
 
-    def on_end(self, run: Progress) -> None:
+    def on_end(self, run: Run) -> None:
         self._tell(run, "on_end")
 
     def revise(self, state: TrainState) -> TrainState:
