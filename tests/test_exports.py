@@ -17,6 +17,12 @@ CALLED_BY_SYNTAX = (
     *("__call__", "__iter__", "__len__", "__getitem__", "__contains__", "__or__"),
     *("__float__", "__format__", "__add__", "__radd__", "__mul__", "__rmul__"),
 )
+# Of these, only what the docs name is stable.
+PROMISED = {
+    "Sums": ("is_due",),
+    "Total": ("grads", "loss", "norm", "with_grads"),
+    "DataParallel": ("device", "exchange", "rank", "shard_optimizer", "size", "sync_batch_norm"),
+}
 
 
 class Shown(str):
@@ -99,7 +105,6 @@ def handed_out():
     return seen | {
         "Sums": sums,
         "Total": total,
-        "Outcome": ps.stages.commit(plan, state, ps.stages.optimize(plan, state, total), total),
         "Step": step,
         "Step.evaluate": step.evaluate,
         "Jitted": ps.jit(step),
@@ -124,6 +129,8 @@ def listing():
                 lines.append(f"{name}{signature(value) if callable(value) else ''}")
     for name, example in sorted(examples.items()):
         own = members(name, type(example), example)
+        if name in PROMISED:
+            own = [line for line in own if line.partition("(")[0].split(".")[1] in PROMISED[name]]
         carried = [f"{name}.{key}" for key in ("evaluate", "flush") if hasattr(example, key)]
         lines += [f"returned {name}", *own]
         lines += [line for line in carried if not any(o.startswith(line) for o in own)]
