@@ -1,22 +1,52 @@
 """Models, data and hand-written loops that the tests share."""
 
 import copy
+import fnmatch
 import gc
 import os
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import purestep as ps
-from purestep.testing import assert_trees_close
+from purestep._values import tree
 
 TESTS = Path(__file__).parent
 NAN = float("nan")
+
+
+def assert_trees_close(actual, expected, *, nan_at=(), **tolerance):
+    """The public function, but a NaN fails unless a glob in ``nan_at`` matches its leaf's path.
+
+    To the public one NaN equals NaN, so two runs that had both diverged would agree.
+    """
+    ps.testing.assert_trees_close(actual, expected, **tolerance)
+    _refuse_nan(actual, nan_at)  # they agree, so the other has its NaN in the same places
+
+
+def assert_trees_equal(actual, expected, *, nan_at=()):
+    """The same bits, and no NaN outside ``nan_at``."""
+    ps.testing.assert_trees_equal(actual, expected)
+    _refuse_nan(actual, nan_at)
+
+
+def _refuse_nan(values, globs):
+    globs = [globs] if isinstance(globs, str) else globs
+    for path, leaf in tree.named_leaves(values).items():
+        if _has_nan(leaf) and not any(fnmatch.fnmatchcase(path, glob) for glob in globs):
+            raise AssertionError(f"{path or 'The value'} has a NaN. If it should, pass nan_at=.")
+
+
+def _has_nan(leaf):
+    if isinstance(leaf, torch.Tensor):
+        return not leaf.is_meta and bool(leaf.isnan().any())
+    return isinstance(leaf, float | complex | np.ndarray | np.generic) and np.any(leaf != leaf)
 
 
 def traced(function, **options):

@@ -173,7 +173,8 @@ def survey(folder):
     init, step = single(kit.noisy_mlp, precision=ps.Precision(torch.float16, init_scale=64))(
         parallel=parallel
     )
-    data = kit.batches(5 if parallel.rank == 0 else 3, dtype=F32)
+    # Batch 0 has no label 0, so an epoch that kept only that one would have an AUC of NaN.
+    data = kit.batches(6 if parallel.rank == 0 else 4, dtype=F32)[1:]
     data[1] = kit.poisoned(data[1]) if parallel.rank == 1 else data[1]
     stop_alone = [lambda run: parallel.rank == 1 and run.step == 7]
     state, history = ps.fit(

@@ -5,8 +5,8 @@ from torch import nn
 
 import kit
 import purestep as ps
+from kit import assert_trees_close, assert_trees_equal
 from purestep import augment
-from purestep.testing import assert_trees_close, assert_trees_equal
 
 
 def plain_images(count, size=32):

@@ -12,10 +12,9 @@ from torch import nn
 
 import kit
 import purestep as ps
-from kit import batches, cross_entropy, mlp
+from kit import assert_trees_equal, batches, cross_entropy, mlp
 from purestep import optim
 from purestep._checkpoint import storage
-from purestep.testing import assert_trees_equal
 
 INIT, STEP = ps.make_step(mlp(), cross_entropy, optim.adam())
 
@@ -56,7 +55,7 @@ def test_any_dtype_shared_memory_and_plain_values_survive(tmp_path):
         "plain": (1, kit.NAN, "é"),
     }
     ps.save(tmp_path, values)
-    assert_trees_equal(ps.load(tmp_path, values), values)
+    assert_trees_equal(ps.load(tmp_path, values), values, nan_at="plain/1")
 
 
 def test_only_the_last_n_are_kept(tmp_path):

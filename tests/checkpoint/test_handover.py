@@ -9,10 +9,10 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import kit
 import purestep as ps
+from kit import assert_trees_equal
 from purestep import optim
 from purestep._checkpoint import handover
 from purestep._values import tree
-from purestep.testing import assert_trees_equal
 
 DATA = kit.batches(3)
 

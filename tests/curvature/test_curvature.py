@@ -10,10 +10,19 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import kit
 import purestep as ps
-from kit import assert_matches, batch, batches, cross_entropy, mlp, run
+from kit import (
+    assert_matches,
+    assert_trees_close,
+    assert_trees_equal,
+    batch,
+    batches,
+    cross_entropy,
+    mlp,
+    run,
+)
 from purestep import curvature, optim
 from purestep.curvature import _kbfgs, _linalg
-from purestep.testing import assert_finite, assert_trees_close, assert_trees_equal, check_step
+from purestep.testing import assert_finite, check_step
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:shampoo leaves the plain", "ignore::FutureWarning", "ignore:Full backward hook"

@@ -11,7 +11,7 @@ from torch import nn
 
 import kit
 import purestep as ps
-from kit import assert_matches, run
+from kit import assert_matches, assert_trees_close, assert_trees_equal, run
 from purestep.examples import (
     _criteo,
     classify,
@@ -24,7 +24,6 @@ from purestep.examples import (
     sweep,
 )
 from purestep.examples._shared import load_digits
-from purestep.testing import assert_trees_close, assert_trees_equal
 
 CHEAP = ["--backend", "eager", "--device", "cpu"]
 

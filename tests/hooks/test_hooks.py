@@ -7,9 +7,8 @@ from torch import nn
 
 import kit
 import purestep as ps
-from kit import batch, batches, mlp
+from kit import assert_trees_close, assert_trees_equal, batch, batches, mlp
 from purestep import hooks, optim
-from purestep.testing import assert_trees_close, assert_trees_equal
 
 MODEL = mlp()
 INIT, STEP = ps.make_step(MODEL, kit.with_accuracy, optim.sgd(0.1), ema=0.5)

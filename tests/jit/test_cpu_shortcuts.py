@@ -11,10 +11,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import kit
 import purestep as ps
+from kit import assert_trees_close, assert_trees_equal
 from purestep import _torch, optim
 from purestep._jit.backends import cpu_replay, one_thread
 from purestep._jit.backends.cpu_formulas import FORMULAS
-from purestep.testing import assert_trees_close, assert_trees_equal
 
 aten = torch.ops.aten
 inductor = functools.partial(ps.jit, strict=True)

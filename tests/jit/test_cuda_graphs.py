@@ -10,10 +10,9 @@ from torch import nn
 
 import kit
 import purestep as ps
-from kit import peak_of, reconstruction, run, transformer
+from kit import assert_trees_close, assert_trees_equal, peak_of, reconstruction, run, transformer
 from purestep import optim
 from purestep._jit.backends import cuda_graph
-from purestep.testing import assert_trees_close, assert_trees_equal
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 compiled = functools.partial(ps.jit, donate=True, strict=True)

@@ -10,10 +10,18 @@ from torch import nn
 
 import kit
 import purestep as ps
-from kit import batch, batches, cross_entropy, mlp, run, traced
+from kit import (
+    assert_trees_close,
+    assert_trees_equal,
+    batch,
+    batches,
+    cross_entropy,
+    mlp,
+    run,
+    traced,
+)
 from purestep import optim
 from purestep._jit.backends.cuda_graph import obstacle
-from purestep.testing import assert_trees_close, assert_trees_equal
 
 
 def simple(loss_fn=cross_entropy, model=None, **options):

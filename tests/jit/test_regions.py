@@ -15,13 +15,20 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import kit
 import purestep as ps
-from kit import reconstruction, run, sequences, traced, transformer
+from kit import (
+    assert_trees_close,
+    assert_trees_equal,
+    reconstruction,
+    run,
+    sequences,
+    traced,
+    transformer,
+)
 from purestep import optim
 from purestep._jit import notice
 from purestep._jit.backends import cpu, job
 from purestep._jit.regions.driver import Tuning
 from purestep._values import tree
-from purestep.testing import assert_trees_close, assert_trees_equal
 
 # A budget has every backend's graph cut, and 1 keeps all that is worth keeping.
 cut = functools.partial(traced, donate=True, memory_budget=1)

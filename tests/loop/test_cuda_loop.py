@@ -8,9 +8,8 @@ from torch import nn
 
 import kit
 import purestep as ps
-from kit import peak_of
+from kit import assert_trees_equal, peak_of
 from purestep import optim
-from purestep.testing import assert_trees_equal
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 WIDTH = 4096

@@ -10,10 +10,20 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import kit
 import purestep as ps
-from kit import assert_matches, batch, batches, by_hand, cross_entropy, learned, mlp, run
+from kit import (
+    assert_matches,
+    assert_trees_equal,
+    batch,
+    batches,
+    by_hand,
+    cross_entropy,
+    learned,
+    mlp,
+    run,
+)
 from purestep import optim
 from purestep._loop.observers import timing
-from purestep.testing import assert_finite, assert_trees_equal
+from purestep.testing import assert_finite
 
 
 def simple(model=None, **options):

@@ -14,9 +14,8 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 import kit
 import purestep as ps
 import training_process
-from kit import noisy_mlp, untimed
+from kit import assert_trees_equal, noisy_mlp, untimed
 from purestep import optim
-from purestep.testing import assert_trees_equal
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*set_vital.*", "ignore:This DataLoader will create"

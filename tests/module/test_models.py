@@ -11,10 +11,20 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import purestep as ps
-from kit import assert_matches, batch, batches, cross_entropy, mlp, noisy_mlp, run, traced
+from kit import (
+    assert_matches,
+    assert_trees_close,
+    assert_trees_equal,
+    batch,
+    batches,
+    cross_entropy,
+    mlp,
+    noisy_mlp,
+    run,
+    traced,
+)
 from purestep import optim
 from purestep._jit import recurrent
-from purestep.testing import assert_trees_close, assert_trees_equal
 from zoo import EAGER_ONLY, ZOO, Custom
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script.*")

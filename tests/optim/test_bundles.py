@@ -10,9 +10,9 @@ from torch.autograd import forward_ad
 
 import kit
 import purestep as ps
+from kit import assert_trees_close, assert_trees_equal
 from purestep import _torch, optim
 from purestep._values import bundles, selection
-from purestep.testing import assert_trees_close, assert_trees_equal
 
 NAN, INF = float("nan"), float("inf")
 
@@ -105,8 +105,9 @@ def test_select_keeps_every_bit(dtype, condition, as_on_a_gpu):
     new = [values.to(dtype).roll(shift) for shift in range(8)] + [values.to(dtype)[0]]
     old = [values.to(dtype).clone() for _ in range(8)] + [values.to(dtype)[5]]
     before = copy.deepcopy((new, old))
-    assert_trees_equal(ps.select(torch.tensor(condition), new, old), new if condition else old)
-    assert_trees_equal((new, old), before)
+    chosen = ps.select(torch.tensor(condition), new, old)
+    assert_trees_equal(chosen, new if condition else old, nan_at="*")
+    assert_trees_equal((new, old), before, nan_at="*")
     assert used == ["sub", "mul_", "add_"]
 
 
@@ -164,7 +165,7 @@ def test_a_step_equals_the_plain_one_and_a_bad_batch_changes_no_bit(
 
     plain, used = history(), as_on_a_gpu()
     grouped = history()
-    assert_trees_close(grouped, plain, rtol=1e-4, atol=1e-5)
+    assert_trees_close(grouped, plain, rtol=1e-4, atol=1e-5, nan_at="[56]/1/grad_norm")
     assert_trees_equal(kit.learned(grouped[6][0]), kit.learned(grouped[4][0]))
     assert used.count("mul_") >= len(data) // 2
 

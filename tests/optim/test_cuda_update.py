@@ -12,9 +12,9 @@ from torch import nn
 
 import kit
 import purestep as ps
+from kit import assert_trees_close, assert_trees_equal
 from purestep import optim
 from purestep._values import tree
-from purestep.testing import assert_trees_close, assert_trees_equal
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

@@ -7,10 +7,20 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
 import purestep as ps
-from kit import assert_matches, batch, batches, by_hand, cross_entropy, mlp, run, traced
+from kit import (
+    assert_matches,
+    assert_trees_close,
+    batch,
+    batches,
+    by_hand,
+    cross_entropy,
+    mlp,
+    run,
+    traced,
+)
 from purestep import optim
 from purestep._values import tree
-from purestep.testing import assert_trees_close, check_transform, pytrees
+from purestep.testing import check_transform, pytrees
 
 
 def grid(name, **options):

@@ -6,9 +6,9 @@ from torch import nn
 
 import kit
 import purestep as ps
-from kit import assert_matches, cross_entropy, run
+from kit import assert_matches, assert_trees_equal, cross_entropy, run
 from purestep import optim
-from purestep.testing import assert_trees_equal, check_step
+from purestep.testing import check_step
 from zoo import Custom
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse invariant checks")
@@ -117,7 +117,7 @@ def test_the_laws_hold_and_a_skipped_step_writes_nothing():
     state = run(step, init(), data(1))
     state = state.replace(params=state.params | {"b.bias": state.params["b.bias"] * kit.NAN})
     after, _ = kit.traced(step, donate=True)(state.clone(), data(1)[0])
-    assert_trees_equal(kit.learned(after), kit.learned(state))
+    assert_trees_equal(kit.learned(after), kit.learned(state), nan_at="params/b.bias")
 
 
 def test_a_dense_optimizer_takes_a_table_and_says_what_it_costs():

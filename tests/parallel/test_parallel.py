@@ -10,7 +10,7 @@ import torch
 import kit
 import purestep as ps
 import ranks_process
-from purestep.testing import assert_trees_close, assert_trees_equal
+from kit import assert_trees_close, assert_trees_equal
 from ranks_process import CASES, JITTED
 
 # One worker runs the whole file, as the tests share their launches.

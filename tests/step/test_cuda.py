@@ -3,10 +3,10 @@ import torch
 
 import kit
 import purestep as ps
-from kit import batches, mlp, noisy_mlp, run
+from kit import assert_trees_close, assert_trees_equal, batches, mlp, noisy_mlp, run
 from purestep import optim
 from purestep._values import tree
-from purestep.testing import assert_trees_close, assert_trees_equal, check_step
+from purestep.testing import check_step
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

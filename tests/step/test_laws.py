@@ -12,10 +12,21 @@ from hypothesis import strategies as st
 
 import kit
 import purestep as ps
-from kit import assert_matches, by_hand, cross_entropy, learned, mlp, noisy_mlp, run, traced
+from kit import (
+    assert_matches,
+    assert_trees_close,
+    assert_trees_equal,
+    by_hand,
+    cross_entropy,
+    learned,
+    mlp,
+    noisy_mlp,
+    run,
+    traced,
+)
 from purestep import optim
 from purestep._values import tree
-from purestep.testing import assert_trees_close, assert_trees_equal, batches_like, splits
+from purestep.testing import batches_like, splits
 
 OPTIMIZERS = {
     "sgd": (
@@ -67,7 +78,7 @@ def test_no_mutation(built, data):
     things = state, data, model.state_dict(), [m.training for m in model.modules()]
     before = copy.deepcopy((things, generators()))
     step(state, data[-1])
-    assert_trees_equal((things, generators()), before)
+    assert_trees_equal((things, generators()), before, nan_at="0/1/*")  # in the data
     assert all(param.grad is None for param in model.parameters())
 
 

@@ -6,9 +6,8 @@ from torch import nn
 
 import kit
 import purestep as ps
-from kit import assert_matches, batch, batches, cross_entropy, mlp, run
+from kit import assert_matches, assert_trees_equal, batch, batches, cross_entropy, mlp, run
 from purestep import optim
-from purestep.testing import assert_trees_equal
 
 
 def pair():

@@ -14,9 +14,21 @@ from torch.utils import _pytree
 
 import kit
 import purestep as ps
-from kit import assert_matches, batch, batches, by_hand, cross_entropy, learned, mlp, noisy_mlp, run
+from kit import (
+    assert_matches,
+    assert_trees_close,
+    assert_trees_equal,
+    batch,
+    batches,
+    by_hand,
+    cross_entropy,
+    learned,
+    mlp,
+    noisy_mlp,
+    run,
+)
 from purestep import optim
-from purestep.testing import assert_finite, assert_trees_close, assert_trees_equal
+from purestep.testing import assert_finite
 
 F32 = torch.float32
 

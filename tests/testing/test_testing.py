@@ -7,11 +7,10 @@ from torch import nn
 
 import kit
 import purestep as ps
-from kit import batch, batches, cross_entropy, mlp, noisy_mlp
+from kit import assert_trees_equal, batch, batches, cross_entropy, mlp, noisy_mlp
 from purestep import optim
 from purestep.testing import (
     LawViolation,
-    assert_trees_equal,
     batches_like,
     check_step,
     check_transform,

@@ -7,9 +7,8 @@ from torch import nn
 import kit
 import purestep as ps
 import zoo
-from kit import batch, batches, cross_entropy, mlp, run
+from kit import assert_trees_close, assert_trees_equal, batch, batches, cross_entropy, mlp, run
 from purestep import optim
-from purestep.testing import assert_trees_close, assert_trees_equal
 
 OPTIMIZER = optim.chain(optim.clip_by_global_norm(1.0), optim.adam(eps=1e-4))
 
