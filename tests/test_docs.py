@@ -1,63 +1,122 @@
-"""The code in the docs and the docstrings runs."""
+"""The code in the docs and the docstrings runs, and the docs agree with the package."""
 
 import doctest
 import importlib
 import pkgutil
 import re
 import runpy
+import tomllib
 
 import pytest
 import torch
 
 import purestep as ps
 from kit import TESTS
+from purestep._loop.observers import Observers
+from purestep.parallel._strategy import Strategy
 
-PAGES = [TESTS.parent / "README.md", *sorted((TESTS.parent / "docs").glob("*.md"))]
+ROOT = TESTS.parent
+DOCS = ROOT / "docs"
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(DOCS.rglob("*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+FENCED = re.compile(r"^```.*?^```", re.DOTALL | re.MULTILINE)
 MODULES = [module.name for module in pkgutil.walk_packages(ps.__path__, "purestep.")]
-PUBLIC = [
-    ps,
-    ps.optim.schedules,
-    *(value for name in ps.__all__ if hasattr(value := getattr(ps, name), "__all__")),
-]
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name
-)
+def text_of(page):
+    return page.read_text(encoding="utf-8")
+
+
+def prose_of(page):
+    """Without blocks of code, where a comment looks like a heading and a call like a link."""
+    return FENCED.sub("", text_of(page))
+
+
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
+
+
+def table_under(heading):
+    """The rows of the first table after a heading of architecture.md: each cell's `names`."""
+    section = prose_of(DOCS / "architecture.md").partition(f"# {heading}\n")[2]
+    rows = re.search(r"(^\|.*\n)+", section, re.MULTILINE)[0].splitlines()[2:]
+    return [[re.findall(r"`([\w.]+)/?`", cell) for cell in row.split("|")[1:-1]] for row in rows]
+
+
+@pytest.fixture(scope="module")
+def writer():
+    return runpy.run_path(str(DOCS / "write_api.py"))
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search(text_of(p))], ids=name_of)
 def test_a_pages_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(ps.jit.__kwdefaults__, "backend", "eager")
     scope = {"__name__": "page"}
-    for block in BLOCK.findall(page.read_text()):
+    for block in BLOCK.findall(text_of(page)):
         exec(compile(block, page.name, "exec"), scope)
 
 
 def test_docstring_examples(tmp_path):
     scope = {"ps": ps, "optim": ps.optim, "torch": torch, "nn": torch.nn, "folder": tmp_path}
     results = [doctest.testmod(importlib.import_module(name), extraglobs=scope) for name in MODULES]
-    assert (
-        sum(result.failed for result in results) == 0
-        and sum(result.attempted for result in results) > 100
-    )
+    assert sum(result.failed for result in results) == 0
+    assert sum(result.attempted for result in results) > 100
 
 
-def test_every_export_has_a_docstring():
-    assert [
-        name for module in PUBLIC for name in module.__all__ if not getattr(module, name).__doc__
-    ] == []
+def test_every_export_has_a_docstring(writer):
+    assert [name for name, value in writer["exports"]().items() if not value.__doc__] == []
 
 
-def test_the_api_reference_is_current():
-    writer = runpy.run_path(str(TESTS.parent / "docs" / "write_api.py"))
-    assert writer["PAGE"].read_text(encoding="utf-8") == writer["page"](), "Run: make api"
+def test_the_api_reference_is_current(writer):
+    written = {page.name: text_of(page) for page in writer["FOLDER"].glob("*.md")}
+    wanted = writer["pages"]()
+    stale = [name for name in written | wanted if written.get(name) != wanted.get(name)]
+    assert stale == [], "Run: make api"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_an_export_without_a_subject_is_an_error(writer, monkeypatch):
+    monkeypatch.setattr(ps, "novelty", ps.fit, raising=False)
+    monkeypatch.setattr(ps, "__all__", [*ps.__all__, "novelty"])
+    with pytest.raises(LookupError, match="Give ps.novelty one subject"):
+        writer["pages"]()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_somewhere(page):
-    for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+    for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", prose_of(page)):
         target = page.parent / file if file else page
         assert target.exists(), file
         if anchor:
-            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            titles = re.findall(r"^#+ (.*)", prose_of(target), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles]
+
+
+def test_the_readme_lists_every_guide():
+    readme = text_of(ROOT / "README.md")
+    assert [page.name for page in DOCS.glob("*.md") if f"]({name_of(page)})" not in readme] == []
+
+
+def test_the_table_of_folders_is_the_import_contract():
+    contracts = tomllib.loads(text_of(ROOT / "pyproject.toml"))["tool"]["importlinter"]["contracts"]
+    (layers,) = (contract["layers"] for contract in contracts if contract["type"] == "layers")
+    rows = [[name.removesuffix(".py") for name in row[0]] for row in table_under("The folders")]
+    assert rows == [layer.split(" | ") for layer in layers]
+
+
+def test_the_table_of_observers_has_fits_order(tmp_path, monkeypatch):
+    seen, watching = [], Observers.watching
+
+    def noting(observers, run):
+        seen.extend(type(observer).__name__ for observer in observers)
+        return watching(observers, run)
+
+    monkeypatch.setattr(Observers, "watching", noting)
+    init, step = ps.make_step(torch.nn.Linear(2, 1), lambda m, x: m(x).mean(), ps.optim.sgd())
+    ps.fit(step, init(), [torch.ones(4, 2)], run_dir=tmp_path, loggers=[ps.loggers.CSV()])
+    assert [row[0][0] for row in table_under("The observers")] == seen
+
+
+def test_the_table_of_a_strategy_has_all_that_it_is_asked():
+    listed = {name for row in table_under("What a strategy is asked") for name in row[0]}
+    assert listed == {name for name in vars(Strategy) if not name.startswith("_")}
