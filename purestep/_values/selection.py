@@ -1,4 +1,4 @@
-"""Deciding without waiting for a device. This is the one place where a step reads on the host.
+"""Deciding without waiting for a device. Only this file asks whether a value is free to read.
 
 An uncompiled step on a CPU can read any value for nothing, and Python's arithmetic is far quicker
 than a scalar tensor's. So `known` gives a number there, and the tensor itself everywhere else.
