@@ -29,3 +29,20 @@ def wrap(request):
     from kit import traced
 
     return traced if request.param == "jitted" else lambda step: step
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    """Calling it makes every tensor count as a GPU's, and gives the list of grouped operators."""
+    from purestep import _torch
+    from purestep._values import bundles, selection
+
+    def switch():
+        used, each, fused = [], _torch.each, _torch.adam_in_place
+        monkeypatch.setattr(bundles, "has_foreach_kernels", torch.is_tensor)
+        monkeypatch.setattr(_torch, "each", lambda name: used.append(name) or each(name))
+        monkeypatch.setattr(_torch, "adam_in_place", lambda *a: used.append("adam") or fused(*a))
+        monkeypatch.setattr(selection, "is_free_to_read", lambda tensor: False)
+        return used
+
+    return switch

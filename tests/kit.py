@@ -198,3 +198,7 @@ def events(folder):
 
     guidance = dict.fromkeys(("scalars", "images", "histograms", "tensors"), 0)
     return EventAccumulator(str(folder), guidance).Reload()
+
+
+def momentum_step(loss_fn=cross_entropy, model=None, **options):
+    return ps.make_step(model or mlp(), loss_fn, ps.optim.sgd(0.1, 0.9), **options)

@@ -180,9 +180,15 @@ def test_foreign_files_are_refused(tmp_path):
     for path in (tmp_path, tmp_path / "model.pt"):
         with pytest.raises(ps.CheckpointError, match="not a purestep checkpoint"):
             ps.load(path, INIT())
+
+
+def test_another_programs_manifest_is_not_overwritten(tmp_path):
     (tmp_path / "manifest.json").write_text("{}")
     with pytest.raises(ps.CheckpointError, match="another program's"):
         ps.save(tmp_path, INIT())
+
+
+def test_a_missing_folder_is_a_missing_file(tmp_path):
     with pytest.raises(FileNotFoundError):
         ps.load(tmp_path / "nowhere", INIT())
 

@@ -124,22 +124,27 @@ def test_a_hooks_own_state_is_saved(tmp_path):
     assert counter.total == 15
 
 
-def test_the_last_batch_is_there_only_for_those_who_ask(wrap):
+def seen_by_a_hook(wrap, asks):
+    """The last batch, and the names of the metrics."""
     init, step = ps.make_step(
         MODEL, kit.with_accuracy, optim.sgd(), augment=ps.augment.mixup(3, 5.0)
     )
     seen = []
-    for asks in (True, False):
-        fit(
-            hooks.Call(
-                lambda run: seen.append((run.last_batch, set(run.metrics))), needs_last_batch=asks
-            ),
-            step=wrap(step),
-            state=init(),
-            steps=1,
-        )
-    (last, names), (nothing, same_names) = seen
-    assert nothing is None and names == same_names
+    hook = hooks.Call(
+        lambda run: seen.append((run.last_batch, set(run.metrics))), needs_last_batch=asks
+    )
+    fit(hook, step=wrap(step), state=init(), steps=1)
+    (only,) = seen
+    return only
+
+
+def test_the_last_batch_is_there_only_for_those_who_ask(wrap):
+    (last, names), (nothing, same_names) = (seen_by_a_hook(wrap, asks) for asks in (True, False))
+    assert last is not None and nothing is None and names == same_names
+
+
+def test_the_last_batch_has_what_went_in_and_what_came_out(wrap):
+    last, _ = seen_by_a_hook(wrap, asks=True)
     assert_trees_equal(last.batch, batch())
     assert_trees_close(last.output, MODEL(last.sample[0]))
     assert float(last.loss) == pytest.approx(kit.cross_entropy(MODEL, last.sample).item())

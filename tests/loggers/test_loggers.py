@@ -74,22 +74,32 @@ def test_console_lines_carry_the_trainer_and_are_written_under_the_lock():
     )
 
 
-def test_tensorboard_histograms_images_and_curves(tmp_path):
-    logits, labels, picture = torch.randn(200), torch.rand(200) < 0.4, torch.rand(3, 5, 7)
+def test_tensorboard_histograms(tmp_path):
+    fit(loggers.TensorBoard(histograms=Every(epochs=1), exclude="bias"), epochs=2, run_dir=tmp_path)
+    log = kit.events(tmp_path)
+    assert log.Tags()["histograms"] == ["params/weight"]
+    assert [event.step for event in log.Histograms("params/weight")] == [6, 12]
+
+
+def test_tensorboard_images(tmp_path):
+    picture = torch.rand(3, 5, 7)
+    hook = ps.hooks.Call(lambda run: run.log({"picture": picture}), 12)
+    fit(loggers.TensorBoard(), epochs=2, run_dir=tmp_path, hooks=[hook])
+    encoded = kit.events(tmp_path).Images("picture")[0].encoded_image_string
+    decoded = np.array(Image.open(io.BytesIO(encoded)))
+    assert np.array_equal(decoded, (picture * 255).round().permute(1, 2, 0))
+
+
+def test_tensorboard_curves_of_precision_and_recall(tmp_path):
+    logits, labels = torch.randn(200), torch.rand(200) < 0.4
     fit(
-        loggers.TensorBoard(histograms=Every(epochs=1), exclude="bias"),
+        loggers.TensorBoard(),
         epochs=2,
         run_dir=tmp_path,
         val_data=[(logits, labels)],
         eval_step=lambda state, batch: {"auc": ps.metrics.roc_auc(*batch)},
-        hooks=[ps.hooks.Call(lambda run: run.log({"picture": picture}), 12)],
     )
-    log = kit.events(tmp_path)
-    assert log.Tags()["histograms"] == ["params/weight"]
-    assert [event.step for event in log.Histograms("params/weight")] == [6, 12]
-    decoded = np.array(Image.open(io.BytesIO(log.Images("picture")[0].encoded_image_string)))
-    assert np.array_equal(decoded, (picture * 255).round().permute(1, 2, 0))
-    curve = make_ndarray(log.Tensors("val/auc/pr_curve")[0].tensor_proto)
+    curve = make_ndarray(kit.events(tmp_path).Tensors("val/auc/pr_curve")[0].tensor_proto)
     at_one_half = [precision_score(labels, logits >= 0), recall_score(labels, logits >= 0)]
     assert curve[4:, 63] == pytest.approx(at_one_half)
 

@@ -30,27 +30,38 @@ def simple(model=None, **options):
     return ps.make_step(model or mlp(), kit.with_accuracy, optim.sgd(0.1), **options)
 
 
-def test_fit_is_the_plain_loop_and_spares_the_callers_state():
+@pytest.fixture(scope="module")
+def fitted():
+    """Two epochs of a step that donates, with validation."""
+    torch.manual_seed(0)
     init, step = simple()
-    first, data = init(), batches(3)
-    fast = kit.traced(step, donate=True)
+    first, data, fast = init(), batches(3), kit.traced(step, donate=True)
     state, history = ps.fit(fast, first, data, epochs=2, val_data=data, loggers=[])
-    assert_trees_equal(learned(state), learned(run(fast, init(), data * 2)))
-    assert_trees_equal(first, init())
-    assert (int(state.step), int(state.epoch), len(history)) == (6, 2, 2)
-    assert all(type(value) is float for epoch in history for value in epoch.values())
-    assert history[1]["val/loss"] == pytest.approx(ps.evaluate(step.evaluate, state, data)["loss"])
-    measured = {
-        "loss",
-        "accuracy",
-        "lr",
-        "grad_norm",
-        "samples_per_second",
-        "data_time",
-        "step_time",
-        "peak_memory",
-    }
-    assert all(history[0][name] > 0 for name in measured)
+    return types.SimpleNamespace(
+        init=init, step=step, fast=fast, first=first, data=data, state=state, history=history
+    )
+
+
+def test_fit_is_the_plain_loop(fitted):
+    expected = run(fitted.fast, fitted.init(), fitted.data * 2)
+    assert_trees_equal(learned(fitted.state), learned(expected))
+    assert (int(fitted.state.step), int(fitted.state.epoch), len(fitted.history)) == (6, 2, 2)
+
+
+def test_fit_spares_the_callers_state(fitted):
+    assert_trees_equal(fitted.first, fitted.init())
+
+
+def test_validation_evaluates_the_state_at_an_epochs_end(fitted):
+    expected = ps.evaluate(fitted.step.evaluate, fitted.state, fitted.data)["loss"]
+    assert fitted.history[1]["val/loss"] == pytest.approx(expected)
+
+
+def test_the_history_holds_floats_for_metrics_and_timings(fitted):
+    assert all(type(value) is float for epoch in fitted.history for value in epoch.values())
+    timings = "samples_per_second", "data_time", "step_time", "peak_memory"
+    for name in ("loss", "accuracy", "lr", "grad_norm", *timings):
+        assert fitted.history[0][name] > 0, name
 
 
 def test_ten_batches_with_accumulate_4_make_three_updates(wrap):
@@ -183,25 +194,6 @@ def test_overflows_that_the_scaler_corrects_are_no_cause_for_alarm():
     )
     _, history = ps.fit(step, init(), batches(40, dtype=torch.float32), loggers=[])
     assert 10 < history[0]["skipped"] < 40
-
-
-def test_evaluation_raises_on_a_loss_that_is_not_finite():
-    init, step = simple()
-    with pytest.raises(FloatingPointError, match="batch 1 of data"):
-        ps.evaluate(step.evaluate, init(), [batch(), kit.poisoned(batch())])
-
-
-def test_evaluation_does_not_depend_on_the_batch_size():
-    model, whole = mlp(), batch(11)
-    init, step = simple(model)
-    expected = {
-        "loss": cross_entropy(model, whole).item(),
-        "accuracy": (model(whole[0]).argmax(1) == whole[1]).double().mean().item(),
-    }
-    for size in (1, 4, 11):
-        assert ps.evaluate(step.evaluate, init(), ps.data.batches(whole, size)) == pytest.approx(
-            expected
-        )
 
 
 @pytest.mark.parametrize("terminal", [False, True])

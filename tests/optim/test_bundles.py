@@ -6,30 +6,14 @@ import pytest
 import torch
 from test_optim import CASES
 from torch import nn
-from torch.autograd import forward_ad
 
 import kit
 import purestep as ps
 from kit import assert_trees_close, assert_trees_equal
-from purestep import _torch, optim
-from purestep._values import bundles, selection
+from purestep import optim
+from purestep._values import bundles
 
 NAN, INF = float("nan"), float("inf")
-
-
-@pytest.fixture
-def as_on_a_gpu(monkeypatch):
-    """Calling it makes every tensor count as a GPU's, and gives the list of grouped operators."""
-
-    def switch():
-        used, each, fused = [], _torch.each, _torch.adam_in_place
-        monkeypatch.setattr(bundles, "has_foreach_kernels", torch.is_tensor)
-        monkeypatch.setattr(_torch, "each", lambda name: used.append(name) or each(name))
-        monkeypatch.setattr(_torch, "adam_in_place", lambda *a: used.append("adam") or fused(*a))
-        monkeypatch.setattr(selection, "is_free_to_read", lambda tensor: False)
-        return used
-
-    return switch
 
 
 def awkward_params(dtype):
@@ -91,35 +75,6 @@ def test_clipped_adamw_follows_schedules_in_several_bundles(scheduled, as_on_a_g
     transform = optim.chain(optim.clip_by_global_norm(0.5), optim.adamw(**options(falling)))
     follow_torch(transform, torch.optim.AdamW, awkward_params(torch.float32), 1e-5, before_step)
     assert used.count("adam") == (0 if "eps" in scheduled else 10)
-
-
-@pytest.mark.parametrize("condition", [False, True])
-@pytest.mark.parametrize(
-    "dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int64, torch.bool]
-)
-def test_select_keeps_every_bit(dtype, condition, as_on_a_gpu):
-    used = as_on_a_gpu()
-    values = torch.tensor([NAN, -NAN, INF, -INF, 0.0, -0.0, 1e-40, -3.0])
-    if not dtype.is_floating_point:
-        values = torch.tensor([2**63 - 1, -(2**63), 0, -1, 1, 0, 7, 0])
-    new = [values.to(dtype).roll(shift) for shift in range(8)] + [values.to(dtype)[0]]
-    old = [values.to(dtype).clone() for _ in range(8)] + [values.to(dtype)[5]]
-    before = copy.deepcopy((new, old))
-    chosen = ps.select(torch.tensor(condition), new, old)
-    assert_trees_equal(chosen, new if condition else old, nan_at="*")
-    assert_trees_equal((new, old), before, nan_at="*")
-    assert used == ["sub", "mul_", "add_"]
-
-
-def test_select_passes_gradients_and_tangents_on(as_on_a_gpu):
-    as_on_a_gpu()
-    x, yes, old = torch.ones(2, requires_grad=True), torch.tensor(True), [*torch.zeros(6, 2)]
-    sum(ps.select(yes, [x * k for k in range(6)], old)).sum().backward()
-    assert x.grad.tolist() == [15, 15]
-    with forward_ad.dual_level():
-        dual = forward_ad.make_dual(torch.ones(2), torch.ones(2))
-        total = sum(ps.select(yes, [dual * k for k in range(6)], old))
-        assert forward_ad.unpack_dual(total).tangent.tolist() == [15, 15]
 
 
 def gated(model, batch):

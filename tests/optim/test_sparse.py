@@ -111,9 +111,13 @@ def test_inductor_updates_tables_in_place_with_no_loop_over_them():
     )
 
 
-def test_the_laws_hold_and_a_skipped_step_writes_nothing():
+def test_the_laws_hold():
     _, init, step = build(precision=ps.Precision(torch.float32, scaled=True))
     check_step(init, step, data(2), partition=True, compiled="eager")
+
+
+def test_a_skipped_step_writes_nothing():
+    _, init, step = build(precision=ps.Precision(torch.float32, scaled=True))
     state = run(step, init(), data(1))
     state = state.replace(params=state.params | {"b.bias": state.params["b.bias"] * kit.NAN})
     after, _ = kit.traced(step, donate=True)(state.clone(), data(1)[0])

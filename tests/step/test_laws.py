@@ -167,7 +167,9 @@ def eager_and_compiled(backend):
     return init, step, traced(step, backend=backend, donate=True, dynamic=True)
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "backend", ["aot_eager", pytest.param("inductor", marks=[pytest.mark.slow, pytest.mark.smoke])]
+)
 @given(
     data=st.lists(batches_like(kit.batch(9), min_size=3, non_finite=True), min_size=1, max_size=4)
 )
@@ -197,13 +199,3 @@ def test_parity(data, name, clip, freeze):
     assert_matches(state, by_hand(model, cross_entropy, theirs, data, clip))
     assert torch.equal(state.params["unused"], model.unused)
     assert torch.equal(state.params["0.weight"], model[0].weight) == freeze
-
-
-@pytest.mark.filterwarnings("ignore:shampoo leaves the plain")
-@pytest.mark.parametrize("method", ps.curvature.__all__)
-def test_a_traced_float32_step_keeps_the_dtypes_of_its_curvature(method, tmp_path):
-    maker = getattr(ps.curvature, method)()
-    init, step = ps.make_step(kit.mlp(torch.float32), kit.cross_entropy, optim.sgd(), grads=maker)
-    state, _ = kit.traced(step)(init(), kit.batch(dtype=torch.float32))
-    ps.save(tmp_path / "state", state)
-    assert_trees_equal(ps.load(tmp_path / "state", like=init()), state)

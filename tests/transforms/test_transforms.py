@@ -1,5 +1,7 @@
 """vmap, scan, and differentiating through a step."""
 
+import types
+
 import pytest
 import torch
 from torch import nn
@@ -184,7 +186,10 @@ def test_stack_refuses_members_with_other_schedules():
         ps.stack(states)
 
 
-def test_hooks_serve_each_member_and_follow_the_best(tmp_path):
+@pytest.fixture(scope="module")
+def hooked(tmp_path_factory):
+    """A run of two members, the second of which gets worse, and its folder."""
+    torch.manual_seed(0)
     model = nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 6), nn.Linear(6, 3)).double()
     init, step = ps.make_step(model, cross_entropy, optim.sgd())
     hooks = [
@@ -192,14 +197,28 @@ def test_hooks_serve_each_member_and_follow_the_best(tmp_path):
         ps.hooks.RecomputeBatchNorm(model, lambda m, b: m(b[0]), [batch(seed=5)]),
         ps.hooks.Sample(model, lambda m: {"bias": m[2].bias[0]}, every=3),
     ]
-    population = ps.stack(members(init, (0.01, 50)))
-    options = {"epochs": 4, "val_data": [batch(seed=5)], "hooks": hooks, "run_dir": tmp_path}
+    population, folder = ps.stack(members(init, (0.01, 50))), tmp_path_factory.mktemp("hooked")
+    options = {"epochs": 4, "val_data": [batch(seed=5)], "hooks": hooks, "run_dir": folder}
     state, history = ps.fit(ps.vmap(step), population, [batch(seed=5)], **options)
+    return types.SimpleNamespace(init=init, state=state, history=history, folder=folder)
+
+
+def test_early_stopping_follows_the_best_member(hooked):
+    history = hooked.history
     assert len(history) == 4 and history[-1]["val/loss"] > history[0]["val/loss"]
-    assert_trees_close(state.buffers["0.running_mean"][1], batch(seed=5)[0].mean(0))
-    assert {"bias/0", "bias/1"} <= set(kit.events(tmp_path).Tags()["scalars"])
+
+
+def test_statistics_are_recomputed_for_each_member(hooked):
+    assert_trees_close(hooked.state.buffers["0.running_mean"][1], batch(seed=5)[0].mean(0))
+
+
+def test_each_member_logs_its_own_samples(hooked):
+    assert {"bias/0", "bias/1"} <= set(kit.events(hooked.folder).Tags()["scalars"])
+
+
+def test_a_populations_checkpoint_does_not_load_as_one_run(hooked):
     with pytest.raises(ps.CheckpointError, match="a population of 2, but this state is one run"):
-        ps.load(tmp_path, like=init())
+        ps.load(hooked.folder, like=hooked.init())
 
 
 def test_forgetting_vmap_or_stack_is_named():

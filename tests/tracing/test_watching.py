@@ -1,0 +1,85 @@
+"""What a trace reads from Python must not be frozen into its graph."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import purestep as ps
+from kit import assert_trees_close, batch, batches, cross_entropy, mlp, momentum_step, run, traced
+
+SETTINGS = {"factor": 1.0}
+
+
+def test_python_values_that_change_between_calls_are_not_frozen(caplog):
+    model, weights, extra = mlp(), torch.ones(3, dtype=torch.float64), 1.0
+    model.temperature = 1.0
+
+    def loss_fn(model, batch):
+        logits = model(batch[0]) / model.temperature
+        return F.cross_entropy(logits, batch[1], weights) * SETTINGS["factor"] * extra
+
+    init, step = momentum_step(loss_fn, model)
+    fast = traced(step)
+
+    def agrees(compilations):
+        assert_trees_close(fast(init(), batch()), step(init(), batch()))
+        assert fast.compilations == compilations
+
+    agrees(1)
+    weights[0] = 5
+    model.eval()
+    agrees(1)
+    model.temperature = 2.0
+    agrees(2)
+    SETTINGS["factor"] += 1
+    agrees(3)
+    extra = 3.0
+    agrees(4)
+    model[0].register_forward_hook(lambda module, inputs, output: output * 2)
+    agrees(5)
+    assert "model.temperature changed from 1.0 to 2.0" in caplog.text
+
+
+def test_a_side_effect_that_a_graph_drops_is_announced(caplog):
+    calls = []
+    init, step = momentum_step(lambda m, b: (calls.append(1), cross_entropy(m, b))[1])
+    run(traced(step), init(), batches(3))
+    assert len(calls) == 1
+    assert "changes calls as it runs" in caplog.text
+
+
+def test_strings_cost_a_graph_only_if_they_are_read():
+    for loss_fn, graphs in (
+        (cross_entropy, 1),
+        (lambda m, b: cross_entropy(m, b) * (2 if b[2][0] == "a" else 1), 3),
+        (lambda m, b: cross_entropy(m, b) * (2 if isinstance(b[2][0], str) else 1), 3),
+    ):
+        init, step = momentum_step(loss_fn)
+        fast, data = traced(step), [(*batch(), [name]) for name in "abc"]
+        assert_trees_close(run(fast, init(), data), run(step, init(), data))
+        assert fast.compilations == graphs
+
+
+@pytest.mark.parametrize("make", [np.random.default_rng, np.random.RandomState, random.Random])
+def test_a_private_generator_is_not_frozen(make):
+    generator = make(0)
+    init, step = momentum_step(lambda m, b: cross_entropy(m, b) * generator.random())
+    with pytest.raises(ps.TraceError, match="draws from generator"):
+        traced(step)(init(), batch())
+
+
+def test_closed_over_modules_and_arrays_are_watched():
+    criterion, factor = nn.CrossEntropyLoss(torch.ones(3).double()), np.ones(1)
+    init, step = momentum_step(lambda m, b: criterion(m(b[0]), b[1]) * factor[0])
+    fast = traced(step)
+    for change in (
+        lambda: None,
+        lambda: setattr(criterion, "weight", torch.rand(3).double()),
+        lambda: factor.fill(3),
+    ):
+        change()
+        assert_trees_close(fast(init(), batch()), step(init(), batch()))
