@@ -3,14 +3,23 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest -q -n 2 --dist loadgroup --durations=15
+QUICK := not slow or smoke
 
-.PHONY: demo test lint bench api
+.PHONY: demo test test-slow test-all lint bench api
 
 demo: $(VENV)/.examples
 	$(BIN)/python -m purestep.examples.digits
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -q -n 2 --dist loadgroup --durations=15
+	$(PYTEST) -m '$(QUICK)'
+
+# All that `make test` leaves out.
+test-slow: $(VENV)/.dev
+	$(PYTEST) -m 'not ($(QUICK))'
+
+test-all: $(VENV)/.dev
+	$(PYTEST)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

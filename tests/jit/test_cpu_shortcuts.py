@@ -138,6 +138,7 @@ def all_results(step, state, data):
 
 @pytest.mark.slow
 @pytest.mark.xdist_group("replay")
+@pytest.mark.smoke
 def test_replays_equal_the_eager_step_and_the_plain_kernels(convolutional, monkeypatch):
     init, step, data = convolutional
     fast = inductor(step, donate=True)

@@ -136,7 +136,7 @@ def test_a_checkpoint_resumes_on_another_number_of_ranks(surveys, name, tmp_path
     assert_equals_one_process(ranks_process.train(name, run_dir=folder), name)
 
 
-@pytest.mark.parametrize("backend", ["none", "inductor"])
+@pytest.mark.parametrize("backend", [pytest.param("none", marks=pytest.mark.smoke), "inductor"])
 def test_a_killed_rank_and_a_restart_give_the_bits_of_an_unbroken_run(tmp_path, backend):
     done = launch(2, tmp_path, "interrupted", backend, "SIGKILL", restarts=1)
     assert "at step 5" in done.stdout
@@ -152,6 +152,7 @@ def test_a_signal_to_one_rank_saves_and_ends_all(tmp_path):
     )
 
 
+@pytest.mark.smoke
 def test_a_rank_that_is_left_waiting_saves_what_it_has_and_says_what_is_lost(tmp_path):
     launch(2, tmp_path, "abandoned")
     notes, model, data = results(2, tmp_path)[0], kit.mlp(), kit.batches(6)
