@@ -11,22 +11,13 @@ from torch import Tensor
 from purestep._step.gradient import Gradients
 from purestep._step.makers import GradientMaker, Objective
 from purestep._tracing.opaque import call_opaque
-from purestep._values.context import Context
 from purestep._values.scalars import divisor
 from purestep._values.selection import surely
 from purestep._values.tree import Tree
+from purestep.curvature import _linalg as linalg
 from purestep.curvature._layers import Capture, Layer
-from purestep.curvature._linalg import bfgs_update, damped_inverse, gram, identity
-from purestep.curvature._method import (
-    CurvatureState,
-    Method,
-    Numbers,
-    Refresh,
-    Slot,
-    captured,
-    running_mean,
-)
-from purestep.optim._hyperparams import Setting
+from purestep.curvature._method import CurvatureState, Evidence, Method, Slot, Timing
+from purestep.optim._hyperparams import Setting, Settings
 
 POWELL = 0.2
 
@@ -44,16 +35,15 @@ def kbfgs(
 
     >>> maker = ps.curvature.kbfgs(damping=0.1, every=5)
     """
-    return _KBFGS(Refresh(every, warmup), damping=damping, decay=decay)
+    return _KBFGS(Timing(every, warmup), Settings(damping=damping, decay=decay))
 
 
 def powell_damped(inverse: Tensor, step: Tensor, change: Tensor) -> Tensor:
     """The step, moved towards H·y until sᵀy ≥ μ·yᵀHy."""
     mapped = inverse @ change
     expected, actual = change @ mapped, step @ change
-    share = torch.where(
-        actual < POWELL * expected, (1 - POWELL) * expected / (expected - actual), 1
-    )
+    too_flat = actual < POWELL * expected
+    share = torch.where(too_flat, (1 - POWELL) * expected / (expected - actual), 1)
     return share * step + (1 - share) * mapped
 
 
@@ -62,7 +52,7 @@ def _started_inverse(inverse: Tensor, given: tuple[Tensor, Tensor, Tensor]) -> T
     moment, damping, started = given
     if surely(started):
         return inverse
-    return torch.where(started, inverse, damped_inverse(moment, damping))
+    return torch.where(started, inverse, linalg.damped_inverse(moment, damping))
 
 
 class _KBFGS(Method):
@@ -70,95 +60,59 @@ class _KBFGS(Method):
 
     def first_slot(self, layer: Layer, params: Mapping[str, Tensor]) -> Slot:
         matrix = layer.matrix(params)
-        outer, inner = (identity(size, matrix) for size in matrix.shape)
-        started = matrix.new_zeros((), dtype=torch.bool)
-        return {
-            "A": inner * 0,
-            "H_A": inner,
-            "H_B": outer,
-            "earlier": matrix.clone(),
-            "started": started,
-        }
+        outer, inner = (linalg.identity(size, matrix) for size in matrix.shape)
+        matrices = {"A": inner * 0, "H_A": inner, "H_B": outer, "earlier": matrix.clone()}
+        return matrices | {"started": matrix.new_zeros((), dtype=torch.bool)}
 
     def zeros_for(self, slot: Slot) -> Slot:
-        like = {
-            "A": slot["A"],
-            "a": slot["A"][0],
-            "s": slot["H_B"][0],
-            "y": slot["H_B"][0],
-            "now": slot["earlier"],
-        }
+        moment, outputs = slot["A"], slot["H_B"][0]
+        like = {"A": moment, "a": moment[0], "s": outputs, "y": outputs, "now": slot["earlier"]}
         return {key: torch.zeros_like(value) for key, value in like.items()}
 
     def measure(self, objective: Objective, state: CurvatureState) -> Gradients:
-        capture, params = Capture(list(state.layers)), objective.params
+        capture, params = Capture(state.layers), objective.params
 
         def means(loss: Tensor, weight: Tensor, _: Tree, scale: Tensor | None) -> Tree:
-            deltas = capture.example_gradients(loss, weight, scale)
-            count = divisor(weight)
-            return {
-                layer.weight: (
-                    capture.outputs(layer).mean((0, 1)),
-                    deltas[layer.weight].sum((0, 1)) / count,
-                )
-                for layer in capture.called
-            }
+            """Each layer's mean output, and the mean gradient there."""
+            deltas, count, found = capture.deltas(loss, weight, scale), divisor(weight), {}
+            for layer in capture.called:
+                output = capture.outputs(layer).mean((0, 1))
+                found[layer.weight] = output, deltas[layer.weight].sum((0, 1)) / count
+            return found
 
         earlier: dict[str, Tensor] = {}
         for layer in state.layers:
             earlier |= layer.parts(state.own.slots[layer.weight]["earlier"], params)
-        before = captured(objective, capture, means, earlier).statistics
+        before = capture.run(objective, means, earlier).statistics
 
         def statistics(*given: Any) -> Tree:
             now, found = means(*given), {}
             for layer in capture.called:
                 name, inputs = layer.weight, capture.inputs(layer)
-                step, change = (
-                    new - old
-                    for new, old in zip(now[name], before.get(name, now[name]), strict=True)
-                )
-                second_moment = gram(inputs) / (inputs.shape[0] * inputs.shape[1])
+                (output, delta), (old_output, old_delta) = now[name], before.get(name, now[name])
                 found[name] = {
-                    "A": second_moment,
+                    "A": linalg.second_moment(inputs),
                     "a": inputs.mean((0, 1)),
-                    "s": step,
-                    "y": change,
+                    "s": output - old_output,
+                    "y": delta - old_delta,
                     "now": layer.matrix(params),
                 }
             return found
 
-        return captured(objective, capture, statistics)
+        return capture.run(objective, statistics)
 
-    def advanced(
-        self,
-        layer: Layer,
-        slot: Slot,
-        statistics: Slot | None,
-        grads: dict[str, Tensor],
-        numbers: Numbers,
-        context: Context,
-    ) -> Slot:
-        assert statistics is not None
-        root, started = numbers["damping"] ** 0.5, slot["started"]
-        moment = running_mean(slot["A"], statistics["A"], numbers["decay"], started)
-        inner = call_opaque(
-            "kbfgs start",
-            _started_inverse,
-            slot["H_A"],
-            (moment, torch.zeros_like(moment[0, 0]) + root, started),
-        )
+    def advanced(self, layer: Layer, slot: Slot, seen: Evidence) -> Slot:
+        statistics, root, started = seen.statistics, seen.numbers["damping"] ** 0.5, slot["started"]
+        moment = linalg.running_mean(slot["A"], statistics["A"], seen.numbers["decay"], started)
+        given = moment, torch.zeros_like(moment[0, 0]) + root, started
+        inner = call_opaque("kbfgs start", _started_inverse, slot["H_A"], given)
         step = inner @ statistics["a"]
-        inner = bfgs_update(inner, step, moment @ step + root * step)
+        inner = linalg.bfgs_update(inner, step, moment @ step + root * step)
         step = powell_damped(slot["H_B"], statistics["s"], statistics["y"])
-        outer = bfgs_update(slot["H_B"], step, statistics["y"] + root * step)
+        outer = linalg.bfgs_update(slot["H_B"], step, statistics["y"] + root * step)
         outer = torch.where(started, outer, slot["H_B"])  # the first pair has no step in it
-        return {
-            "A": moment,
-            "H_A": inner,
-            "H_B": outer,
-            "earlier": statistics["now"],
-            "started": torch.ones_like(started),
-        }
+        matrices = {"A": moment, "H_A": inner, "H_B": outer, "earlier": statistics["now"]}
+        return matrices | {"started": torch.ones_like(started)}
 
     def applied(self, layer: Layer, slot: Slot, grads: dict[str, Tensor]) -> dict[str, Tensor]:
         return layer.between(slot["H_B"], grads, slot["H_A"])

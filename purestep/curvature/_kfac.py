@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Literal
 
@@ -11,21 +12,12 @@ from torch import Tensor, nn
 from purestep._step.gradient import Gradients
 from purestep._step.makers import GradientMaker, Objective
 from purestep._values import tree
-from purestep._values.context import Context
 from purestep._values.scalars import divisor
 from purestep._values.tree import Tree
+from purestep.curvature import _linalg as linalg
 from purestep.curvature._layers import Capture, Layer
-from purestep.curvature._linalg import damped_inverse, gram, identity, working
-from purestep.curvature._method import (
-    CurvatureState,
-    Method,
-    Numbers,
-    Refresh,
-    Slot,
-    captured,
-    running_mean,
-)
-from purestep.optim._hyperparams import Setting
+from purestep.curvature._method import CurvatureState, Evidence, Method, Slot, Timing
+from purestep.optim._hyperparams import Setting, Settings
 
 _CHOICES = {
     "fisher": ("mc", "empirical", "exact"),
@@ -70,17 +62,12 @@ def kfac(
     for name, value in chosen.items():
         if value not in _CHOICES[name]:
             raise ValueError(f"{name} must be one of {_CHOICES[name]}, but is {value!r}.")
-    gather = Refresh(every if statistics_every is None else statistics_every, warmup)
-    method = _KFAC(Refresh(every, warmup), gather, damping=damping, decay=decay)
-    method.fisher, method.likelihood, method.joint, method.output = (
-        fisher,
-        likelihood,
-        bias == "joint",
-        output,
-    )
-    return method
+    timing = Timing(every, warmup, statistics_every)
+    settings = Settings(damping=damping, decay=decay)
+    return _KFAC(timing, settings, fisher, likelihood, bias == "joint", output)
 
 
+@dataclasses.dataclass(eq=False, repr=False)
 class _KFAC(Method):
     title = "kfac"
     fisher: str
@@ -90,7 +77,7 @@ class _KFAC(Method):
 
     def first_slot(self, layer: Layer, params: Mapping[str, Tensor]) -> Slot:
         matrix = layer.matrix(params) if self.joint else params[layer.weight].flatten(1)
-        outer, inner = (identity(size, matrix) for size in matrix.shape)
+        outer, inner = (linalg.identity(size, matrix) for size in matrix.shape)
         started = matrix.new_zeros((), dtype=torch.bool)
         return {"A": inner * 0, "B": outer * 0, "A_inv": inner, "B_inv": outer, "started": started}
 
@@ -98,27 +85,21 @@ class _KFAC(Method):
         return {key: torch.zeros_like(slot[key]) for key in "AB"}
 
     def measure(self, objective: Objective, state: CurvatureState) -> Gradients:
-        capture = Capture(list(state.layers), self.output)
+        capture = Capture(state.layers, self.output)
 
         def statistics(loss: Tensor, weight: Tensor, params: Tree, scale: Tensor | None) -> Tree:
             if self.fisher == "empirical":
-                count = divisor(weight)
-                outer = {
-                    n: gram(d) / count
-                    for n, d in capture.example_gradients(loss, weight, scale).items()
-                }
+                count, deltas = divisor(weight), capture.deltas(loss, weight, scale)
+                outer = {name: linalg.gram(delta) / count for name, delta in deltas.items()}
             else:
                 outer = self._model_fisher(capture, loss)
             found = {}
             for layer in capture.called:
-                inputs = capture.inputs(layer, ones=self.joint)
-                found[layer.weight] = {
-                    "A": gram(inputs) / (inputs.shape[0] * inputs.shape[1]),
-                    "B": outer[layer.weight],
-                }
+                inner = linalg.second_moment(capture.inputs(layer, ones=self.joint))
+                found[layer.weight] = {"A": inner, "B": outer[layer.weight]}
             return found
 
-        return captured(objective, capture, statistics)
+        return capture.run(objective, statistics)
 
     def _prediction(self, capture: Capture, loss: Tensor) -> Tensor:
         """The likelihood's parameters, with classes last."""
@@ -144,13 +125,12 @@ class _KFAC(Method):
     def _model_fisher(self, capture: Capture, loss: Tensor) -> dict[str, Tensor]:
         prediction = self._prediction(capture, loss)
         width = prediction.shape[-1] if prediction.ndim > 1 else 1
-        values = working(prediction.detach()).reshape(-1, width)
+        values = linalg.working(prediction.detach()).reshape(-1, width)
         totals: dict[str, Tensor] = {}
         for seed in self._square_roots(values):
-            for name, grads in capture.pulled_back(
-                prediction, seed.reshape(prediction.shape)
-            ).items():
-                totals[name] = gram(grads) / values.shape[0] + totals.get(name, 0)
+            pulled = capture.pulled_back(prediction, seed.reshape(prediction.shape))
+            for name, grads in pulled.items():
+                totals[name] = linalg.gram(grads) / values.shape[0] + totals.get(name, 0)
         if capture.unreached and self.output is None:
             self.warn_once(
                 "kfac takes the last module to return as the prediction, which does not depend on "
@@ -162,50 +142,38 @@ class _KFAC(Method):
     def _square_roots(self, values: Tensor) -> Iterator[Tensor]:
         """Rows z whose Σzzᵀ is, or estimates, the Fisher matrix of each row of the prediction."""
         classes = torch.arange(values.shape[1], device=values.device)
+        columns = range(values.shape[1])
         if self.likelihood == "gaussian":
             if self.fisher == "mc":
                 yield torch.randn_like(values)
-            for column in range(values.shape[1] * (self.fisher == "exact")):
-                yield torch.zeros_like(values) + (classes == column)
+            else:
+                yield from (torch.zeros_like(values) + (classes == column) for column in columns)
             return
         chances = values.softmax(-1)
-        if self.fisher == "mc":
-            label = (chances.cumsum(-1)[:, :-1] < torch.rand_like(chances[:, :1])).sum(
-                -1, keepdim=True
-            )
-            yield chances - (classes == label).to(chances.dtype)
-        for column in range(values.shape[1] * (self.fisher == "exact")):
-            yield chances[:, column, None].sqrt() * (
-                chances - (classes == column).to(chances.dtype)
-            )
 
-    def advanced(
-        self,
-        layer: Layer,
-        slot: Slot,
-        statistics: Slot | None,
-        grads: dict[str, Tensor],
-        numbers: Numbers,
-        context: Context,
-    ) -> Slot:
-        if statistics is not None:
-            means = {
-                k: running_mean(slot[k], statistics[k], numbers["decay"], slot["started"])
-                for k in "AB"
-            }
-            slot = slot | means | {"started": torch.ones_like(slot["started"])}
-        if not self.refresh.is_due(context):
+        def error(label: Tensor | int) -> Tensor:
+            return chances - (classes == label).to(chances.dtype)
+
+        if self.fisher == "mc":
+            passed = chances.cumsum(-1)[:, :-1] < torch.rand_like(chances[:, :1])
+            yield error(passed.sum(-1, keepdim=True))
+        else:
+            yield from (chances[:, column, None].sqrt() * error(column) for column in columns)
+
+    def advanced(self, layer: Layer, slot: Slot, seen: Evidence) -> Slot:
+        if new := seen.statistics:
+            decay, started = seen.numbers["decay"], slot["started"]
+            means = {key: linalg.running_mean(slot[key], new[key], decay, started) for key in "AB"}
+            slot = slot | means | {"started": torch.ones_like(started)}
+        if not self.timing.refreshes(seen.context):
             return slot
         balance = (slot["A"].diagonal().mean() / slot["B"].diagonal().mean()).sqrt()
         balance = torch.where(balance.isfinite() & (balance > 0), balance, 1)
-        root = numbers["damping"] ** 0.5
-        inverses = {
-            "A_inv": damped_inverse(slot["A"], root * balance),
-            "B_inv": damped_inverse(slot["B"], root / balance),
-        }
-        return slot | {
-            key: torch.where(slot["started"], new, slot[key]) for key, new in inverses.items()
-        }
+        root, slot = seen.numbers["damping"] ** 0.5, dict(slot)
+        for key, damping in (("A", root * balance), ("B", root / balance)):
+            inverse = linalg.damped_inverse(slot[key], damping)
+            slot[f"{key}_inv"] = torch.where(slot["started"], inverse, slot[f"{key}_inv"])
+        return slot
 
     def applied(self, layer: Layer, slot: Slot, grads: dict[str, Tensor]) -> dict[str, Tensor]:
         return layer.between(slot["B_inv"], grads, slot["A_inv"])

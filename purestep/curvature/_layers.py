@@ -5,16 +5,20 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from purestep._module.layout import ModuleLayout
+from purestep._step.gradient import Gradients
+from purestep._step.makers import Objective
 from purestep._values import tree
 from purestep.curvature._linalg import working
+
+Statistics = Callable[..., tree.Tree]
 
 
 @tree.node
@@ -34,9 +38,7 @@ class Layer:
         weight = values[self.weight].flatten(1)
         return weight if self.bias is None else torch.cat([weight, values[self.bias][:, None]], 1)
 
-    def between(
-        self, left: Tensor, grads: Mapping[str, Tensor], right: Tensor
-    ) -> dict[str, Tensor]:
+    def between(self, left: Tensor, grads: dict[str, Tensor], right: Tensor) -> dict[str, Tensor]:
         """The `parts` of left·`matrix`·right. Grouped so that `jit` can use the low rank."""
         weight = grads[self.weight].flatten(1)
         if self.bias is None:
@@ -59,16 +61,13 @@ class Layer:
 
 def find_layers(model: nn.Module, params: Mapping[str, Tensor]) -> list[Layer]:
     """The layers whose weight is trained, real, and not tied to another module's."""
-    places = ModuleLayout(model).params
-    owners = [place.name for place in places]
-    own = {
-        (id(p.module), p.key): p.name
-        for p in places
-        if p.name in params and owners.count(p.name) == 1
-    }
+    layout = ModuleLayout(model)
+    owners = [place.name for place in layout.params]
+    untied = [p for p in layout.params if p.name in params and owners.count(p.name) == 1]
+    own = {(id(place.module), place.key): place.name for place in untied}
     return [
         Layer(name, weight, own.get((id(module), "bias")), isinstance(module, nn.Conv2d))
-        for name, module in ModuleLayout(model).modules.items()
+        for name, module in layout.modules.items()
         if isinstance(module, nn.Linear) or (isinstance(module, nn.Conv2d) and module.groups == 1)
         if (weight := own.get((id(module), "weight"))) and not params[weight].is_complex()
     ]
@@ -101,49 +100,60 @@ def _side_by_side(calls: list[Tensor]) -> Tensor:
     return torch.cat([call.flatten(0, 1) for call in calls])[:, None]
 
 
+def _joined(layer: Layer, calls: Iterable[Tensor]) -> Tensor:
+    """The outputs of a layer's calls, or their gradients, as [examples, positions, features]."""
+    return working(_side_by_side([_by_position(layer, call.detach()) for call in calls]))
+
+
+class Tapping(NamedTuple):
+    """A `Tap` from its two halves."""
+
+    recording: Callable[[Mapping[str, nn.Module]], contextlib.AbstractContextManager[object]]
+    statistics: Statistics
+
+
 @dataclasses.dataclass
 class Capture:
     """The inputs and outputs of layers in one forward pass, and the model's prediction."""
 
-    layers: list[Layer]
+    layers: Sequence[Layer]
     predictor: str | None = None
     """The module whose output is the prediction. By default, the last to return."""
 
+    def run(self, objective: Objective, statistics: Statistics, params: Any = None) -> Gradients:
+        """One pass, with ``statistics(loss, weight, params, scale)`` of what the layers saw."""
+        return objective(params, _tap=Tapping(self._recording, statistics))
+
     @contextlib.contextmanager
-    def recording(self, modules: Mapping[str, nn.Module]) -> Iterator[None]:
+    def _recording(self, modules: Mapping[str, nn.Module]) -> Iterator[None]:
         self._modules = modules
-        self._calls: dict[str, list[tuple[Tensor, Tensor]]] = {}
+        # Under each layer's weight, a tensor for each call.
+        self._inputs: dict[str, list[Tensor]] = {}
+        self._outputs: dict[str, list[Tensor]] = {}
         self.prediction: Tensor | None = None
         self.predicted_by: nn.Module | None = None
         self.unreached: list[str] = []
         self.ends_in_convolution = False
         if self.predictor is not None and self.predictor not in modules:
-            raise ValueError(
-                f"output={self.predictor!r} is no module. See "
-                f"{tree.listing(filter(None, modules))}."
-            )
+            known = tree.listing(filter(None, modules))
+            raise ValueError(f"output={self.predictor!r} is no module. See {known}.")
         with contextlib.ExitStack() as stack:
             for layer in self.layers:
-                hook = functools.partial(self._record, layer.weight)
-                handle = modules[layer.module].register_forward_hook(
-                    hook, prepend=True, with_kwargs=True
-                )
+                module, hook = modules[layer.module], functools.partial(self._record, layer.weight)
+                handle = module.register_forward_hook(hook, prepend=True, with_kwargs=True)
                 stack.enter_context(handle)
             for name, module in modules.items():
-                if self.predictor in (None, name) and not isinstance(
-                    module, torch.jit.ScriptModule
-                ):
+                takes_hooks = not isinstance(module, torch.jit.ScriptModule)
+                if takes_hooks and self.predictor in (None, name):
                     stack.enter_context(module.register_forward_hook(self._predicted))
             yield
 
-    def _record(
-        self, name: str, module: nn.Module, args: Any, kwargs: Any, output: Tensor
-    ) -> Tensor:
+    def _record(self, name: str, module: Any, args: Any, kwargs: Any, output: Tensor) -> Tensor:
         if not output.requires_grad:
             return output
         self.ends_in_convolution = isinstance(module, nn.Conv2d)
-        inputs = args[0] if args else kwargs["input"]
-        self._calls.setdefault(name, []).append((inputs.detach(), output))
+        self._inputs.setdefault(name, []).append((args[0] if args else kwargs["input"]).detach())
+        self._outputs.setdefault(name, []).append(output)
         return output.clone()  # an activation may overwrite it
 
     def _predicted(self, module: nn.Module, args: Any, output: Any) -> None:
@@ -156,46 +166,35 @@ class Capture:
 
     @property
     def called(self) -> list[Layer]:
-        return [layer for layer in self.layers if layer.weight in self._calls]
+        return [layer for layer in self.layers if layer.weight in self._outputs]
 
     def inputs(self, layer: Layer, *, ones: bool = True) -> Tensor:
         """[examples, positions, features], with a last feature of 1 for a bias."""
-        module, calls = self._modules[layer.module], self._calls[layer.weight]
-        shaped = [
-            _patches(module, x) if layer.convolves else _by_position(layer, x) for x, _ in calls
-        ]
+        module, calls = self._modules[layer.module], self._inputs[layer.weight]
+        shaped = [_patches(module, x) if layer.convolves else _by_position(layer, x) for x in calls]
         inputs = working(_side_by_side(shaped))
         return F.pad(inputs, (0, 1), value=1.0) if layer.bias and ones else inputs
 
     def outputs(self, layer: Layer) -> Tensor:
-        calls = self._calls[layer.weight]
-        return working(_side_by_side([_by_position(layer, out.detach()) for _, out in calls]))
+        return _joined(layer, self._outputs[layer.weight])
 
     def pulled_back(self, source: Tensor, seed: Tensor | None) -> dict[str, Tensor]:
         """The gradient of Σ seed·source at each layer's output, shaped like `outputs`."""
-        outputs = [out for layer in self.called for _, out in self._calls[layer.weight]]
+        outputs = [out for layer in self.called for out in self._outputs[layer.weight]]
         if not outputs:
             return {}
         seed = seed if seed is None else seed.to(source.dtype)
         found = torch.autograd.grad(source, outputs, seed, retain_graph=True, allow_unused=True)
-        owners = [layer.weight for layer in self.called for _ in self._calls[layer.weight]]
-        reached = {name for name, grad in zip(owners, found, strict=True) if grad is not None}
-        self.unreached = [name for name in dict.fromkeys(owners) if name not in reached]
-        grads = (
-            torch.zeros_like(out) if g is None else g for g, out in zip(found, outputs, strict=True)
-        )
-        return {
-            layer.weight: working(
-                _side_by_side(
-                    [_by_position(layer, next(grads).detach()) for _ in self._calls[layer.weight]]
-                )
-            )
-            for layer in self.called
-        }
+        grads, pulled, self.unreached = iter(found), {}, []
+        for layer in self.called:
+            calls = [(out, next(grads)) for out in self._outputs[layer.weight]]
+            if all(grad is None for _, grad in calls):
+                self.unreached.append(layer.weight)
+            filled = [torch.zeros_like(out) if grad is None else grad for out, grad in calls]
+            pulled[layer.weight] = _joined(layer, filled)
+        return pulled
 
-    def example_gradients(
-        self, loss: Tensor, weight: Tensor, scale: Tensor | None
-    ) -> dict[str, Tensor]:
+    def deltas(self, loss: Tensor, weight: Tensor, scale: Tensor | None) -> dict[str, Tensor]:
         """`pulled_back` of each example's own loss: that of the mean, times the batch's weight."""
         factor = weight if scale is None else weight / scale
         return {name: grad * factor for name, grad in self.pulled_back(loss, scale).items()}

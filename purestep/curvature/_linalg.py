@@ -23,6 +23,16 @@ def gram(rows: Tensor) -> Tensor:
     return rows.T @ rows
 
 
+def second_moment(inputs: Tensor) -> Tensor:
+    """The mean of a·aᵀ, over inputs of [examples, positions, features]."""
+    return gram(inputs) / (inputs.shape[0] * inputs.shape[1])
+
+
+def running_mean(old: Tensor, new: Tensor, decay: Tensor | float, started: Tensor) -> Tensor:
+    """decay·old + (1 − decay)·new, and just ``new`` the first time."""
+    return new + (old - new) * (started.to(old.dtype) * decay)
+
+
 def damped_inverse(matrix: Tensor, damping: Tensor | float) -> Tensor:
     """(matrix + damping·I)⁻¹, for a positive semi-definite matrix."""
     eye = identity(len(matrix), matrix)
@@ -44,10 +54,9 @@ def inverse_root(matrix: Tensor, damping: Tensor | float, degree: int) -> Tensor
     usable = size.isfinite() & (size > 0)
     unit = torch.where(usable, matrix / size, identity(len(matrix), matrix))
     values, vectors = call_opaque("eigh", _eigen, (unit.diagonal().clone(), unit), unit)
+    damped = values.clamp(min=0) + damping * values[-1]
     # Below the rounding error of the largest, an eigenvalue is noise.
-    values = (values.clamp(min=0) + damping * values[-1]).maximum(
-        values[-1] * torch.finfo(values.dtype).eps
-    )
+    values = damped.maximum(values[-1] * torch.finfo(values.dtype).eps)
     scale = torch.where(usable, values * size, 1) ** (-1 / degree)
     return ((vectors * scale) @ vectors.T).masked_fill(~size.isfinite(), torch.nan)
 

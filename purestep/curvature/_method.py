@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -19,29 +18,44 @@ from purestep._values.scalars import widen
 from purestep._values.selection import all_finite, select
 from purestep._values.transform_state import TransformState
 from purestep._values.tree import Tree
-from purestep.curvature._layers import Capture, Layer, find_layers
-from purestep.optim._hyperparams import Scalar, Setting, Settings
+from purestep.curvature._layers import Layer, find_layers
+from purestep.optim._hyperparams import Scalar, Settings
 
 Slot = dict[str, Any]
-Numbers = dict[str, Scalar]
 
 
 @dataclasses.dataclass(frozen=True)
-class Refresh:
+class Timing:
+    """When a method works. The host decides: a compiled step has a graph with it, and one without.
+
+    Attributes:
+        every: Updates between refreshes of the preconditioner.
+        warmup: The first updates, which all gather and refresh.
+        statistics_every: Updates between measurements, if not ``every``.
+    """
+
     every: int
     warmup: int
+    statistics_every: int | None = None
 
     def __post_init__(self) -> None:
+        if self.statistics_every is not None:
+            checks.whole_number("every", self.statistics_every)
         checks.whole_number("every", self.every)
         checks.whole_number("warmup", self.warmup, least=0)
 
-    def is_due(self, context: Context) -> bool:
-        """Decided on the host: a compiled step has one graph with the work, and one without."""
-        if self.every == 1:
+    def gathers(self, context: Context) -> bool:
+        return self._is_due(self.statistics_every or self.every, context)
+
+    def refreshes(self, context: Context) -> bool:
+        return self._is_due(self.every, context)
+
+    def _is_due(self, every: int, context: Context) -> bool:
+        if every == 1:
             return True
         assert context.updates is not None
         count = context.updates - self.warmup
-        return bool((count < 0) | (count % self.every == 0))
+        return bool((count < 0) | (count % every == 0))
 
 
 class CurvatureState(NamedTuple):
@@ -52,23 +66,30 @@ class CurvatureState(NamedTuple):
     failures: Tensor
 
 
-class Tapping(NamedTuple):
-    """A `Tap` from its two halves."""
+class Evidence(NamedTuple):
+    """What a layer learns from in one update.
 
-    recording: Callable[[Mapping[str, nn.Module]], contextlib.AbstractContextManager[object]]
-    statistics: Callable[..., Tree]
+    Attributes:
+        statistics: The layer's own, averaged. Empty if the update gathered none.
+        grads: The averaged gradients of all layers.
+        numbers: The method's settings, as they are at this update.
+    """
+
+    statistics: Slot
+    grads: dict[str, Tensor]
+    numbers: dict[str, Scalar]
+    context: Context
 
 
+@dataclasses.dataclass(eq=False, repr=False)
 class Method(GradientMaker):
     """A method that keeps some matrices for each layer. A subclass gives the formulas."""
 
+    timing: Timing
+    settings: Settings
     title = ""
 
-    def __init__(
-        self, refresh: Refresh, gather: Refresh | None = None, **settings: Setting
-    ) -> None:
-        self.refresh, self.gather = refresh, gather or refresh
-        self.settings = Settings(**settings)
+    def __post_init__(self) -> None:
         self.warn_once = checks.WarnOnce()
 
     def layers_of(self, model: nn.Module, params: Mapping[str, Tensor]) -> list[Layer]:
@@ -86,15 +107,7 @@ class Method(GradientMaker):
         """The gradient, with the statistics of each layer that has any."""
         raise NotImplementedError
 
-    def advanced(
-        self,
-        layer: Layer,
-        slot: Slot,
-        statistics: Slot | None,
-        grads: dict[str, Tensor],
-        numbers: Numbers,
-        context: Context,
-    ) -> Slot:
+    def advanced(self, layer: Layer, slot: Slot, seen: Evidence) -> Slot:
         """A layer's next state, on an update that gathers or refreshes."""
         raise NotImplementedError
 
@@ -110,16 +123,15 @@ class Method(GradientMaker):
         self.announce_plain([name for name in params if name not in covered])
         slots = {layer.weight: self.first_slot(layer, params) for layer in layers}
         failures = torch.zeros((), dtype=torch.int64, device=next(iter(params.values())).device)
-        return CurvatureState(
-            TransformState(self.settings.init(params), slots), tuple(layers), failures
-        )
+        own = TransformState(self.settings.init(params), slots)
+        return CurvatureState(own, tuple(layers), failures)
 
     def announce_plain(self, names: list[str]) -> None:
         if names:
             self.warn_once(f"{self.title} leaves the plain gradient to {tree.listing(names, 20)}.")
 
     def zero_statistics(self, state: CurvatureState) -> Tree:
-        # "seen" averages to the share of the window in which the layer ran.
+        # "seen" averages to the share of the accumulation in which the layer ran.
         return {
             name: self.zeros_for(slot)
             | {"seen": widen(state.failures.new_zeros((), dtype=torch.float32))}
@@ -127,7 +139,7 @@ class Method(GradientMaker):
         }
 
     def gradients(self, objective: Objective, state: CurvatureState) -> Gradients:
-        if not self.gather.is_due(objective.context):
+        if not self.timing.gathers(objective.context):
             return objective()
         found = self.measure(objective, state)
         measured, statistics = found.statistics or {}, self.zero_statistics(state)
@@ -135,10 +147,9 @@ class Method(GradientMaker):
         missed = [x for x in state.layers if x.weight in found.grads and x.weight not in measured]
         self.announce_plain([name for layer in missed for name in layer.names])
         for name, own in measured.items():
-            own = own | {"seen": torch.ones_like(statistics[name]["seen"])}
-            statistics[name] = {
-                key: own[key].to(zero.dtype) for key, zero in statistics[name].items()
-            }
+            zeros = statistics[name]
+            own = own | {"seen": torch.ones_like(zeros["seen"])}
+            statistics[name] = {key: own[key].to(zero.dtype) for key, zero in zeros.items()}
         return dataclasses.replace(found, statistics=statistics)
 
     def precondition(
@@ -146,52 +157,35 @@ class Method(GradientMaker):
     ) -> tuple[dict[str, Any], CurvatureState]:
         numbers, hyper = self.settings.advance(state.own.hyper, context)
         slots, failures, shaped = dict(state.own.slots), state.failures, dict(grads)
-        changes = self.gather.is_due(context) or self.refresh.is_due(context)
+        changes = self.timing.gathers(context) or self.timing.refreshes(context)
         for layer in state.layers:
-            name = layer.weight
+            name, old = layer.weight, slots[layer.weight]
             if not all(isinstance(grads.get(part), Tensor) for part in layer.names):
                 continue
             if changes:
                 own, ran = _of_layer(statistics, name, failures)
-                new = self.advanced(layer, slots[name], own, grads, numbers, context)
-                sound = all_finite({k: v for k, v in new.items() if v is not slots[name][k]}).to(
-                    ran.device
-                )
-                slots[name], failures = (
-                    select(ran & sound, new, slots[name]),
-                    failures + (ran & ~sound),
-                )
+                new = self.advanced(layer, old, Evidence(own, grads, numbers, context))
+                # Tensors are never written to, so one that was handed on needs no second look.
+                sound = all_finite({k: v for k, v in new.items() if v is not old[k]}).to(ran.device)
+                slots[name] = select(ran & sound, new, old)
+                failures = failures + (ran & ~sound)
             shaped |= self.applied(layer, slots[name], grads)
         return shaped, CurvatureState(TransformState(hyper, slots), state.layers, failures)
 
     def metrics(self, state: CurvatureState) -> dict[str, Tensor]:
         return {"curvature_failures": state.failures.clone()}
 
+    def shared_randomness(self, context: Context, device: torch.device, *stream: str) -> Any:
+        """A context of random numbers that an update's micro-batches and ranks have in common."""
+        assert context._seed is not None and context.updates is not None
+        name = "/".join((self.title, *stream, str(context.phase)))
+        return keyed(context._seed, context.updates, name, device)
 
-def _of_layer(statistics: Tree, name: str, like: Tensor) -> tuple[Slot | None, Tensor]:
+
+def _of_layer(statistics: Tree, name: str, like: Tensor) -> tuple[Slot, Tensor]:
     """A layer's means over the micro-batches in which it ran, and whether it did."""
     if statistics is None:
-        return None, torch.ones_like(like, dtype=torch.bool)
+        return {}, torch.ones_like(like, dtype=torch.bool)
     seen = statistics[name]["seen"]
     share = torch.where(seen == 0, 1, seen)
     return {key: value / share for key, value in statistics[name].items()}, seen != 0
-
-
-def captured(
-    objective: Objective, capture: Capture, statistics: Callable[..., Tree], params: Any = None
-) -> Gradients:
-    """One pass, with ``statistics(loss, weight, params, scale)`` of what the layers saw."""
-    return objective(params, _tap=Tapping(capture.recording, statistics))
-
-
-def shared_randomness(
-    context: Context, stream: str, device: torch.device
-) -> contextlib.AbstractContextManager[object]:
-    """Random numbers that all micro-batches and ranks of an update have in common."""
-    assert context._seed is not None and context.updates is not None
-    return keyed(context._seed, context.updates, f"{stream}/{context.phase}", device)
-
-
-def running_mean(old: Tensor, new: Tensor, decay: Scalar, started: Tensor) -> Tensor:
-    """decay·old + (1 − decay)·new, and just ``new`` the first time."""
-    return new + (old - new) * (started.to(old.dtype) * decay)

@@ -10,20 +10,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from purestep._step.gradient import Gradients
 from purestep._step.makers import GradientMaker, Objective
-from purestep._values.context import Context
 from purestep._values.tree import Tree
-from purestep.curvature._layers import Layer
+from purestep.curvature._layers import Layer, Tapping
 from purestep.curvature._linalg import identity
-from purestep.curvature._method import (
-    CurvatureState,
-    Method,
-    Numbers,
-    Refresh,
-    Slot,
-    Tapping,
-    shared_randomness,
-)
-from purestep.optim._hyperparams import Setting
+from purestep.curvature._method import CurvatureState, Evidence, Method, Slot, Timing
+from purestep.optim._hyperparams import Setting, Settings
 
 
 def psgd(rate: Setting = 0.01, every: int = 10, *, warmup: int = 0) -> GradientMaker:
@@ -36,7 +27,7 @@ def psgd(rate: Setting = 0.01, every: int = 10, *, warmup: int = 0) -> GradientM
 
     >>> maker = ps.curvature.psgd(rate=0.05, every=2)
     """
-    return _PSGD(Refresh(every, warmup), rate=rate)
+    return _PSGD(Timing(every, warmup), Settings(rate=rate))
 
 
 class _PSGD(Method):
@@ -44,41 +35,30 @@ class _PSGD(Method):
 
     def first_slot(self, layer: Layer, params: Mapping[str, Tensor]) -> Slot:
         matrix = layer.matrix(params)
-        # The products are kept too, which halves the work of the steps between refreshes.
-        sizes = dict(zip(("left", "right"), matrix.shape, strict=True))
-        return {
-            f"{kind}_{side}": identity(size, matrix)
-            for kind in "QP"
-            for side, size in sizes.items()
-        }
+        # The products P = QᵀQ are kept too, which halves the work of the steps between refreshes.
+        keys, sizes = ("Q_left", "Q_right", "P_left", "P_right"), (*matrix.shape, *matrix.shape)
+        return {key: identity(size, matrix) for key, size in zip(keys, sizes, strict=True)}
 
     def zeros_for(self, slot: Slot) -> Slot:
         shape = len(slot["Q_left"]), len(slot["Q_right"])
         return {key: slot["Q_left"].new_zeros(shape) for key in ("v", "Hv")}
 
     def measure(self, objective: Objective, state: CurvatureState) -> Gradients:
-        own = objective.params
-        with shared_randomness(objective.context, "psgd", state.failures.device):
-            probes = {
-                name: torch.randn_like(own[name]) for layer in state.layers for name in layer.names
-            }
+        own, names = objective.params, [name for layer in state.layers for name in layer.names]
+        with self.shared_randomness(objective.context, state.failures.device):
+            probes = {name: torch.randn_like(own[name]) for name in names}
 
-        def statistics(
-            loss: Tensor, weight: Tensor, params: dict[str, Tensor], scale: Tensor | None
-        ) -> Tree:
-            inputs, seed = (
-                [params[name] for name in probes],
-                scale if scale is None else scale.to(loss.dtype),
-            )
+        def statistics(loss: Tensor, weight: Tensor, params: Tree, scale: Tensor | None) -> Tree:
+            inputs = [params[name] for name in names]
+            seed = scale if scale is None else scale.to(loss.dtype)
             grads = torch.autograd.grad(loss, inputs, seed, create_graph=True, allow_unused=True)
-            used = {
-                name: grad for name, grad in zip(probes, grads, strict=True) if grad is not None
-            }
+            used = {name: grad for name, grad in zip(names, grads, strict=True) if grad is not None}
+            # Hv is the gradient of the slope along v.
             slope = sum(((grad * probes[name]).sum() for name, grad in used.items()), loss * 0)
             products = torch.autograd.grad(slope, inputs, retain_graph=True, materialize_grads=True)
             unscaled = {
-                n: p.detach() if scale is None else p.detach().float() / scale
-                for n, p in zip(probes, products, strict=True)
+                name: product.detach() if scale is None else product.detach().float() / scale
+                for name, product in zip(names, products, strict=True)
             }
             return {
                 layer.weight: {"v": layer.matrix(probes), "Hv": layer.matrix(unscaled)}
@@ -86,22 +66,14 @@ class _PSGD(Method):
                 if layer.weight in used
             }
 
+        # Only attention's plain kernel has second derivatives.
         return objective(_tap=Tapping(lambda modules: sdpa_kernel(SDPBackend.MATH), statistics))
 
-    def advanced(
-        self,
-        layer: Layer,
-        slot: Slot,
-        statistics: Slot | None,
-        grads: dict[str, Tensor],
-        numbers: Numbers,
-        context: Context,
-    ) -> Slot:
-        assert statistics is not None
+    def advanced(self, layer: Layer, slot: Slot, seen: Evidence) -> Slot:
         balance = (slot["Q_left"].abs().amax() / slot["Q_right"].abs().amax()).sqrt()
         left, right = slot["Q_left"] / balance, slot["Q_right"] * balance
-        a = left @ statistics["Hv"] @ right.T
-        b = torch.linalg.solve_triangular(right, statistics["v"], upper=True, left=False)
+        a = left @ seen.statistics["Hv"] @ right.T
+        b = torch.linalg.solve_triangular(right, seen.statistics["v"], upper=True, left=False)
         b = torch.linalg.solve_triangular(left.T, b, upper=False)
         new: Slot = {}
         for side, factor, x, y in (("left", left, a, b), ("right", right, a.T, b.T)):
@@ -109,7 +81,7 @@ class _PSGD(Method):
             product = (x + y) @ (x - y).T
             error = (product + product.T).triu()
             size = error.abs().amax().clamp(min=torch.finfo(error.dtype).tiny)
-            factor = factor - (error * (numbers["rate"] / size)) @ factor
+            factor = factor - (error * (seen.numbers["rate"] / size)) @ factor
             new |= {f"Q_{side}": factor, f"P_{side}": factor.T @ factor}
         return new
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping
 
@@ -13,11 +14,10 @@ from purestep._module.lookups import sparse_tables
 from purestep._step.gradient import Gradients
 from purestep._step.makers import GradientMaker, Objective
 from purestep._values import checks
-from purestep._values.context import Context
 from purestep.curvature._layers import Layer
 from purestep.curvature._linalg import gram, identity, inverse_root
-from purestep.curvature._method import CurvatureState, Method, Numbers, Refresh, Slot
-from purestep.optim._hyperparams import Setting
+from purestep.curvature._method import CurvatureState, Evidence, Method, Slot, Timing
+from purestep.optim._hyperparams import Setting, Settings
 
 
 def shampoo(
@@ -46,13 +46,12 @@ def shampoo(
 
     >>> maker = ps.curvature.shampoo(every=20, statistics_every=1, graft=True)
     """
-    gather = Refresh(every if statistics_every is None else statistics_every, warmup)
-    decays = {} if decay is None else {"decay": decay}
-    method = _Shampoo(Refresh(every, warmup), gather, damping=damping, **decays)
-    method.block_size, method.graft = checks.whole_number("block_size", block_size), graft
-    return method
+    timing = Timing(every, warmup, statistics_every)
+    settings = Settings(damping=damping, **({} if decay is None else {"decay": decay}))
+    return _Shampoo(timing, settings, checks.whole_number("block_size", block_size), graft)
 
 
+@dataclasses.dataclass(eq=False, repr=False)
 class _Shampoo(Method):
     title = "shampoo"
     block_size: int
@@ -74,9 +73,8 @@ class _Shampoo(Method):
     def _joined(self, blocks: list[Tensor], shape: torch.Size) -> Tensor:
         for axis in reversed(range(len(shape))):
             if (count := -(-shape[axis] // self.block_size)) > 1:
-                blocks = [
-                    torch.cat(blocks[at : at + count], axis) for at in range(0, len(blocks), count)
-                ]
+                starts = range(0, len(blocks), count)
+                blocks = [torch.cat(blocks[at : at + count], axis) for at in starts]
         return blocks[0]
 
     def first_slot(self, layer: Layer, params: Mapping[str, Tensor]) -> Slot:
@@ -93,34 +91,17 @@ class _Shampoo(Method):
     def gradients(self, objective: Objective, state: CurvatureState) -> Gradients:
         return objective()
 
-    def advanced(
-        self,
-        layer: Layer,
-        slot: Slot,
-        statistics: Slot | None,
-        grads: dict[str, Tensor],
-        numbers: Numbers,
-        context: Context,
-    ) -> Slot:
-        slot, gathers, refreshes = (
-            dict(slot),
-            self.gather.is_due(context),
-            self.refresh.is_due(context),
-        )
-        for number, block in self._blocks(grads[layer.weight]):
+    def advanced(self, layer: Layer, slot: Slot, seen: Evidence) -> Slot:
+        slot, damping, decay = dict(slot), seen.numbers["damping"], seen.numbers.get("decay")
+        gathers, refreshes = self.timing.gathers(seen.context), self.timing.refreshes(seen.context)
+        for number, block in self._blocks(seen.grads[layer.weight]):
             for axis in range(block.ndim):
                 key = f"sum.{number}.{axis}"
                 if gathers:
-                    new = gram(block.movedim(axis, -1))
-                    slot[key] = (
-                        new + (slot[key] - new) * numbers["decay"]
-                        if "decay" in numbers
-                        else slot[key] + new
-                    )
+                    old, new = slot[key], gram(block.movedim(axis, -1))
+                    slot[key] = old + new if decay is None else new + (old - new) * decay
                 if refreshes:
-                    slot[f"root.{number}.{axis}"] = inverse_root(
-                        slot[key], numbers["damping"], 2 * block.ndim
-                    )
+                    slot[f"root.{number}.{axis}"] = inverse_root(slot[key], damping, 2 * block.ndim)
         return slot
 
     def applied(self, layer: Layer, slot: Slot, grads: dict[str, Tensor]) -> dict[str, Tensor]:
