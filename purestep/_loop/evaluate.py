@@ -26,10 +26,9 @@ def tally_of(eval_step: EvalFn, state: TrainState, data: Iterable[Tree], name: s
     hosts, tally = hosts_of(state), Tally()
     parts = hosts.attempt(lambda: _own_meters(eval_step, state, data, name))
     if not any(count for count, _ in parts):
-        once = (
-            " An iterator can be read only once; pass a list." if isinstance(data, Iterator) else ""
-        )
-        raise ValueError(f"{name} is empty: it gave no batches.{once}")
+        empty = f"{name} is empty: it gave no batches."
+        hint = " An iterator can be read only once; pass a list."
+        raise ValueError(empty + hint if isinstance(data, Iterator) else empty)
     for _, meters in parts:
         tally.add({key: [meter] for key, meter in meters.items()})
     return tally
@@ -44,10 +43,8 @@ def _unpadded(data: object) -> Iterator[None]:
         yield
         return
     before, count = (sampler.total_size, sampler.num_samples), len(sampler.dataset)
-    sampler.total_size, sampler.num_samples = (
-        count,
-        len(range(sampler.rank, count, sampler.num_replicas)),
-    )
+    sampler.total_size = count
+    sampler.num_samples = len(range(sampler.rank, count, sampler.num_replicas))
     try:
         yield
     finally:
@@ -74,13 +71,13 @@ def _own_meters(
         results = map(one, filter(tree.count_examples, data))  # a rank's share may be empty
         while some := list(itertools.islice(results, _BLOCK)):
             block = Block(some, members, keep_bad=True)
-            for prefix, flags in block.bad.items():
+            for prefix, phase in block.phases.items():
                 # In a population, a diverged member's own result shows it.
-                if members is None and flags.any():
+                if members is None and phase.bad.any():
+                    at = done + int(phase.bad.int().argmax())
                     raise FloatingPointError(
-                        f"The {prefix}loss is not finite on batch "
-                        f"{done + int(flags.int().argmax())} "
-                        f"of {name}. Look for NaN in that batch, or for overflow in half precision."
+                        f"The {prefix}loss is not finite on batch {at} of {name}. Look for NaN in "
+                        "that batch, or for overflow in half precision."
                     )
             tally.add(block.columns)
             done += len(some)

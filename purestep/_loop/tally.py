@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
+import enum
 import itertools
+import operator
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -15,15 +18,26 @@ from purestep._values.meters import Mean, Meter, is_additive
 from purestep._values.scalars import widen
 from purestep.parallel._hosts import ALONE, Hosts
 
-_LOOPS_OWN = (
-    "epoch",
-    "step",
-    "data_time",
-    "step_time",
-    "total_time",
-    "samples_per_second",
-    "peak_memory",
-)
+_EXAMPLES, _TOTAL_TIME, _RATE = "_examples", "total_time", "samples_per_second"
+_LOOPS_OWN = ("epoch", "step", "data_time", "step_time", "peak_memory", _TOTAL_TIME, _RATE)
+
+
+class Role(enum.StrEnum):
+    """The metrics that mean something to the loop. A named phase's have its name as a prefix."""
+
+    LOSS = "loss"
+    GRAD_NORM = "grad_norm"
+    LR = "lr"
+    LOSS_SCALE = "loss_scale"
+    CURVATURE_FAILURES = "curvature_failures"
+    SKIPPED = "skipped"
+    NONFINITE = "nonfinite"
+    UPDATED = "updated"
+
+
+_FAULTS = (Role.SKIPPED, Role.NONFINITE)  # a fault of one rank is a fault of all
+_COUNTED = (*_FAULTS, Role.UPDATED)
+_LATEST = (Role.LOSS_SCALE, Role.CURVATURE_FAILURES)
 
 
 class Sum(Meter):
@@ -63,13 +77,49 @@ def _by_step(flags: Tensor, like: Tensor) -> Tensor:
     return flags.reshape(flags.shape + (1,) * (like.ndim - flags.ndim))
 
 
+class PhaseSteps(NamedTuple):
+    """The steps of a block at which one phase reported a loss, and whether each was not finite."""
+
+    steps: list[int]
+    loss: Any
+    bad: Tensor
+
+
+@dataclasses.dataclass
+class Stacked:
+    """An additive meter whose first axis is the step."""
+
+    meter: Meter
+
+    def without_bad(self, phase: PhaseSteps) -> Stacked:
+        def zeroed(leaf: Tensor) -> Tensor:
+            return leaf.masked_fill(_by_step(phase.bad, leaf), 0)
+
+        return Stacked(tree.map_tensors(zeroed, self.meter)) if phase.bad.any() else self
+
+
+class Listed(list[Meter]):
+    """A meter for each step, of a kind with its own ``merge``."""
+
+    def without_bad(self, phase: PhaseSteps) -> Listed:
+        # For these, zeros need not mean no examples, so empty steps are left out too.
+        void = phase.bad | (phase.loss.weight == 0) if isinstance(phase.loss, Mean) else phase.bad
+        return Listed(meter for meter, flag in zip(self, void, strict=True) if not flag.all())
+
+
+Column = Stacked | list[Meter]
+"""One metric over some steps, as a `Tally` takes it."""
+
+
 class Block:
     """The metrics of some steps, on the host. Under ``vmap``, each has an axis of members.
 
+    With ``keep_bad``, which is for evaluation, steps that were not finite stay in the columns.
+
     Attributes:
-        columns: For each name, a meter whose first axis is the step, or a list of meters.
-        steps: For each name, which of the block's steps reported it.
-        bad: For each phase's prefix, whether each of its steps was not finite.
+        columns: A `Column` for each name.
+        phases: The steps of each phase, under the prefix of its metrics.
+        examples: Of all steps and ranks.
     """
 
     def __init__(
@@ -79,116 +129,103 @@ class Block:
         hosts: Hosts = ALONE,
         keep_bad: bool = False,
     ) -> None:
-        self._members, self._keep_bad = members, keep_bad
-        self._raw: dict[str, list[Any]] = {}
-        self.steps: dict[str, list[int]] = {}
+        reported: dict[str, list[Any]] = {}
+        self._steps: dict[str, list[int]] = {}
         for position, (metrics, _) in enumerate(steps):
             for name, value in metrics.items():
-                self._raw.setdefault(name, []).append(value)
-                self.steps.setdefault(name, []).append(position)
+                reported.setdefault(name, []).append(value)
+                self._steps.setdefault(name, []).append(position)
         self._examples = torch.tensor([examples for _, examples in steps], device="cpu")
-        self._host: dict[str, Any] = {name: self._fetch(name) for name in self._raw}
+        self._host = {name: _fetch(name, values, members) for name, values in reported.items()}
         if hosts.size > 1:
             self._join(hosts.gather((self._host, self._examples)))
         self.examples = int(self._examples.sum())
-        prefixes = [name[:-4] for name in self._raw if name == "loss" or name.endswith("/loss")]
-        self.bad = {prefix: self._bad(prefix) for prefix in prefixes if self._is_phase(prefix)}
+        named = [name.removesuffix(Role.LOSS) for name in reported if _last(name) == Role.LOSS]
+        # Beside a plain "loss", "x/loss" is a metric like any other.
+        self.phases = {prefix: self._phase(prefix) for prefix in ([""] if "" in named else named)}
         # A metric may not take the place of one of the loop's own numbers.
-        self.columns = {
-            f"metric/{name}" if name in _LOOPS_OWN and not keep_bad else name: self._column(name)
-            for name in self._raw
+        taken = () if keep_bad else _LOOPS_OWN
+        self.columns: dict[str, Column] = {
+            f"metric/{name}" if name in taken else name: self._column(name, keep_bad)
+            for name in reported
         }
 
     def _join(self, ranks: list[tuple[dict[str, Any], Tensor]]) -> None:
         """Make the metrics those of all ranks, where the step has not already."""
-        self._examples = torch.stack([examples for _, examples in ranks]).sum(0)
-        local = any(name.rpartition("/")[2] == "updated" for name in self._raw)
+        examples = torch.stack([own for _, own in ranks])
+        self._examples = examples.sum(0)
+        # A step that accumulates says when it updates, and leaves its meters to each rank.
+        is_local = Role.UPDATED in map(_last, self._host)
         for name, own in self._host.items():
             each = [host[name] for host, _ in ranks]
-            if isinstance(own, list):
-                busy = [[bool(n) for n in examples[self.steps[name]]] for _, examples in ranks]
-                self._host[name] = [
-                    _merged(
-                        [meters[at] for meters, flags in zip(each, busy, strict=True) if flags[at]]
-                        or [meter]
-                    )
-                    for at, meter in enumerate(own)
-                ]
-            elif name.rpartition("/")[2] in ("skipped", "nonfinite"):
+            if isinstance(own, Listed):
+                busy = examples[:, self._steps[name]].T.tolist()
+                for at, meters in enumerate(zip(*each, strict=True)):
+                    own[at] = _merged(list(itertools.compress(meters, busy[at])) or [own[at]])
+            elif _last(name) in _FAULTS:
                 self._host[name] = torch.stack(each).amax(0)
-            elif isinstance(own, Meter) and local:
+            elif isinstance(own, Meter) and is_local:
                 self._host[name] = _merged(each)
 
-    def _is_phase(self, prefix: str) -> bool:
-        return not prefix or "loss" not in self._raw
+    def beside(self, prefix: str, role: Role, steps: list[int]) -> Tensor | None:
+        """A phase's plain metric, if it was reported at just these steps."""
+        found = self._host.get(prefix + role)
+        return found if isinstance(found, Tensor) and self._steps[prefix + role] == steps else None
 
-    def _fetch(self, name: str) -> Any:
-        values = self._raw[name]
-        first = values[0]
-        if isinstance(first, Meter):
-            if not is_additive(first):
-                return tree.map_tensors(lambda leaf: leaf.detach().cpu(), values)
-            if type(first) is Mean:  # by far the most common, so without the tree's overhead
-                return _means(
-                    _on_host([v.total for v in values]), _on_host([v.weight for v in values])
-                )
-            return tree.map_tensors(lambda *column: _on_host(column), *values)
-        if not isinstance(first, Tensor | int | float):
-            raise TypeError(
-                f"The metric {name!r} is a {type(first).__name__}, not a tensor, number or meter."
-            )
-        rank = 0 if self._members is None else 1
-        if getattr(first, "ndim", 0) > rank:
-            values = [value.float().flatten(rank).mean(-1) for value in values]
-        return _on_host(values)
-
-    def value(self, name: str) -> Tensor | None:
-        """A plain metric at each step that reported it."""
-        found = self._host.get(name)
-        return found if isinstance(found, Tensor) else None
-
-    def _bad(self, prefix: str) -> Tensor:
-        flags, loss = self.value(prefix + "nonfinite"), self._host[prefix + "loss"]
-        if flags is not None and self.steps[prefix + "nonfinite"] == self.steps[prefix + "loss"]:
-            return flags.bool()
+    def _phase(self, prefix: str) -> PhaseSteps:
+        steps, loss = self._steps[prefix + Role.LOSS], self._host[prefix + Role.LOSS]
+        if (flags := self.beside(prefix, Role.NONFINITE, steps)) is not None:
+            return PhaseSteps(steps, loss, flags.bool())
         if isinstance(loss, Mean):
-            return ~loss.total.isfinite() & (loss.weight != 0)
-        return ~loss.isfinite()
+            return PhaseSteps(steps, loss, ~loss.total.isfinite() & (loss.weight != 0))
+        return PhaseSteps(steps, loss, ~loss.isfinite())
 
-    def _column(self, name: str) -> Any:
-        values = self._host[name]
-        parts = name.split("/")
-        prefix = next((p for p in self.bad if name.startswith(p)), name.removesuffix(parts[-1]))
+    def _column(self, name: str, keep_bad: bool) -> Column:
+        values, steps, last = self._host[name], self._steps[name], _last(name)
+        prefix = next(filter(name.startswith, self.phases), name.removesuffix(last))
         if isinstance(values, Tensor):
-            if parts[-1] in ("skipped", "nonfinite", "updated"):
-                return Sum(values)
-            if parts[-1] in ("loss_scale", "curvature_failures") or "lr" in parts[:2]:
+            if last in _COUNTED:
+                return Stacked(Sum(values))
+            if last in _LATEST or Role.LR in name.split("/")[:2]:  # a group's is "lr/<group>"
                 return [Last(values[-1])]
-            if parts[-1] == "grad_norm":  # of updates only
-                weights = self._applied(prefix, name, values)
+            if last == Role.GRAD_NORM:  # of updates only
+                weights = self._applied(prefix, steps, values)
             else:
-                weights = _by_step(self._examples[self.steps[name]], values).expand_as(values)
+                weights = _by_step(self._examples[steps], values).expand_as(values)
             values = _means(torch.where(weights == 0, 0, values * weights), weights)
-        if (
-            self._keep_bad
-            or prefix not in self.bad
-            or self.steps[name] != self.steps[prefix + "loss"]
-        ):
-            return values
-        bad, loss = self.bad[prefix], self._host[prefix + "loss"]
-        if isinstance(values, list):  # for these, zeros need not mean no examples
-            void = bad | (loss.weight == 0) if isinstance(loss, Mean) else bad
-            return [meter for meter, flag in zip(values, void, strict=True) if not flag.all()]
-        if not bad.any():
-            return values
-        return tree.map_tensors(lambda leaf: leaf.masked_fill(_by_step(bad, leaf), 0), values)
+        column = Stacked(values) if isinstance(values, Meter) else values
+        phase = None if keep_bad else self.phases.get(prefix)
+        return column.without_bad(phase) if phase and phase.steps == steps else column
 
-    def _applied(self, prefix: str, name: str, norms: Tensor) -> Tensor:
+    def _applied(self, prefix: str, steps: list[int], norms: Tensor) -> Tensor:
         applied = norms.isfinite()
-        for flag, wanted in (("skipped", 0), ("updated", 1)):
-            if self.steps.get(prefix + flag) == self.steps[name]:
-                applied = applied & (self._host[prefix + flag] == wanted)
+        for role, wanted in ((Role.SKIPPED, 0), (Role.UPDATED, 1)):
+            if (flags := self.beside(prefix, role, steps)) is not None:
+                applied = applied & (flags == wanted)
         return applied.long()
+
+
+def _last(name: str) -> str:
+    return name.rpartition("/")[2]
+
+
+def _fetch(name: str, values: list[Any], members: int | None) -> Any:
+    """A metric's steps on the host: as one tensor, as one additive meter, or `Listed`."""
+    first = values[0]
+    if isinstance(first, Meter):
+        if not is_additive(first):
+            return Listed(tree.map_tensors(lambda leaf: leaf.detach().cpu(), values))
+        if type(first) is Mean:  # by far the most common, so without the tree's overhead
+            totals, weights = [mean.total for mean in values], [mean.weight for mean in values]
+            return _means(_on_host(totals), _on_host(weights))
+        return tree.map_tensors(lambda *column: _on_host(column), *values)
+    if not isinstance(first, Tensor | int | float):
+        kind = type(first).__name__
+        raise TypeError(f"The metric {name!r} is a {kind}, not a tensor, number or meter.")
+    axes = 0 if members is None else 1
+    if isinstance(first, Tensor) and first.ndim > axes:
+        values = [value.float().flatten(axes).mean(-1) for value in values]
+    return _on_host(values)
 
 
 def _merged(meters: list[Meter]) -> Meter:
@@ -212,11 +249,11 @@ class Tally:
     def __init__(self, meters: Mapping[str, Meter] | None = None) -> None:
         self.meters = dict(meters or {})
 
-    def add(self, columns: Mapping[str, Any]) -> None:
+    def add(self, columns: Mapping[str, Column]) -> None:
         for name, column in columns.items():
             before = [self.meters[name]] if name in self.meters else []
-            if not isinstance(column, list):
-                self.meters[name] = tree.map_tensors(_running_total, column, *before)
+            if isinstance(column, Stacked):
+                self.meters[name] = tree.map_tensors(_running_total, column.meter, *before)
             elif column:
                 self.meters[name] = _merged([*before, _merged(column)])
 
@@ -227,12 +264,10 @@ class Tally:
             if members is None or any(leaf.ndim == 0 for leaf in tree.tensors(meter)):
                 values[name] = float(meter)
                 continue
-            each = [
-                float(tree.map_tensors(lambda leaf, i=i: leaf[i], meter)) for i in range(members)
-            ]
+            each = [float(tree.map_tensors(operator.itemgetter(i), meter)) for i in range(members)]
             values[name] = float(torch.tensor(each, dtype=torch.float64).nanmean())
             values |= {f"{name}/{i}": value for i, value in enumerate(each)}
-        if "_examples" in values and (seconds := values.get("total_time")):
-            values["samples_per_second"] = values.pop("_examples") / seconds
-        values.pop("_examples", None)
+        examples, seconds = values.pop(_EXAMPLES, None), values.get(_TOTAL_TIME)
+        if examples is not None and seconds:
+            values[_RATE] = examples / seconds
         return values

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from purestep._loop.tally import Block
+from purestep._loop.tally import Block, Role
 from purestep._values import checks
 from purestep.hooks import Hook
 
@@ -22,13 +22,12 @@ class Divergence(Hook):
         """Look at a block of ``steps`` steps. Raises FloatingPointError at the limit."""
         self.last_step_was_bad = False
         problem = None
-        for prefix, flags in block.bad.items():
-            if not (self._streaks.get(prefix) or flags.any()):
+        for prefix, phase in block.phases.items():
+            if not (self._streaks.get(prefix) or phase.bad.any()):
                 continue
-            positions = block.steps[prefix + "loss"]
-            bad = flags.reshape(len(flags), -1)
-            scale = self._beside(block, prefix, "loss_scale", 0.0)
-            updated = self._beside(block, prefix, "updated", 1)
+            positions, bad = phase.steps, phase.bad.reshape(len(phase.steps), -1)
+            scale = _highest(block, prefix, Role.LOSS_SCALE, default=0.0)
+            updated = _highest(block, prefix, Role.UPDATED, default=1)
             for at, position in enumerate(positions):
                 # An overflow is the loss scale's business until the scale has come down to 1.
                 counts = bool(bad[at].any()) and scale[at] <= 1
@@ -54,15 +53,16 @@ class Divergence(Hook):
                 "data."
             )
 
-    @staticmethod
-    def _beside(block: Block, prefix: str, name: str, default: float) -> list[float]:
-        values, steps = block.value(prefix + name), block.steps[prefix + "loss"]
-        if values is None or block.steps[prefix + name] != steps:
-            return [default] * len(steps)
-        return values.reshape(len(steps), -1).amax(1).tolist()
-
     def state_dict(self) -> dict[str, Any]:
         return {"divergence": dict(self._streaks)}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self._streaks = dict(saved["divergence"])
+
+
+def _highest(block: Block, prefix: str, role: Role, default: float) -> list[float]:
+    """At each of a phase's steps, a metric's highest value among the members."""
+    steps = block.phases[prefix].steps
+    if (values := block.beside(prefix, role, steps)) is None:
+        return [default] * len(steps)
+    return values.reshape(len(steps), -1).amax(1).tolist()
