@@ -21,6 +21,8 @@ __all__ = ["cutmix", "mix", "mixup", "smooth_labels"]
 
 Keys = tuple[Any, Any] | None
 Augment = Callable[[Tree], Tree]
+Change = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+"""From the inputs and their soft targets to new ones."""
 _GAMMA_TRIES = 8  # each is accepted 95 times in 100 or more
 
 
@@ -41,7 +43,9 @@ def _beta(alpha: float, count: int, device: torch.device) -> Tensor:
 
 def _soft(target: Tensor, classes: int, smoothing: float, dtype: torch.dtype) -> Tensor:
     if target.ndim == 1 and not target.is_floating_point():
-        target = _one_hot(target, classes, dtype)
+        # Unlike a comparison, scatter refuses an index that is out of range.
+        zeros = target.new_zeros(target.shape[0], classes, dtype=dtype)
+        target = zeros.scatter(1, target.long()[:, None], 1.0)
     elif target.ndim != 2 or target.shape[1] != classes:
         raise ValueError(
             f"The target must be class indices of [n] or probabilities of [n, {classes}], "
@@ -50,19 +54,7 @@ def _soft(target: Tensor, classes: int, smoothing: float, dtype: torch.dtype) ->
     return target.to(dtype) * (1 - smoothing) + smoothing / classes
 
 
-def _one_hot(target: Tensor, classes: int, dtype: torch.dtype) -> Tensor:
-    # Unlike a comparison, scatter refuses an index that is out of range.
-    return target.new_zeros(target.shape[0], classes, dtype=dtype).scatter(
-        1, target.long()[:, None], 1.0
-    )
-
-
-def _on_pair(
-    change: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]],
-    classes: int,
-    smoothing: float,
-    keys: Keys,
-) -> Augment:
+def _on_pair(change: Change, classes: int, smoothing: float, keys: Keys) -> Augment:
     classes = checks.whole_number("classes", classes, least=2)
     smoothing = checks.real_number("smoothing", smoothing, 0.0, 1.0)
 
@@ -88,9 +80,8 @@ def _on_pair(
 def _box(inputs: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
     """A random box of 1 − share of the image, and the share outside it once clipped."""
     if inputs.ndim < 4:
-        raise ValueError(
-            f"CutMix needs images of [n, channels, h, w], not {tree.describe(inputs)}."
-        )
+        given = tree.describe(inputs)
+        raise ValueError(f"CutMix needs images of [n, channels, h, w], not {given}.")
     sides = []
     for size in inputs.shape[-2:]:
         length = (size * (1 - share).sqrt()).floor()
@@ -98,9 +89,8 @@ def _box(inputs: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
         position = torch.arange(size, device=inputs.device)
         sides.append((position >= start[:, None]) & (position < (start + length)[:, None]))
     inside = sides[0][:, :, None] & sides[1][:, None, :]
-    return inside.view(-1, *[1] * (inputs.ndim - 3), *inside.shape[1:]), 1 - inside.float().mean(
-        (1, 2)
-    )
+    outside = 1 - inside.float().mean((1, 2))
+    return inside.view(-1, *[1] * (inputs.ndim - 3), *inside.shape[1:]), outside
 
 
 def mix(

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -43,12 +43,16 @@ class Finding:
     message: str
 
     def __str__(self) -> str:
-        return (
-            self.message if self.phase is None else f"In the phase {self.phase!r}: {self.message}"
-        )
+        place = "" if self.phase is None else f"In the phase {self.phase!r}: "
+        return place + self.message
 
 
-def _fault(values: Tree, *, masks_pass: bool = False) -> tuple[str, str] | None:
+class _Fault(NamedTuple):
+    name: str
+    what: str
+
+
+def _fault(values: Tree, *, masks_pass: bool = False) -> _Fault | None:
     """The first leaf that is not finite, and what it holds."""
     for name, leaf in tree.named_leaves(values).items():
         if not isinstance(leaf, Tensor) or leaf.is_sparse or not leaf.is_floating_point():
@@ -56,7 +60,7 @@ def _fault(values: Tree, *, masks_pass: bool = False) -> tuple[str, str] | None:
         wrong = leaf.isnan() | leaf.isposinf() if masks_pass else ~leaf.isfinite()
         if count := int(wrong.sum()):
             kind = "NaN" if leaf.isnan().any() else "infinity"
-            return name, f"{kind} in {count} of {leaf.numel()} values"
+            return _Fault(name, f"{kind} in {count} of {leaf.numel()} values")
     return None
 
 
@@ -66,30 +70,32 @@ class _Detective(Replay):
     found: Finding | None = None
 
     def probed(self, run: Callable[[], Any], modules: Any, state: Any, phase: str | None) -> Any:
-        self._suspects: list[tuple[str, str, str]] = []
-        self._latest = "the loss function"
+        self._forward: list[Finding] = []
+        self._backward: list[Finding] = []
+        self._phase, self._latest = phase, "the loss function"
         with contextlib.ExitStack() as stack:
             for name, module in modules.items():
                 if not isinstance(module, torch.jit.ScriptModule):
                     check = self._after(name, f"{name or 'the model'} ({type(module).__name__})")
                     stack.enter_context(module.register_forward_hook(check, with_kwargs=True))
             result = run()
-        self._judge(state, result, phase)
+        found = next(self._suspects(state, result), None)
+        if found and self.found is None and result.loss.weight != 0:
+            if state.scaler is not None and found.stage in ("backward", "gradient"):
+                hint = " The loss scale may be too large, which corrects itself."
+                found = dataclasses.replace(found, message=found.message + hint)
+            self.found = found
         return result
 
     def _after(self, name: str, label: str) -> Callable[..., None]:
         def check(module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
             # Minus infinity is how attention and classifiers mask.
             if fault := _fault(output, masks_pass=True):
-                inherited = _fault((args, kwargs), masks_pass=True)
-                origin = (
-                    "its input already had it, from code just before"
-                    if inherited
-                    else "its input was finite"
-                )
-                self._suspects.append(
-                    ("forward", name, f"The output of {label} has {fault[1]}; {origin}.")
-                )
+                origin = "its input was finite"
+                if _fault((args, kwargs), masks_pass=True):
+                    origin = "its input already had it, from code just before"
+                message = f"The output of {label} has {fault.what}; {origin}."
+                self._forward.append(Finding("forward", name, self._phase, message))
             for tensor in tree.tensors(output):
                 if tensor.requires_grad:
                     tensor.register_hook(self._gradient_check(name, label))
@@ -100,46 +106,42 @@ class _Detective(Replay):
         def check(grad: Tensor | None) -> None:
             if fault := _fault(grad):
                 message = (
-                    f"The gradient at the output of {label} has {fault[1]}. The forward pass was "
+                    f"The gradient at the output of {label} has {fault.what}. The forward pass was "
                     f"finite, so look at the derivative of {self._latest}, or of code between "
                     "the two."
                 )
-                self._suspects.append(("backward", name, message))
+                self._backward.append(Finding("backward", name, self._phase, message))
             self._latest = label
 
         return check
 
-    def _judge(self, state: TrainState, result: Gradients, phase: str | None) -> None:
-        suspects = [suspect for suspect in self._suspects if suspect[0] == "forward"]
-        loss, grads = _fault(result.loss), _fault(result.grads)
-        if not (loss or grads):
-            suspects = []  # the model may well deal with an infinity itself
+    def _suspects(self, state: TrainState, result: Gradients) -> Iterator[Finding]:
+        """What was not finite in one pass, from the earliest on."""
+        phase, loss, grad = self._phase, _fault(result.loss), _fault(result.grads)
+        if loss or grad:  # else the model has dealt with an infinity itself
+            yield from self._forward
         if loss:
             message = (
                 f"The loss is {float(result.loss)}, though no module gave NaN or +inf. A "
                 "module's -inf, as from a mask, may be the cause."
             )
-            suspects.append(("loss", "", message))
-        if grads:
-            name = grads[0].removesuffix("/values")
-            suspects += [suspect for suspect in self._suspects if suspect[0] == "backward"]
-            suspects.append(("gradient", name, f"The gradient of {name} has {grads[1]}."))
+            yield Finding("loss", "", phase, message)
+        if grad:
+            yield from self._backward
+            name = grad.name.removesuffix("/values")  # of a sparse table's rows
+            yield Finding("gradient", name, phase, f"The gradient of {name} has {grad.what}.")
         finite_before = {n: b for n, b in result.buffers.items() if not _fault(state.buffers[n])}
         if buffer := _fault(finite_before):
-            suspects.append(("buffer", buffer[0], f"The buffer {buffer[0]} gets {buffer[1]}."))
-        if not global_norm(result.grads).isfinite() and result.grads:
+            message = f"The buffer {buffer.name} gets {buffer.what}."
+            yield Finding("buffer", buffer.name, phase, message)
+        if result.grads and not global_norm(result.grads).isfinite():
             sizes = {
                 n: float(max(t.abs().max() for t in tree.tensors(g) if t.is_floating_point()))
                 for n, g in result.grads.items()
             }
             name = max(sizes, key=sizes.__getitem__)
             message = f"The gradient of {name} reaches {sizes[name]:.3g}, so the norm overflows."
-            suspects.append(("gradient", name, message))
-        if suspects and self.found is None and result.loss.weight != 0:
-            stage, name, message = suspects[0]
-            if state.scaler is not None and stage in ("backward", "gradient"):
-                message += " The loss scale may be too large, which corrects itself."
-            self.found = Finding(stage, name, phase, message)
+            yield Finding("gradient", name, phase, message)
 
 
 def explain(step: Callable[..., Any], state: TrainState, batch: Tree) -> Finding | None:
@@ -156,7 +158,8 @@ def explain(step: Callable[..., Any], state: TrainState, batch: Tree) -> Finding
     require_state(state, "explain(step, state, batch)")
     batch = tree.to_device(batch, state.device)
     if fault := _fault(state.params):
-        return Finding("state", fault[0], None, f"The parameter {fault[0]} already has {fault[1]}.")
+        message = f"The parameter {fault.name} already has {fault.what}."
+        return Finding("state", fault.name, None, message)
     # The run may have been compiled or not, whatever this step is: fit compiles on CUDA.
     for keyed in (True, False) if isinstance(step, Jitted) else (False, True):
         detective = _Detective(keyed)
@@ -167,10 +170,9 @@ def explain(step: Callable[..., Any], state: TrainState, batch: Tree) -> Finding
                 continue
         if found := detective.found:
             if fault := _fault(batch, masks_pass=True):
-                name = "/".join(filter(None, ["batch", fault[0]]))
-                return Finding(
-                    "batch", name, found.phase, f"{name} has {fault[1]}. {found.message}"
-                )
+                name = "/".join(filter(None, ["batch", fault.name]))
+                message = f"{name} has {fault.what}. {found.message}"
+                return Finding("batch", name, found.phase, message)
             return found
     return None
 
@@ -188,9 +190,7 @@ def load(path: PathLike, like: TrainState, batch_like: Tree = None) -> tuple[Tra
     extra = leaves.run()
     if not isinstance(extra, dict) or "batch" not in extra:
         raise ValueError(f"{folder} holds no batch. Pass the run_dir of a fit that gave up.")
-    batch = (
-        extra["batch"]
-        if batch_like is None
-        else tree.flatten(batch_like)[1].unflatten(extra["leaves"])
-    )
+    batch = extra["batch"]
+    if batch_like is not None:
+        batch = tree.flatten(batch_like)[1].unflatten(extra["leaves"])
     return checkpoint.restore(folder, leaves, like), batch

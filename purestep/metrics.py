@@ -43,9 +43,8 @@ def weighted_mean(values: Tensor, weights: Tensor | None = None) -> Mean:
 def _alike(name: str, tensor: Tensor, example: Tensor) -> Tensor:
     """``tensor`` in the shape of ``example``. Broadcasting [n] with [n, 1] would be wrong."""
     if [n for n in tensor.shape if n != 1] != [n for n in example.shape if n != 1]:
-        raise ValueError(
-            f"{name} must have the shape {list(example.shape)}, not {list(tensor.shape)}."
-        )
+        wanted, given = list(example.shape), list(tensor.shape)
+        raise ValueError(f"{name} must have the shape {wanted}, not {given}.")
     return tensor.reshape(example.shape)
 
 
@@ -70,9 +69,7 @@ def _is_soft(scores: Tensor, target: Tensor) -> bool:
     return False
 
 
-def _hits(
-    scores: Tensor, target: Tensor, k: int, ignore_index: int
-) -> tuple[Tensor, Tensor, Tensor]:
+def _hits(scores: Tensor, target: Tensor, k: int, ignore_index: int) -> tuple[Tensor, ...]:
     """The target's mass among the top k classes, its whole mass, and the number of examples."""
     top = _top(scores, k)
     if _is_soft(scores, target):
@@ -126,9 +123,8 @@ class BinnedAUC(Meter):
     negatives: Tensor
 
     def compute(self) -> Tensor:
-        positives, negatives = (
-            x.to(wide_float(x.device)) for x in (self.positives, self.negatives)
-        )
+        dtype = wide_float(self.positives.device)
+        positives, negatives = self.positives.to(dtype), self.negatives.to(dtype)
         beaten = negatives.cumsum(-1) - negatives / 2  # a tie counts as half
         return (positives * beaten).sum(-1) / (positives.sum(-1) * negatives.sum(-1))
 
@@ -152,11 +148,8 @@ class ExactAUC(Meter):
     def compute(self) -> Tensor:
         logits, order = self.logits.sort()
         tie = (logits != logits.roll(1)).cumsum(0)
-        sums = (
-            widen(x).new_zeros(len(logits) + 1).index_add(0, tie, widen(x)[order])
-            for x in (self.positives, self.negatives)
-        )
-        return BinnedAUC(*sums).compute().masked_fill(logits.isnan().any(), torch.nan)
+        counts = _counted(tie, self.positives[order], self.negatives[order], len(logits) + 1)
+        return counts.compute().masked_fill(logits.isnan().any(), torch.nan)
 
     def binned(self, bins: int) -> BinnedAUC:
         """The counts in ``bins`` bins, for a precision-recall curve."""
@@ -165,15 +158,16 @@ class ExactAUC(Meter):
 
 def _binned(probabilities: Tensor, positives: Tensor, negatives: Tensor, bins: int) -> BinnedAUC:
     index = (probabilities.nan_to_num() * bins).long().clamp(0, bins - 1)
-    counts = (
-        widen(x).new_zeros(bins).index_add(0, index, widen(x)) for x in (positives, negatives)
-    )
-    return BinnedAUC(*counts)
+    return _counted(index, positives, negatives, bins)
 
 
-def _binary(
-    logits: Tensor, labels: Tensor, weights: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor]:
+def _counted(index: Tensor, positives: Tensor, negatives: Tensor, bins: int) -> BinnedAUC:
+    """Each example's weights, added to the bin at its ``index``."""
+    weights = widen(positives), widen(negatives)
+    return BinnedAUC(*(side.new_zeros(bins).index_add(0, index, side) for side in weights))
+
+
+def _binary(logits: Tensor, labels: Tensor, weights: Tensor | None) -> tuple[Tensor, ...]:
     """Flat logits, and each example's weight as a positive and as a negative."""
     labels = widen(_alike("labels", labels, logits)).flatten()
     scale = 1 if weights is None else widen(_alike("weights", weights, logits)).flatten()

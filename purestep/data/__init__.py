@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from optree import PyTreeSpec
 from torch import Tensor
 
 from purestep._values import checks, tree
@@ -19,39 +21,32 @@ from purestep.parallel._data_parallel import DataParallel
 __all__ = ["batches", "keep_on_device", "map_batches", "prefetch", "require_keys"]
 
 
+class _Order(NamedTuple):
+    """All that decides which examples a batch has. It is saved, and must not change in an epoch."""
+
+    examples: int
+    batch_size: int
+    shuffle: bool
+    seed: int
+
+
 class _Batches:
     def __init__(
         self,
-        data: Tree,
-        size: int,
-        shuffle: bool,
-        seed: int,
+        tensors: list[Tensor],
+        structure: PyTreeSpec,
+        order: _Order,
         drop_last: bool,
         parallel: DataParallel | None,
     ) -> None:
-        values, self._structure = tree.flatten(data)
-        self._tensors = [
-            v if isinstance(v, Tensor) else tree.to_device(v, torch.device("cpu")) for v in values
-        ]
-        names = tree.path_names(self._structure)
-        if not values or not all(isinstance(t, Tensor) and t.ndim for t in self._tensors):
-            raise TypeError(
-                "batches takes tensors or arrays with examples on their first axis, alone or in a "
-                "tuple or dict. For a Dataset, use a DataLoader."
-            )
-        if len({len(tensor) for tensor in self._tensors}) > 1:
-            lengths = (f"{name} has {len(t)}" for name, t in zip(names, self._tensors, strict=True))
-            raise ValueError(
-                f"The tensors must have equally many examples: {tree.listing(lengths)}."
-            )
-        self._count, self._size = len(self._tensors[0]), checks.whole_number("batch_size", size)
-        self._shuffle, self._drop_last = shuffle, drop_last
-        self._seed = checks.whole_number("seed", seed, least=0)
+        self._tensors, self._structure = tensors, structure
+        self._order, self._drop_last = order, drop_last
         self._rank, self._ranks = (parallel.rank, parallel.size) if parallel else (0, 1)
         self.set_epoch(0)
 
     def __len__(self) -> int:
-        return self._count // self._size if self._drop_last else -(-self._count // self._size)
+        whole, rest = divmod(self._order.examples, self._order.batch_size)
+        return whole + (rest > 0 and not self._drop_last)
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass that of an epoch. Without it, each finished pass moves to the next."""
@@ -63,36 +58,25 @@ class _Batches:
         return self._pass(self._epoch, start)
 
     def _pass(self, epoch: int, start: int) -> Iterator[Tree]:
-        order = torch.arange(self._count, device="cpu")
-        if self._shuffle:
-            generator = torch.Generator().manual_seed(derive_key(self._seed, epoch, "batches"))
-            order = torch.randperm(self._count, generator=generator, device="cpu")
+        count, size, shuffle, seed = self._order
+        order = torch.arange(count, device="cpu")
+        if shuffle:
+            generator = torch.Generator().manual_seed(derive_key(seed, epoch, "batches"))
+            order = torch.randperm(count, generator=generator, device="cpu")
         orders = {device: order.to(device) for device in {t.device for t in self._tensors}}
         for position in range(start, len(self)):
-            rows = self._rows(position)
+            rows = slice(position * size + self._rank, (position + 1) * size, self._ranks)
             index = {device: own[rows] for device, own in orders.items()}
             self._epoch, self._position = epoch, position + 1
-            yield self._structure.unflatten(
-                [t.index_select(0, index[t.device]) for t in self._tensors]
-            )
+            taken = [tensor.index_select(0, index[tensor.device]) for tensor in self._tensors]
+            yield self._structure.unflatten(taken)
         self.set_epoch(epoch + 1)
 
-    def _rows(self, position: int) -> slice:
-        return slice(position * self._size + self._rank, (position + 1) * self._size, self._ranks)
-
-    def _identity(self) -> dict[str, Any]:
-        return {
-            "examples": self._count,
-            "batch_size": self._size,
-            "shuffle": self._shuffle,
-            "seed": self._seed,
-        }
-
     def state_dict(self) -> dict[str, Any]:
-        return {"epoch": self._epoch, "position": self._position, **self._identity()}
+        return {"epoch": self._epoch, "position": self._position, **self._order._asdict()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        for name, value in self._identity().items() if state["position"] else ():
+        for name, value in self._order._asdict().items() if state["position"] else ():
             if state[name] != value:
                 raise ValueError(
                     f"The run stopped in the middle of an epoch with {name}={state[name]}, and "
@@ -120,31 +104,45 @@ def batches(
     >>> list(ps.data.batches({"x": torch.arange(5)}, 3, shuffle=False))
     [{'x': tensor([0, 1, 2])}, {'x': tensor([3, 4])}]
     """
-    return _Batches(tensors, batch_size, shuffle, seed, drop_last, parallel)
+    (values, structure), cpu = tree.flatten(tensors), torch.device("cpu")
+    values = [v if isinstance(v, Tensor) else tree.to_device(v, cpu) for v in values]
+    if not values or not all(isinstance(value, Tensor) and value.ndim for value in values):
+        raise TypeError(
+            "batches takes tensors or arrays with examples on their first axis, alone or in a "
+            "tuple or dict. For a Dataset, use a DataLoader."
+        )
+    if len(set(map(len, values))) > 1:
+        named = zip(tree.path_names(structure), values, strict=True)
+        lengths = tree.listing(f"{name} has {len(value)}" for name, value in named)
+        raise ValueError(f"The tensors must have equally many examples: {lengths}.")
+    size = checks.whole_number("batch_size", batch_size)
+    order = _Order(len(values[0]), size, shuffle, checks.whole_number("seed", seed, least=0))
+    return _Batches(values, structure, order, drop_last, parallel)
 
 
+@dataclasses.dataclass(eq=False, repr=False)
 class _Wrapper:
     """`fit` finds the loader behind ``source``, to set its epoch and to save its generator."""
 
-    def __init__(
-        self, source: Iterable[Tree], wrap: Callable[[Iterator[Tree]], Iterator[Tree]]
-    ) -> None:
-        require_batches(source, "data")
-        self.source, self._wrap = source, wrap
+    source: Any
+    wrap: Callable[[Iterator[Tree]], Iterator[Tree]]
+
+    def __post_init__(self) -> None:
+        require_batches(self.source, "data")
 
     def __len__(self) -> int:
-        return len(self.source)  # type: ignore[arg-type]
+        return len(self.source)
 
     def __iter__(self) -> Iterator[Tree]:
-        return self._wrap(iter(self.source))
+        return self.wrap(iter(self.source))
 
 
 class _StatefulWrapper(_Wrapper):
     def state_dict(self) -> Any:
-        return self.source.state_dict()  # type: ignore[attr-defined]
+        return self.source.state_dict()
 
     def load_state_dict(self, state: Any) -> None:
-        self.source.load_state_dict(state)  # type: ignore[attr-defined]
+        self.source.load_state_dict(state)
 
 
 def map_batches(data: Iterable[Tree], function: Callable[[Tree], Tree]) -> Iterable[Tree]:

@@ -10,10 +10,13 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from purestep._checkpoint.checkpoint import PathLike
 from purestep._values import checks
 from purestep._values.meters import Meter
 from purestep._values.state import CURSOR, TrainState, counter
 from purestep._values.tree import Tree
+
+_ONLY_OBSERVE = "Hooks only observe. To change the state between epochs, use Hook.revise."
 
 
 class LastBatch(NamedTuple):
@@ -74,9 +77,7 @@ class Run:
 
     @state.setter
     def state(self, value: TrainState) -> None:
-        raise AttributeError(
-            "Hooks only observe. To change the state between epochs, use Hook.revise."
-        )
+        raise AttributeError(_ONLY_OBSERVE)
 
     def stop(self) -> None:
         """End the run before its next step. It is saved as usual."""
@@ -161,9 +162,9 @@ class Cadence:
     """Tells when an `Every` is due. A whole number means steps."""
 
     def __init__(self, every: Every | int, name: str = "every") -> None:
-        self.every = (
-            every if isinstance(every, Every) else Every(steps=checks.whole_number(name, every))
-        )
+        if not isinstance(every, Every):
+            every = Every(steps=checks.whole_number(name, every))
+        self.every = every
         self.restart()
 
     def restart(self) -> None:
@@ -187,6 +188,13 @@ class Cadence:
         return self.every.epochs is not None and run.epoch % self.every.epochs == 0
 
 
+def output_path(hook: str, path: PathLike | None, run: Run, name: str) -> Path:
+    """Where a hook writes: to the path that it was given, or under a name in the run's folder."""
+    if path is None and run.run_dir is None:
+        raise ValueError(f"{hook} needs a path, or a run_dir in fit.")
+    return Path(path or f"{run.run_dir}/{name}")
+
+
 def overrides(hook: Hook, method: str) -> bool:
     return any(method in vars(base) for base in type(hook).__mro__ if base is not Hook)
 
@@ -194,7 +202,7 @@ def overrides(hook: Hook, method: str) -> bool:
 def obey(answer: Any, run: Run) -> None:
     """Stop the run if a hook has returned True."""
     if isinstance(answer, TrainState):
-        run.state = answer
+        raise AttributeError(_ONLY_OBSERVE)
     is_flag = getattr(answer, "shape", None) == () and "bool" in str(answer.dtype)
     if answer is True or (is_flag and answer):
         run.stop()

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import math
-from pathlib import Path
 from typing import Literal
 
 from purestep._checkpoint import checkpoint
 from purestep._checkpoint.checkpoint import PathLike
 from purestep._values import checks, tree
 from purestep._values.state import population_size
-from purestep.hooks._hook import Hook, Run
+from purestep.hooks._hook import Hook, Run, output_path
 
 Mode = Literal["min", "max"]
 
@@ -43,16 +42,11 @@ class _Monitor(Hook):
                 f"history has it. It has {tree.listing(run.history[-1], 30)}."
             )
         members = range(population_size(run.state) or 0)
-        names = [f"{self._monitor}/{member}" for member in members]
-        return [
-            min(
-                self._cost(epoch.get(name, epoch[self._monitor]))
-                for name in names or [self._monitor]
-            )
-            for epoch in epochs
-        ]
+        names = [f"{self._monitor}/{member}" for member in members] or [self._monitor]
+        return [min(self._cost(epoch, name) for name in names) for epoch in epochs]
 
-    def _cost(self, value: float) -> float:
+    def _cost(self, epoch: dict[str, float], name: str) -> float:
+        value = epoch.get(name, epoch[self._monitor])
         return math.inf if math.isnan(value) else self._sign * value
 
 
@@ -102,9 +96,8 @@ class StopAtLocalOptimum(_Stopper):
     """
 
     def _is_over(self, costs: list[float]) -> bool:
-        return (
-            len(costs) > 1 and costs[-1] > costs[-2] and (len(costs) == 2 or costs[-2] < costs[-3])
-        )
+        got_worse = len(costs) > 1 and costs[-1] > costs[-2]
+        return got_worse and (len(costs) == 2 or costs[-2] < costs[-3])
 
 
 class KeepBest(_Monitor):
@@ -120,9 +113,7 @@ class KeepBest(_Monitor):
         self._path = path
 
     def on_start(self, run: Run) -> None:
-        if self._path is None and run.run_dir is None:
-            raise ValueError("KeepBest needs a path, or a run_dir in fit.")
-        self._folder = Path(self._path or f"{run.run_dir}/best")
+        self._folder = output_path("KeepBest", self._path, run, "best")
         if self._folder in run._claimed:
             raise ValueError(f"Two KeepBest hooks would write to {self._folder}. Give one a path=.")
         run._claimed.add(self._folder)

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from purestep._checkpoint.checkpoint import PathLike
 from purestep._values import checks
-from purestep.hooks._hook import Hook, Run
+from purestep.hooks._hook import Hook, Run, output_path
 
 
 class Profile(Hook):
@@ -29,8 +28,7 @@ class Profile(Hook):
         self._profiler: torch.profiler.profile | None = None
 
     def on_start(self, run: Run) -> None:
-        if self._path is None and run.run_dir is None:
-            raise ValueError("Profile needs a path, or a run_dir in fit.")
+        self._file = output_path("Profile", self._path, run, "trace.json")
         self.on_step(run)
 
     def on_step(self, run: Run) -> None:
@@ -44,6 +42,5 @@ class Profile(Hook):
         profiler, self._profiler = self._profiler, None
         if profiler is not None:
             profiler.stop()
-            path = Path(self._path or f"{run.run_dir}/trace.json")
-            path.parent.mkdir(parents=True, exist_ok=True)
-            profiler.export_chrome_trace(str(path))
+            self._file.parent.mkdir(parents=True, exist_ok=True)
+            profiler.export_chrome_trace(str(self._file))

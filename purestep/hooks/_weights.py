@@ -76,11 +76,10 @@ class RecomputeBatchNorm(Hook):
         require_batches(data, "data")
         self._model, self._forward, self._data = model, forward, data
         self._batches = checks.whole_number("batches", batches)
-        self._layers = [
-            name
-            for name, module in ModuleLayout(model).modules.items()
-            if _torch.is_batch_norm(module) and (module.training or not model.training)
-        ]
+        modules = ModuleLayout(model).modules
+        norms = [name for name, module in modules.items() if _torch.is_batch_norm(module)]
+        # A layer in eval mode within a model that trains is frozen.
+        self._layers = [name for name in norms if modules[name].training or not model.training]
         if not self._layers:
             raise ValueError("The model has no BatchNorm layer that keeps running statistics.")
 
@@ -90,10 +89,8 @@ class RecomputeBatchNorm(Hook):
         state = state.replace(buffers=state.buffers | self._statistics(state, ema=False))
         if not state.ema:
             return state
-        averaged = self._statistics(state, ema=True)
-        return state.replace(
-            ema=state.ema | {n: v.to(state.ema[n].dtype) for n, v in averaged.items()}
-        )
+        averaged = self._statistics(state, ema=True).items()
+        return state.replace(ema=state.ema | {n: v.to(state.ema[n].dtype) for n, v in averaged})
 
     def _statistics(self, state: TrainState, ema: bool) -> dict[str, Tensor]:
         module = to_module(self._model, state, ema=ema).eval()

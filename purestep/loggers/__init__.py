@@ -1,4 +1,4 @@
-"""Where `fit` reports. Each logger has its own window of exact means."""
+"""Where `fit` reports. Each logger has its own interval of exact means."""
 
 from purestep.loggers._console import Console
 from purestep.loggers._csv import CSV

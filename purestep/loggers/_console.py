@@ -38,7 +38,7 @@ def _fields(values: Mapping[str, float]) -> list[str]:
 
 
 class Console(Logger):
-    """A progress bar on a terminal; elsewhere, a line for each window. A line for each epoch.
+    """A progress bar on a terminal; elsewhere, a line for each interval. A line for each epoch.
 
     Trainers in several processes can share a console: give each a ``trainer`` id for its lines,
     and all the same ``lock``, such as a ``multiprocessing.Lock``. They print lines, not bars.
@@ -75,14 +75,8 @@ class Console(Logger):
         if stream.isatty() and not self._prefix and self._lock is None:
             from tqdm import tqdm
 
-            self._bar = tqdm(
-                total=run.total_steps,
-                initial=run.step,
-                unit="step",
-                file=stream,
-                dynamic_ncols=True,
-                leave=False,
-            )
+            looks: dict[str, Any] = {"unit": "step", "dynamic_ncols": True, "leave": False}
+            self._bar = tqdm(total=run.total_steps, initial=run.step, file=stream, **looks)
 
     def on_step(self, run: Run) -> None:
         if self._bar is not None:
@@ -101,12 +95,9 @@ class Console(Logger):
             self.say(f"step {step}:  {name}: {value}")
 
     def write_epoch(self, run: Run, values: Mapping[str, float]) -> None:
-        validation_first = dict(
-            sorted(values.items(), key=lambda item: not item[0].startswith("val/"))
-        )
-        self.say(
-            "  ".join([f"epoch {run.epoch - 1} done, step {run.step}:", *_fields(validation_first)])
-        )
+        validation = {name: value for name, value in values.items() if name.startswith("val/")}
+        fields = _fields({**validation, **values})  # validation first
+        self.say("  ".join([f"epoch {run.epoch - 1} done, step {run.step}:", *fields]))
 
     def close(self) -> None:
         if self._bar is not None:

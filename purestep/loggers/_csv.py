@@ -14,13 +14,12 @@ from purestep.loggers._logger import FileLogger
 
 def _as_text(name: str) -> str:
     """A spreadsheet would run ``=...`` as a formula, and read ``1/2`` or ``1e3`` as a number."""
-    return (
-        name if name[:1].isalpha() and name.upper() not in ("TRUE", "FALSE", "STEP") else f"'{name}"
-    )
+    is_safe = name[:1].isalpha() and name.upper() not in ("TRUE", "FALSE", "STEP")
+    return name if is_safe else f"'{name}"
 
 
 class CSV(FileLogger):
-    """A row for each window and each epoch, and a column for each name.
+    """A row for each interval and each epoch, and a column for each name.
 
     On resume the file is cut back to the checkpoint. A name that does not begin with a letter gets
     an apostrophe, so that a spreadsheet keeps it as text.

@@ -29,9 +29,8 @@ def image_grid(images: Tensor) -> Tensor:
     """Images of [N, C, H, W] in [0, 1] as one of bytes, [H, W, 3]."""
     count = len(images)
     columns = math.ceil(math.sqrt(count))
-    tiles = F.pad(
-        images.expand(-1, 3, -1, -1), (0, count > 1, 0, count > 1, 0, 0, 0, -count % columns)
-    )
+    gap, missing = int(count > 1), -count % columns
+    tiles = F.pad(images.expand(-1, 3, -1, -1), (0, gap, 0, gap, 0, 0, 0, missing))
     grid = tiles.unflatten(0, (-1, columns)).permute(0, 3, 1, 4, 2).flatten(2, 3).flatten(0, 1)
     return (grid * 255).round().to(torch.uint8)
 
@@ -39,15 +38,13 @@ def image_grid(images: Tensor) -> Tensor:
 def _png(pixels: Tensor) -> bytes:
     # tensorboardX would need Pillow for this.
     def chunk(kind: bytes, body: bytes) -> bytes:
-        return (
-            struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
-        )
+        length, checksum = struct.pack(">I", len(body)), struct.pack(">I", zlib.crc32(kind + body))
+        return length + kind + body + checksum
 
     header = struct.pack(">IIBBBBB", pixels.shape[1], pixels.shape[0], 8, 2, 0, 0, 0)
     rows = zlib.compress(F.pad(pixels.flatten(1), (1, 0)).numpy().tobytes())
-    return (
-        b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", rows) + chunk(b"IEND", b"")
-    )
+    chunks = chunk(b"IHDR", header) + chunk(b"IDAT", rows) + chunk(b"IEND", b"")
+    return b"\x89PNG\r\n\x1a\n" + chunks
 
 
 def _tensorboardx() -> Any:
@@ -67,7 +64,7 @@ class TensorBoard(FileLogger):
 
     Args:
         path: The folder. By default the run's.
-        every: The window of the scalars.
+        every: The interval of the scalars.
         histograms: How often to record a histogram of each parameter. By default never.
         exclude: Globs of parameters to leave out of the histograms.
 
@@ -98,9 +95,8 @@ class TensorBoard(FileLogger):
             else:
                 file.unlink()
         # Readers take files in the order of their names, and clocks can stand still or go back.
-        stamp = max(
-            [int(time.time()), *(int(file.name.split(".")[3]) + 1 for file in self._files())]
-        )
+        later = [int(file.name.split(".")[3]) + 1 for file in self._files()]
+        stamp = max([int(time.time()), *later])
         self._library = _tensorboardx()
         self._file = (self._folder / f"events.out.tfevents.{stamp}{_SUFFIX}").open("wb")
         self._event(0, file_version="brain.Event:2")
@@ -130,10 +126,9 @@ class TensorBoard(FileLogger):
             self._event(step, summary=self._library.summary.text(name, value))
             return
         pixels = image_grid(value)
-        image = {"height": len(pixels), "width": pixels.shape[1], "colorspace": 3}
-        self._summary(
-            step, [{"tag": name, "image": image | {"encoded_image_string": _png(pixels)}}]
-        )
+        image: dict[str, Any] = {"height": len(pixels), "width": pixels.shape[1], "colorspace": 3}
+        image["encoded_image_string"] = _png(pixels)
+        self._summary(step, [{"tag": name, "image": image}])
 
     def on_step(self, run: Run) -> None:
         if self._histograms is not None and self._histograms.after_step(run):
@@ -149,10 +144,8 @@ class TensorBoard(FileLogger):
 
     def _write_curve(self, step: int, name: str, counts: BinnedAUC) -> None:
         # At each threshold i/126, the weight of the examples at or above it.
-        hits, alarms = (
-            F.pad(x.double(), (0, 1)).flip(0).cumsum(0).flip(0)
-            for x in (counts.positives, counts.negatives)
-        )
+        sides = counts.positives, counts.negatives
+        hits, alarms = (F.pad(side.double(), (0, 1)).flip(0).cumsum(0).flip(0) for side in sides)
         precision, recall = hits / (hits + alarms).clamp(min=1e-7), hits / hits[0].clamp(min=1e-7)
         rows = (hits, alarms, alarms[0] - alarms, hits[0] - hits, precision, recall)
         curve = self._library.summary.pr_curve_raw(
@@ -162,15 +155,11 @@ class TensorBoard(FileLogger):
 
     def _write_histograms(self, run: Run) -> None:
         for name, param in run.state.params.items():
-            if (
-                param.numel()
-                and param.is_floating_point()
-                and not globs.matches(name, self._exclude)
-            ):
+            has_floats = param.numel() and param.is_floating_point()
+            if has_floats and not globs.matches(name, self._exclude):
                 values = param.detach().cpu().double().numpy()
-                self._event(
-                    run.step, summary=self._library.summary.histogram(f"params/{name}", values, 64)
-                )
+                histogram = self._library.summary.histogram(f"params/{name}", values, 64)
+                self._event(run.step, summary=histogram)
 
     def state_dict(self) -> dict[str, Any]:
         if self._file is not None:  # the checkpoint counts on these bytes

@@ -34,11 +34,8 @@ class WandB(Logger):
         import wandb
 
         # By default the client would take over the process's stdout and its global run.
-        options: dict[str, Any] = {
-            "settings": {"console": "off"},
-            "reinit": "create_new",
-            "dir": run.run_dir,
-        }
+        apart = {"settings": {"console": "off"}, "reinit": "create_new"}
+        options: dict[str, Any] = {**apart, "dir": run.run_dir}
         self._saved = saved or {}
         if saved:
             options |= {"id": saved["id"], "resume": "allow"}
@@ -52,10 +49,8 @@ class WandB(Logger):
     def write_media(self, step: int, name: str, value: str | Tensor) -> None:
         import wandb
 
-        self.write(
-            step,
-            {name: value if isinstance(value, str) else wandb.Image(image_grid(value).numpy())},
-        )
+        media = value if isinstance(value, str) else wandb.Image(image_grid(value).numpy())
+        self.write(step, {name: media})
 
     def state_dict(self) -> dict[str, Any]:
         return self._saved
