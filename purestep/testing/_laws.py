@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from purestep._checkpoint import checkpoint
+from purestep._jit.jit import Jitted, jit
 from purestep._values import randomness, tree
 from purestep._values.tree import Tree
 from purestep.testing._trees import assert_trees_equal, paired_leaves
@@ -23,13 +24,14 @@ class LawViolation(AssertionError):
 
 
 @contextlib.contextmanager
-def law(name: str, claim: str) -> Iterator[None]:
-    """Reports a failed assertion inside as a violation of a law."""
+def law(name: str, claim: str, *errors: type[Exception]) -> Iterator[None]:
+    """Reports a failed assertion inside, or one of some other errors, as a violation of a law."""
+    failures: tuple[type[Exception], ...] = (AssertionError, *errors)
     try:
         yield
     except LawViolation:
         raise
-    except AssertionError as error:
+    except failures as error:
         violation = LawViolation(f"{name.capitalize()}: {claim}. {error}")
         violation.law = name
         raise violation from None
@@ -37,6 +39,17 @@ def law(name: str, claim: str) -> Iterator[None]:
 
 def copied(values: Tree) -> Tree:
     return tree.map_tensors(lambda leaf: leaf.detach().clone(), values)
+
+
+def in_float32(values: Tree) -> Tree:
+    """Float64 counters and totals in the precision that they came from, which sets a tolerance."""
+    return tree.map_tensors(lambda t: t.float() if t.dtype is torch.float64 else t, values)
+
+
+def strictly_compiled(function: Callable[..., Any], compiled: bool | str) -> Jitted | None:
+    """For the argument ``compiled``: False, True for Inductor, or a backend's name."""
+    backend = "inductor" if compiled is True else compiled
+    return jit(function, backend=backend, strict=True) if backend else None
 
 
 def _generators() -> dict[str, Any]:
@@ -58,34 +71,29 @@ def call_purely(
         with randomness.Seeded(seed, torch.device("cpu")):
             generators = _generators()
             results.append(function(*(given[name] for name in arguments)))
-            drawn = [
-                name
-                for name, state in _generators().items()
-                if generators.get(name, state) != state
-            ]
+            after = _generators()
+        drawn = [name for name, state in after.items() if generators.get(name, state) != state]
         with law("no mutation", "a call must change nothing that it is given or can reach"):
             assert_trees_equal(given, copied(arguments))
             assert_trees_equal(others(), before)
-        results[-1] = results[-1], drawn
     with law("determinism", "the same inputs must give the same bits"):
         try:
-            assert_trees_equal(results[1][0], results[0][0])
+            assert_trees_equal(results[1], results[0])
         except AssertionError as error:
             hint = " It draws from a global generator: use ps.randomness(state)." if drawn else ""
             raise AssertionError(f"In a second call's result, {error}{hint}") from None
     with law("no mutation", "a call must leave the global generators alone"):
         if drawn:
             raise AssertionError(f"It moved {drawn[0]}'s generator: use ps.randomness(state).")
-    return results[0][0]
+    return results[0]
 
 
 def check_stable_shape(new: Tree, old: Tree, returned: Tree) -> None:
     with law("stable shape", "the next state must be shaped like the last, and carry no graph"):
         for name, one, other in paired_leaves(new, old):
             if type(one) is not type(other) and not isinstance(one, Tensor):
-                raise AssertionError(
-                    f"{name} is a {type(one).__name__}, not a {type(other).__name__}."
-                )
+                kind, wanted = type(one).__name__, type(other).__name__
+                raise AssertionError(f"{name} is a {kind}, not a {wanted}.")
         if tree.flatten(new)[1] != tree.flatten(old)[1]:
             raise AssertionError("It has the same leaves, in other containers or another order.")
         for name, leaf in tree.named_leaves(returned).items():
@@ -95,14 +103,9 @@ def check_stable_shape(new: Tree, old: Tree, returned: Tree) -> None:
 
 def reloaded(state: Tree, like: Tree) -> Tree:
     """A state after saving and loading."""
-    with (
-        law("resume", "a state must survive ps.save and ps.load"),
-        tempfile.TemporaryDirectory() as folder,
-    ):
-        try:
-            checkpoint.save(folder, state)
-            loaded = checkpoint.load(folder, like)
-        except (TypeError, ValueError) as error:
-            raise AssertionError(str(error)) from None
+    claim = "a state must survive ps.save and ps.load"
+    with tempfile.TemporaryDirectory() as folder, law("resume", claim, TypeError, ValueError):
+        checkpoint.save(folder, state)
+        loaded = checkpoint.load(folder, like)
         assert_trees_equal(loaded, state)
         return loaded

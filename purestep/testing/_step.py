@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from purestep._jit.jit import Jitted, jit
+from purestep._jit.jit import Jitted
 from purestep._module.lending import PureModule
 from purestep._step.gradient import Differentiator
 from purestep._step.plan import Plan
@@ -22,21 +22,16 @@ from purestep._tracing.context import TraceError, tracing
 from purestep._tracing.keyed_random import Replay
 from purestep._values import tree
 from purestep._values.meters import Meter
-from purestep._values.state import TrainState, require_state
+from purestep._values.state import TrainState, population_size, require_state
 from purestep._values.tree import Tree
-from purestep.testing._laws import (
-    LawViolation,
-    call_purely,
-    check_stable_shape,
-    copied,
-    law,
-    reloaded,
-)
+from purestep.testing import _laws as laws
+from purestep.testing._laws import LawViolation, copied, law
 from purestep.testing._strategies import cut
 from purestep.testing._trees import assert_finite, assert_trees_close, assert_trees_equal
 
 StepFn = Callable[[TrainState, Tree], tuple[TrainState, Mapping[str, Any]]]
-Maker = Callable[[int], tuple[Callable[..., TrainState], StepFn]]
+InitFn = Callable[..., TrainState]
+Maker = Callable[[int], tuple[InitFn, StepFn]]
 _LEARNED = ("params", "buffers", "opt_state", "ema", "grads_state")
 _OVERFIT_STEPS = 500
 
@@ -68,19 +63,15 @@ def _contents(model: nn.Module) -> dict[str, Any]:
     }
 
 
-def _learned(state: TrainState) -> dict[str, Tree]:
-    return {name: getattr(state, name) for name in _LEARNED}
+def _fields(state: TrainState, names: Iterable[str]) -> dict[str, Tree]:
+    return {name: getattr(state, name) for name in names}
 
 
 def _losses(metrics: Mapping[str, Any]) -> list[float]:
     names = ["loss"] if "loss" in metrics else [name for name in metrics if name.endswith("/loss")]
     values = [metrics[name] for name in names]
-    return [
-        float(
-            torch.as_tensor(value.compute() if isinstance(value, Meter) else value).double().mean()
-        )
-        for value in values
-    ]
+    numbers = [value.compute() if isinstance(value, Meter) else value for value in values]
+    return [float(torch.as_tensor(number).double().mean()) for number in numbers]
 
 
 def _nan_like(tensor: Tensor) -> Tensor:
@@ -89,7 +80,7 @@ def _nan_like(tensor: Tensor) -> Tensor:
 
 @dataclasses.dataclass
 class _Checker:
-    init: Callable[..., TrainState]
+    init: InitFn
     step: StepFn
     partition: Maker | None
     compiled: Jitted | None
@@ -109,17 +100,17 @@ class _Checker:
         return {"state": result[0], "metrics": result[1]}
 
     def __call__(self, batches: Sequence[Tree]) -> None:
-        state = first = call_purely(lambda: self.init(seed=0), {}, self._outside)
+        state = first = laws.call_purely(lambda: self.init(seed=0), {}, self._outside)
         require_state(state, "check_step")
         for batch in batches:
-            result = call_purely(self._call, {"state": state, "batch": batch}, self._outside)
-            check_stable_shape({"state": result["state"]}, {"state": state}, result)
+            result = laws.call_purely(self._call, {"state": state, "batch": batch}, self._outside)
+            laws.check_stable_shape({"state": result["state"]}, {"state": state}, result)
             with law("determinism", "each step must draw other random numbers"):
                 if int(result["state"].step) <= int(state.step):
                     raise AssertionError("state/step did not advance. Return it plus 1.")
             self._all_or_nothing(state, result)
             self._poison(state, batch)
-            loaded = reloaded(state, first)
+            loaded = laws.reloaded(state, first)
             with law("resume", "a loaded state must go on with the same bits"):
                 assert_trees_equal(self._call(loaded, copied(batch)), result)
             if self.compiled is not None:
@@ -130,29 +121,17 @@ class _Checker:
 
     def _all_or_nothing(self, state: TrainState, result: dict[str, Any]) -> None:
         metrics, losses = result["metrics"], _losses(result["metrics"])
-        with law(
-            "all or nothing", "a step that is not finite must leave what was learned as it was"
-        ):
-            # A last micro-batch with no examples has no loss, and yet its window updates.
-            closes_window = any(
-                name.endswith("updated") and torch.as_tensor(flag).any()
-                for name, flag in metrics.items()
-            )
-            if (
-                losses
-                and not any(map(math.isfinite, losses))
-                and not closes_window
-                and not state.seed.ndim
-            ):
-                assert_trees_equal(_learned(result["state"]), _learned(state))
-            old, new = (tree.named_leaves(s) for s in (state, result["state"]))
-            assert_finite(
-                {
-                    n: new[n]
-                    for n, was in old.items()
-                    if isinstance(was, Tensor) and was.isfinite().all()
-                }
-            )
+        claim = "a step that is not finite must leave what was learned as it was"
+        with law("all or nothing", claim):
+            has_no_loss = losses and not any(map(math.isfinite, losses))
+            # A last micro-batch with no examples has no loss, and yet its accumulation updates.
+            flags = [flag for name, flag in metrics.items() if name.endswith("updated")]
+            has_updated = any(torch.as_tensor(flag).any() for flag in flags)
+            if has_no_loss and not has_updated and population_size(state) is None:
+                assert_trees_equal(_fields(result["state"], _LEARNED), _fields(state, _LEARNED))
+            old, new = tree.named_leaves(state), tree.named_leaves(result["state"])
+            tensors = [name for name, was in old.items() if isinstance(was, Tensor)]
+            assert_finite({name: new[name] for name in tensors if old[name].isfinite().all()})
 
     def _poison(self, state: TrainState, batch: Tree) -> None:
         """NaN in the batch; or, as token ids cannot hold one, in the weights."""
@@ -167,11 +146,9 @@ class _Checker:
         self._all_or_nothing(state, result)
 
     def _compare_compiled(self, fast: Jitted, state: TrainState, batch: Tree) -> None:
-        with law("compiled equals eager", "ps.jit(step) must agree with step, to rounding"):
-            try:
-                new, metrics = fast(copied(state), copied(batch))
-            except TraceError as error:
-                raise AssertionError(str(error)) from None
+        claim = "ps.jit(step) must agree with step, to rounding"
+        with law("compiled equals eager", claim, TraceError):
+            new, metrics = fast(copied(state), copied(batch))
             with tracing(Replay(keyed=True)):  # the random numbers that a graph draws
                 eager = self._call(copied(state), copied(batch))
             assert_trees_close(_numbers(new, metrics), _numbers(**eager), **self.tolerance)
@@ -187,12 +164,9 @@ class _Checker:
             state = init(seed=0)
             for part in cut(batch, cuts):
                 state, _ = step(state, part)
-            with law(
-                "partition", f"micro-batches cut at {list(cuts)} must give the whole batch's update"
-            ):
-                ours, theirs = (
-                    {"params": s.params, "opt_state": s.opt_state} for s in (state, whole)
-                )
+            claim = f"micro-batches cut at {list(cuts)} must give the whole batch's update"
+            with law("partition", claim):
+                ours, theirs = (_fields(one, ("params", "opt_state")) for one in (state, whole))
                 assert_trees_close(ours, theirs, **self.tolerance)
 
 
@@ -200,9 +174,7 @@ def _numbers(state: TrainState, metrics: Mapping[str, Any]) -> dict[str, Any]:
     """A result in the precision that it was computed in, which sets the default tolerance."""
     widest = max((p.dtype for p in state.params.values()), key=lambda dtype: dtype.itemsize)
     result = {"state": state, "metrics": metrics}
-    if widest is torch.float64:
-        return result
-    return tree.map_tensors(lambda t: t.float() if t.dtype is torch.float64 else t, result)
+    return result if widest is torch.float64 else laws.in_float32(result)
 
 
 def _shrunk(check: _Checker, batches: list[Tree], failure: LawViolation) -> LawViolation:
@@ -230,9 +202,7 @@ def _shrunk(check: _Checker, batches: list[Tree], failure: LawViolation) -> LawV
     return failure
 
 
-def _check_overfit(
-    init: Callable[..., TrainState], step: StepFn, batch: Tree, share: float
-) -> None:
+def _check_overfit(init: InitFn, step: StepFn, batch: Tree, share: float) -> None:
     state, first, lowest = init(seed=0), math.nan, math.inf
     for _ in range(_OVERFIT_STEPS):
         state, metrics = step(state, copied(batch))
@@ -286,29 +256,27 @@ def check_step(
                 "updates on every k-th call."
             )
         partition = plain.accumulating
-    backend = "inductor" if compiled is True else compiled
-    fast = jit(plain, backend=backend, strict=True) if backend else None
-    check = _Checker(
-        init, plain if fast else step, partition or None, fast, {"rtol": rtol, "atol": atol}
-    )
+    fast, tolerance = laws.strictly_compiled(plain, compiled), {"rtol": rtol, "atol": atol}
+    check = _Checker(init, plain if fast else step, partition or None, fast, tolerance)
 
-    if type(batches).__module__.startswith("hypothesis."):
-        example = _check_drawn(check, batches, examples)
-    else:
-        if not isinstance(batches, Iterable) or isinstance(batches, Tensor | Mapping | tuple):
-            raise TypeError(
-                "batches must be a list of batches or a strategy. For one, pass [batch]."
-            )
-        batches = list(batches)
-        if not batches:
-            raise ValueError("batches is empty, so nothing would be checked.")
-        try:
-            check(batches)
-        except LawViolation as violation:
-            raise _shrunk(check, batches, violation) from None
-        example = batches[0]
+    is_strategy = type(batches).__module__.startswith("hypothesis.")
+    example = _check_drawn(check, batches, examples) if is_strategy else _check_list(check, batches)
     if overfit:
         _check_overfit(init, step, example, 0.1 if overfit is True else overfit)
+
+
+def _check_list(check: _Checker, batches: Any) -> Tree:
+    """Returns the first batch."""
+    if not isinstance(batches, Iterable) or isinstance(batches, Tensor | Mapping | tuple):
+        raise TypeError("batches must be a list of batches or a strategy. For one, pass [batch].")
+    batches = list(batches)
+    if not batches:
+        raise ValueError("batches is empty, so nothing would be checked.")
+    try:
+        check(batches)
+    except LawViolation as violation:
+        raise _shrunk(check, batches, violation) from None
+    return batches[0]
 
 
 def _check_drawn(check: _Checker, strategy: Any, examples: int) -> Tree:

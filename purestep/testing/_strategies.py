@@ -55,17 +55,13 @@ def batches_like(
     @st.composite
     def batches(draw: Any) -> Tree:
         rows = draw(st.lists(st.integers(0, count - 1), min_size=min_size, max_size=max_size))
-        values, structure = tree.flatten(
-            tree.map_tensors(torch.clone, tree.take_rows(example, rows))
-        )
-        floats = [
-            v for v in values if isinstance(v, Tensor) and v.is_floating_point() and v.numel()
-        ]
+        batch = tree.map_tensors(torch.clone, tree.take_rows(example, rows))
+        floats = [leaf for leaf in tree.tensors(batch) if leaf.is_floating_point() and leaf.numel()]
         for _ in range(draw(st.integers(0, 3)) if floats and (extreme or non_finite) else 0):
             leaf = floats[draw(st.integers(0, len(floats) - 1))].detach()
             place = tuple(draw(st.integers(0, size - 1)) for size in leaf.shape)
             leaf[place] = draw(st.sampled_from(specials(leaf.dtype)))
-        return structure.unflatten(values)
+        return batch
 
     return batches()
 
@@ -106,12 +102,10 @@ def pytrees(
 
     if leaves is None:
         leaves = st.builds(tensor, st.lists(st.integers(0, 4), max_size=3), st.integers(0, 999))
-    return st.recursive(
-        leaves,
-        lambda inner: (
-            st.lists(inner, max_size=3)
-            | st.lists(inner, max_size=3).map(tuple)
-            | st.dictionaries(st.sampled_from("abcd"), inner, max_size=3)
-        ),
-        max_leaves=max_leaves,
-    )
+
+    def containers(inner: Any) -> Any:
+        lists = st.lists(inner, max_size=3)
+        dicts = st.dictionaries(st.sampled_from("abcd"), inner, max_size=3)
+        return lists | lists.map(tuple) | dicts
+
+    return st.recursive(leaves, containers, max_leaves=max_leaves)

@@ -5,21 +5,15 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from purestep._jit.jit import jit
 from purestep._tracing.context import TraceError
-from purestep._values import tree
 from purestep._values.context import Context
 from purestep._values.state import counter
 from purestep._values.tree import Tree
 from purestep.optim import Transform, apply_updates
 from purestep.optim._transform import require_transform
-from purestep.testing._laws import call_purely, check_stable_shape, law, reloaded
-from purestep.testing._trees import (
-    assert_finite,
-    assert_trees_close,
-    assert_trees_equal,
-    paired_leaves,
-)
+from purestep.testing import _laws as laws
+from purestep.testing import _trees as trees
+from purestep.testing._laws import law
 
 
 def check_transform(
@@ -45,42 +39,33 @@ def check_transform(
         updates, state = transform.update(grads, state, params, Context(step, step // 2, loss=loss))
         return {"updates": updates, "state": state}
 
-    fast = (
-        jit(update, backend="inductor" if compiled is True else compiled, strict=True)
-        if compiled
-        else None
-    )
-    state = first = call_purely(transform.init, {"params": params})
+    def noise(like: Tensor) -> Tensor:
+        return torch.randn(like.shape, generator=generator).to(like)
+
+    fast = laws.strictly_compiled(update, compiled)
+    state = first = laws.call_purely(transform.init, {"params": params})
     for step, size in enumerate((0.0, 1.0, 1.0, 100.0, 1.0)):
-        grads = {
-            n: size * torch.randn(p.shape, generator=generator).to(p) for n, p in params.items()
-        }
+        grads = {name: size * noise(param) for name, param in params.items()}
         if step == 2 and len(grads) > 1:
             grads.popitem()
         arguments = {"grads": grads, "state": state, "params": params, "step": counter(step)}
         try:
-            result = call_purely(update, arguments)
+            result = laws.call_purely(update, arguments)
         except KeyError as error:
             if grads.keys() == params.keys():
                 raise
             with law("unused parameters", "a parameter may have no gradient"):
                 raise AssertionError(f"update raised KeyError({error}).") from None
-        check_stable_shape({"state": result["state"]}, {"state": state}, result)
-        with law(
-            "update shape", "there must be one finite update for each gradient, shaped like it"
-        ):
-            list(paired_leaves(result["updates"], grads))
-            assert_finite(result["updates"])
+        laws.check_stable_shape({"state": result["state"]}, {"state": state}, result)
+        claim = "there must be one finite update for each gradient, shaped like it"
+        with law("update shape", claim):
+            list(trees.paired_leaves(result["updates"], grads))
+            trees.assert_finite(result["updates"])
         with law("resume", "a loaded state must go on with the same bits"):
-            assert_trees_equal(update(grads, reloaded(state, first), params, counter(step)), result)
+            resumed = update(grads, laws.reloaded(state, first), params, counter(step))
+            trees.assert_trees_equal(resumed, result)
         if fast is not None:
-            with law("compiled equals eager", "update must trace, and agree with itself"):
-                try:
-                    traced = fast(*arguments.values())
-                except TraceError as error:
-                    raise AssertionError(str(error)) from None
-                narrow = tree.map_tensors(
-                    lambda t: t.float() if t.dtype is torch.float64 else t, (traced, result)
-                )
-                assert_trees_close(*narrow)
+            claim = "update must trace, and agree with itself"
+            with law("compiled equals eager", claim, TraceError):
+                trees.assert_trees_close(*laws.in_float32((fast(*arguments.values()), result)))
         state, params = result["state"], apply_updates(params, result["updates"])

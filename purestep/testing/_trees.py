@@ -12,6 +12,8 @@ from torch import Tensor
 from purestep._values import tree
 from purestep._values.tree import Tree
 
+_TOLERANCES = {64: (1e-9, 1e-9), 32: (1e-4, 1e-5)}  # bits: relative and absolute
+
 
 def _label(name: str) -> str:
     return name or "the value"
@@ -36,18 +38,19 @@ def paired_leaves(actual: Tree, expected: Tree) -> Iterator[tuple[str, Any, Any]
 
 def _bits(tensor: Tensor) -> Tensor:
     """A row of bytes for each element."""
-    flat = (
-        tensor.detach().resolve_conj().cpu().flatten().clone(memory_format=torch.contiguous_format)
-    )
+    flat = tensor.detach().resolve_conj().cpu().flatten()
+    flat = flat.clone(memory_format=torch.contiguous_format)  # a view as bytes needs a stride of 1
     return flat.view(torch.uint8).view(tensor.numel(), tensor.itemsize)
 
 
-def _mismatch(name: str, wrong: Tensor, one: Tensor, other: Tensor) -> AssertionError:
-    first = int(wrong.flatten().int().argmax())
-    return AssertionError(
-        f"{name} differs in {int(wrong.sum())} of {one.numel()} values; the first is "
-        f"{one.flatten()[first].item()!r}, not {other.flatten()[first].item()!r}."
-    )
+def _refuse(name: str, wrong: Tensor, one: Tensor, other: Tensor) -> None:
+    """Raises if any element is wrong."""
+    if wrong.any():
+        first = int(wrong.flatten().int().argmax())
+        raise AssertionError(
+            f"{name} differs in {int(wrong.sum())} of {one.numel()} values; the first is "
+            f"{one.flatten()[first].item()!r}, not {other.flatten()[first].item()!r}."
+        )
 
 
 def assert_trees_equal(actual: Tree, expected: Tree) -> None:
@@ -61,10 +64,8 @@ def assert_trees_equal(actual: Tree, expected: Tree) -> None:
         if not isinstance(one, Tensor):
             if one != other and (one == one or other == other):
                 raise AssertionError(f"{name} is {one!r}, not {other!r}.")
-        elif (
-            one.numel() and not one.is_meta and (wrong := (_bits(one) != _bits(other)).any(1)).any()
-        ):
-            raise _mismatch(name, wrong, one, other)
+        elif one.numel() and not one.is_meta:
+            _refuse(name, (_bits(one) != _bits(other)).any(1), one, other)
 
 
 def assert_trees_close(
@@ -83,12 +84,9 @@ def assert_trees_close(
         if not isinstance(one, Tensor) or not (one.is_floating_point() or one.is_complex()):
             assert_trees_equal({name: one}, {name: other})
             continue
-        relative, absolute = {64: (1e-9, 1e-9), 32: (1e-4, 1e-5)}.get(
-            torch.finfo(one.dtype).bits, (1e-2, 1e-2)
-        )
+        relative, absolute = _TOLERANCES.get(torch.finfo(one.dtype).bits, (1e-2, 1e-2))
         relative, absolute = relative if rtol is None else rtol, absolute if atol is None else atol
-        if (wrong := ~torch.isclose(one, other, relative, absolute, equal_nan=True)).any():
-            raise _mismatch(name, wrong, one, other)
+        _refuse(name, ~torch.isclose(one, other, relative, absolute, equal_nan=True), one, other)
 
 
 def assert_finite(values: Tree) -> None:
