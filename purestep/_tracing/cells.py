@@ -21,6 +21,8 @@ LONGEST = 1000
 DEEPEST = 3
 PLAIN = (int, float, bool, str, type(None))
 ABSENT = object()
+_UNWATCHED = ("purestep.", "logging")  # modules whose objects change with no effect on a graph
+_SOURCES = (Tensor, np.random.Generator, np.random.RandomState, random.Random, itertools.count)
 
 
 def equal(now: object, before: object) -> bool:
@@ -70,17 +72,15 @@ class Cell:
         for key in {**before, **now}:
             new, old = now.get(key, ABSENT), before.get(key, ABSENT)
             if key not in self._ignored and not equal(new, old):
-                return described(
-                    f"{self.label}.{key}" if isinstance(key, str) else self.label, new, old
-                )
+                label = f"{self.label}.{key}" if isinstance(key, str) else self.label
+                return described(label, new, old)
         self.remember()  # equal, so the next look can be the quick one
         return None
 
     def restore(self) -> None:
         self.value.clear()
-        (self.value.update if isinstance(self.value, dict | set) else self.value.extend)(
-            self._before
-        )
+        fill = self.value.update if isinstance(self.value, dict | set) else self.value.extend
+        fill(self._before)
 
 
 class _Array(Cell):
@@ -103,9 +103,8 @@ class _Source(Cell):
         if isinstance(value, np.random.Generator):
             return repr(value.bit_generator.state)
         if isinstance(value, np.random.RandomState):
-            return hash(
-                tuple(x.tobytes() if isinstance(x, np.ndarray) else x for x in value.get_state())
-            )
+            parts = value.get_state()
+            return hash(tuple(x.tobytes() if isinstance(x, np.ndarray) else x for x in parts))
         return value.getstate() if type(value) is random.Random else repr(value)
 
     def remember(self) -> None:
@@ -117,18 +116,11 @@ class _Source(Cell):
 
 def cells_in(label: str, value: Any, seen: set[int], depth: int = 1) -> Iterator[Cell]:
     """The mutable objects in a value, such as a configuration and the lists inside it."""
-    if (
-        isinstance(value, (*PLAIN, nn.Module, types.ModuleType))
-        or callable(value)
-        or depth > DEEPEST
-    ):
+    if depth > DEEPEST or isinstance(value, (*PLAIN, nn.Module, types.ModuleType)):
         return
-    if id(value) in seen or type(value).__module__.startswith(("purestep.", "logging")):
+    if callable(value) or id(value) in seen or type(value).__module__.startswith(_UNWATCHED):
         return
-    if isinstance(
-        value,
-        Tensor | np.random.Generator | np.random.RandomState | random.Random | itertools.count,
-    ):
+    if isinstance(value, _SOURCES):
         if not isinstance(value, Tensor) or not (value.requires_grad or value.is_inference()):
             seen.add(id(value))
             yield _Source(label, value)

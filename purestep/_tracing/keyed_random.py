@@ -171,6 +171,8 @@ class Replay(Tracer):
 
 def _copies(result: Any) -> Any:
     """Values that no later write reaches. Attention's integer seed is left where it lies."""
-    return tree.map_tensors(
-        lambda x: x.clone() if x.ndim or x.is_floating_point() else x.detach(), result
-    )
+
+    def copy(tensor: Tensor) -> Tensor:
+        return tensor.clone() if tensor.ndim or tensor.is_floating_point() else tensor.detach()
+
+    return tree.map_tensors(copy, result)

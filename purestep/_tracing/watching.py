@@ -10,8 +10,8 @@ import operator
 import re
 import sysconfig
 import types
-from collections.abc import Collection, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -20,9 +20,29 @@ from purestep._tracing.cells import ABSENT, Cell, cells_in, described, equal
 
 BUILT_IN = frozenset(vars(nn.Module()))
 """The attributes that every module has."""
-_INSTALLED = re.compile(
-    rf"^{re.escape(sysconfig.get_path('stdlib'))}|[/\\](site|dist)-packages[/\\]"
-)
+_STANDARD_LIBRARY = re.escape(sysconfig.get_path("stdlib"))
+_INSTALLED = re.compile(rf"^{_STANDARD_LIBRARY}|[/\\](site|dist)-packages[/\\]")
+
+
+class _Variable(NamedTuple):
+    name: str
+    read: Callable[[], object]
+    before: object
+
+
+class _Glance:
+    """Looks at all dicts and lists in one C loop, as the look is repeated on every call."""
+
+    def __init__(self, cells: list[Cell]) -> None:
+        plain = [cell.value for cell in cells if isinstance(cell.value, dict | list)]
+        self._views = [value.values() if isinstance(value, dict) else value for value in plain]
+        self._lengths = list(map(len, self._views))
+        self._items = list(itertools.chain.from_iterable(self._views))
+        self.others = [cell for cell in cells if not isinstance(cell.value, dict | list)]
+
+    def is_same(self) -> bool:
+        views, items = self._views, itertools.chain.from_iterable(self._views)
+        return list(map(len, views)) == self._lengths and all(map(operator.is_, items, self._items))
 
 
 class Snapshot:
@@ -30,15 +50,14 @@ class Snapshot:
 
     def __init__(self) -> None:
         self._cells: list[Cell] = []
-        self._variables: list[tuple[str, Any, Any]] = []
+        self._variables: list[_Variable] = []
         self._seen: set[int] = set()
-        self._quick: tuple[list[Any], list[int], list[Any], list[Cell]] | None = None
+        self._glance: _Glance | None = None
 
     def _add_contents(self, label: str, value: object) -> None:
+        cells = cells_in(label, value, self._seen)
         # A graph reads a tensor's values anew on each call.
-        self._cells += (
-            c for c in cells_in(label, value, self._seen) if not isinstance(c.value, Tensor)
-        )
+        self._cells += (cell for cell in cells if not isinstance(cell.value, Tensor))
 
     def _add_attributes(self, label: str, owner: object, ignored: Collection[str] = ()) -> None:
         self._seen.add(id(owner))
@@ -47,33 +66,23 @@ class Snapshot:
             if key not in BUILT_IN:
                 self._add_contents(f"{label}.{key}", value)
 
-    def add_modules(
-        self, label: str, modules: Iterable[tuple[str, nn.Module]], *, lent: bool
-    ) -> None:
+    def add_modules(self, label: str, modules: Iterable[tuple[str, Any]], *, lent: bool) -> None:
         """Watch what a forward pass can read. A step sets the tensors and mode of ``lent`` ones."""
         for prefix, module in list(modules):
             if id(module) in self._seen:
                 continue
             name = f"{label}.{prefix}".rstrip(".")
             self._add_attributes(name, module, {"training"} if lent else ())
-            stores = (
-                []
-                if lent
-                else [
-                    _torch.own_parameters(module),
-                    _torch.own_buffers(module),
-                    _torch.own_children(module),
-                ]
-            )
-            self._cells += (Cell(name, store) for store in stores if isinstance(store, dict))
-            self._cells += (
-                Cell(f"the hooks of {name}", hooks) for hooks in _torch.own_hooks(module)
-            )
+            if not lent:
+                kinds = _torch.own_parameters, _torch.own_buffers, _torch.own_children
+                stores = [own(module) for own in kinds]
+                self._cells += (Cell(name, store) for store in stores if isinstance(store, dict))
+            hooks: list[dict[Any, Any]] = list(_torch.own_hooks(module))
+            self._cells += (Cell(f"the hooks of {name}", some) for some in hooks)
             self.add_function(inspect.getattr_static(type(module), "forward"))
-            owned: list[dict[Any, Any]] = [vars(module), *_torch.own_hooks(module)]
-            for hooks in owned:
-                for function in [value for value in hooks.values() if callable(value)]:
-                    self.add_function(function)
+            values = [value for some in (vars(module), *hooks) for value in some.values()]
+            for function in filter(callable, values):
+                self.add_function(function)
 
     def add_function(self, function: Any, label: str = "self") -> None:
         """Watch what a user's function reads from outside itself, and likewise its helpers."""
@@ -88,16 +97,15 @@ class Snapshot:
             self.add_function(function.__self__)
             self.add_function(function.__func__)
         elif not isinstance(function, types.FunctionType):
-            if isinstance(getattr(function, "__dict__", None), dict) and not type(
-                function
-            ).__module__.startswith(("purestep.", "torch.")):
+            is_users = not type(function).__module__.startswith(("purestep.", "torch."))
+            if is_users and isinstance(getattr(function, "__dict__", None), dict):
                 self._add_attributes(label, function)
                 self.add_function(inspect.getattr_static(type(function), "__call__", None))
         elif not _is_installed(function):
             self._seen.add(id(function))
             for name, read in variables(function):
                 value = read()
-                self._variables.append((name, read, value))
+                self._variables.append(_Variable(name, read, value))
                 if callable(value):
                     self.add_function(value, name)
                 else:
@@ -109,37 +117,21 @@ class Snapshot:
             now = read()
             if now is not before and not equal(now, before):
                 return described(label, now, before)
-        # This runs on every call, so the common case looks at all containers in one C loop.
-        if self._quick is not None:
-            views, lengths, items, others = self._quick
-            same = list(map(len, views)) == lengths and all(
-                map(operator.is_, itertools.chain.from_iterable(views), items)
-            )
-            if same:
-                return (
-                    next(filter(None, (cell.change() for cell in others)), None) if others else None
-                )
-        for cell in self._cells:
+        glance = self._glance if self._glance and self._glance.is_same() else None
+        for cell in glance.others if glance else self._cells:
             if change := cell.change():
                 return change
-        plain = [cell.value for cell in self._cells if isinstance(cell.value, dict | list)]
-        views = [value.values() if isinstance(value, dict) else value for value in plain]
-        others = [cell for cell in self._cells if not isinstance(cell.value, dict | list)]
-        self._quick = (
-            views,
-            list(map(len, views)),
-            list(itertools.chain.from_iterable(views)),
-            others,
-        )
+        self._glance = glance or _Glance(self._cells)
         return None
 
     def forget_changed(self) -> tuple[list[str], list[str]]:
         """Stop watching what has changed. Names the values, and the generators that have moved."""
-        moved = [entry for entry in self._variables if not equal(entry[1](), entry[2])]
+        changed = [not equal(variable.read(), variable.before) for variable in self._variables]
+        names = [variable.name for variable in itertools.compress(self._variables, changed)]
+        self._variables = list(itertools.compress(self._variables, map(operator.not_, changed)))
         cells = [cell for cell in self._cells if cell.change()]
-        self._variables = [v for v in self._variables if not any(v is entry for entry in moved)]
         self._cells = [cell for cell in self._cells if cell.undoable and cell not in cells]
-        values = [entry[0] for entry in moved] + [cell.label for cell in cells if cell.undoable]
+        values = names + [cell.label for cell in cells if cell.undoable]
         return values, [cell.label for cell in cells if not cell.undoable]
 
 

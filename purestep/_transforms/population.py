@@ -41,13 +41,7 @@ def stack(states: Iterable[TrainState]) -> TrainState:
             raise ValueError(
                 "stack takes single runs: no populations, and none made with parallel=."
             )
-        first, own = (
-            {
-                n: leaf.item() if n.startswith(_SHARED) else tree.describe(leaf)
-                for n, leaf in tree.named_leaves(s).items()
-            }
-            for s in (states[0], state)
-        )
+        first, own = _outline(states[0]), _outline(state)
         if odd := [name for name in first | own if first.get(name) != own.get(name)]:
             raise ValueError(
                 f"States 0 and {number} differ in {tree.listing(odd)}. Members must come from one "
@@ -58,9 +52,14 @@ def stack(states: Iterable[TrainState]) -> TrainState:
                 f"States 0 and {number} follow different schedules for {tree.listing(odd)}, but "
                 "a step has one. Chain optim.scale(1.0) after the optimizer, and vary its factor."
             )
-    return states[0].replace(
-        **tree.map_tensors(lambda *leaves: torch.stack(leaves), *map(_own, states))
-    )
+    stacked = tree.map_tensors(lambda *leaves: torch.stack(leaves), *map(_own, states))
+    return states[0].replace(**stacked)
+
+
+def _outline(state: TrainState) -> dict[str, Any]:
+    """What members must have in common: the shared counters, and the type of each other leaf."""
+    leaves = tree.named_leaves(state).items()
+    return {n: leaf.item() if n.startswith(_SHARED) else tree.describe(leaf) for n, leaf in leaves}
 
 
 def _other_schedules(one: TrainState, other: TrainState) -> list[str]:
@@ -87,10 +86,9 @@ def unstack(state: TrainState) -> list[TrainState]:
     >>> [int(member.seed) for member in ps.unstack(ps.stack([state, state.replace(seed=4)]))]
     [0, 4]
     """
-    return [
-        state.replace(**tree.map_tensors(lambda leaf, at=at: leaf[at].clone(), _own(state)))
-        for at in range(_size(state, "unstack"))
-    ]
+    size, own = _size(state, "unstack"), _own(state)
+    members = (tree.map_tensors(lambda leaf, at=at: leaf[at].clone(), own) for at in range(size))
+    return [state.replace(**member) for member in members]
 
 
 class Vmapped:
@@ -99,39 +97,26 @@ class Vmapped:
 
     def __call__(self, state: TrainState, *batch: tree.Tree, **options: Any) -> Any:
         size = _size(state, "A function from vmap")
-        values, structure = tree.flatten((_own(state), () if self._shared_batch else batch))
-        positions = [at for at, value in enumerate(values) if isinstance(value, Tensor)]
-        if odd := [values[at] for at in positions if values[at].shape[:1] != (size,)]:
+        inputs = _own(state), () if self._shared_batch else batch
+        if odd := [tensor for tensor in tree.tensors(inputs) if tensor.shape[:1] != (size,)]:
             raise ValueError(
                 f"Each tensor needs a first axis of {size} members, but one is "
                 f"{tree.describe(odd[0])}. For validation batches that all members share, pass "
                 "eval_step=ps.vmap(step.evaluate) to fit."
             )
-        seen: list[Any] = []
+        seen: list[Any] = []  # torch's vmap passes only tensors, so the rest goes around it
 
         def member(tensors: list[Tensor]) -> list[Tensor]:
             tracer().watch_function(self.__wrapped__)
-            leaves = list(values)
-            for at, tensor in zip(positions, tensors, strict=True):
-                leaves[at] = tensor
-            own, own_batch = structure.unflatten(leaves)  # type: ignore[misc]
-            result = self.__wrapped__(
-                state.replace(**own), *(batch if self._shared_batch else own_batch), **options
-            )
-            results, shape = tree.flatten(result)
-            states = [part for part in tree.flatten(result, _is_state)[0] if _is_state(part)]
-            shared = {
-                id(leaf) for s in states for leaf in tree.leaves([getattr(s, n) for n in _SHARED])
-            }
-            mapped = [
-                at
-                for at, leaf in enumerate(results)
-                if isinstance(leaf, Tensor) and id(leaf) not in shared
-            ]
+            given = iter(tensors)
+            own, own_batch = tree.map_tensors(lambda _: next(given), inputs)
+            arguments = batch if self._shared_batch else own_batch
+            result = self.__wrapped__(state.replace(**own), *arguments, **options)
+            (results, shape), mapped = tree.flatten(result), _members_own(result)
             seen.extend((results, shape, mapped))
             return [results[at] for at in mapped]
 
-        stacked = torch.func.vmap(member, randomness="different")([values[at] for at in positions])
+        stacked = torch.func.vmap(member, randomness="different")(tree.tensors(inputs))
         results, shape, mapped = seen
         for at, tensor in zip(mapped, stacked, strict=True):
             results[at] = tensor.contiguous()
@@ -146,8 +131,14 @@ class Vmapped:
         return Vmapped(self.__wrapped__.evaluate, self._shared_batch)  # type: ignore[attr-defined]
 
 
-def _is_state(value: object) -> bool:
-    return type(value) is TrainState
+def _members_own(result: tree.Tree) -> list[int]:
+    """The places of a result's tensors, but for the counters that a state's members share."""
+    parts = tree.flatten(result, lambda part: type(part) is TrainState)[0]
+    states = [part for part in parts if type(part) is TrainState]
+    # By identity, as a counter that is also returned as a metric has no axis of members either.
+    shared = set(map(id, tree.leaves([getattr(s, name) for s in states for name in _SHARED])))
+    leaves = enumerate(tree.leaves(result))
+    return [at for at, leaf in leaves if isinstance(leaf, Tensor) and id(leaf) not in shared]
 
 
 def vmap(step: Callable[..., Any], *, shared_batch: bool = True) -> Vmapped:

@@ -13,10 +13,10 @@ from purestep._tracing.context import tracer
 from purestep._values import tree
 from purestep._values.state import TrainState
 
+Result = tuple[TrainState, dict[str, Any]]
 
-def _scanned(
-    step: Callable[..., Any], state: TrainState, batches: tree.Tree
-) -> tuple[TrainState, dict[str, Any]]:
+
+def _scanned(step: Callable[..., Any], state: TrainState, batches: tree.Tree) -> Result:
     lengths = {leaf.shape[0] if leaf.ndim else 0 for leaf in tree.tensors(batches)}
     is_list = isinstance(batches, list) and all(isinstance(one, tuple | dict) for one in batches)
     if len(lengths) != 1 or 0 in lengths or is_list:
@@ -35,9 +35,7 @@ def _scanned(
     }
 
 
-def scan(
-    step: Callable[..., Any],
-) -> Callable[[TrainState, tree.Tree], tuple[TrainState, dict[str, Any]]]:
+def scan(step: Callable[..., Any]) -> Callable[[TrainState, tree.Tree], Result]:
     """A function that steps through batches stacked on a new first axis, as calls in turn would.
 
     Each metric gets a first axis of the steps that reported it: read a meter with ``.compute()``.
