@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import unicodedata
 import zlib
 from pathlib import Path
@@ -14,41 +15,35 @@ from purestep.examples._shared import needed
 
 COUNTS, CATEGORIES = 13, 26
 _COLUMNS = 1 + COUNTS + CATEGORIES
+_AS_TEXT = {
+    "header": None,
+    "dtype": str,
+    "keep_default_na": False,
+    "skip_blank_lines": False,
+    "engine": "python",  # only this one tells a short line from empty cells
+}
 
 
 def _table(path: Path, rows: int | None) -> Any:
     """The file's cells as text, indexed by line number. Tabs, commas or semicolons part them."""
     pandas = needed("pandas")
     problem = "it is empty"
-    for encoding in ("utf-8-sig", "utf-16"):
-        for separator in "\t,;":
-            try:
-                table = pandas.read_csv(
-                    path,
-                    sep=separator,
-                    encoding=encoding,
-                    header=None,
-                    dtype=str,
-                    keep_default_na=False,
-                    skip_blank_lines=False,
-                    nrows=rows,
-                    engine="python",  # only this one tells a short line from empty cells
-                )
-            except OSError as error:
-                raise SystemExit(f"Cannot read {path}: {error}.") from None
-            except (UnicodeError, pandas.errors.EmptyDataError):
-                continue
-            except pandas.errors.ParserError as error:
-                problem = str(error).strip().rstrip(".")
-                continue
-            if table.shape[1] >= _COLUMNS and table.iloc[:, _COLUMNS:].fillna("").eq("").all(
-                axis=None
-            ):
-                table = table.iloc[:, :_COLUMNS]  # lines may end with a separator
-                table.index += 1
-                return table
-            if table.shape[1] > 1 or problem == "it is empty":
-                problem = f"its first line has {table.shape[1]}"
+    for encoding, separator in itertools.product(("utf-8-sig", "utf-16"), "\t,;"):
+        try:
+            table = pandas.read_csv(path, sep=separator, encoding=encoding, nrows=rows, **_AS_TEXT)
+        except OSError as error:
+            raise SystemExit(f"Cannot read {path}: {error}.") from None
+        except (UnicodeError, pandas.errors.EmptyDataError):
+            continue
+        except pandas.errors.ParserError as error:
+            problem = str(error).strip().rstrip(".")
+            continue
+        surplus = table.iloc[:, _COLUMNS:]  # lines may end with a separator
+        if table.shape[1] >= _COLUMNS and surplus.fillna("").eq("").all(axis=None):
+            table.index += 1
+            return table.iloc[:, :_COLUMNS]
+        if table.shape[1] > 1 or problem == "it is empty":
+            problem = f"its first line has {table.shape[1]}"
     raise SystemExit(f"{path} must have {_COLUMNS} columns from its first line on, but {problem}.")
 
 
@@ -90,8 +85,5 @@ def generate(rows: int, buckets: int) -> dict[str, Tensor]:
     effects = torch.randn(buckets, generator=generator)
     logits = effects[categories[:, :4]].sum(1) + counts[:, 0] - counts[:, 1]
     chance = (logits - logits.mean() - 1.5).sigmoid()
-    return {
-        "label": chance.bernoulli(generator=generator),
-        "counts": counts,
-        "categories": categories,
-    }
+    label = chance.bernoulli(generator=generator)
+    return {"label": label, "counts": counts, "categories": categories}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from torch import Tensor, nn
 import purestep as ps
 
 Split = tuple[Tensor, Tensor]
+History = list[dict[str, float]]
+InitAndStep = tuple[Callable[..., ps.TrainState], Any]
 
 
 def needed(module: str) -> Any:
@@ -38,6 +41,17 @@ def load_digits() -> tuple[Split, Split]:
 def loss_and_accuracy(model: nn.Module, batch: Split) -> tuple[Tensor, dict[str, Any]]:
     logits = model(batch[0])
     return F.cross_entropy(logits, batch[1]), {"accuracy": ps.metrics.accuracy(logits, batch[1])}
+
+
+def fit(args: argparse.Namespace, step: Any, state: Any, data: Any, **options: Any) -> Any:
+    """`ps.fit` of the compiled step, as the flags of `argument_parser` say.
+
+    Validation stays uncompiled: a few forward passes take less time than compiling them would.
+    """
+    options = {"epochs": args.epochs, "run_dir": args.run_dir} | options
+    if "val_data" in options:
+        options["eval_step"] = step.evaluate
+    return ps.fit(ps.jit(step, donate=True, backend=args.backend), state, data, **options)
 
 
 def argument_parser(name: str, description: str | None, *, epochs: int) -> argparse.ArgumentParser:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 
 import purestep as ps
 from purestep import optim
-from purestep.examples._shared import Split, argument_parser, load_digits
+from purestep.examples._shared import History, InitAndStep, Split, argument_parser, fit, load_digits
 
 ACCUMULATE, PEAK_LR, WEIGHT_DECAY = 2, 1e-2, 0.05
 AUGMENT = ps.augment.mixup(10, alpha=0.2, smoothing=0.1)
@@ -40,26 +39,20 @@ def loss_fn(model: Any, batch: Split) -> tuple[Tensor, dict[str, Any]]:
     return model.loss(logits, target), meters
 
 
-def build(
-    model: nn.Module, dtype: torch.dtype, updates: int
-) -> tuple[Callable[..., ps.TrainState], Any]:
+def build(model: nn.Module, dtype: torch.dtype, updates: int) -> InitAndStep:
     lr = optim.schedules.by_progress(optim.schedules.cosine(PEAK_LR, steps=1), updates)
     groups = {
         optim.norms_and_biases: optim.adamw(lr, weight_decay=0.0),
         "*": optim.adamw(lr, weight_decay=WEIGHT_DECAY),
     }
     optimizer = optim.chain(optim.clip_by_global_norm(1.0), optim.partition(groups))
+    precision = ps.Precision(dtype)
     return ps.make_step(
-        model,
-        loss_fn,
-        optimizer,
-        precision=ps.Precision(dtype),
-        accumulate=ACCUMULATE,
-        augment=AUGMENT,
+        model, loss_fn, optimizer, precision=precision, accumulate=ACCUMULATE, augment=AUGMENT
     )
 
 
-def main(arguments: list[str] | None = None) -> list[dict[str, float]]:
+def main(arguments: list[str] | None = None) -> History:
     parser = argument_parser("classify", __doc__, epochs=20)
     choices = ["bfloat16", "float16", "float32"]
     parser.add_argument("--precision", choices=choices, default="bfloat16", help="for autocast")
@@ -70,17 +63,8 @@ def main(arguments: list[str] | None = None) -> list[dict[str, float]]:
     torch.manual_seed(args.seed)
     updates = args.epochs * len(data) // ACCUMULATE
     init, step = build(make_model().to(args.device), getattr(torch, args.precision), updates)
-    _, history = ps.fit(
-        ps.jit(step, donate=True, backend=args.backend),
-        init(seed=args.seed),
-        data,
-        epochs=args.epochs,
-        val_data=[held_out],
-        eval_step=step.evaluate,
-        run_dir=args.run_dir,
-        hooks=[ps.hooks.KeepBest("val/top1", mode="max")],
-        log_every=150,
-    )
+    state, hooks = init(seed=args.seed), [ps.hooks.KeepBest("val/top1", mode="max")]
+    _, history = fit(args, step, state, data, val_data=[held_out], hooks=hooks, log_every=150)
     print(f"Held-out top-1 {history[-1]['val/top1']:.2%}, top-3 {history[-1]['val/top3']:.2%}")
     return history
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import multiprocessing
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +14,10 @@ from torch import Tensor, nn
 import purestep as ps
 from purestep import optim
 from purestep.examples import _criteo
-from purestep.examples._shared import argument_parser
+from purestep.examples._shared import History, InitAndStep, argument_parser, fit
+from purestep.hooks import Every
 
 Batch = dict[str, Tensor]
-History = list[dict[str, float]]
 
 
 class ClickModel(nn.Module):
@@ -37,11 +36,8 @@ class ClickModel(nn.Module):
 
 
 def loss_fn(model: nn.Module, batch: Batch) -> tuple[Tensor, dict[str, Any]]:
-    logits, labels, weights = (
-        model(batch["counts"], batch["categories"]),
-        batch["label"],
-        batch["weight"],
-    )
+    logits = model(batch["counts"], batch["categories"])
+    labels, weights = batch["label"], batch["weight"]
     losses = F.binary_cross_entropy_with_logits(logits, labels, reduction="none")
     return (weights * losses).mean(), {
         "log_loss": ps.metrics.weighted_mean(losses, weights),
@@ -50,7 +46,7 @@ def loss_fn(model: nn.Module, batch: Batch) -> tuple[Tensor, dict[str, Any]]:
     }
 
 
-def build(model: nn.Module, lr: float) -> tuple[Callable[..., ps.TrainState], Any]:
+def build(model: nn.Module, lr: float) -> InitAndStep:
     optimizer = optim.partition({"tables.*": optim.sparse_adam(lr), "*": optim.adam(lr)})
     return ps.make_step(model, loss_fn, optimizer)
 
@@ -61,27 +57,22 @@ def train(number: int, args: argparse.Namespace, data: Batch, lock: Any, pipe: A
     torch.manual_seed(args.seed)
     init, step = build(ClickModel(args.buckets).to(args.device), args.lr[number])
     cut = len(data["label"]) * 4 // 5  # logs are in order of time, so hold out the end
-    early, late = (
-        {name: v[part] for name, v in data.items()} for part in (slice(cut), slice(cut, None))
-    )
+    early = {name: column[:cut] for name, column in data.items()}
+    late = {name: column[cut:] for name, column in data.items()}
     whole_batches = cut >= args.batch_size
-    _, history = ps.fit(
-        ps.jit(step, donate=True, backend=args.backend),
+    console = ps.loggers.Console(Every(samples=20_000), trainer=number, lock=lock)
+    board = ps.loggers.TensorBoard(
+        every=Every(samples=5_000), histograms=Every(epochs=1), exclude="tables.*"
+    )
+    _, history = fit(
+        args,
+        step,
         init(seed=args.seed),
         ps.data.batches(early, args.batch_size, seed=args.seed, drop_last=whole_batches),
-        epochs=args.epochs,
         val_data=ps.data.batches(late, 4096, shuffle=False),
-        eval_step=step.evaluate,
         run_dir=f"{args.run_dir}/trainer-{number}",
         hooks=[ps.hooks.StopAtLocalOptimum("val/log_loss")],
-        loggers=[
-            ps.loggers.Console(ps.hooks.Every(samples=20_000), trainer=number, lock=lock),
-            ps.loggers.TensorBoard(
-                every=ps.hooks.Every(samples=5_000),
-                histograms=ps.hooks.Every(epochs=1),
-                exclude="tables.*",
-            ),
-        ],
+        loggers=[console, board],
     )
     pipe.send(history)
 
@@ -97,13 +88,12 @@ def main(arguments: list[str] | None = None) -> list[History]:
     args = parser.parse_args(arguments)
 
     if args.file is None:
-        print(
-            f"No file was given, so this run uses {args.rows:,} rows of generated data.", flush=True
-        )
+        note = f"No file was given, so this run uses {args.rows:,} rows of generated data."
         data = _criteo.generate(args.rows, args.buckets)
     else:
         data = _criteo.read(args.file, args.buckets, args.rows)
-        print(f"Read {len(data['label']):,} rows; --rows sets the most.", flush=True)
+        note = f"Read {len(data['label']):,} rows; --rows sets the most."
+    print(note, flush=True)
     if len(data["label"]) < 5:
         raise SystemExit("Training and validation need at least 5 rows between them.")
     data["weight"] = torch.where(data["label"] == 1, args.click_weight, 1.0)
@@ -125,9 +115,8 @@ def main(arguments: list[str] | None = None) -> list[History]:
             process.join()
     for lr, history in zip(args.lr, histories, strict=True):
         best = min(history, key=lambda epoch: epoch["val/log_loss"])
-        print(
-            f"lr {lr:g}: AUC {best['val/auc']:.4f} at epoch {best['epoch']:.0f} of {len(history)}"
-        )
+        auc, epoch = best["val/auc"], best["epoch"]
+        print(f"lr {lr:g}: AUC {auc:.4f} at epoch {epoch:.0f} of {len(history)}")
     return histories
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import codecs
 import functools
 import random
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from torch.utils.data import DataLoader
 
 import purestep as ps
 from purestep import optim
-from purestep.examples._shared import argument_parser, needed
+from purestep.examples._shared import History, InitAndStep, argument_parser, needed
 
 IGNORED = -100
 MODEL = "distilbert/distilgpt2"
@@ -75,7 +74,7 @@ def loss_fn(model: nn.Module, batch: Any) -> tuple[ps.Mean, dict[str, Any]]:
     return loss, {"accuracy": ps.metrics.accuracy(logits, targets)}
 
 
-def build(model: nn.Module, lr: float, accumulate: int) -> tuple[Callable[..., ps.TrainState], Any]:
+def build(model: nn.Module, lr: float, accumulate: int) -> InitAndStep:
     optimizer = optim.chain(optim.clip_by_global_norm(1.0), optim.adamw(lr))
     return ps.make_step(model, loss_fn, optimizer, accumulate=accumulate)
 
@@ -85,7 +84,7 @@ def compiled(step: Any, **options: Any) -> Any:
     return ps.jit(step, donate=True, dynamic=True, **options)
 
 
-def main(arguments: list[str] | None = None) -> list[dict[str, float]]:
+def main(arguments: list[str] | None = None) -> History:
     parser = argument_parser("finetune", __doc__, epochs=1)
     parser.add_argument("text", type=Path, help="the text file")
     parser.add_argument("--model", default=MODEL, help="a hub name or a folder")
@@ -97,13 +96,8 @@ def main(arguments: list[str] | None = None) -> list[dict[str, float]]:
     parser.add_argument("--lr", type=float, default=5e-5, help="AdamW's learning rate")
     parser.add_argument("--no-dropout", action="store_true", help="train without dropout")
     parser.add_argument("--no-shuffle", action="store_true", help="keep the file's order")
-    parser.add_argument(
-        "--held-out",
-        type=float,
-        default=0.1,
-        metavar="FRACTION",
-        help="of the lines, rounded down, to measure the loss on and not to train on",
-    )
+    purpose = "of the lines, rounded down, to measure the loss on and not to train on"
+    parser.add_argument("--held-out", type=float, default=0.1, metavar="FRACTION", help=purpose)
     args = parser.parse_args(arguments)
     if not 0 <= args.held_out < 1:
         parser.error(f"--held-out must be at least 0 and below 1, but is {args.held_out}")
@@ -119,12 +113,8 @@ def main(arguments: list[str] | None = None) -> list[dict[str, float]]:
     lines, held_out = split(lines, args.held_out)
     # A last batch of one line would be compiled by itself, as torch never leaves a size of 1 free.
     as_batch = functools.partial(collate, tokenizer, args.max_length, rows=min(args.batch_size, 2))
-    loader: DataLoader[str] = DataLoader(
-        lines,  # type: ignore[arg-type]
-        args.batch_size,
-        shuffle=not args.no_shuffle,
-        collate_fn=as_batch,
-    )
+    dataset: Any = lines  # a list is all that a DataLoader needs
+    loader = DataLoader(dataset, args.batch_size, shuffle=not args.no_shuffle, collate_fn=as_batch)
     starts = range(0, len(held_out), args.batch_size)
     unseen = [as_batch(held_out[at : at + args.batch_size]) for at in starts]
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 
 import purestep as ps
 from purestep import optim
-from purestep.examples._shared import argument_parser, load_digits
+from purestep.examples._shared import History, InitAndStep, argument_parser, fit, load_digits
 
 PEAK_LR, WARMUP, PATIENCE, CRITIC_LR, CRITIC_WEIGHT, EMA_DECAY = 3e-3, 20, 100, 1e-3, 0.01, 0.99
 
@@ -24,10 +23,8 @@ def make_model() -> nn.ModuleDict:
     return nn.ModuleDict({"autoencoder": autoencoder, "critic": mlp(64, 1)})
 
 
-def build(model: nn.ModuleDict, critic_start: int) -> tuple[Callable[..., ps.TrainState], Any]:
-    def autoencoder_loss(
-        model: Any, images: Tensor, context: ps.Context
-    ) -> tuple[Tensor, dict[str, Any]]:
+def build(model: nn.ModuleDict, critic_start: int) -> InitAndStep:
+    def autoencoder_loss(model: Any, images: Tensor, context: ps.Context) -> tuple[Tensor, dict]:
         copies = model.autoencoder(images)
         loss = error = F.mse_loss(copies, images)
         if context.step >= critic_start:  # decided on the host: a compiled step has both graphs
@@ -39,19 +36,16 @@ def build(model: nn.ModuleDict, critic_start: int) -> tuple[Callable[..., ps.Tra
         return (F.softplus(-model.critic(images)) + F.softplus(model.critic(copies))).mean()
 
     lr = optim.schedules.plateau(PEAK_LR, warmup=WARMUP, patience=PATIENCE, factor=0.5, floor=3e-4)
+    steady = optim.chain(optim.clip_by_global_norm(1.0), optim.adam(CRITIC_LR, betas=(0.5, 0.9)))
+    late = ps.Window(start_step=critic_start)
     phases = {
         "autoencoder": ps.Phase(autoencoder_loss, optim.adam(lr), params="autoencoder.*"),
-        "critic": ps.Phase(
-            critic_loss,
-            optim.chain(optim.clip_by_global_norm(1.0), optim.adam(CRITIC_LR, betas=(0.5, 0.9))),
-            params="critic.*",
-            window=ps.Window(start_step=critic_start),
-        ),
+        "critic": ps.Phase(critic_loss, steady, params="critic.*", window=late),
     }
     return ps.make_step(model, phases=phases, ema=EMA_DECAY)
 
 
-def main(arguments: list[str] | None = None) -> list[dict[str, float]]:
+def main(arguments: list[str] | None = None) -> History:
     parser = argument_parser("gan", __doc__, epochs=30)
     parser.add_argument("--critic-start", type=int, default=450, help="the critic's first step")
     args = parser.parse_args(arguments)
@@ -66,17 +60,9 @@ def main(arguments: list[str] | None = None) -> list[dict[str, float]]:
         pairs = torch.stack([shown, averaged.autoencoder(shown)], 1)
         return {"digits and their copies": pairs.view(-1, 1, 8, 8)}
 
-    _, history = ps.fit(
-        ps.jit(step, donate=True, backend=args.backend),
-        init(seed=args.seed),
-        ps.data.batches(train, 32, seed=args.seed),
-        epochs=args.epochs,
-        val_data=[held_out],
-        eval_step=step.evaluate,
-        run_dir=args.run_dir,
-        hooks=[ps.hooks.Sample(model, reconstruct, every=ps.hooks.Every(epochs=1))],
-        log_every=225,
-    )
+    state, data = init(seed=args.seed), ps.data.batches(train, 32, seed=args.seed)
+    hooks = [ps.hooks.Sample(model, reconstruct, every=ps.hooks.Every(epochs=1))]
+    _, history = fit(args, step, state, data, val_data=[held_out], hooks=hooks, log_every=225)
     print(f"Held-out squared error: {history[-1]['val/autoencoder/error']:.4f}")
     print(f"See the samples with: tensorboard --logdir {args.run_dir}")
     return history

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 import purestep as ps
 from purestep import optim
-from purestep.examples._shared import Split, argument_parser
+from purestep.examples._shared import Split, argument_parser, fit
 
 INNER_LR, OUTER_LR, SHOTS = 0.01, 3e-3, 10
 Tasks = tuple[Split, Split]
@@ -20,9 +20,8 @@ Tasks = tuple[Split, Split]
 
 
 def make_model() -> nn.Module:
-    return nn.Sequential(
-        nn.Linear(1, 40), nn.Tanh(), nn.Linear(40, 40), nn.Tanh(), nn.Linear(40, 1)
-    )
+    hidden = nn.Linear(1, 40), nn.Tanh(), nn.Linear(40, 40), nn.Tanh()
+    return nn.Sequential(*hidden, nn.Linear(40, 1))
 
 
 def squared_error(model: nn.Module, points: Split) -> Tensor:
@@ -61,9 +60,8 @@ class Maml:
         grads, loss = torch.func.grad_and_value(self.adapted_loss)(state.params, tasks)
         updates, opt_state = self._outer.update(grads, state.opt_state, state.params)
         params = optim.apply_updates(state.params, updates)
-        return state.replace(params=params, opt_state=opt_state, step=state.step + 1), {
-            "loss": loss
-        }
+        state = state.replace(params=params, opt_state=opt_state, step=state.step + 1)
+        return state, {"loss": loss}
 
 
 def slopes(function: Callable[[Tensor], Tensor], at: float) -> tuple[float, float]:
@@ -77,22 +75,15 @@ def main(arguments: list[str] | None = None) -> dict[str, float]:
     args = argument_parser("meta", __doc__, epochs=10).parse_args(arguments)
     torch.manual_seed(args.seed)
     maml = Maml(make_model().to(args.device))
-    state, _ = ps.fit(
-        ps.jit(maml.step, donate=True, backend=args.backend),
-        maml.first,
-        [sine_waves(16, seed, args.device) for seed in range(1, 201)],
-        epochs=args.epochs,
-        run_dir=args.run_dir,
-        log_every=1000,
-    )
+    tasks = [sine_waves(16, seed, args.device) for seed in range(1, 201)]
+    state, _ = fit(args, maml.step, maml.first, tasks, log_every=1000)
 
     unseen = sine_waves(256, 0, args.device)
     before, after = (float(maml.adapted_loss(state.params, unseen, lr)) for lr in (0.0, INNER_LR))
     print(f"On unseen waves, one step takes the squared error from {before:.2f} to {after:.2f}.")
-    exact, estimate = slopes(lambda lr: maml.adapted_loss(state.params, unseen, lr), INNER_LR / 2)
-    print(
-        f"d error / d lr at lr={INNER_LR / 2}: {exact:.2f}; by finite differences {estimate:.2f}."
-    )
+    at = INNER_LR / 2
+    exact, estimate = slopes(lambda lr: maml.adapted_loss(state.params, unseen, lr), at)
+    print(f"d error / d lr at lr={at}: {exact:.2f}; by finite differences {estimate:.2f}.")
     return {"before": before, "after": after, "slope": exact, "estimated_slope": estimate}
 
 

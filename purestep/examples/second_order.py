@@ -9,7 +9,7 @@ from torch import nn
 
 import purestep as ps
 from purestep import curvature, optim
-from purestep.examples._shared import argument_parser, load_digits, loss_and_accuracy
+from purestep.examples._shared import History, argument_parser, fit, load_digits, loss_and_accuracy
 
 METHODS = {
     "plain": ps.GradientMaker,
@@ -21,7 +21,7 @@ METHODS = {
 }
 
 
-def main(arguments: list[str] | None = None) -> list[dict[str, float]]:
+def main(arguments: list[str] | None = None) -> History:
     parser = argument_parser("second_order", __doc__, epochs=10)
     parser.add_argument("--method", choices=METHODS, default="kfac", help="how to precondition")
     parser.add_argument("--lr", type=float, default=0.05, help="of SGD with momentum")
@@ -33,15 +33,8 @@ def main(arguments: list[str] | None = None) -> list[dict[str, float]]:
     optimizer = optim.chain(optim.clip_by_global_norm(1.0), optim.sgd(args.lr, momentum=0.9))
     maker: Any = METHODS[args.method]
     init, step = ps.make_step(model.to(args.device), loss_and_accuracy, optimizer, grads=maker())
-    _, history = ps.fit(
-        ps.jit(step, donate=True, backend=args.backend),
-        init(seed=args.seed),
-        ps.data.batches(train, 96, seed=args.seed),
-        epochs=args.epochs,
-        val_data=[held_out],
-        eval_step=step.evaluate,
-        run_dir=f"{args.run_dir}/{args.method}",
-    )
+    data, folder = ps.data.batches(train, 96, seed=args.seed), f"{args.run_dir}/{args.method}"
+    _, history = fit(args, step, init(seed=args.seed), data, val_data=[held_out], run_dir=folder)
     last = history[-1]
     print(f"{args.method}: loss {last['loss']:.4f}, held-out accuracy {last['val/accuracy']:.2%}")
     return history

@@ -10,7 +10,7 @@ from torch import nn
 
 import purestep as ps
 from purestep import optim
-from purestep.examples._shared import argument_parser, load_digits, loss_and_accuracy
+from purestep.examples._shared import argument_parser, fit, load_digits, loss_and_accuracy
 
 
 def make_model(seed: int) -> nn.Module:
@@ -22,9 +22,8 @@ def make_model(seed: int) -> nn.Module:
 def main(arguments: list[str] | None = None) -> dict[float, float]:
     """Returns each learning rate's mean held-out accuracy."""
     parser = argument_parser("sweep", __doc__, epochs=10)
-    parser.add_argument(
-        "--lr", type=float, nargs="+", default=[1e-4, 1e-3, 1e-2, 1e-1], help="of AdamW"
-    )
+    rates = [1e-4, 1e-3, 1e-2, 1e-1]
+    parser.add_argument("--lr", type=float, nargs="+", default=rates, help="of AdamW")
     parser.add_argument("--seeds", type=int, default=4, help="runs for each learning rate")
     args = parser.parse_args(arguments)
     if min(args.seeds, args.epochs) < 1:
@@ -39,15 +38,8 @@ def main(arguments: list[str] | None = None) -> dict[float, float]:
         model.load_state_dict(make_model(seed).state_dict())  # init copies the current weights
         members.append(optim.with_hyperparams(init(seed), lr=lr))
 
-    population, history = ps.fit(
-        ps.jit(ps.vmap(step), donate=True, backend=args.backend),
-        ps.stack(members),
-        ps.data.batches(train, 96, seed=args.seed),
-        epochs=args.epochs,
-        val_data=[held_out],
-        eval_step=ps.vmap(step.evaluate),
-        run_dir=args.run_dir,
-    )
+    data = ps.data.batches(train, 96, seed=args.seed)
+    population, history = fit(args, ps.vmap(step), ps.stack(members), data, val_data=[held_out])
 
     # From the states and not the flags, as a resumed run keeps its own learning rates.
     rates = optim.hyperparams(population)["lr"].tolist()
