@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import enum
 import functools
 import operator
@@ -53,6 +54,14 @@ class Unsupported(NamedTuple):
 
     def __str__(self) -> str:
         return self.what
+
+
+def tensor_positions(types: Sequence[Any]) -> list[int]:
+    return [at for at, kind in enumerate(types) if type(kind) is TensorType]
+
+
+def is_string(kind: object) -> bool:
+    return type(kind) is Constant and kind.kind is str
 
 
 def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
@@ -107,7 +116,7 @@ state_layout = functools.lru_cache(maxsize=256)(StateLayout)
 class Call:
     """The leaves of one call: a leading state's first, and then those of the other arguments."""
 
-    __slots__ = ("args", "exposed", "key", "layout", "leaves", "rest", "rest_types")
+    __slots__ = ("ambient", "args", "exposed", "key", "layout", "leaves", "rest", "rest_types")
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.args = args
@@ -126,7 +135,8 @@ class Call:
         others, self.rest = tree.flatten((args, kwargs))
         self.rest_types = leaf_types(others)
         self.leaves = [*own, *others]
-        self.key = (self.layout, self.rest, ambient())
+        self.ambient = ambient()
+        self.key = (self.layout, self.rest, self.ambient)  # a plain tuple, as each call builds one
 
     def wants_gradients(self) -> bool:
         """Whether the caller is differentiating through this call with plain autograd."""
@@ -166,13 +176,10 @@ class Call:
 
     def patterns(self, dynamic: bool | None) -> tuple[Any, ...]:
         """`types`, with the sizes that stay free blanked. A state's sizes are always fixed."""
-        fixed, _ = self.state_positions()
-        return tuple(
-            kind._replace(shape=size_pattern(leaf, dynamic))
-            if type(kind) is TensorType and position not in fixed
-            else kind
-            for position, (kind, leaf) in enumerate(zip(self.types, self.leaves, strict=True))
-        )
+        patterns, (fixed, _) = list(self.types), self.state_positions()
+        for at in set(tensor_positions(patterns)) - fixed:
+            patterns[at] = patterns[at]._replace(shape=size_pattern(self.leaves[at], dynamic))
+        return tuple(patterns)
 
 
 def ambient() -> Hashable:
@@ -199,18 +206,12 @@ class DonatedTensor(Tensor):
 
 def take_ownership(leaves: list[Any], positions: Iterable[int]) -> list[Tensor]:
     """Put tensors that only the callee holds at some positions. Returns the ones to `retire`."""
-    holders: dict[int, int] = {}
-    for leaf in leaves:
-        if isinstance(leaf, Tensor):
-            holders[_torch.storage_id(leaf)] = holders.get(_torch.storage_id(leaf), 0) + 1
+    holders = collections.Counter(_torch.storage_id(x) for x in leaves if isinstance(x, Tensor))
     taken = []
     for position in positions:
         leaf = leaves[position]
-        if (
-            holders[_torch.storage_id(leaf)] > 1
-            or type(leaf) is nn.Parameter
-            or _torch.is_view(leaf)
-        ):
+        is_shared = holders[_torch.storage_id(leaf)] > 1 or _torch.is_view(leaf)
+        if is_shared or type(leaf) is nn.Parameter:
             leaves[position] = leaf.detach().clone()  # its memory is not the state's alone to give
         else:
             leaves[position] = leaf.detach()

@@ -13,9 +13,10 @@ import torch
 
 from purestep import _torch
 from purestep._jit import arguments, notice
-from purestep._jit.arguments import Call, Constant
+from purestep._jit.arguments import Call, is_string
 from purestep._jit.compiler import Compiler
-from purestep._jit.program import Options, Program, cause_of, free_sizes
+from purestep._jit.program import Options, Program, Subject, cause_of, free_sizes
+from purestep._jit.trace import Function
 from purestep._module.lock import LOCK
 from purestep._tracing.context import TraceError, tracer
 from purestep._values import tree
@@ -30,11 +31,7 @@ class Jitted:
     """A compiled function. ``compilations`` counts the graphs that it has compiled."""
 
     def __init__(
-        self,
-        function: Callable[..., Any],
-        options: Options,
-        strict: bool,
-        compiler: Compiler | None = None,
+        self, function: Function, options: Options, strict: bool, compiler: Compiler | None = None
     ) -> None:
         self.__wrapped__ = function
         self.__name__ = getattr(function, "__name__", type(function).__name__.lower())
@@ -43,12 +40,11 @@ class Jitted:
         self._options, self._strict = options, strict
         self._by_pattern: dict[Hashable, list[Program]] = {}
         self._by_types: dict[Hashable, list[Program]] = {}
-        self._latest: tuple[Hashable, Program] | None = None
+        self._latest: Program | None = None
         self._warn_once = WarnOnce()
-        self._compiler = compiler or Compiler(options.backend, options.memory_budget)
-        self._say = functools.cache(
-            functools.partial(log.warning, "purestep: %s %s.", self.__name__)
-        )
+        compiler = compiler or Compiler(options.backend, options.memory_budget)
+        say = functools.cache(functools.partial(log.warning, "purestep: %s %s.", self.__name__))
+        self._subject = Subject(function, options, compiler, say)
 
     @_torch.outside_dynamo
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -86,7 +82,7 @@ class Jitted:
         patterns = call.patterns(self._options.dynamic)
         sizes = free_sizes(call, patterns)
         # A program checks the strings that it read, and ignores the rest.
-        blanked = tuple(str if type(p) is Constant and p.kind is str else p for p in patterns)
+        blanked = tuple(str if is_string(pattern) else pattern for pattern in patterns)
         family = self._by_pattern.setdefault((call.key, blanked), [])
         fitting = [program for program in family if program.takes_sizes(sizes)]
         objections = [program.objection(call.leaves) for program in fitting]
@@ -109,29 +105,25 @@ class Jitted:
         is_slow = self._options.backend == "inductor"
         try:
             with notice.compiling(self.__name__) if is_slow else contextlib.nullcontext():
-                program = Program(
-                    self.__wrapped__, call, patterns, self._options, self._compiler, self._say
-                )
+                program = Program(self._subject, call, patterns)
         finally:
             set_generator_states(generators)
         if program.failure is None:
             self.compilations += 1
-            self._latest = call.key, program
+            self._latest = program
             if program.recording.side_effects and self.compilations == 1:
-                log.warning(
-                    "purestep: %s changes %s as it runs. Compiled, it will not, and it will go on "
+                changed = tree.listing(program.recording.side_effects)
+                self._subject.say(
+                    f"changes {changed} as it runs. Compiled, it will not, and it will go on "
                     "seeing the old value. Return what you need as a metric, or keep it in the "
-                    "state.",
-                    self.__name__,
-                    tree.listing(program.recording.side_effects),
+                    "state"
                 )
         return program
 
     def _change(self, call: Call) -> str:
         """How a call differs from the last one that was compiled."""
-        if self._latest is None:
+        if (program := self._latest) is None:
             return ""
-        key, program = self._latest
         old = dict(zip(program.names, program.types, strict=True))
         new = dict(zip(call.names(), call.types, strict=True))
         changes = [
@@ -141,14 +133,14 @@ class Jitted:
         ]
         if changes:
             return tree.listing(changes, 3)
-        if key[2] != call.key[2]:  # type: ignore[index]
+        if program.ambient != call.ambient:
             return "a setting of torch changed, such as autocast, TF32 or the default dtype"
-        return "the structure of its arguments changed" if key != call.key else ""
+        return "the structure of its arguments changed" if program.key != call.key else ""
 
     def _sibling(self, name: str, donate: bool) -> Jitted:
         function = getattr(self.__wrapped__, name)
         options = dataclasses.replace(self._options, donate=donate)
-        return Jitted(function, options, self._strict, self._compiler)
+        return Jitted(function, options, self._strict, self._subject.compiler)
 
     @functools.cached_property
     def flush(self) -> Jitted:
@@ -208,12 +200,11 @@ def jit(
         raise TypeError(f"jit needs a function, but got a {type(fn).__name__}.{hint}")
     if not isinstance(dynamic, bool | None):
         raise TypeError(f"dynamic must be True, False or None, but is {dynamic!r}.")
-    if not callable(backend) and backend != "inductor":
-        known = torch.compiler.list_backends(exclude_tags=())
-        if backend not in known:
-            raise ValueError(
-                f"There is no backend {backend!r}. Use 'inductor', 'aot_eager' or 'eager'."
-            )
+    is_known = callable(backend) or backend == "inductor"  # listing the others takes seconds
+    if not is_known and backend not in torch.compiler.list_backends(exclude_tags=()):
+        raise ValueError(
+            f"There is no backend {backend!r}. Use 'inductor', 'aot_eager' or 'eager'."
+        )
     if memory_budget is not None:
         memory_budget = real_number("memory_budget", memory_budget, 0.0, 1.0)
     function = fn.__wrapped__ if isinstance(fn, Jitted) else fn

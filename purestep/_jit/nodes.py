@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -54,6 +54,11 @@ def forms(node: fx.Node) -> tuple[Form, ...]:
     return tuple(map(Form.of, tensors(node)))
 
 
+def form(node: Any) -> Form:
+    """Of a node whose value is one tensor."""
+    return Form.of(value(node))
+
+
 def section(node: fx.Node) -> Section:
     """A node that a pass has added is in the section of the one that follows it."""
     while "section" not in node.meta:
@@ -63,6 +68,15 @@ def section(node: fx.Node) -> Section:
 
 def has_tag(node: fx.Node, tag: Any) -> bool:
     return tag in getattr(node.target, "tags", ())
+
+
+def is_aten(node: fx.Node) -> bool:
+    return getattr(node.target, "namespace", None) == "aten"
+
+
+def is_one_of(node: fx.Node, operators: Collection[Any]) -> bool:
+    """Whether a node calls any overload of some operators."""
+    return getattr(node.target, "overloadpacket", None) in operators
 
 
 def is_scalar(node: fx.Node) -> bool:
@@ -112,6 +126,14 @@ def writes(node: fx.Node) -> list[fx.Node]:
     return list(map(base, _torch.written_arguments(node.target, node.args, dict(node.kwargs))))
 
 
+def written(some: Iterable[fx.Node]) -> set[fx.Node]:
+    return {base for node in some for base in writes(node)}
+
+
+def writes_input(node: fx.Node) -> bool:
+    return any(base.op == "placeholder" for base in writes(node))
+
+
 def fingerprint(module: fx.GraphModule, node: Any) -> Hashable:
     """Equal for constants that could stand in for each other."""
     constant = operator.attrgetter(node.target)(module)
@@ -121,6 +143,17 @@ def fingerprint(module: fx.GraphModule, node: Any) -> Hashable:
         inner = constant.graph.find_nodes(op="get_attr")
         return constant.code, *(fingerprint(constant, one) for one in inner)
     return constant
+
+
+def insert(before: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
+    """Adds a call of an operator to a graph."""
+    with before.graph.inserting_before(before):
+        return before.graph.call_function(target, args, kwargs)
+
+
+def replace(node: fx.Node, other: Any) -> None:
+    node.replace_all_uses_with(other)
+    node.graph.erase_node(node)
 
 
 def add_input(graph: fx.Graph, name: str, example: Tensor) -> fx.Node:

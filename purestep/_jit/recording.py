@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from purestep import _torch
+from purestep._jit import nodes
 from purestep._tracing.context import Section, TraceError, Tracer, tracing
 from purestep._tracing.keyed_random import KeyedRandom
 from purestep._tracing.watching import Snapshot
@@ -19,14 +20,14 @@ from purestep._values import checks
 from purestep._values.randomness import derive_key, host_generator_states
 
 aten = torch.ops.aten
+Formulas = Mapping[Any, Callable[..., Any]]
+_REPEATS = "a graph would repeat one draw for ever"
 
 
 class HostValue:
     """A value of the graph that depends on counters alone, so that the host can work it out."""
 
-    def __init__(
-        self, node: fx.Node, counters: dict[fx.Node, int], written: Collection[int]
-    ) -> None:
+    def __init__(self, node: fx.Node, counters: dict[Any, int], written: Collection[int]) -> None:
         graph = fx.Graph()
         copies: dict[fx.Node, fx.Node] = {}
         self._positions: list[int] = []
@@ -40,7 +41,7 @@ class HostValue:
                 and isinstance(value, Tensor)
                 and value.is_cpu
                 and _torch.storage_id(value) not in written
-                and torch.Tag.nondeterministic_seeded not in getattr(source.target, "tags", ())
+                and not nodes.has_tag(source, torch.Tag.nondeterministic_seeded)
             ):
                 copies[source] = graph.node_copy(source, copies.__getitem__)
             else:
@@ -94,12 +95,7 @@ class Recording(_torch.DispatchMode, Tracer):
 
     supports_higher_order_operators = makes_graph = looks_inside = True
 
-    def __init__(
-        self,
-        real_inputs: Sequence[Tensor],
-        host: Collection[int],
-        formulas: Mapping[Any, Callable[..., Any]],
-    ) -> None:
+    def __init__(self, real_inputs: Sequence[Tensor], host: set[int], formulas: Formulas) -> None:
         """``host`` has the positions of the inputs that are counters on the host.
 
         ``formulas`` are recorded in the place of some operators.
@@ -130,21 +126,13 @@ class Recording(_torch.DispatchMode, Tracer):
         if self.refusal is not None:
             raise self.refusal
         if moved:
-            raise TraceError(
-                f"it draws from {moved[0]}, and a graph would repeat one draw for ever"
-            )
-        self._check_host_generators(generators)
-        return result
-
-    def _check_host_generators(self, before: tuple[Any, Any]) -> None:
-        for name, old, new in zip(
-            ("Python", "NumPy"), before, host_generator_states(), strict=True
-        ):
+            raise TraceError(f"it draws from {moved[0]}, and {_REPEATS}")
+        after = host_generator_states()
+        for name, old, new in zip(("Python", "NumPy"), generators, after, strict=True):
             if old != new:
-                raise TraceError(
-                    f"it draws from {name}'s random generator, and a graph would repeat one draw "
-                    "for ever; use torch.rand and its kin"
-                )
+                problem = f"it draws from {name}'s random generator, and {_REPEATS}"
+                raise TraceError(f"{problem}; use torch.rand and its kin")
+        return result
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -172,22 +160,21 @@ class Recording(_torch.DispatchMode, Tracer):
             )
         return result
 
-    def _host_value(self, tensor: Tensor) -> HostValue:
+    def _host_value(self, tensor: Tensor) -> HostValue | None:
+        """None if the tensor depends on more than the host's counters."""
         node = _torch.traced_node(tensor)
-        if node is None:
-            raise LookupError(tensor)
-        return HostValue(node, self._counters, self._written)
+        try:
+            return None if node is None else HostValue(node, self._counters, self._written)
+        except LookupError:
+            return None
 
     def _decide(self, op: Any, tensor: Tensor) -> bool:
-        try:
-            if op is not aten._local_scalar_dense.default or tensor.dtype is not torch.bool:
-                raise LookupError(tensor)
-            test = self._host_value(tensor)
-        except LookupError:
+        is_branch = op is aten._local_scalar_dense.default and tensor.dtype is torch.bool
+        if not is_branch or (test := self._host_value(tensor)) is None:
             raise TraceError(
                 f"it reads a tensor's value on the host{_users_line()}, as `if`, float() and "
                 ".item() do; use tensor operations such as torch.where"
-            ) from None
+            )
         with _torch.without_modes():
             self.decisions.append(Decision(test, test(self._real_inputs)))
         return self.decisions[-1].outcome
@@ -230,9 +217,6 @@ class Recording(_torch.DispatchMode, Tracer):
         with KeyedRandom(key) as mode:
             yield
         if mode.needs_generator:
-            try:
-                self.keys.append(self._host_value(key))
-            except LookupError:
-                raise TraceError(
-                    "its random numbers need a seed that only the device has"
-                ) from None
+            if (seeding := self._host_value(key)) is None:
+                raise TraceError("its random numbers need a seed that only the device has")
+            self.keys.append(seeding)

@@ -5,27 +5,24 @@ from __future__ import annotations
 import dataclasses
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import optree
 import torch
 from torch import Tensor, fx
 
 from purestep import _torch
-from purestep._jit.arguments import (
-    Call,
-    Constant,
-    StateLayout,
-    TensorType,
-    Unsupported,
-    memory_format,
-    state_layout,
-)
+from purestep._jit import arguments
+from purestep._jit.arguments import Call, Constant, StateLayout, TensorType, Unsupported
 from purestep._jit.recording import Recording
 from purestep._jit.traceable import TraceableCalls
 from purestep._tracing.context import Section, TraceError
 from purestep._values import tree
 from purestep._values.state import TrainState
+
+Function = Callable[..., Any]
+Sizes = Mapping[Any, int]
+"""A value for the symbol of each free size."""
 
 
 class DonationError(ValueError):
@@ -58,7 +55,8 @@ class UnreadText:
 class Results:
     """How to build a function's result from a call's leaves and the graph's outputs.
 
-    Each result is named by its place in ``[*leaves, *outputs, *constants]``.
+    Each result is named by its place in ``[*leaves, *outputs, *constants]``; a constant, by its
+    place from the end.
     """
 
     layout: StateLayout | None
@@ -90,7 +88,7 @@ class Trace:
     donated: list[int]
     captured: list[Tensor] = dataclasses.field(default_factory=list)
     sizes: dict[Any, int] = dataclasses.field(default_factory=dict)
-    assumptions: list[Callable[[Mapping[Any, int]], bool]] = dataclasses.field(default_factory=list)
+    assumptions: list[Callable[[Sizes], bool]] = dataclasses.field(default_factory=list)
     can_be_cut: bool = True
 
     @property
@@ -102,72 +100,64 @@ class Trace:
         return self.graph.find_nodes(op="placeholder")
 
 
-def fake_inputs(
-    world: _torch.FakeWorld, patterns: Sequence[Any], sizes: Sequence[int], symbolic: bool
-) -> list[Tensor]:
+class StandIns(NamedTuple):
+    """What a trace passes in the place of some of a call's leaves, by position."""
+
+    world: _torch.FakeWorld
+    tensors: dict[int, Tensor]
+    strings: dict[int, UnreadText]
+
+
+def stand_ins(patterns: Sequence[Any], sizes: list[int], symbolic: bool, unread: bool) -> StandIns:
     """A tensor without data for each pattern. The free sizes take ``sizes``, in order."""
+    world = _torch.FakeWorld(guard_addresses=True)
+    given = StandIns(world, {}, {})
     free = iter(list(map(world.symbol, sizes)) if symbolic else sizes)
-    with world.mode:
-        return [
-            torch.empty(
-                [next(free) if isinstance(size, str) else size for size in pattern.shape],
-                dtype=pattern.dtype,
-                device=pattern.device,
-                memory_format=pattern.memory_format,
-            )
-            for pattern in patterns
-            if type(pattern) is TensorType
-        ]
+    for at, kind in enumerate(patterns):
+        if type(kind) is TensorType:
+            shape = [next(free) if isinstance(size, str) else size for size in kind.shape]
+            with world.mode:
+                given.tensors[at] = torch.empty(
+                    shape, dtype=kind.dtype, device=kind.device, memory_format=kind.memory_format
+                )
+        elif unread and arguments.is_string(kind):
+            given.strings[at] = UnreadText()
+    return given
 
 
 def trace(
-    function: Callable[..., Any],
-    call: Call,
-    world: _torch.FakeWorld,
-    inputs: list[Tensor],
-    recording: Recording,
-    *,
-    donate: bool,
-    hide_strings: bool,
+    function: Function, call: Call, given: StandIns, recording: Recording, donate: bool
 ) -> Trace:
     for name, kind in zip(call.names(), call.types, strict=True):
         if type(kind) is Unsupported:
-            raise TraceError(
-                f"{name} is {kind}; pass tensors in dicts, tuples, lists or dataclasses"
-            )
-    positions = [at for at, kind in enumerate(call.types) if type(kind) is TensorType]
+            advice = "pass tensors in dicts, tuples, lists or dataclasses"
+            raise TraceError(f"{name} is {kind}; {advice}")
     collected: list[_Collector] = []
 
     def flat_function(*tensors: Tensor) -> list[Tensor]:
-        leaves = list(call.leaves)
-        for at, kind in enumerate(call.types):
-            if hide_strings and type(kind) is Constant and kind.kind is str:
-                leaves[at] = UnreadText()
-        for at, tensor in zip(positions, tensors, strict=True):
-            leaves[at] = tensor
+        inputs = dict(zip(given.tensors, tensors, strict=True))
+        leaves = [inputs.get(at, given.strings.get(at, x)) for at, x in enumerate(call.leaves)]
         args, kwargs = call.rebuild(leaves)
 
         def run() -> None:
             recording.watch_function(function)
             with TraceableCalls():
                 result = function(*args, **kwargs)
-            for at, name in enumerate(call.names()):
-                if isinstance(call.leaves[at], Tensor) and recording.is_written(leaves[at]):
-                    raise TraceError(
-                        f"it changes {name} in place, so it is not pure; clone it first"
-                    )
+            if written := [at for at, tensor in inputs.items() if recording.is_written(tensor)]:
+                name = call.names()[written[0]]
+                raise TraceError(f"it changes {name} in place, so it is not pure; clone it first")
             collected.append(_Collector(leaves, args[0] if args else None, result, call, donate))
 
-        recording.run(run, dict(zip(positions, tensors, strict=True)))
+        recording.run(run, inputs)
         return collected[0].outputs
 
     # TorchScript's own fused kernels would bypass the trace.
     with _torch.quiet_fake_errors(), torch.jit.optimized_execution(False):
-        module = world.trace(flat_function, inputs)
+        module = given.world.trace(flat_function, list(given.tensors.values()))
     section = Section.FORWARD
     for node in module.graph.nodes:
         node.meta["section"], section = section, recording.sections.get(node, section)
-    return Trace(module, world, recording, collected[0].results, collected[0].donated)
+    return Trace(module, given.world, recording, collected[0].results, collected[0].donated)
 
 
 def _split_state(result: Any) -> tuple[TrainState | None, Any]:
@@ -184,6 +174,7 @@ class _Collector:
     def __init__(
         self, leaves: list[Any], first: Any, result: Any, call: Call, donate: bool
     ) -> None:
+        self._first_output = len(leaves)
         self._input_memory = {_torch.storage_id(x) for x in leaves if isinstance(x, Tensor)}
         self._position_of = {id(leaf): at for at, leaf in enumerate(leaves)}
         self._host = set(call.layout.host) if call.layout else set()  # never donated
@@ -196,37 +187,23 @@ class _Collector:
         if own and call.layout and own_structure == call.layout.structure:
             # A leaf that changed its strides would make the next call look like a new one.
             values[: len(own)] = map(_laid_out_like, own, leaves)
-        reused = self._pair_donated(first, result, values) if donate else {}
-        writes = {
-            at: values[index] for index, at in reused.items() if values[index] is not leaves[at]
-        }
-        self.donated = list(reused.values())
-        self._doomed = {_torch.storage_id(leaves[at]) for at in writes}
+        self.donated = self._donatable(first, result, values) if donate else []
+        changed = [at for at in self.donated if values[at] is not leaves[at]]
+        self._doomed = {_torch.storage_id(leaves[at]) for at in changed}
 
-        sources = [
-            ("leaf", reused[index]) if index in reused else self._source(value)
-            for index, value in enumerate(values)
-        ]
-        writes = {at: self._apart(value) for at, value in writes.items()}
-        for at, value in writes.items():
+        reused = set(self.donated)
+        places = [at if at in reused else self._place(value) for at, value in enumerate(values)]
+        # All are set apart before any is written, as one may be a view of another's old memory.
+        for at, value in {at: self._apart(values[at]) for at in changed}.items():
             leaves[at].copy_(value.detach() if value.requires_grad else value)
 
-        starts = {"leaf": 0, "output": len(leaves), "constant": len(leaves) + len(self.outputs)}
-        places = [starts[kind] + index for kind, index in sources]
-        layout = None
-        if state is not None:
-            layout = state_layout(own_structure, tuple(map(_type_of, values[: len(own)])))
-        self.results = Results(
-            layout,
-            places[: len(own)],
-            structure,
-            places[len(own) :],
-            self._constants,
-            state is result,
-        )
+        types = tuple(map(_type_of, values[: len(own)]))
+        layout = None if state is None else arguments.state_layout(own_structure, types)
+        of_state, rest = places[: len(own)], places[len(own) :]
+        self.results = Results(layout, of_state, structure, rest, self._constants, state is result)
 
-    def _pair_donated(self, first: Any, result: Any, values: list[Any]) -> dict[int, int]:
-        """For each of the result's leaves that can, the leaf whose memory it takes."""
+    def _donatable(self, first: Any, result: Any, values: list[Any]) -> list[int]:
+        """The places at which the result can take the first argument's memory."""
         olds, structure = tree.flatten(first)
         candidates = (result, result[0]) if type(result) is tuple and result else (result,)
         if not olds or not any(tree.flatten(part)[1] == structure for part in candidates):
@@ -234,50 +211,48 @@ class _Collector:
                 "donate=True reuses the first argument's memory for the result, so the function "
                 "must return a value of the same structure, alone or first in a tuple."
             )
-        return {
-            at: at
-            for at, (old, new) in enumerate(zip(olds, values, strict=False))
-            if isinstance(old, Tensor)
-            and isinstance(new, Tensor)
-            and at not in self._host
-            and (old.shape, old.dtype, old.device) == (new.shape, new.dtype, new.device)
-        }
+        pairs = enumerate(zip(olds, values, strict=False))
+        return [at for at, (old, new) in pairs if at not in self._host and _fits(new, old)]
 
     def _apart(self, value: Tensor) -> Tensor:
         """A tensor that survives the writes to donated memory."""
         return value.clone() if _torch.storage_id(value) in self._doomed else value
 
-    def _source(self, value: Any) -> tuple[str, int]:
+    def _place(self, value: Any) -> int:
+        """Where `Results` finds a value, which becomes an output or a constant if it must."""
         at = self._position_of.get(id(value))
         is_tensor = issubclass(type(value), Tensor)
         # Passing a leaf through could hand out memory that a later call overwrites.
         if at is not None and (at in self._host or not (is_tensor and self.donated)):
-            return "leaf", at
+            return at
         if is_tensor:
             shared = _torch.storage_id(value) in self._input_memory
-            self.outputs.append(value.detach().clone() if shared else value.detach())
-            return "output", len(self.outputs) - 1
-        if isinstance(value, torch.SymInt):
-            self.outputs.append(value)  # type: ignore[arg-type]
-            return "output", len(self.outputs) - 1
+            value = value.detach().clone() if shared else value.detach()
+        if is_tensor or isinstance(value, torch.SymInt):
+            self.outputs.append(value)
+            return self._first_output + len(self.outputs) - 1
         if not isinstance(value, int | float | str | bytes | torch.dtype | torch.device):
             raise TraceError(f"it returns a {type(value).__name__}; return tensors in a pytree")
-        self._constants.append(value)
-        return "constant", len(self._constants) - 1
+        self._constants.insert(0, value)
+        return -len(self._constants)
+
+
+def _fits(new: Any, old: Any) -> bool:
+    are_tensors = isinstance(new, Tensor) and isinstance(old, Tensor)
+    return are_tensors and (old.shape, old.dtype, old.device) == (new.shape, new.dtype, new.device)
 
 
 def _laid_out_like(new: Any, old: Any) -> Any:
     if not (isinstance(new, Tensor) and isinstance(old, Tensor)) or new.shape != old.shape:
         return new
-    return new if new.stride() == old.stride() else new.clone(memory_format=memory_format(old))
+    form = arguments.memory_format(old)
+    return new if new.stride() == old.stride() else new.clone(memory_format=form)
 
 
 def _type_of(value: Any) -> Any:
     if not isinstance(value, Tensor):
         return Constant(type(value), value)
-    form = memory_format(value)
-    if not all(type(size) is int for size in value.shape) or not value.is_contiguous(
-        memory_format=form
-    ):
+    form, is_fixed = arguments.memory_format(value), all(type(size) is int for size in value.shape)
+    if not (is_fixed and value.is_contiguous(memory_format=form)):
         return Unsupported("a tensor that must be looked at again")
     return TensorType(value.shape, value.dtype, value.device, form)

@@ -121,7 +121,9 @@ class FakeWorld:
                 with warnings.catch_warnings():  # a remark on a choice of its own
                     warnings.filterwarnings("ignore", r"\s*Online softmax is disabled")
                     return compile_fx(graph, list(inputs), config_patches=options)  # type: ignore[return-value]
-            return find_backend(backend)(graph, list(inputs))
+            from torch._dynamo.backends.registry import lookup_backend
+
+            return lookup_backend(backend)(graph, list(inputs))
 
 
 ALLOCATE, VIEW = "empty_strided_cpu", "reinterpret_tensor"  # in the code that Inductor writes
@@ -198,12 +200,6 @@ def worth_saving(
 
 IN_BACKWARD = {"partitioner_tag": "must_be_in_backward"}  # a node's notes for the partitioner
 NEVER_RECOMPUTED = {"recompute": CheckpointPolicy.MUST_SAVE}
-
-
-def find_backend(backend: Any) -> Callable[..., Any]:
-    from torch._dynamo.backends.registry import lookup_backend
-
-    return lookup_backend(backend)
 
 
 def is_fake(tensor: Tensor) -> bool:

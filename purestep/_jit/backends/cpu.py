@@ -11,7 +11,6 @@ from purestep._jit.compiler import Run
 from purestep._jit.passes.arithmetic import precondition_factors
 from purestep._jit.passes.channels_last import keep_channels_last
 from purestep._jit.regions.driver import Tuning, in_regions
-from purestep._jit.regions.region import whole
 
 PASSES = (precondition_factors,)  # here operations count for more than kernel launches
 INDUCTOR_PASSES = (keep_channels_last,)
@@ -27,9 +26,7 @@ def compiled(job: Job) -> Run:
     passes.apply(PASSES, trace)
     tape = Tape()
     if job.stays_whole(is_tiny):
-        # The key of a call already holds every size and stride.
-        settings = {"size_asserts": False} | ({"cpp.threads": 1} if is_tiny else {})
-        run = tape.through(job.compiler.compiled(whole(trace.module, trace.sizes), trace, settings))
+        run = tape.through(job.as_one_region({"cpp.threads": 1} if is_tiny else {}))
     else:
         run = in_regions(trace, job.compiler, TUNING, tape.through)
     if not trace.sizes:  # with free sizes, each call has other buffers

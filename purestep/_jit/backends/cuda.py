@@ -16,7 +16,6 @@ from purestep._jit.compiler import Run
 from purestep._jit.passes.arithmetic import join_small_norms
 from purestep._jit.passes.channels_last import keep_channels_last
 from purestep._jit.regions.driver import Tuning, in_regions
-from purestep._jit.regions.region import whole
 
 INDUCTOR_PASSES = (keep_channels_last, join_small_norms)
 # A kernel takes a microsecond or two however little it does, so small ones are launched as one.
@@ -46,17 +45,12 @@ def compiled(job: Job) -> Run:
     except HostNeedsDevice as reason:
         lose_graph(str(reason))
         return _kernels(job)
-    on_host = [nodes.value(inputs[at]).is_cpu for at in split.device_inputs]
     cause = obstacle(split.device.graph, job.uses_inductor)
     plain = _kernels(dataclasses.replace(job, trace=split.device))
     if cause is None and wants_graph:
-        copied = [
-            n for n, at in enumerate(split.device_inputs) if on_host[n] or at not in job.resident
-        ]
-        resident = [n for n in range(len(on_host)) if n not in copied]
-        run: Run = CudaGraphed(
-            plain, device, len(on_host) + len(split.constants), resident, copied, lose_graph
-        )
+        staying = {at for at in job.resident if not nodes.value(inputs[at]).is_cpu}
+        is_resident = [at in staying for at in split.device_inputs]
+        run: Run = CudaGraphed(plain, device, is_resident, len(split.constants), lose_graph)
     else:
         lose_graph(cause or "")
 
@@ -75,10 +69,10 @@ def compiled(job: Job) -> Run:
 
 
 def _kernels(job: Job) -> Run:
-    trace, is_cuda = job.trace, job.device.type == "cuda"
+    is_cuda = job.device.type == "cuda"
     if not job.stays_whole(is_tiny=False):
-        return in_regions(trace, job.compiler, TUNING if is_cuda else Tuning())
-    settings = {"size_asserts": False} | (_FEW_LAUNCHES if is_cuda else {})
-    if is_cuda and is_tiny(trace.graph):  # one block sums so little sooner than two kernels start
-        settings["split_reductions"] = False
-    return job.compiler.compiled(whole(trace.module, trace.sizes), trace, settings)
+        return in_regions(job.trace, job.compiler, TUNING if is_cuda else Tuning())
+    if is_cuda and is_tiny(job.trace.graph):
+        # One block sums so little sooner than two kernels start.
+        return job.as_one_region(_FEW_LAUNCHES | {"split_reductions": False})
+    return job.as_one_region(_FEW_LAUNCHES if is_cuda else {})

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor, fx
 from purestep import _torch
 from purestep._jit import nodes
 from purestep._jit.arguments import picker
+from purestep._jit.backends.job import Say
 from purestep._jit.compiler import Run
 from purestep._module.lock import LOCK
 
@@ -84,10 +85,8 @@ class _Pool:
 
     @contextlib.contextmanager
     def _capturing(self, graph: torch.cuda.CUDAGraph, memory: Any) -> Iterator[None]:
-        with (
-            torch.cuda.stream(torch.cuda.current_stream(self.device)),  # even if recording fails
-            torch.cuda.graph(graph, memory, self._stream, "thread_local"),
-        ):
+        restoring = torch.cuda.stream(torch.cuda.current_stream(self.device))  # even on a failure
+        with restoring, torch.cuda.graph(graph, memory, self._stream, "thread_local"):
             yield
 
     def _recover(self, memory: Any) -> None:
@@ -177,26 +176,22 @@ def _bytes(tensor: Tensor) -> Tensor:
 class CudaGraphed:
     """A function of CUDA tensors that is recorded, and then replayed, when a call repeats.
 
-    It takes so many ``tensors``, and then the free sizes; a recording is for one value of each
-    size. A CUDA graph reads and writes fixed addresses. The ``resident`` inputs, such as a donated
-    state, are used where they lie: a recording is for their addresses, and holds none of them
-    alive. Others are ``copied`` in. Outputs are copied out, so that they keep their values.
+    It takes inputs, so many ``constants``, and then the free sizes; a recording is for one value of
+    each size. A CUDA graph reads and writes fixed addresses. The ``resident`` inputs, such as a
+    donated state, are used where they lie: a recording is for their addresses, and holds none of
+    them alive. Others are copied in. Outputs are copied out, so that they keep their values.
 
     A call that is new runs plainly, which tunes the kernels. Both ways give the same bits.
     """
 
     def __init__(
-        self,
-        run: Run,
-        device: torch.device,
-        tensors: int,
-        resident: Sequence[int],
-        copied: Sequence[int],
-        lose_graph: Callable[[str], None],
+        self, run: Run, device: torch.device, resident: list[bool], constants: int, lose_graph: Say
     ) -> None:
         self._run, self._device, self._lose_graph = run, device, lose_graph
-        self._copied, self._tensors = copied, tensors
-        self._pick_resident, self._pick_copied = picker(resident), picker(copied)
+        self._tensors = len(resident) + constants
+        self._copied = [at for at, stays in enumerate(resident) if not stays]
+        self._pick_resident = picker([at for at, stays in enumerate(resident) if stays])
+        self._pick_copied = picker(self._copied)
         self.recordings: dict[Hashable, _Recording] = {}
         self._seen: set[Hashable] = set()
         self._new_calls_in_a_row = 0
@@ -253,12 +248,11 @@ def _first_line(error: BaseException) -> str:
 
 
 def on_device(inputs: Sequence[Any], device: torch.device) -> list[Any]:
-    """The inputs, with the host's tensors sent over. A scalar is sent without waiting."""
-    return [
-        value
-        if not (isinstance(value, Tensor) and value.is_cpu)
-        else value.to(device)
-        if value.ndim
-        else torch.full((), value.item(), dtype=value.dtype, device=device)
-        for value in inputs
-    ]
+    """The inputs, with the host's tensors sent over."""
+    return [_sent(x, device) if isinstance(x, Tensor) and x.is_cpu else x for x in inputs]
+
+
+def _sent(tensor: Tensor, device: torch.device) -> Tensor:
+    if tensor.ndim:
+        return tensor.to(device)
+    return torch.full((), tensor.item(), dtype=tensor.dtype, device=device)  # a copy would wait

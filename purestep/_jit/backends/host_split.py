@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -54,14 +54,9 @@ def split_off_host(trace: Trace, place: torch.device) -> Split:
     host, host_inputs = _part(trace, early, on_host)
     device, device_inputs = _part(trace, late, set(trace.graph.nodes))
     constants = _move(device, trace.world, place)
-    return Split(
-        whole(host, trace.sizes).module.forward,
-        host_inputs,
-        dataclasses.replace(trace, module=device),
-        device_inputs,
-        constants,
-        given_by_host,
-    )
+    counting = whole(host, trace.sizes).module.forward
+    on_device = dataclasses.replace(trace, module=device)
+    return Split(counting, host_inputs, on_device, device_inputs, constants, given_by_host)
 
 
 def _devices(node: fx.Node) -> set[torch.device]:
@@ -77,9 +72,9 @@ def _on_host(graph: fx.Graph, place: torch.device) -> set[fx.Node]:
             continue
         is_item = node.target is operator.getitem
         if node.op == "call_function" and not is_item:
-            if getattr(node.target, "namespace", None) != "aten":
+            if not nodes.is_aten(node):
                 raise HostNeedsDevice(f"it runs {node.target} on the host")
-            if any(base.op == "placeholder" for base in nodes.writes(node)):
+            if nodes.writes_input(node):
                 raise HostNeedsDevice("it overwrites a donated tensor on the host")
         if all(source in found for source in node.all_input_nodes if _devices(source)):
             found.add(node)
@@ -89,7 +84,7 @@ def _on_host(graph: fx.Graph, place: torch.device) -> set[fx.Node]:
 
 
 def _part(
-    trace: Trace, results: list[fx.Node], effects: Collection[fx.Node]
+    trace: Trace, results: list[fx.Node], effects: set[fx.Node]
 ) -> tuple[fx.GraphModule, list[int]]:
     """A graph of what some results and the effects of some nodes need; and its inputs."""
     needed = set(results)
@@ -127,8 +122,7 @@ def _move(module: fx.GraphModule, world: _torch.FakeWorld, place: torch.device) 
                 constant = operator.attrgetter(node.target)(module).to(place)
                 name, example = f"constant_{len(constants)}", world.mode.from_tensor(constant)
                 constants[key] = constant, nodes.add_input(graph, name, example)
-            node.replace_all_uses_with(constants[key][1])
-            graph.erase_node(node)
+            nodes.replace(node, constants[key][1])
         elif node.target is aten.lift_fresh_copy.default:
             node.target = aten.clone.default
     nodes.infer_values(graph, world, moved)

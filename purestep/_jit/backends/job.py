@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Collection
+from typing import Any
 
 import torch
 
 from purestep._jit import nodes
-from purestep._jit.compiler import Compiler
+from purestep._jit.compiler import Compiler, Run
+from purestep._jit.regions.region import whole
 from purestep._jit.trace import Trace
 
 aten = torch.ops.aten
+Say = Callable[[str], None]
 MOST_TENSORS = 96
 MOST_ELEMENTS = 2**20
 
@@ -31,11 +34,17 @@ class Job:
     device: torch.device
     resident: Collection[int]
     cuda_graphs: bool
-    say: Callable[[str], None]
+    say: Say
 
     @property
     def uses_inductor(self) -> bool:
         return self.compiler.backend == "inductor"
+
+    def as_one_region(self, settings: dict[str, Any]) -> Run:
+        """The whole graph, compiled with some of Inductor's settings."""
+        region = whole(self.trace.module, self.trace.sizes)
+        # The key of a call already holds every size and stride.
+        return self.compiler.compiled(region, self.trace, {"size_asserts": False} | settings)
 
     def stays_whole(self, is_tiny: bool) -> bool:
         """Regions save compile time and memory, but each call of one takes some microseconds."""
@@ -49,16 +58,11 @@ class Job:
         # A sparse table's cost does not follow its size, and regions would share none of its work.
         puts = trace.graph.find_nodes(op="call_function", target=aten.index_put.default)
         tables = {put.args[0] for put in puts}.intersection(trace.inputs)
-        dense = (
-            node for node in nodes.work(trace.graph) if tables.isdisjoint(node.all_input_nodes)
-        )
-        if any(
-            x.elements(trace.sizes) > MOST_ELEMENTS for node in dense for x in nodes.forms(node)
-        ):
+        dense = [n for n in nodes.work(trace.graph) if tables.isdisjoint(n.all_input_nodes)]
+        sizes = (form.elements(trace.sizes) for node in dense for form in nodes.forms(node))
+        if any(size > MOST_ELEMENTS for size in sizes):
             return False
-        tensors = [
-            x for x in trace.inputs if x.users and x not in tables and not nodes.is_scalar(x)
-        ]
+        tensors = [x for x in set(trace.inputs) - tables if x.users and not nodes.is_scalar(x)]
         # Within one graph, Inductor may fuse a recomputation with the forward pass, and store it.
         is_small = len(tensors) <= MOST_TENSORS and not trace.recording.recomputes
         return is_small or not self.uses_inductor

@@ -8,13 +8,22 @@ import torch
 from torch import fx
 
 from purestep import _torch
-from purestep._jit.nodes import Form, has_tag, is_scalar, value, writes
+from purestep._jit.nodes import form, has_tag, insert, is_one_of, is_scalar, value, writes
 from purestep._jit.trace import Trace
 
 aten = torch.ops.aten
 _CHEAP = (aten.add, aten.sub, aten.rsub, aten.mul, aten.neg)
 MOST_JOINED = 8  # Inductor reads so many in place, and copies more
 MOST_JOINED_ELEMENTS = 2**15
+
+
+def _is_pure_pointwise(node: fx.Node) -> bool:
+    return has_tag(node, torch.Tag.pointwise) and not _torch.is_mutating(node.target)
+
+
+def _computes_scalars(node: fx.Node) -> bool:
+    """An optimizer works out its step sizes and the like in float64."""
+    return _is_pure_pointwise(node) and value(node).dtype is torch.float64
 
 
 def _spreads_member_scalars(node: fx.Node) -> bool:
@@ -27,32 +36,21 @@ def _spreads_member_scalars(node: fx.Node) -> bool:
         return False
     if source.target is aten._to_copy.default:
         source = source.args[0]
-    return (
-        has_tag(source, torch.Tag.pointwise)
-        and not _torch.is_mutating(source.target)
-        and source.meta["val"].dtype is torch.float64
-        and spread.shape[0] == members.numel()
-        and members.is_contiguous()
-    )
+    if not _computes_scalars(source):
+        return False
+    return spread.shape[0] == members.numel() and members.is_contiguous()
 
 
 def _picks_scalars(node: Any) -> bool:
     """Whether a node takes a computed vector apart, such as the step sizes of all parameters."""
-    if node.target not in (aten.unbind.int, aten.select.int):
+    if node.target not in (aten.unbind.int, aten.select.int) or not _computes_scalars(node.args[0]):
         return False
-    source = node.args[0]
-    return (
-        has_tag(source, torch.Tag.pointwise)
-        and not _torch.is_mutating(source.target)
-        and value(source).dtype is torch.float64
-        and value(source).ndim <= 2
-        and Form.of(value(source)).is_fixed
-        and value(source).is_contiguous()
-    )
+    vector = value(node.args[0])
+    return vector.ndim <= 2 and form(node.args[0]).is_fixed and vector.is_contiguous()
 
 
 def _is_dear(node: Any) -> bool:
-    is_cheap = getattr(node.target, "overloadpacket", None) in _CHEAP
+    is_cheap = is_one_of(node, _CHEAP)
     return node.op != "placeholder" and (not is_cheap or any(map(_is_dear, node.all_input_nodes)))
 
 
@@ -65,23 +63,15 @@ def hoist_scalars(graph: fx.Graph) -> None:
     """
     for node in list(graph.nodes):
         if _spreads_member_scalars(node) or _picks_scalars(node):
-            with graph.inserting_before(node):
-                vector = value(node.args[0])
-                arguments = node.args[0], list(vector.shape), list(vector.stride())
-                node.update_arg(0, graph.call_function(aten.as_strided.default, arguments))
+            vector = value(node.args[0])
+            geometry = list(vector.shape), list(vector.stride())
+            node.update_arg(0, insert(node, aten.as_strided.default, node.args[0], *geometry))
         if node.op != "call_function" or not is_scalar(node):
             continue
-        loops = [
-            user
-            for user in node.users
-            if has_tag(user, torch.Tag.pointwise)
-            and not is_scalar(user)
-            and not _torch.is_mutating(user.target)
-        ]
+        loops = [user for user in node.users if _is_pure_pointwise(user) and not is_scalar(user)]
         # On a GPU, storing a sum or a product of inputs would take a launch, and save less.
         if loops and has_tag(node, torch.Tag.pointwise) and (value(node).is_cpu or _is_dear(node)):
-            with graph.inserting_after(node):
-                stored = graph.call_function(aten.as_strided.default, (node, [], []))
+            stored = insert(node.next, aten.as_strided.default, node, [], [])
             stored.meta["val"] = node.meta["val"]
             for user in loops:
                 user.replace_input_with(node, stored)
@@ -94,10 +84,7 @@ def _factors(node: fx.Node) -> tuple[fx.Node, bool] | None:
         source: Any = node.args[0] if node.args else None
         if node.target is aten.t.default:
             flipped = not flipped
-        elif (
-            node.target is not aten.view.default
-            or source.meta["val"].shape != node.meta["val"].shape
-        ):
+        elif node.target is not aten.view.default or value(source).shape != value(node).shape:
             return None
         node = source
     return node, flipped
@@ -114,25 +101,20 @@ def precondition_factors(trace: Trace) -> None:
         if inner.target is not aten.mm.default or len(inner.users) > 1:
             continue
         result, (middle, right) = value(outer), inner.args
-        static = all(
-            type(size) is int for node in (left, middle, right) for size in node.meta["val"].shape
-        )
+        static = all(type(size) is int for x in (left, middle, right) for size in value(x).shape)
         if not static or result.itemsize < 4 or (found := _factors(middle)) is None:
             continue
         (product, flipped), (rows, columns) = found, result.shape
-        thin = product.args[0].meta["val"].shape[1]  # type: ignore[union-attr]
-        if type(thin) is not int or middle.meta["val"].shape != result.shape:
+        thin = value(product.args[0]).shape[1]
+        if type(thin) is not int or value(middle).shape != result.shape:
             continue
         if thin * (rows**2 + columns**2 + rows * columns) >= rows * columns * (rows + columns):
             continue
-        with graph.inserting_before(outer):
-            parts = (
-                [graph.call_function(aten.t.default, (x,)) for x in product.args[::-1]]
-                if flipped
-                else product.args
-            )
-            sides = ((left, parts[0]), (parts[1], right))
-            outer.args = tuple(graph.call_function(aten.mm.default, side) for side in sides)
+        parts = product.args
+        if flipped:
+            parts = tuple(insert(outer, aten.t.default, part) for part in reversed(parts))
+        sides = (left, parts[0]), (parts[1], right)
+        outer.args = tuple(insert(outer, aten.mm.default, *side) for side in sides)
         graph.erase_node(inner)
 
 
@@ -147,13 +129,11 @@ def join_small_norms(trace: Trace) -> None:
         if not all(n.target is norm and len(n.args) == 1 and not n.kwargs for n in norms):
             continue
         parts = [inner.args[0] for inner in norms[1:]]
-        forms = [Form.of(value(part)) for part in parts]
         if (
-            all(form.is_fixed and form.dtype is value(outer).dtype for form in forms)
+            all(x.is_fixed and x.dtype is value(outer).dtype for x in map(form, parts))
             and sum(value(part).numel() for part in parts) <= MOST_JOINED_ELEMENTS
             and not any(writes(node) for node in graph.nodes if min(norms) < node < outer)
         ):
-            with graph.inserting_before(outer):
-                flat = [graph.call_function(aten.reshape.default, (x, [-1])) for x in parts]
-                outer.update_arg(0, graph.call_function(aten.cat.default, (flat,)))
+            flat = [insert(outer, aten.reshape.default, part, [-1]) for part in parts]
+            outer.update_arg(0, insert(outer, aten.cat.default, flat))
     graph.eliminate_dead_code(_torch.has_effect)

@@ -27,7 +27,7 @@ def _ndim(node: Any) -> int:
 
 
 def _may_read_strides(node: fx.Node) -> bool:
-    is_own = getattr(node.target, "namespace", None) == "aten" or node.target is operator.getitem
+    is_own = nodes.is_aten(node) or node.target is operator.getitem
     return not is_own or "strided" in str(node.target) or node.target is aten.view.dtype
 
 
@@ -43,7 +43,7 @@ def keep_channels_last(trace: Trace) -> None:
             affected.add(node)
     views = [node for node in graph.nodes if node in affected and node.target in _VIEWS]
     # A view may have to become a copy, which no write would reach.
-    changed = {base for node in graph.nodes for base in nodes.writes(node)}
+    changed = nodes.written(graph.nodes)
     written = {node for node in views if nodes.base(node) in changed}
     if any(map(_may_read_strides, affected)) or any(_ndim(n.args[0]) > 2 for n in written):
         return
@@ -64,11 +64,9 @@ def keep_channels_last(trace: Trace) -> None:
 def _restore_layout(node: fx.Node, form: torch.memory_format, is_settled: bool) -> None:
     """The next call must see the strides that it expects, and the update a parameter's own."""
     is_gradient = is_settled and nodes.section(node) is Section.BACKWARD
-    users = [
-        user
-        for user in node.users
-        if user.op == "output" or (is_gradient and nodes.section(user) is Section.UPDATE)
-    ]
+    in_update = (user for user in node.users if nodes.section(user) is Section.UPDATE)
+    updaters = set(in_update) if is_gradient else ()
+    users = [user for user in node.users if user.op == "output" or user in updaters]
     if users:
         copy = _laid_out(node, form, before=node.next if is_gradient else users[0])
         copy.meta["section"] = nodes.section(node if is_gradient else users[0])
@@ -77,5 +75,4 @@ def _restore_layout(node: fx.Node, form: torch.memory_format, is_settled: bool) 
 
 
 def _laid_out(node: Any, form: torch.memory_format, before: fx.Node) -> fx.Node:
-    with node.graph.inserting_before(before):
-        return node.graph.call_function(aten.clone.default, (node,), {"memory_format": form})
+    return nodes.insert(before, aten.clone.default, node, memory_format=form)

@@ -21,8 +21,7 @@ def drop_idle_copies(trace: Trace) -> None:
     clones = trace.recording.idle_copies()
     for node in list(trace.graph.nodes):
         if node in clones or node.target is aten.detach.default:
-            node.replace_all_uses_with(node.args[0])
-            trace.graph.erase_node(node)
+            nodes.replace(node, node.args[0])
 
 
 def select_rows_not_tables(trace: Trace) -> None:
@@ -30,31 +29,25 @@ def select_rows_not_tables(trace: Trace) -> None:
 
     A skipped update of a sparse table then costs only as much as its rows.
     """
-    graph = trace.graph
-    for node in graph.find_nodes(op="call_function", target=aten.where.self):
+    for node in trace.graph.find_nodes(op="call_function", target=aten.where.self):
         condition, new, old = node.args
         if not (new.target is aten.index_put.default and new.args[0] is old and len(new.args) == 3):
             continue
         if new.kwargs or not nodes.is_scalar(condition):
             continue
         _, index, rows = new.args
-        with graph.inserting_before(node):
-            before = graph.call_function(aten.index.Tensor, (old, index))
-            chosen = graph.call_function(aten.where.self, (condition, rows, before))
-            written = graph.call_function(aten.index_put.default, (old, index, chosen))
-        node.replace_all_uses_with(written)
-        graph.erase_node(node)
+        before = nodes.insert(node, aten.index.Tensor, old, index)
+        chosen = nodes.insert(node, aten.where.self, condition, rows, before)
+        nodes.replace(node, nodes.insert(node, aten.index_put.default, old, index, chosen))
 
 
 def fill_like_the_destination(trace: Trace) -> None:
     """x.copy_(zeros_like(y)) → x.copy_(zeros_like(x)), so that y is not kept for its shape."""
     for node in trace.graph.find_nodes(op="call_function", target=aten.copy_.default):
         destination, source = node.args[:2]
-        if (
-            destination.op == "placeholder"
-            and getattr(source, "target", None) in _FILLED_LIKE
-            and nodes.forms(source.args[0]) == nodes.forms(destination)
-        ):
+        if destination.op != "placeholder" or getattr(source, "target", None) not in _FILLED_LIKE:
+            continue
+        if nodes.forms(source.args[0]) == nodes.forms(destination):
             source.update_arg(0, destination)
 
 
@@ -78,8 +71,7 @@ def lift_captured_tensors(trace: Trace) -> None:
             example = trace.world.mode.from_tensor(tensor.detach())
             inputs[id(tensor)] = nodes.add_input(trace.graph, f"captured_{len(inputs)}", example)
             trace.captured.append(tensor)
-        node.replace_all_uses_with(inputs[id(tensor)])
-        trace.graph.erase_node(node)
+        nodes.replace(node, inputs[id(tensor)])
 
 
 def make_dropout_pure(trace: Trace) -> None:
@@ -92,13 +84,12 @@ def make_dropout_pure(trace: Trace) -> None:
         if filled.target is not aten.copy_.default or len(filled.users) > 1:
             continue
         blank, mask = filled.args[:2]
-        if (
-            blank.target is aten.empty_like.default
-            and len(blank.users) == 1
-            and nodes.forms(mask)[0]._replace(dtype=nodes.value(blank).dtype) in nodes.forms(blank)
-        ):
-            filled.target, filled.args = aten._to_copy.default, (mask,)
-            filled.kwargs = {"dtype": nodes.value(blank).dtype}
+        if blank.target is not aten.empty_like.default or len(blank.users) > 1:
+            continue
+        dtype = nodes.value(blank).dtype
+        if nodes.form(mask)._replace(dtype=dtype) == nodes.form(blank):
+            filled.target = aten._to_copy.default
+            filled.args, filled.kwargs = (mask,), {"dtype": dtype}
             node.target = aten.div.Scalar
 
 

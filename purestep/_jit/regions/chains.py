@@ -17,10 +17,8 @@ from purestep._jit.regions.region import Copier, Region
 
 aten = torch.ops.aten
 TYPICAL_LENGTH = 2**20
-_ALSO_ELEMENTWISE = {
-    *(aten._to_copy, aten.copy_, aten.masked_fill),
-    *(aten.zeros_like, aten.ones_like, aten.full_like),
-}
+_FILLS = {aten.zeros_like, aten.ones_like, aten.full_like, aten.masked_fill}
+_ALSO_ELEMENTWISE = {aten._to_copy, aten.copy_, *_FILLS}  # they lack the tag
 
 
 def memory_order(form: Form) -> tuple[int, ...] | None:
@@ -38,22 +36,16 @@ def memory_order(form: Form) -> tuple[int, ...] | None:
 
 def is_elementwise(node: fx.Node) -> bool:
     """Whether a node would mean the same if its tensors were flat."""
-    packet = getattr(node.target, "overloadpacket", None)
-    if not (nodes.has_tag(node, torch.Tag.pointwise) or packet in _ALSO_ELEMENTWISE):
+    if not (nodes.has_tag(node, torch.Tag.pointwise) or nodes.is_one_of(node, _ALSO_ELEMENTWISE)):
         return False
     if not all(isinstance(nodes.value(x), Tensor) for x in (node, *node.all_input_nodes)):
         return False
-    own = Form.of(nodes.value(node))
-    order, others = memory_order(own), [Form.of(nodes.value(x)) for x in node.all_input_nodes]
-    return (
-        order is not None
-        and node.kwargs.get("memory_format") in (None, torch.preserve_format)
-        and all(other.device == own.device for other in others)
-        and all(
-            not other.shape or (other.shape, memory_order(other)) == (own.shape, order)
-            for other in others
-        )
-    )
+    own, others = nodes.form(node), list(map(nodes.form, node.all_input_nodes))
+    order = memory_order(own)
+    if order is None or node.kwargs.get("memory_format") not in (None, torch.preserve_format):
+        return False
+    layouts = {(other.shape, memory_order(other)) for other in others if other.shape}
+    return layouts <= {(own.shape, order)} and all(other.device == own.device for other in others)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -76,13 +68,11 @@ class Chain:
 
     @functools.cached_property
     def written(self) -> set[fx.Node]:
-        return {base for node in self.members for base in nodes.writes(node)}
+        return nodes.written(self.members)
 
     @functools.cached_property
     def form(self) -> Form:
-        return max(
-            (Form.of(nodes.value(node)) for node in self.members), key=lambda f: len(f.shape)
-        )
+        return max(map(nodes.form, self.members), key=lambda form: len(form.shape))
 
     @property
     def length(self) -> int:
@@ -96,23 +86,21 @@ class Chain:
     def is_sound(self) -> bool:
         """Whether all inputs exist before it runs, and none is a second view of what it writes."""
         bases = [nodes.base(source) for source in self.inputs]
-        return set(bases).isdisjoint(self.members) and all(
-            bases.count(base) <= 1 for base in self.written
-        )
+        is_shared = any(bases.count(base) > 1 for base in self.written)
+        return set(bases).isdisjoint(self.members) and not is_shared
 
     @functools.cached_property
     def key(self) -> Any:
         """Equal for chains that one kernel can serve."""
-        numbers = {node: at for at, node in enumerate((*self.inputs, *self.members))}
-        steps = [
-            (n.target, fx.map_arg((n.args, n.kwargs), lambda x: [numbers[x]])) for n in self.members
-        ]
+        # In lists, which tell a node's number from an argument that is a number.
+        numbers = {node: [at] for at, node in enumerate((*self.inputs, *self.members))}
+        steps = [(n.target, fx.map_arg((n.args, n.kwargs), numbers.get)) for n in self.members]
         kinds = [self.flat(source, 0) for source in self.inputs]
         return repr((steps, kinds, [numbers[node] for node in self.outputs]))
 
     def flat(self, node: fx.Node, number: int) -> Form:
         """An input's form, in the kernel's ``number``-th chain."""
-        form = Form.of(nodes.value(node))
+        form = nodes.form(node)
         # CUDA's kernels copy an input that they were promised is aligned, and is not.
         is_aligned = form.offset * form.dtype.itemsize % 16 == 0
         is_item = not form.shape and nodes.is_view(node)
@@ -132,12 +120,9 @@ class Kernel:
         first = chains[0]
         self._chains, self._width = chains, width
         columns = list(zip(*(chain.inputs for chain in chains), strict=True))
-        self._own = [
-            at
-            for at, column in enumerate(columns)
-            if width == 1 or len(set(column)) > 1 or not nodes.is_scalar(column[0])
-        ]
-        shared = [node for at, node in enumerate(first.inputs) if at not in self._own]
+        common = [c[0] for c in columns if len(set(c)) == 1 and nodes.is_scalar(c[0])]
+        shared = common if width > 1 else []
+        self._own = [at for at, node in enumerate(first.inputs) if node not in shared]
         self.inputs = shared + [chain.inputs[at] for chain in chains for at in self._own]
         self.outputs = [node for chain in chains for node in chain.outputs]
         self._forms = [first.flat(first.inputs[at], 0) for at in self._own]
@@ -163,11 +148,8 @@ class Kernel:
         shared, each = len(self.inputs) - count * len(self._chains), len(first.outputs)
         written = [nodes.base(first.inputs[at]) in first.written for at in self._own]
         # A view raises where a reshape would copy, and so lose the write.
-        flatten = [
-            (at, Tensor.view if written[at] else Tensor.reshape)
-            for at, form in enumerate(self._forms)
-            if form.shape
-        ]
+        ways = [Tensor.view if is_written else Tensor.reshape for is_written in written]
+        flatten = [(at, way) for at, way in enumerate(ways) if self._forms[at].shape]
         shaped = [not nodes.is_scalar(node) for node in first.outputs]
         layouts = [(c.form, _permutation(c.form), c.length // c.multiple) for c in self._chains]
         batches = [layouts[at : at + width] for at in range(0, len(layouts), width)]

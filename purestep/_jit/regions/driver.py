@@ -22,6 +22,8 @@ from purestep._jit.regions.update import Kind, Part
 from purestep._jit.trace import Trace
 from purestep._tracing.context import Section
 
+Nodes = Sequence[fx.Node]
+Wrap = Callable[[Run], Run]
 # Folding makes x of x + zeros, and a region cannot see that a later one overwrites x.
 _NO_SHARED_MEMORY = {"joint_graph_constant_folding": False}
 _TURNS = (torch.ops.aten.t.default, torch.ops.aten.view.default)
@@ -48,9 +50,7 @@ class Tuning:
     fewest_compiled: int = 1
 
 
-def in_regions(
-    trace: Trace, compiler: Compiler, tuning: Tuning, wrap: Callable[[Run], Run] = lambda run: run
-) -> Run:
+def in_regions(trace: Trace, compiler: Compiler, tuning: Tuning, wrap: Wrap = lambda x: x) -> Run:
     """The graph, compiled region by region. Each region's code goes through ``wrap``."""
     count = len(trace.inputs)
     salts = prepare.lift_salts(trace)
@@ -64,34 +64,39 @@ def in_regions(
 
 
 def _plan(trace: Trace, budget: float | None, lanes: int) -> list[Part]:
+    """The parts in turn. Where one section meets the next, their outer blocks are one region."""
     # Where the two passes meet, one region spares storing the last layer's results.
     joins_passes = budget is None and not trace.recording.recomputes
-    forwards = [
-        _blocks(trace, span) for section, span in _spans(trace) if section is Section.FORWARD
-    ]
-    apart = [block for own in forwards for block in (own[:-1] if joins_passes else own)]
-    starts = {node: number for number, block in enumerate(apart) for node in block}
+    apart: list[list[fx.Node]] = []
+    for section, span in _spans(trace):
+        if section is Section.FORWARD:
+            blocks = _blocks(trace, span)
+            apart += blocks[:-1] if joins_passes else blocks
     recompute(trace, apart, 1.0 if budget is None else budget)
 
     plan: list[Part] = []
-    rest: list[fx.Node] = []
-    for section, span in _spans(trace):
-        if section is Section.FORWARD:
-            own = [list(block) for _, block in itertools.groupby(span, starts.get)]
-            own += [[]] * (span[-1] in starts)
-        else:
-            own = _blocks(trace, span) if section is Section.BACKWARD else [[], []]
-        *done, rest = [rest + own[0], *own[1:]]
-        plan += [Part(Kind.FUSED, block) for block in done]
-        plan += update.parts(trace, span, lanes) if section is Section.UPDATE else []
-    return [part for part in (*plan, Part(Kind.FUSED, rest)) if part.units]
+    unfinished: list[fx.Node] = []  # the block that the next section may add to
+    for section, span in _spans(trace):  # anew, as recomputing has added and dropped nodes
+        if section is Section.UPDATE:
+            plan += [Part(Kind.FUSED, unfinished), *update.parts(trace, span, lanes)]
+            unfinished = []
+            continue
+        blocks = _same_blocks(span, apart) if section is Section.FORWARD else _blocks(trace, span)
+        *finished, unfinished = [unfinished + blocks[0], *blocks[1:]]
+        plan += [Part(Kind.FUSED, block) for block in finished]
+    return [part for part in (*plan, Part(Kind.FUSED, unfinished)) if part.units]
+
+
+def _same_blocks(span: list[fx.Node], apart: list[list[fx.Node]]) -> list[list[fx.Node]]:
+    """What is left of a forward span, cut as before. Nothing may join a block that is apart."""
+    numbers = {node: number for number, block in enumerate(apart) for node in block}
+    blocks = [list(block) for _, block in itertools.groupby(span, numbers.get)]
+    return [*blocks, []] if span[-1] in numbers else blocks
 
 
 def _spans(trace: Trace) -> list[tuple[Section, list[fx.Node]]]:
-    return [
-        (section, list(span))
-        for section, span in itertools.groupby(nodes.work(trace.graph), nodes.section)
-    ]
+    spans = itertools.groupby(nodes.work(trace.graph), nodes.section)
+    return [(section, list(span)) for section, span in spans]
 
 
 def _blocks(trace: Trace, span: list[fx.Node]) -> list[list[fx.Node]]:
@@ -103,9 +108,7 @@ def _blocks(trace: Trace, span: list[fx.Node]) -> list[list[fx.Node]]:
 class _Driver:
     """Writes the function that calls the parts. It drops each value after its last use."""
 
-    def __init__(
-        self, trace: Trace, compiler: Compiler, tuning: Tuning, wrap: Callable[[Run], Run]
-    ) -> None:
+    def __init__(self, trace: Trace, compiler: Compiler, tuning: Tuning, wrap: Wrap) -> None:
         self._trace, self._compiler, self._tuning, self._wrap = trace, compiler, tuning, wrap
         self._copier = Copier(trace.module, trace.inputs)
         self._has_written = False
@@ -113,8 +116,7 @@ class _Driver:
             self._copier.symbol(symbol)
 
     def add(self, part: Part) -> None:
-        operators = [n for unit in part.units for n in getattr(unit, "members", [unit])]
-        self._has_written |= any(x.op == "placeholder" for n in operators for x in nodes.writes(n))
+        self._has_written |= any(map(nodes.writes_input, part.operators))
         adders = {
             Kind.FUSED: self._add_region,
             Kind.CHAINS: self._add_chains,
@@ -123,14 +125,12 @@ class _Driver:
         }
         adders[part.kind](part.units)
 
-    def _add_region(self, operators: Sequence[fx.Node]) -> None:
+    def _add_region(self, operators: Nodes) -> None:
         copier, own = Copier(self._trace.module), set(operators)
         made = [result for node in operators for result in copier.add(node)]
         outputs = [node for node in made if nodes.tensors(node) and _is_read_outside(node, own)]
-        keeps_strides = self._compiler.backend != "inductor"
-        region = copier.finish(
-            list(map(copier.take if keeps_strides else copier.laid_out, outputs))
-        )
+        result = copier.laid_out if self._compiler.backend == "inductor" else copier.take
+        region = copier.finish(list(map(result, outputs)))
         is_update = nodes.section(operators[0]) is Section.UPDATE
         settings = self._tuning.for_update if is_update else {}
         if len(operators) < self._tuning.fewest_compiled:
@@ -146,7 +146,7 @@ class _Driver:
         run = self._compiler.for_any_length(kernel.region, kernel.typical_sizes, settings)
         self._call(kernel.caller(self._wrap(run)), kernel.inputs, kernel.outputs)
 
-    def _add_norms(self, norms: Sequence[fx.Node]) -> None:
+    def _add_norms(self, norms: Nodes) -> None:
         dtype = nodes.value(norms[0]).dtype
         by_dtype: dict[torch.dtype, list[fx.Node]] = {}
         for norm in norms:
@@ -160,16 +160,10 @@ class _Driver:
         join, others, named = node.target, node.args[1:], dict(node.kwargs)
         self._call(lambda values: [join(values, *others, **named)], node.args[0], joins)
 
-    def _call(
-        self,
-        run: Run,
-        inputs: Sequence[fx.Node],
-        outputs: Sequence[fx.Node],
-        symbols: Sequence[Any] = (),
-    ) -> None:
+    def _call(self, run: Run, inputs: Nodes, outputs: Nodes, symbols: Sequence[Any] = ()) -> None:
         copier = self._copier
         arguments = [*(copier.take(_plainest(node)) for node in inputs), *map(copier.size, symbols)]
-        results = copier.call(_marking_early_failures(run, self._has_written), arguments)
+        results = copier.call(_as_region(run, self._has_written), arguments)
         for at, node in enumerate(outputs):
             copier.copies[node] = copier.graph.call_function(operator.getitem, (results, at))
 
@@ -198,7 +192,9 @@ def _is_read_outside(node: fx.Node, own: set[fx.Node]) -> bool:
     )
 
 
-def _marking_early_failures(run: Run, has_written: bool) -> Run:
+def _as_region(run: Run, has_written: bool) -> Run:
+    """A plain function, which fx can name in its code, that marks a failure before any write."""
+
     def region(values: list[Any]) -> Sequence[Any]:
         try:
             return run(values)

@@ -28,10 +28,7 @@ def lift_salts(trace: Trace) -> list[Tensor]:
 
 def copy_inputs_where_used(trace: Trace) -> None:
     """A layer's buffers and cast weights are copied in its own region, and not all at the start."""
-    first_write = next(
-        (n for n in trace.graph.nodes if any(x.op == "placeholder" for x in nodes.writes(n))),
-        trace.graph.output_node(),
-    )
+    first_write = next(filter(nodes.writes_input, trace.graph.nodes), trace.graph.output_node())
     for node in nodes.work(trace.graph):
         is_copy = node.target in (aten.clone.default, aten._to_copy.default)
         if is_copy and getattr(node.args[0], "op", None) == "placeholder" and node.users:
@@ -42,7 +39,7 @@ def copy_inputs_where_used(trace: Trace) -> None:
 
 def widen_gradients_in_the_update(trace: Trace) -> None:
     """The update reads 16-bit gradients as they are, and no float32 copy of them is stored."""
-    written = {base for node in trace.graph.nodes for base in nodes.writes(node)}
+    written = nodes.written(trace.graph.nodes)
     node: Any
     for node in trace.graph.find_nodes(op="call_function", target=aten._to_copy.default):
         if not node.all_input_nodes:  # vmap casts Python's numbers too

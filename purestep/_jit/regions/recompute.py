@@ -20,18 +20,15 @@ def recompute(trace: Trace, blocks: Sequence[Sequence[fx.Node]], budget: float) 
     """Each block of the forward pass is decided alone, so that equal blocks stay equal."""
     order = {node: at for at, node in enumerate(trace.graph.nodes)}
     # The update overwrites the parameters, but only when nothing is left to recompute.
-    end = max(
-        (at for node, at in order.items() if nodes.section(node) is Section.BACKWARD), default=0
-    )
-    last_write = {
-        base: at for node, at in order.items() if at <= end for base in nodes.writes(node)
-    }
+    backward = [at for node, at in order.items() if nodes.section(node) is Section.BACKWARD]
+    until_then = list(order)[: max(backward, default=0) + 1]
+    last_write = {base: order[node] for node in until_then for base in nodes.writes(node)}
 
     def can_run_again(node: fx.Node) -> bool:
         if node.target is operator.getitem:
             return node not in last_write and can_run_again(node.args[0])  # type: ignore[arg-type]
         return (
-            getattr(node.target, "namespace", None) == "aten"
+            nodes.is_aten(node)
             and node not in last_write
             and not _torch.has_effect(node)
             and not _draws_numbers(node)
@@ -45,17 +42,11 @@ def recompute(trace: Trace, blocks: Sequence[Sequence[fx.Node]], budget: float) 
         own = sorted((node for maker in block for node in values[maker]), key=order.__getitem__)
         inside = set(own)
         kept = {node for node in own if not nodes.is_view(node) and not can_run_again(node)}
-        leaving = {
-            nodes.base(node)
-            for node in own
-            for user in node.users
-            if user not in inside and _is_elsewhere(user)
-        }
+        leaving = {nodes.base(n) for n in own if any(map(_is_elsewhere, n.users.keys() - inside))}
         # A mask is a byte for each element, and dropout's takes a hash to make.
         masks = {node for node in own if budget == 1 and _is_mask(node)}
         kept |= leaving | masks
-        readers = _backward_readers(own, leaving)
-        if readers:
+        if readers := _backward_readers(own, leaving):
             kept |= _worth_saving(trace, own, readers, kept, budget)
             _copy_into_backward(trace.graph, inside - kept, readers)
     trace.graph.eliminate_dead_code(_torch.has_effect)
@@ -89,11 +80,7 @@ def _backward_readers(own: Sequence[fx.Node], leaving: set[fx.Node]) -> list[fx.
 
 
 def _worth_saving(
-    trace: Trace,
-    own: Sequence[fx.Node],
-    readers: Sequence[fx.Node],
-    kept: set[fx.Node],
-    budget: float,
+    trace: Trace, own: list[fx.Node], readers: list[fx.Node], kept: set[fx.Node], budget: float
 ) -> set[fx.Node]:
     """Shows the partitioner one block and its readers."""
     joint = fx.Graph()

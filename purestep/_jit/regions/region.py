@@ -121,7 +121,7 @@ class Copier:
 
     def finish(self, results: Sequence[Any], forms: Sequence[Form] | None = None) -> Region:
         if forms is None:
-            forms = [Form.of(nodes.value(node)) for node in self.inputs]
+            forms = list(map(nodes.form, self.inputs))
         for symbol in _symbols_in(x for form in forms for x in (*form.shape, *form.stride)):
             self.symbol(symbol)
         self.graph.erase_node(self._tensors_end)
@@ -136,9 +136,8 @@ def _listed(*values: Any) -> list[Any]:
 
 
 def _symbols_in(formulas: Iterable[Any]) -> list[Any]:
-    return sorted(
-        {s for formula in formulas for s in getattr(formula, "free_symbols", ())}, key=str
-    )
+    symbols = {symbol for formula in formulas for symbol in getattr(formula, "free_symbols", ())}
+    return sorted(symbols, key=str)
 
 
 def whole(module: fx.GraphModule, symbols: Iterable[Any]) -> Region:

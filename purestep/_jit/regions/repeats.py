@@ -26,7 +26,7 @@ def cuts(trace: Trace, span: Sequence[fx.Node]) -> list[int]:
     """The places at which a repeated stretch of some operators starts or ends, in order."""
     numbers: dict[Hashable, int] = {}
     kinds = np.array([numbers.setdefault(_kind(trace, node), len(numbers)) for node in span])
-    is_product = [getattr(node.target, "overloadpacket", None) in _PRODUCTS for node in span]
+    is_product = [nodes.is_one_of(node, _PRODUCTS) for node in span]
     products, crossing = np.cumsum([0, *is_product]), _crossing_bytes(trace, span)
     found: set[int] = set()
     waiting = [(0, len(span))]

@@ -37,15 +37,19 @@ class Part(NamedTuple):
     kind: Kind
     units: Sequence[Any]
 
+    @property
+    def operators(self) -> Sequence[fx.Node]:
+        if self.kind is Kind.CHAINS:
+            return [node for chain in self.units for node in chain.members]
+        return self.units
+
 
 def parts(trace: Trace, span: Sequence[fx.Node], lanes: int) -> list[Part]:
     """The operators of an update, in an order that gives the same results."""
     after = _successors(span)
     place = {node: at for at, node in enumerate(span)}
-    chains = [
-        Chain(trace.module, sorted(members, key=place.__getitem__), lanes)
-        for members in _chained(trace, span, after)
-    ]
+    found = (sorted(members, key=place.__getitem__) for members in _chained(trace, span, after))
+    chains = [Chain(trace.module, members, lanes) for members in found]
     counts = collections.Counter(chain.key for chain in chains if chain.is_sound)
     unit: dict[fx.Node, Any] = {node: node for node in span}
     for chain in chains:
@@ -93,9 +97,8 @@ def _successors(span: Sequence[fx.Node]) -> Edges:
     readers: dict[Any, list[fx.Node]] = collections.defaultdict(list)
     for node in span:
         reads, writes = nodes.reads(node), nodes.writes(node)
-        is_ordered = getattr(node.target, "namespace", None) != "aten" or nodes.has_tag(
-            node, torch.Tag.nondeterministic_seeded
-        )
+        draws = nodes.has_tag(node, torch.Tag.nondeterministic_seeded)
+        is_ordered = draws or not nodes.is_aten(node)
         world: list[Any] = [None] * is_ordered  # exchanges and draws keep their order
         earlier = [*map(nodes.maker, reads), *map(writer.get, reads + world)]
         earlier += [reader for base in writes for reader in readers.pop(base, ())]
@@ -135,21 +138,17 @@ def _rounds_from_the_end(
 def _chained(trace: Trace, span: Sequence[fx.Node], after: Edges) -> list[set[fx.Node]]:
     """Sets of elementwise operators that could each be one pass over one tensor of the state."""
     shapes = {form.shape for node in trace.inputs for form in nodes.forms(node)}
-    elementwise = {
-        node for node in span if is_elementwise(node) and not _stores_result(node, after)
-    }
-    seeds = {
-        node
-        for node in elementwise
-        if (nodes.writes(node) if nodes.is_scalar(node) else nodes.forms(node)[0].shape in shapes)
-    }
+    elementwise = {node for node in filter(is_elementwise, span) if not _stores_result(node, after)}
+    scalars = set(filter(nodes.is_scalar, elementwise))
+    seeds = {node for node in elementwise - scalars if nodes.form(node).shape in shapes}
+    seeds.update(filter(nodes.writes, scalars))
     found: list[set[fx.Node]] = []
     units: list[fx.Node]
     for is_seed, units in _rounds_from_the_end(after, lambda x: x in seeds or None, joined=True):
         found += _connected(units) if is_seed else []
     owner = {node: at for at, members in enumerate(found) for node in members}
     for node in reversed(span):  # a scalar that only one chain reads is part of it
-        if node in elementwise and node not in owner and nodes.is_scalar(node):
+        if node in scalars and node not in owner:
             owners = {owner.get(user) for user in node.users}
             if len(owners) == 1 and (at := owners.pop()) is not None:
                 found[at].add(node)
@@ -172,8 +171,7 @@ def _connected(units: Iterable[fx.Node]) -> list[set[fx.Node]]:
     """Operators are connected by the tensors that pass between them, but not by scalars."""
     sets: dict[fx.Node, set[fx.Node]] = {}
     for node in units:
-        members = {node}.union(
-            *(sets.get(x, ()) for x in node.all_input_nodes if not nodes.is_scalar(x))
-        )
+        sources = [source for source in node.all_input_nodes if not nodes.is_scalar(source)]
+        members = {node}.union(*(sets.get(source, ()) for source in sources))
         sets |= dict.fromkeys(members, members)
     return list({id(members): members for members in sets.values()}.values())
