@@ -19,6 +19,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from purestep import _torch
 from purestep._jit.compiler import Run
+from purestep._module.lock import Turn
 
 MOST_KEPT_BYTES = 32 * 2**20
 
@@ -30,7 +31,7 @@ class Tape:
         self._notes = _Notes()
         self._kept: list[Tensor | None] | None = None
         self._position: Iterator[Tensor | None] = iter(())
-        self._turn, self._thread = [True], 0  # a list, as only one thread can pop it
+        self._turn, self._thread = Turn(), 0
 
     def through(self, code: Run) -> Run:
         """One region of the graph, with its buffers on the tape. Only Inductor's can be."""
@@ -49,9 +50,7 @@ class Tape:
         """The whole graph, which starts the tape anew."""
 
         def run(inputs: list[Any]) -> Sequence[Any]:
-            try:
-                self._turn.pop()
-            except IndexError:  # another thread has the buffers
+            if not self._turn.take():  # another thread has the buffers
                 return graph(inputs)
             try:
                 self._thread = threading.get_ident()
@@ -64,7 +63,7 @@ class Tape:
                 return results
             finally:
                 self._thread = 0
-                self._turn.append(True)
+                self._turn.give_back()
 
         return run
 

@@ -15,7 +15,7 @@ from purestep._jit import nodes
 from purestep._jit.arguments import picker
 from purestep._jit.backends.job import Say
 from purestep._jit.compiler import Run
-from purestep._module.lock import LOCK
+from purestep._module.lock import Turn
 
 aten = torch.ops.aten
 # These read values on the host, or talk to other processes, which a CUDA graph cannot record.
@@ -61,7 +61,7 @@ class _Pool:
     """
 
     def __init__(self, device: torch.device) -> None:
-        self.device = device
+        self.device, self.turn = device, Turn()
         self._stream = torch.cuda.Stream(device)  # memory is reused only within a stream
         self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
         self.users: weakref.WeakSet[CudaGraphed] = weakref.WeakSet()
@@ -202,12 +202,16 @@ class CudaGraphed:
         # Asking for an address also gives a copy-on-write tensor memory that will not move again.
         addresses = map(Tensor.data_ptr, self._pick_resident(inputs))
         key = (pool, *addresses, *inputs[self._tensors :])
-        with LOCK:
-            recording = self.recordings.get(key) or self._record(key, inputs, pool)
-            if recording is not None:
-                self._new_calls_in_a_row = 0
-                return recording.replay(values)
-            pool.make_room()
+        # Waiting for another thread could be for ever, as it may be waiting for this one.
+        if pool.turn.take():
+            try:
+                recording = self.recordings.get(key) or self._record(key, inputs, pool)
+                if recording is not None:
+                    self._new_calls_in_a_row = 0
+                    return recording.replay(values)
+                pool.make_room()
+            finally:
+                pool.turn.give_back()
         return self._run(on_device(inputs, self._device))
 
     def _record(self, key: Hashable, inputs: list[Any], pool: _Pool) -> _Recording | None:
