@@ -68,7 +68,7 @@ def follow_a_loop_each(recipe, data, wrap=lambda step: step):
     compare(*step.flush(state), list(map(Trainer.flush, trainers)))
 
 
-@settings(max_examples=60)
+@settings(max_examples=120)
 @given(recipes(), runs())
 def test_a_step_follows_the_hand_written_loop(recipe, data):
     follow_the_loop(recipe, data)
