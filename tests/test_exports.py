@@ -20,6 +20,7 @@ CALLED_BY_SYNTAX = (
 # Of these, only what the docs name is stable.
 PROMISED = {
     "Sums": ("is_due",),
+    "Proposal": ("replace", "state"),
     "Total": ("grads", "loss", "norm", "with_grads"),
     "DataParallel": ("device", "exchange", "rank", "shard_optimizer", "size", "sync_batch_norm"),
 }
@@ -101,10 +102,11 @@ def handed_out():
     (init, step), plan = ps.make_step(*parts), ps.stages.Plan(*parts, grads=Maker())
     state, batch = ps.stages.init(plan), torch.ones(2, 1)
     sums = ps.stages.accumulate(plan, state, ps.stages.differentiate(plan, state, batch), batch)
-    total = ps.stages.precondition(plan, state, ps.stages.reduce(plan, sums))
+    total = ps.stages.precondition(plan, state, ps.stages.reduce(plan, state, sums))
     return seen | {
         "Sums": sums,
         "Total": total,
+        "Proposal": ps.stages.optimize(plan, state, total),
         "Step": step,
         "Step.evaluate": step.evaluate,
         "Jitted": ps.jit(step),

@@ -208,7 +208,7 @@ def _hooks(given: Any, step: StepFn) -> list[Hook]:
         except TypeError:
             raise TypeError(
                 "A hook needs the last batch, so fit calls step(state, batch, observe=True). "
-                "Give your step that keyword, and pass it on to the step from make_step."
+                "Give your step that keyword, and pass it on to make_step's or to differentiate."
             ) from None
     return hooks
 

@@ -84,6 +84,11 @@ class Progress:
         run.step, run.batch, self.latest_batch = run.step + 1, run.batch + 1, batch
         if self.keeps_last_batch:
             metrics = dict(metrics)
+            if "last_batch" not in metrics:
+                raise TypeError(
+                    "A hook needs the last batch, so with observe=True the step must report "
+                    "metrics['last_batch'] = {'sample': batch, 'output': found.output}."
+                )
             seen = metrics.pop("last_batch")
             losses = {n.removesuffix("/loss"): v for n, v in metrics.items() if n.endswith("/loss")}
             loss = metrics.get("loss", losses)

@@ -94,7 +94,7 @@ def checked_gradients(maker: GradientMaker, objective: Objective, state: Tree) -
             f"{type(maker).__name__}.gradients must return what objective() does. "
             "Change it with dataclasses.replace(found, grads=...)."
         )
-    _check_shapes(f"{type(maker).__name__}.gradients", found.grads, objective.params)
+    check_shapes(f"{type(maker).__name__}.gradients", found.grads, objective.params)
     return found
 
 
@@ -107,11 +107,11 @@ def preconditioned(
         raise TypeError(f"{label} must return (grads, state).")
     if missing := [name for name in grads if name not in result[0]]:
         raise ValueError(f"{label} left out {tree.listing(missing)}. Return grads | changed.")
-    _check_shapes(label, result[0], grads)
+    check_shapes(label, result[0], grads)
     return result
 
 
-def _check_shapes(label: str, grads: Mapping[str, Any], like: Mapping[str, Any]) -> None:
+def check_shapes(label: str, grads: Mapping[str, Any], like: Mapping[str, Any]) -> None:
     for name, grad in grads.items():
         if name not in like:
             raise ValueError(f"{label} gave a gradient for {name!r}, which it was not asked for.")

@@ -16,7 +16,7 @@ from purestep._step.gradient import Differentiator
 from purestep._step.loss import LossFn
 from purestep._step.makers import GradientMaker, require_maker
 from purestep._step.phases import require_name
-from purestep._step.precision import LossScale, Precision, as_precision
+from purestep._step.precision import LossScale, Precision, as_precision, has_scale
 from purestep._values import checks, globs, tree
 from purestep._values.context import Context
 from purestep._values.pending import Pending
@@ -111,6 +111,21 @@ def part_of(plan: Plan, state: TrainState) -> Part:
     require_state(state, "step(state, batch)")
     whole = Part(state.opt_state, state.scaler, state.pending, state.grads_state)
     return whole if plan.name is None else Part(*((field or {}).get(plan.name) for field in whole))  # type: ignore[union-attr]
+
+
+def check_fit(plan: Plan, state: TrainState, part: Part) -> None:
+    plan.parallel.check(state)
+    if plan.ema is not None and not state.ema:
+        raise ValueError("This step keeps an average, but the state has none. Use its own init().")
+    if part.scaler is None and has_scale(plan.precision):
+        plan.module.warn_once(
+            "This state has no loss scale, so small gradients will vanish. Use the step's init()."
+        )
+    if plan.module.was_refrozen():
+        plan.module.warn_once(
+            "requires_grad has changed on the model since make_step, and this step ignores "
+            "that. Make a new step, or start parameters late with a ps.Phase and a ps.Window."
+        )
 
 
 def counts_of(plan: Plan, state: TrainState) -> Counts:

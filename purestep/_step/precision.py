@@ -64,7 +64,7 @@ class Precision:
 
     def init(self, device: torch.device | str) -> LossScale | None:
         """The first loss scale, or None if there is none."""
-        if not (self.dtype is torch.float16 if self.scaled is None else self.scaled):
+        if not has_scale(self):
             return None
         return LossScale(
             torch.full((), self.init_scale, dtype=torch.float32, device=device),
@@ -79,6 +79,10 @@ class Precision:
         grown = torch.where(due & is_finite(grown), grown, scaler.scale)
         shrunk = (scaler.scale * self.backoff_factor).clamp(min=SMALLEST_SCALE)
         return LossScale(torch.where(finite, grown, shrunk), torch.where(due, 0, good_steps))
+
+
+def has_scale(precision: Precision) -> bool:
+    return precision.dtype is torch.float16 if precision.scaled is None else precision.scaled
 
 
 def as_precision(value: Precision | None) -> Precision:

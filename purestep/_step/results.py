@@ -2,15 +2,28 @@
 
 from __future__ import annotations
 
+import dataclasses
+import types
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
+from purestep._step.gradient import Gradients
+from purestep._step.makers import check_shapes
 from purestep._values.meters import Mean
 from purestep._values.pending import Pending
 from purestep._values.rows import Gradient
-from purestep._values.selection import Flag, is_finite, known, negated, surely
+from purestep._values.selection import (
+    Flag,
+    is_finite,
+    known,
+    negated,
+    stays_finite,
+    surely,
+)
+from purestep._values.state import TrainState
 from purestep._values.tree import FrozenMap, Tree
 from purestep.optim import global_norm
 from purestep.parallel._strategy import Strategy
@@ -33,34 +46,71 @@ class Verdict(NamedTuple):
         return Verdict(self.norm, self.is_usable ^ spoiled, self.is_bad | spoiled)
 
 
+class Weights(NamedTuple):
+    params: FrozenMap
+    buffers: FrozenMap
+
+    @staticmethod
+    def of(owner: TrainState | Gradients) -> Weights:
+        return Weights(owner.params, owner.buffers)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Found(Gradients):
+    """`Gradients`, with the weights that they were taken at."""
+
+    _taken_at: Weights | None = None
+
+
+class Writes(NamedTuple):
+    """The weights around a forward pass, which may write to them, as BatchNorm does."""
+
+    before: Weights
+    after: Weights
+
+    def onto(self, state: TrainState) -> Weights:
+        """The state's weights with these writes, also if the pass was of another state."""
+        return Weights(*map(_rebased, Weights.of(state), *self))
+
+
+def _rebased(now: FrozenMap, before: FrozenMap, after: FrozenMap) -> FrozenMap:
+    if now is before or after is before:  # the usual cases, in which nothing needs comparing
+        return after if now is before else now
+    return now | {n: torch.where(new == before[n], now[n], new) for n, new in after.items()}
+
+
 class Total(NamedTuple):
     """The mean gradient behind an update, with all that waits on the update's fate.
 
     Attributes:
-        grads: Unscaled, by name. Change them with `with_grads`.
+        mean: The gradient, unscaled, by name.
         loss: The mean loss of the same examples.
-        verdict: On ``grads`` as they are now.
-        as_found: The verdict before anything changed them, which the loss scale follows.
-        params: After the forward pass, as are ``buffers``.
+        verdict: On ``mean`` as it is now.
+        as_found: The verdict before anything changed it, which the loss scale follows.
         meters: The latest batch's.
         statistics: For the gradient maker, whose next state is ``grads_state``.
         unsure: Whether some parameters were used, where only the device knows.
         buffers_if_skipped: With ``uncounted``, from the strategy's `Share`.
     """
 
-    grads: dict[str, Gradient]
+    mean: dict[str, Gradient]
     loss: Mean
     verdict: Verdict
     as_found: Verdict
-    params: FrozenMap
-    buffers: FrozenMap
+    writes: Writes
     meters: Metrics
     parallel: Strategy
     statistics: Tree = None
     grads_state: Tree = None
+    is_preconditioned: bool = False
     unsure: Mapping[str, Tensor] = FrozenMap()
     buffers_if_skipped: FrozenMap | None = None
     uncounted: Tensor | None = None
+
+    @property
+    def grads(self) -> Mapping[str, Gradient]:
+        """Read-only, as the norm and the verdict must follow a change: use `with_grads`."""
+        return types.MappingProxyType(self.mean)
 
     @property
     def norm(self) -> Tensor:
@@ -69,9 +119,26 @@ class Total(NamedTuple):
 
     def with_grads(self, grads: Mapping[str, Gradient]) -> Total:
         """The same total with another gradient. If that is not finite, the update is skipped."""
-        norm = self.parallel.agree(global_norm(grads))
+        mean = dict(grads)
+        check_shapes("with_grads", mean, self.mean)
+        norm = self.parallel.agree(global_norm(mean))
         verdict = self.verdict._replace(norm=norm).requiring(is_finite(known(norm)))
-        return self._replace(grads=dict(grads), verdict=verdict)
+        return self._replace(mean=mean, verdict=verdict)
+
+    def requiring(self, finite: Flag) -> Total:
+        return self._replace(verdict=self.verdict.requiring(finite))
+
+
+class Proposal(NamedTuple):
+    """The ``state`` as it would be after an update, and the total that led to it."""
+
+    state: TrainState
+    total: Total
+
+    def replace(self, **changes: Any) -> Proposal:
+        """As `TrainState.replace`. If that makes a value not finite, the update is skipped."""
+        state = self.state.replace(**changes)
+        return Proposal(state, self.total.requiring(stays_finite(state, self.state)))
 
 
 class Sums(NamedTuple):
@@ -79,15 +146,14 @@ class Sums(NamedTuple):
 
     Attributes:
         is_due: Whether to update now. The host decides, so it is a plain bool.
-        params: After the forward passes that count, as are ``buffers``.
+        writes: Of the newest batch, if it counts.
         latest: The newest batch alone; None in a flush.
         pending: All of them; None where ``latest`` is all that there is.
         has_statistics: Whether any of them gave the gradient maker statistics.
     """
 
     is_due: bool
-    params: FrozenMap
-    buffers: FrozenMap
+    writes: Writes
     latest: Total | None
     pending: Pending | None = None
     has_statistics: bool = False

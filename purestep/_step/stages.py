@@ -21,6 +21,7 @@ from purestep._step.plan import (
     Counts,
     Part,
     Plan,
+    check_fit,
     context_of,
     counts_of,
     no_sums,
@@ -28,7 +29,17 @@ from purestep._step.plan import (
     trained,
     with_part,
 )
-from purestep._step.results import Metrics, Outcome, Sums, Total, Verdict
+from purestep._step.results import (
+    Found,
+    Metrics,
+    Outcome,
+    Proposal,
+    Sums,
+    Total,
+    Verdict,
+    Weights,
+    Writes,
+)
 from purestep._step.unused import keep_unused
 from purestep._tracing.context import Section, tracer
 from purestep._values import tree
@@ -61,19 +72,16 @@ def differentiate(
     that has the model's ``output``.
     """
     part = part_of(plan, state)
-    plan.parallel.check(state)
-    if plan.module.was_refrozen():
-        plan.module.warn_once(
-            "requires_grad has changed on the model since make_step, and this step ignores "
-            "that. Make a new step, or start parameters late with a ps.Phase and a ps.Window."
-        )
+    check_fit(plan, state, part)
     scale = None if part.scaler is None else part.scaler.scale
     call = Pass(state, batch, context_of(plan, state), scale, observe)
     if plan.maker is None:
-        return plan.differentiator(call)
-    before = None if part.pending is None else part.pending.examples
-    objective = Objective(plan.differentiator, call, before)
-    return checked_gradients(plan.maker, objective, part.grads_state)
+        found = plan.differentiator(call)
+    else:
+        before = None if part.pending is None else part.pending.examples
+        objective = Objective(plan.differentiator, call, before)
+        found = checked_gradients(plan.maker, objective, part.grads_state)
+    return Found(**vars(found), _taken_at=Weights.of(state))
 
 
 def accumulate(plan: Plan, state: TrainState, found: Gradients, batch: Tree) -> Sums:
@@ -83,33 +91,34 @@ def accumulate(plan: Plan, state: TrainState, found: Gradients, batch: Tree) -> 
     """
     latest = _judged(plan, state, found)
     if plan.accumulate == 1 and not plan.parallel.exchanges:
-        return Sums(True, found.params, found.buffers, latest)
+        return Sums(True, latest.writes, latest)
     counts, (_, taken, bad) = counts_of(plan, state), latest.verdict
     before = part_of(plan, state).pending or no_sums(
         plan, state.params, tree.map_tensors(torch.zeros_like, found.statistics)
     )
     examples = plan.parallel.examples(state, tree.count_examples(batch))
     sums = before.adding(found.grads, found.statistics, found.loss, examples, taken, bad)
-    params, buffers = select(taken, (found.params, found.buffers), (state.params, state.buffers))
+    writes = latest.writes._replace(after=select(taken, latest.writes.after, latest.writes.before))
     # Decided on the host: jit keeps a graph for each outcome.
     is_due = plan.accumulate == 1 or bool(counts.accumulated >= plan.accumulate - 1)
     has_statistics = found.statistics is not None or (is_due and _has_gathered(counts))
-    return Sums(is_due, params, buffers, latest, sums, has_statistics)
+    return Sums(is_due, writes, latest, sums, has_statistics)
 
 
 def _judged(plan: Plan, state: TrainState, found: Gradients) -> Total:
     """One batch as a total. Its meters are empty unless it counts."""
+    taken_at = found._taken_at if isinstance(found, Found) else None
+    writes = Writes(taken_at or Weights.of(state), Weights.of(found))
     norm, loss = global_norm(found.grads), found.loss
     # A running variance can overflow while the normalised output, and so the loss, stays finite.
     finite = is_finite(known(loss.total) + known(norm))
-    finite = both(finite, stays_finite(found.buffers, state.buffers))
+    finite = both(finite, stays_finite(found.buffers, writes.before.buffers))
     has_examples = known(loss.weight) != 0
     counts = finite & has_examples
     verdict = Verdict(norm, counts, has_examples ^ counts)
     meters = zero_unless({"loss": loss, **found.metrics}, counts)
-    weights = found.params, found.buffers
     return Total(
-        found.grads, loss, verdict, verdict, *weights, meters, plan.parallel, found.statistics
+        found.grads, loss, verdict, verdict, writes, meters, plan.parallel, found.statistics
     )
 
 
@@ -125,9 +134,8 @@ def waiting(plan: Plan, state: TrainState) -> Sums:
     tracer().begin(Section.UPDATE)
     pending, counts = part_of(plan, state).pending, counts_of(plan, state)
     is_due = plan.accumulate > 1 and bool(counts.accumulated > 0)
-    return Sums(
-        is_due, state.params, state.buffers, None, pending, is_due and _has_gathered(counts)
-    )
+    no_writes = Writes(Weights.of(state), Weights.of(state))
+    return Sums(is_due, no_writes, None, pending, is_due and _has_gathered(counts))
 
 
 def hold(plan: Plan, state: TrainState, sums: Sums) -> tuple[TrainState, Outcome]:
@@ -141,12 +149,13 @@ def hold(plan: Plan, state: TrainState, sums: Sums) -> tuple[TrainState, Outcome
     metrics["updated"] = as_flag(False, norm.device)
     gathered = counter(1) if sums.has_statistics else None
     counts = Counts(accumulated=counts_of(plan, state).accumulated + 1, gathered=gathered)
-    weights = {"params": sums.params, "buffers": sums.buffers}
-    state = with_part(plan, state, Part(pending=sums.pending), counts, **weights)
+    state = with_part(
+        plan, state, Part(pending=sums.pending), counts, **sums.writes.onto(state)._asdict()
+    )
     return state, Outcome(prefixed(plan.name, metrics))
 
 
-def reduce(plan: Plan, sums: Sums) -> Total:
+def reduce(plan: Plan, state: TrainState, sums: Sums) -> Total:
     """The mean gradient of all batches on all processes, Σweight·gradient / Σweight.
 
     The result has ``grads``, their ``norm`` and the ``loss``. ``total.with_grads(grads)`` changes
@@ -157,20 +166,20 @@ def reduce(plan: Plan, sums: Sums) -> Total:
     if sums.pending is None:
         assert sums.latest is not None
         return sums.latest
-    newest, meters = ({}, {}) if sums.latest is None else (sums.latest.grads, sums.latest.meters)
-    share = plan.parallel.reduce(Share(sums.pending, sums.has_statistics, sums.buffers, meters))
+    newest, meters = ({}, {}) if sums.latest is None else (sums.latest.mean, sums.latest.meters)
+    params, buffers = sums.writes.onto(state)
+    share = plan.parallel.reduce(Share(sums.pending, sums.has_statistics, buffers, meters))
     means = share.pending
     grads, unsure = means.gradients(newest)
     norm = plan.parallel.agree(global_norm(grads or means.sums))  # zeros, if none was used
     bad = known(means.spoiled) | negated(is_finite(known(norm)))
     verdict = Verdict(norm, negated(bad) & (known(means.loss.weight) != 0), bad)
     return Total(
-        grads=grads,
+        mean=grads,
         loss=means.loss,
         verdict=verdict,
         as_found=verdict,
-        params=sums.params,
-        buffers=share.buffers,
+        writes=Writes(Weights.of(state), Weights(params, share.buffers)),
         meters=share.meters,
         parallel=plan.parallel,
         statistics=means.statistics_or_nan(),
@@ -185,52 +194,60 @@ def precondition(plan: Plan, state: TrainState, total: Total) -> Total:
     if plan.maker is None or surely(total.verdict.is_usable, False):
         return total
     old, context = part_of(plan, state).grads_state, _context(plan, state, total)
-    grads, own = preconditioned(plan.maker, total.grads, total.statistics, old, context)
-    total = total if grads is total.grads else total.with_grads(grads)  # the norm may be known
-    verdict = total.verdict.requiring(stays_finite(own, old))
-    return total._replace(verdict=verdict, grads_state=own)
+    grads, own = preconditioned(plan.maker, total.mean, total.statistics, old, context)
+    total = total if grads is total.mean else total.with_grads(grads)  # the norm may be known
+    return total.requiring(stays_finite(own, old))._replace(grads_state=own, is_preconditioned=True)
 
 
-def optimize(plan: Plan, state: TrainState, total: Total) -> TrainState:
-    """The proposal: the state as it would be after the optimizer's update.
+def optimize(plan: Plan, state: TrainState, total: Total) -> Proposal:
+    """The proposal: the state as it would be after the optimizer's update, for `commit`.
 
-    Change it with ``replace``, to clamp or project the parameters, and give it to `commit`.
+    ``proposal.replace(params=...)`` changes ``proposal.state``, to clamp or project it.
     """
-    if not isinstance(total, Total):
-        raise TypeError(f"optimize takes what reduce gives, not a {type(total).__name__}.")
+    _require("optimize", total, Total, "reduce")
     if surely(total.verdict.is_usable, False):  # an optimizer may well raise on a NaN
-        return state
-    part = part_of(plan, state)
+        return Proposal(state, total)
+    if plan.maker is not None and not total.is_preconditioned:
+        raise ValueError("This plan has grads=, so optimize takes what precondition gives.")
+    part, (params, buffers) = part_of(plan, state), total.writes.onto(state)
     updates, opt_state = plan.optimizer.update(
-        total.grads, part.opt_state, trained(plan, total.params), _context(plan, state, total)
+        total.mean, part.opt_state, trained(plan, params), _context(plan, state, total)
     )
-    new = opt_state, total.grads_state, apply_updates(total.params, updates)
+    new = opt_state, total.grads_state, apply_updates(params, updates)
     del updates, opt_state  # each as large as the model, or larger
     if total.unsure:
         own = None if total.grads_state is None else part.grads_state
-        new = keep_unused(total.unsure, new, (part.opt_state, own, total.params))
+        new = keep_unused(total.unsure, new, (part.opt_state, own, params))
     moved = Part(opt_state=new[0], grads_state=new[1])
-    return with_part(plan, state, moved, params=new[2], buffers=total.buffers)
+    return Proposal(with_part(plan, state, moved, params=new[2], buffers=buffers), total)
+
+
+def _require(stage: str, value: object, kind: type, source: str) -> None:
+    if not isinstance(value, kind):
+        raise TypeError(f"{stage} takes what {source} gives, not a {type(value).__name__}.")
 
 
 def _context(plan: Plan, state: TrainState, total: Total) -> Context:
-    measured = total.grads, total.norm
+    measured = total.mean, total.norm
     return context_of(plan, state, loss=total.loss, _measured=measured)
 
 
 def commit(
-    plan: Plan, state: TrainState, proposal: TrainState, total: Total, *, when: Flag = True
+    plan: Plan, state: TrainState, proposal: Proposal, *, when: Flag = True
 ) -> tuple[TrainState, Outcome]:
-    """All or nothing: keeps the proposal if the total is finite and has examples, and else nothing.
+    """All or nothing: keeps the proposal if all of it is finite and had examples, and else nothing.
 
     ``when`` is a further condition of your own, such as ``total.norm < 100``. Either way the loss
     scale moves on, and the next accumulation begins.
     """
-    part, found = part_of(plan, state), total.as_found
+    _require("commit", proposal, Proposal, "optimize")
+    if not (type(when) is bool or tree.describe(when).startswith("bool[]")):
+        raise TypeError(f"when must be one bool, as from a comparison, not {tree.describe(when)}.")
+    part, total, found = part_of(plan, state), proposal.total, proposal.total.as_found
     applied = both(total.verdict.is_usable, when)
     if total.buffers_if_skipped is not None:
         state = state.replace(buffers=total.buffers_if_skipped)
-    state, scaler = select(applied, proposal, state), part.scaler
+    state, scaler = select(applied, proposal.state, state), part.scaler
     if scaler is not None:  # a total of no examples says nothing about the scale
         moved = plan.precision.update(scaler, as_flag(negated(found.is_bad), state.device))
         scaler = select(found.is_bad | found.is_usable, moved, scaler)
@@ -267,6 +284,8 @@ def finish(plan: Plan, state: TrainState, *outcomes: Outcome) -> tuple[TrainStat
 
     If any of them kept an update, the average moves: once, however many they are.
     """
+    for outcome in outcomes:
+        _require("finish", outcome, Outcome, "hold or commit")
     metrics = {name: value for outcome in outcomes for name, value in outcome.metrics.items()}
     # Plans that update together have seen the same examples.
     if uncounted := [outcome.uncounted for outcome in outcomes if outcome.uncounted is not None]:

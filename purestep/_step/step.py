@@ -47,10 +47,10 @@ def settle(plan: Plan, state: TrainState, sums: Sums) -> tuple[TrainState, Outco
     """The rest of an update, which a flush shares."""
     if not sums.is_due:
         return stages.hold(plan, state, sums)
-    total = stages.reduce(plan, sums)
+    total = stages.reduce(plan, state, sums)
     total = stages.precondition(plan, state, total)
     proposal = stages.optimize(plan, state, total)
-    return stages.commit(plan, state, proposal, total)
+    return stages.commit(plan, state, proposal)
 
 
 class Step:

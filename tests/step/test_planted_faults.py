@@ -60,7 +60,7 @@ FAULTS = {
         stages.accumulate, "select(taken,", "select(True,", BAD_BATCH
     ),
     "an update drops its buffers": Fault(
-        stages.optimize, "buffers=total.buffers", "buffers=state.buffers", STEP
+        stages.optimize, "buffers=buffers", "buffers=state.buffers", STEP
     ),
     "commit ignores the verdict": Fault(
         stages.commit, "select(applied, proposal", "select(True, proposal", BAD_BATCH

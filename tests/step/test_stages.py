@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import operator
 import re
 
 import pytest
@@ -24,11 +25,11 @@ def composed(plan, on_found=None, on_total=None, on_proposal=None, when=lambda t
     def settle(state, sums):
         if not sums.is_due:
             return stages.finish(plan, *stages.hold(plan, state, sums))
-        total = stages.precondition(plan, state, stages.reduce(plan, sums))
+        total = stages.precondition(plan, state, stages.reduce(plan, state, sums))
         total = on_total(total) if on_total else total
         proposal = stages.optimize(plan, state, total)
         proposal = on_proposal(proposal) if on_proposal else proposal
-        return stages.finish(plan, *stages.commit(plan, state, proposal, total, when=when(total)))
+        return stages.finish(plan, *stages.commit(plan, state, proposal, when=when(total)))
 
     def step(state, batch):
         found = stages.differentiate(plan, state, batch)
@@ -136,7 +137,7 @@ def test_a_condition_keeps_or_drops_all_of_a_proposal(is_wanted, wrap):
     first = stages.init(plan).replace(extras={"updates": torch.tensor(0)})
     step = composed(
         plan,
-        on_proposal=lambda new: new.replace(extras={"updates": new.extras["updates"] + 1}),
+        on_proposal=lambda new: new.replace(extras={"updates": new.state.extras["updates"] + 1}),
         when=lambda total: total.norm < (1e9 if is_wanted else 0),
     )
     state, metrics = wrap(step)(first, kit.batch())
@@ -170,7 +171,7 @@ def first_sums(plan):
 def test_sums_that_are_not_due_cannot_be_reduced():
     plan = sgd_plan(accumulate=2)
     with pytest.raises(ValueError, match="Call hold"):
-        stages.reduce(plan, first_sums(plan)[1])
+        stages.reduce(plan, *first_sums(plan))
 
 
 def test_sums_that_are_due_cannot_be_held_or_optimized():
@@ -208,3 +209,77 @@ def test_a_gradient_makers_state_may_be_a_bare_tensor(shape, wrap):
     plan = sgd_plan(grads=Counting())
     state = kit.run(wrap(composed(plan)), stages.init(plan), kit.batches(2))
     assert_trees_equal(state.grads_state, torch.full(shape, 2.0))
+
+
+@pytest.mark.parametrize("transform", [lambda step: step, kit.traced, ps.vmap])
+def test_simultaneous_updates_of_two_plans_are_both_kept(transform):
+    model, data = kit.mlp(), kit.batches(3)
+    plans = [sgd_plan(model, name=name, params=f"{name}.*") for name in "02"]
+
+    def step(state, batch):
+        all_sums = [
+            stages.accumulate(plan, state, stages.differentiate(plan, state, batch), batch)
+            for plan in plans
+        ]
+        for plan, sums in zip(plans, all_sums, strict=True):
+            proposal = stages.optimize(plan, state, stages.reduce(plan, state, sums))
+            state, _ = stages.commit(plan, state, proposal)
+        return stages.advance(plans[0], state, batch), {}
+
+    state = stages.init(*plans)
+    if transform is ps.vmap:
+        state = ps.unstack(kit.run(ps.vmap(step), ps.stack([state] * 2), data))[1]
+    else:
+        state = kit.run(transform(step), state, data)
+    kit.assert_matches(state, kit.by_hand(model, kit.cross_entropy, heavy_ball, data))
+
+
+def test_a_gradient_taken_elsewhere_is_applied_here():
+    plan, batch = stages.Plan(kit.mlp(), kit.cross_entropy, optim.sgd(0.5)), kit.batch()
+    state = stages.init(plan)
+    elsewhere = state.replace(params={name: p + 1 for name, p in state.params.items()})
+    found = stages.differentiate(plan, elsewhere, batch)
+    total = stages.reduce(plan, state, stages.accumulate(plan, state, found, batch))
+    expected = {name: p - 0.5 * found.grads[name] for name, p in state.params.items()}
+    assert_trees_close(stages.optimize(plan, state, total).state.params, expected)
+
+
+def test_a_proposal_that_a_user_makes_nan_is_skipped(wrap):
+    def roots(proposal):
+        return proposal.replace(params={n: p.sqrt() for n, p in proposal.state.params.items()})
+
+    plan = sgd_plan(ema=0.5)
+    state, metrics = wrap(composed(plan, on_proposal=roots))(stages.init(plan), kit.batch())
+    assert_trees_equal(kit.learned(state), kit.learned(stages.init(plan)))
+    assert metrics["nonfinite"]
+
+
+@pytest.mark.parametrize(
+    ("mistake", "error", "message"),
+    [
+        ({"when": lambda total: total.norm}, TypeError, "when must be one bool"),
+        ({"on_total": lambda t: operator.setitem(t.grads, "0.bias", 0)}, TypeError, "assignment"),
+        ({"on_total": lambda t: t.with_grads({"0.bias": t.norm})}, ValueError, "for 0.bias"),
+        ({"on_proposal": lambda proposal: proposal.state}, TypeError, "what optimize gives"),
+    ],
+)
+def test_mistakes_between_the_stages_are_loud(mistake, error, message):
+    plan = sgd_plan()
+    with pytest.raises(error, match=message):
+        composed(plan, **mistake)(stages.init(plan), kit.batch())
+
+
+def test_a_plans_gradient_maker_cannot_be_left_out():
+    plan = sgd_plan(grads=ps.curvature.kfac())
+    state, sums = first_sums(plan)
+    with pytest.raises(ValueError, match="what precondition gives"):
+        stages.optimize(plan, state, stages.reduce(plan, state, sums))
+
+
+def test_a_state_without_the_plans_average_or_scale_is_named():
+    model, batch = kit.mlp(torch.float32), kit.batch(dtype=torch.float32)
+    state = stages.init(sgd_plan(model))
+    with pytest.raises(ValueError, match="keeps an average"):
+        composed(sgd_plan(model, ema=0.5))(state, batch)
+    with pytest.warns(ps.PurestepWarning, match="no loss scale"):
+        composed(sgd_plan(model, precision=ps.Precision(torch.float16)))(state, batch)
