@@ -180,7 +180,7 @@ def untimed(history):
 
 
 def environment(**variables):
-    return os.environ | {"PYTHONPATH": str(TESTS)} | variables
+    return os.environ | {"PYTHONPATH": f"{TESTS}{os.pathsep}{TESTS.parent}"} | variables
 
 
 def python(*arguments, check=True, cwd=None, **variables):
