@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
+import csv
+import lzma
+import tarfile
 import unicodedata
+import zipfile
 import zlib
 from pathlib import Path
 from typing import Any
@@ -14,26 +17,41 @@ from torch import Tensor
 from purestep.examples._shared import needed
 
 COUNTS, CATEGORIES = 13, 26
+ENCODING = "utf-8-sig"  # UTF-8, with or without the mark that Windows puts first
 _COLUMNS = 1 + COUNTS + CATEGORIES
 _AS_TEXT = {
     "header": None,
     "dtype": str,
     "keep_default_na": False,
     "skip_blank_lines": False,
+    "quoting": csv.QUOTE_NONE,  # or a stray quote would swallow the lines that follow it
     "engine": "python",  # only this one tells a short line from empty cells
 }
+_UNREADABLE = OSError, LookupError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError
 
 
-def _table(path: Path, rows: int | None) -> Any:
+def _unquoted(cell: str) -> str:
+    cell = cell.strip()
+    return cell[1:-1].strip() if len(cell) > 1 and cell[0] == cell[-1] == '"' else cell
+
+
+def _table(path: Path, rows: int | None, encoding: str) -> Any:
     """The file's cells as text, indexed by line number. Tabs, commas or semicolons part them."""
     pandas = needed("pandas")
     problem = "it is empty"
-    for encoding, separator in itertools.product(("utf-8-sig", "utf-16"), "\t,;"):
+    for separator in "\t,;":
         try:
             table = pandas.read_csv(path, sep=separator, encoding=encoding, nrows=rows, **_AS_TEXT)
-        except OSError as error:
+        except EOFError:
+            raise SystemExit(f"{path} is cut short. Download or compress it again.") from None
+        except UnicodeError:
+            raise SystemExit(
+                f"{path} is not in the encoding {encoding}. Name its own with --encoding, such as "
+                "cp1252 or utf-16."
+            ) from None
+        except _UNREADABLE as error:
             raise SystemExit(f"Cannot read {path}: {error}.") from None
-        except (UnicodeError, pandas.errors.EmptyDataError):
+        except pandas.errors.EmptyDataError:
             continue
         except pandas.errors.ParserError as error:
             problem = str(error).strip().rstrip(".")
@@ -47,10 +65,12 @@ def _table(path: Path, rows: int | None) -> Any:
     raise SystemExit(f"{path} must have {_COLUMNS} columns from its first line on, but {problem}.")
 
 
-def read(path: Path, buckets: int, rows: int | None = None) -> dict[str, Tensor]:
+def read(
+    path: Path, buckets: int, rows: int | None = None, encoding: str = ENCODING
+) -> dict[str, Tensor]:
     """Counts become log(1 + count), and categories are hashed into ``buckets`` rows."""
     pandas = needed("pandas")
-    table = _table(path, rows).map(str.strip, na_action="ignore")
+    table = _table(path, rows, encoding).map(_unquoted, na_action="ignore")
     table = table[(table.fillna("") != "").any(axis=1)]
     if len(table) and table.iloc[0, 0].lower() in ("label", "click", "target"):
         table = table.iloc[1:]

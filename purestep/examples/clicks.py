@@ -80,6 +80,7 @@ def train(number: int, args: argparse.Namespace, data: Batch, lock: Any, pipe: A
 def main(arguments: list[str] | None = None) -> list[History]:
     parser = argument_parser("clicks", __doc__, epochs=10)
     parser.add_argument("file", type=Path, nargs="?", help="in Criteo's layout, perhaps compressed")
+    parser.add_argument("--encoding", default=_criteo.ENCODING, help="the file's, such as cp1252")
     parser.add_argument("--rows", type=int, default=51_200, help="how many rows to read or make up")
     parser.add_argument("--buckets", type=int, default=10_000, help="rows in each table")
     parser.add_argument("--batch-size", type=int, default=512, help="rows in a batch")
@@ -91,7 +92,7 @@ def main(arguments: list[str] | None = None) -> list[History]:
         note = f"No file was given, so this run uses {args.rows:,} rows of generated data."
         data = _criteo.generate(args.rows, args.buckets)
     else:
-        data = _criteo.read(args.file, args.buckets, args.rows)
+        data = _criteo.read(args.file, args.buckets, args.rows, args.encoding)
         note = f"Read {len(data['label']):,} rows; --rows sets the most."
     print(note, flush=True)
     if len(data["label"]) < 5:

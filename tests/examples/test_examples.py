@@ -190,7 +190,8 @@ TEXT = "\n".join(LINES) + "\n"
 )
 def test_the_criteo_layout_is_read(tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
-    found = _criteo.read(tmp_path / name, 1000)
+    encoding = "utf-16" if name == "windows.txt" else _criteo.ENCODING
+    found = _criteo.read(tmp_path / name, 1000, encoding=encoding)
     assert_trees_equal(found["label"], torch.tensor([1.0, 0.0]))
     assert found["counts"][0, :3].tolist() == pytest.approx([1.386294, 0, 0])
     assert found["categories"][0, :2].tolist() == [zlib.crc32(b"68fd1e64") % 1000, 0]
