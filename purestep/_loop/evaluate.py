@@ -56,8 +56,10 @@ def _own_meters(
 ) -> tuple[int, dict[str, Meter]]:
     device, members, tally = state.device, population_size(state), Tally()
 
-    def one(batch: Tree) -> tuple[Mapping[str, Any], int]:
-        metrics = eval_step(state, tree.to_device(batch, device))
+    def one(number: int, batch: Tree) -> tuple[Mapping[str, Any], int]:
+        # A seed for each batch. It is an input of a compiled step, so nothing compiles again.
+        seed = state.seed ^ randomness.derive_key(0, number, "batch") if number else state.seed
+        metrics = eval_step(state.replace(seed=seed), tree.to_device(batch, device))
         if not isinstance(metrics, Mapping):
             raise TypeError(
                 "eval_step must return a dict of metrics. Make it with ps.make_eval, or pass "
@@ -68,7 +70,8 @@ def _own_meters(
     done = 0
     key = randomness.derive_key(first_seed(state), 0, "val")
     with randomness.Seeded(key, device), borrowed(data, 0), _unpadded(data):
-        results = map(one, filter(tree.count_examples, data))  # a rank's share may be empty
+        batches = filter(tree.count_examples, data)  # a rank's share may be empty
+        results = itertools.starmap(one, enumerate(batches))
         while some := list(itertools.islice(results, _BLOCK)):
             block = Block(some, members, keep_bad=True)
             for prefix, phase in block.phases.items():
@@ -87,7 +90,8 @@ def _own_meters(
 def evaluate(eval_step: EvalFn, state: TrainState, data: Iterable[Tree]) -> dict[str, float]:
     """The metrics of all of ``data`` together: exact, whatever the sizes of its batches.
 
-    Raises FloatingPointError if a loss is not finite.
+    Each batch draws its own random numbers, and the same ones at every call. Raises
+    FloatingPointError if a loss is not finite.
 
     >>> eval_step = ps.make_eval(nn.Identity(), lambda model, x: model(x).mean())
     >>> ps.evaluate(eval_step, ps.TrainState({}), [torch.ones(4), torch.tensor([3.0])])

@@ -43,10 +43,11 @@ class EvalStep:
         params = self._parallel.gather(params)
         keep_graph = is_differentiated(params)
         metrics: dict[str, Any] = {}
+        timeless = state.replace(step=0)  # the same noise at any step, so that losses compare
         for name, loss in self._losses.items():
             context = Context(state.step, state.epoch, name, training=False)
             with (
-                randomness(state, "eval"),  # holds the lock
+                randomness(timeless, f"eval/{name}" if name else "eval"),  # holds the lock
                 torch.set_grad_enabled(keep_graph),
                 Loan(self._module, params, buffers, None, keep_graph) as model,
                 self._precision.autocast(state.device),
@@ -70,6 +71,7 @@ def make_eval(
     """The pure function ``eval_step(state, batch) -> metrics``, in eval mode, without gradients.
 
     With ``phases``, every phase runs, whatever its window. ``ema=True`` uses the averaged weights.
+    Random numbers follow from the state's seed, and not from its step.
 
     >>> model = nn.Identity()
     >>> eval_step = ps.make_eval(model, lambda model, x: model(x).mean())
