@@ -13,6 +13,7 @@ from torch import Tensor, fx, nn
 
 from purestep import _torch
 from purestep._jit import nodes
+from purestep._jit.peek import peek
 from purestep._tracing.context import Section, TraceError, Tracer, tracing
 from purestep._tracing.keyed_random import KeyedRandom
 from purestep._tracing.watching import Snapshot
@@ -197,6 +198,9 @@ class Recording(_torch.DispatchMode, Tracer):
 
     def watch_function(self, function: Callable[..., object]) -> None:
         self.frozen.add_function(function)
+
+    def peek(self, tensor: Tensor) -> Any:
+        return peek(tensor, self._real_inputs, self._written)
 
     def clone(self, tensor: Tensor) -> Tensor:
         copy = tensor.clone()

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from purestep import _torch
+from purestep._values import selection
 from purestep._values.randomness import Seeded, derive_key, host_integer
 
 
@@ -54,6 +55,10 @@ class Tracer:
     def probed(self, run: Callable[[], Any], modules: Any, state: Any, phase: str | None) -> Any:
         """The result of ``run``, which is one forward and backward pass of the modules."""
         return run()
+
+    def peek(self, tensor: Tensor) -> Any:
+        """A tensor as a NumPy array where that costs a step nothing, or None. Only for warnings."""
+        return selection.as_array(tensor) if selection.is_free_to_read(tensor) else None
 
     def clone(self, tensor: Tensor) -> Tensor:
         """A copy that code may write to. It is free, or nearly so, if nothing does."""

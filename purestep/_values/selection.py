@@ -46,6 +46,11 @@ def known_float(scalar: Tensor) -> Any:
     return scalar.to(wide_float(scalar.device))
 
 
+def as_array(tensor: Tensor) -> Any:
+    """A CPU tensor's values, for NumPy, which has no bfloat16."""
+    return (tensor.double() if tensor.is_floating_point() else tensor).detach().numpy()
+
+
 def surely(flag: Flag, value: bool = True) -> bool:
     """Whether the host knows, for free, that a flag has a value."""
     if isinstance(flag, Tensor) and not is_free_to_read(flag):
