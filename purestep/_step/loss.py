@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from purestep._step import weighing
 from purestep._tracing.context import tracer
 from purestep._values import tree
 from purestep._values.context import Context
 from purestep._values.meters import Mean, Meter, as_meter
-from purestep._values.scalars import divisor
+from purestep._values.scalars import divisor, wide_float
 from purestep._values.tree import Tree
 
 LossFn = Callable[..., Any]
@@ -48,7 +49,11 @@ def takes_context(function: Callable[..., Any], position: int) -> bool:
 
 
 class Loss:
-    """A loss function in one form: it returns a scalar, that scalar as a `Mean`, and meters."""
+    """A loss function in one form: it returns a scalar, that scalar as a `Mean`, and meters.
+
+    Attributes:
+        is_joined: Whether an update joins several batches, so that their weights decide it.
+    """
 
     def __init__(self, function: LossFn) -> None:
         if not callable(function):
@@ -60,15 +65,26 @@ class Loss:
             )
         self._function = function
         self._takes_context = takes_context(function, 2)
+        self.is_joined, self._doubts = False, weighing.Doubts()
 
     def __call__(
         self, model: nn.Module, batch: Tree, context: Context, keep_graph: bool
     ) -> tuple[Tensor, Mean, dict[str, Meter]]:
         tracer().watch_function(self._function)
         examples = tree.count_examples(batch)
-        result = self._function(model, batch, *([context] if self._takes_context else []))
-        loss, metrics = _split(result)
+        with weighing.listening(model, batch) as listener:
+            result = self._function(model, batch, *([context] if self._takes_context else []))
+        output, metrics = _split(result)
+        loss = getattr(output, "loss", output)  # Hugging Face returns it among other outputs
         objective, mean = _objective(loss, examples, keep_graph)
+        if isinstance(loss, Tensor):
+            weight = None if loss is output else weighing.of_output(output, batch, listener)
+            if weight is not None:
+                mean = _weighted(objective if keep_graph else objective.detach(), weight)
+            elif self.is_joined or not context.training:
+                self._doubts.check_count(batch)
+                if context.training:
+                    self._doubts.check_mean(loss, batch, examples)
         meters = {
             name: as_meter(name, value, examples, objective.device)
             for name, value in metrics.items()
@@ -110,8 +126,13 @@ def _split(result: Any) -> tuple[Any, Mapping[str, Any]]:
             f"loss_fn returned a loss and {tree.describe(metrics)}. Return the loss alone, or "
             "with a dict of named metrics: loss, {'accuracy': ...}."
         )
-    # A Hugging Face model returns its loss among other outputs.
-    return getattr(loss, "loss", loss), refuse_reserved(metrics)
+    return loss, refuse_reserved(metrics)
+
+
+def _weighted(mean: Tensor, weight: Tensor) -> Mean:
+    weight = weight.to(mean.device)
+    # The mean of no labels is NaN, but such a batch is empty, and not one that went wrong.
+    return Mean(torch.where(weight == 0, 0, mean.to(wide_float(mean.device)) * weight), weight)
 
 
 def _objective(loss: object, examples: int, keep_graph: bool) -> tuple[Tensor, Mean]:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from purestep import _torch
+from purestep._values import counting
 
 T = TypeVar("T")
 Tree = Any
@@ -246,29 +247,20 @@ def _move(leaf: Any, device: torch.device) -> Any:
     return leaf
 
 
-def count_examples(batch: Tree) -> int:
-    """The first dimension that most of a batch's tensors share; in a tie, the last one's."""
-    sizes = [leaf.shape[0] for leaf in leaves(batch) if getattr(leaf, "ndim", 0)]
-    if len(sizes) < 3:
-        return sizes[-1] if sizes else 1
-    return max(reversed(sizes), key=sizes.count)
+count_examples = counting.count_examples
 
 
 def take_rows(batch: Tree, rows: Sequence[int]) -> Tree:
     """Some examples of a batch. Leaves without an axis of examples stay whole."""
-    count = count_examples(batch)
+    count, _, lists = counting.read(batch)
 
-    def is_texts(value: object) -> bool:
-        return (
-            isinstance(value, list)
-            and len(value) == count
-            and all(isinstance(v, str) for v in value)
-        )
+    def is_listed(value: object) -> bool:
+        return any(value is one for one in lists)
 
-    values, structure = flatten(batch, is_texts)
+    values, structure = flatten(batch, is_listed)
     return structure.unflatten(
-        [value[row] for row in rows]
-        if is_texts(value)
+        type(value)(value[row] for row in rows)
+        if is_listed(value)
         else value[list(rows)]
         if getattr(value, "ndim", 0) and len(value) == count
         else value

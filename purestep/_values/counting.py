@@ -1,0 +1,190 @@
+"""How many examples a batch holds.
+
+A tensor has them on its first axis. A list may be a list of examples, such as images of several
+sizes, or of columns, as a DataLoader makes it. The count follows from the batch alone, or a resumed
+run could weigh its batches differently.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import optree
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+Shape = Sequence[int]
+_CHANNELS = (1, 3)
+_TENSORS, _SCALARS = {Tensor}, {int, float, bool, str, type(None)}
+
+
+class Count(NamedTuple):
+    """A reading of a batch.
+
+    Attributes:
+        examples: The likeliest number.
+        rival: Another number that fits the batch as well, if there is one.
+        lists: The lists that have an item for each example.
+    """
+
+    examples: int
+    rival: int | None = None
+    lists: Sequence[Any] = ()
+
+
+def count_examples(batch: Any) -> int:
+    columns = batch.values() if type(batch) is dict else batch
+    if type(batch) in (tuple, list, dict) and _TENSORS.issuperset(map(type, columns)):
+        sizes = [column.shape[0] for column in columns if column.ndim]
+        if not sizes:
+            return 1
+        # The usual batches, in which there is nothing to weigh up.
+        if len(sizes) < 3 and type(batch) is not dict:
+            return sizes[-1]
+        if sizes.count(sizes[0]) == len(sizes) and not _are_images(c.shape for c in columns):
+            return sizes[0]
+    return read(batch).examples
+
+
+def read(batch: Any) -> Count:
+    """The first dimension that most of a batch's parts share; in a tie, the last one's."""
+    parts = list(_parts(batch, is_whole=True))
+    plain = [part[0] for part in parts if isinstance(part, _Rows)]
+    inner = {id(part): _shapes(part) for part in parts if not isinstance(part, _Rows)}
+    sure = plain or [len(p) for p in parts if _shows_examples(inner[id(p)])]
+    is_ragged = _differ([shape[0] for shapes in inner.values() for shape in shapes])
+    votes: list[Shape] = []
+    chosen, rival = [], None
+    for part in parts:
+        if isinstance(part, _Rows):
+            votes.append(part)
+        elif not _is_of_examples(len(part), shapes := inner[id(part)], sure, is_ragged):
+            votes += shapes
+            if not sure and _are_images(shapes) and (part is not batch or len(part) > 2):
+                rival = len(part)
+        else:
+            votes.append((len(part),))
+            chosen.append(part)
+            if part is batch and len(part) == 2 and all(map(_has_one_size, part)):
+                rival = shapes[-1][0]  # or a batch from each of two loaders
+    if not votes:
+        return Count(1)
+    sizes = [shape[0] for shape in votes]
+    if not _differ(sizes):
+        return Count(sizes[0], rival if rival != sizes[0] else None, chosen)
+    examples = max(reversed(sizes), key=sizes.count)
+    return Count(examples, _rival(examples, votes), [p for p in chosen if len(p) == examples])
+
+
+def _rival(examples: int, shapes: list[Shape]) -> int | None:
+    """For shapes that differ in their first dimension."""
+    # In a time-major batch, each tensor has the examples on its first or its second axis.
+    shared = [size for size in shapes[0][:2] if all(size in shape[:2] for shape in shapes)]
+    if examples in shared:
+        return None
+    others = [shape[0] for shape in shapes if shape[0] != examples]
+    return shared[0] if shared else others[-1] if 2 * len(others) >= len(shapes) else None
+
+
+class _Rows(tuple[int, ...]):
+    """The shape of something that has a first axis."""
+
+
+def _parts(value: Any, is_whole: bool = False) -> Iterator[Any]:
+    """The `_Rows` in a batch, and the lists whose items might be examples."""
+    if type(value) in _SCALARS:
+        return
+    if getattr(value, "ndim", 0):
+        yield _Rows(value.shape)
+    elif isinstance(value, PackedSequence):
+        order = value.sorted_indices
+        yield _Rows((int(value.batch_sizes[0]),) if order is None else order.shape)
+    elif (graphs := _graphs(value)) is not None:
+        yield _Rows((graphs,))
+    elif _is_uniform(value) and (not is_whole or _is_more_than_columns(value)):
+        yield value
+    else:
+        for child in _children(value):
+            yield from _parts(child)
+
+
+def _children(value: Any) -> Sequence[Any]:
+    if isinstance(value, Mapping):  # a tree has a dict's keys in sorted order
+        is_sorted = type(value) is dict
+        return [value[key] for key in (sorted(value, key=str) if is_sorted else value)]
+    if dataclasses.is_dataclass(type(value)):
+        return [getattr(value, field.name) for field in dataclasses.fields(value)]
+    found = optree.tree_leaves(value, lambda part: part is not value, namespace="purestep")
+    return [child for child in found if child is not value]
+
+
+def _graphs(value: Any) -> int | None:
+    """The graphs that were joined into one, as PyTorch Geometric and DGL do it."""
+    if isinstance(value, Mapping):
+        return value["ptr"].shape[0] - 1 if "ptr" in value and "edge_index" in value else None
+    if hasattr(value, "batch_num_nodes"):
+        return getattr(value, "batch_size", None)
+    return getattr(value, "num_graphs", None)
+
+
+def _shapes(value: Any) -> list[Shape]:
+    """Of all the tensors within a list, as if none of it held examples."""
+    parts = (part for child in value for part in _parts(child))
+    return [s for part in parts for s in ([part] if isinstance(part, _Rows) else _shapes(part))]
+
+
+def _kind(value: Any) -> Any:
+    if hasattr(value, "ndim"):
+        return value.ndim, getattr(value, "dtype", None)
+    return list(value) if isinstance(value, Mapping) else type(value)
+
+
+def _is_uniform(value: Any) -> bool:
+    return type(value) in (list, tuple) and not _differ(list(map(_kind, value)))
+
+
+def _is_more_than_columns(batch: Any) -> bool:
+    """Whether a whole batch may be a list of examples. Most are ``(inputs, targets)``."""
+    if not batch or _is_uniform(batch[0]):
+        return False
+    if hasattr(batch[0], "ndim"):
+        is_list = type(batch) is list or _are_images([batch[0].shape])
+        return len(batch) > 2 and batch[0].ndim > 0 and is_list
+    return type(batch) is list or len(batch) > 2
+
+
+def _differ(values: Sequence[Any]) -> bool:
+    return any(value != values[0] for value in values[1:])  # a free size cannot be hashed
+
+
+def _has_one_size(value: Any) -> bool:
+    sizes = [shape[0] for shape in _shapes([value])]
+    return bool(sizes) and not _differ(sizes)
+
+
+def _are_images(shapes: Iterable[Shape]) -> bool:
+    return all(len(shape) == 3 and shape[0] in _CHANNELS for shape in shapes)
+
+
+def _shows_examples(shapes: list[Shape]) -> bool:
+    """Whether a list's own tensors show that they are no columns."""
+    if _differ([shape[0] for shape in shapes]):
+        return True
+    if not _are_images(shapes):
+        return False
+    # Three sequences in each of several columns look like images, but their sizes come in pairs.
+    sides = ([shape[axis] for shape in shapes] for axis in (1, 2))
+    distinct = (sum(size not in side[:at] for at, size in enumerate(side)) for side in sides)
+    return 2 * max(distinct) > len(shapes) > 1
+
+
+def _is_of_examples(length: int, shapes: list[Shape], sure: list[int], is_ragged: bool) -> bool:
+    """Whether a list has an item for each example. ``sure`` has the sizes of the other parts."""
+    if not sure:
+        return is_ragged or not shapes
+    is_column = bool(shapes) and shapes[0][0] in sure
+    if length in sure:
+        return not is_column or _shows_examples(shapes)
+    return not is_column and _shows_examples(shapes)
