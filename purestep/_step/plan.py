@@ -90,6 +90,7 @@ class Plan:
         self.parallel = (parallel or Strategy()).applied_to(module.layout, accumulate > 1)
         names = module.trainable and globs.matching(params, module.trainable, f"the phase {name!r}")
         self.differentiator = Differentiator(module, loss_fn, self.precision, names, self.parallel)
+        self.differentiator.loss.is_joined = accumulate > 1 or self.parallel.exchanges
         accumulates, has_maker = accumulate > 1, self.maker is not None
         needs = zip(
             Counts._fields, (accumulates, has_maker, accumulates and has_maker), strict=True
