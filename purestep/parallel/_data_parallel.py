@@ -25,6 +25,7 @@ from purestep._values.transform_state import is_transform_state
 from purestep._values.tree import FrozenMap, Tree
 from purestep.parallel._batch_norm import SharedBatchNorm
 from purestep.parallel._collectives import summed
+from purestep.parallel._metric_names import SameNames
 from purestep.parallel._strategy import Share, Strategy
 
 _SMALL = 2**16
@@ -67,6 +68,7 @@ class _Replica(Strategy):
         self._averaged = {p.name for p in kept if p.key in ("running_mean", "running_var")}
         self._buffers = list(dict.fromkeys(place.name for place in kept))
         self._tables = sparse_tables(layout)
+        self._check_names = SameNames(parallel.rank, parallel.size)
 
     def place(self, state: TrainState) -> TrainState:
         """Every rank starts from rank 0's weights and seed."""
@@ -138,6 +140,7 @@ class _Replica(Strategy):
         pending, buffers = share.pending, share.buffers
         # Calls that only accumulate exchange nothing, so then all calls' meters stay local.
         meters = {n: m for n, m in share.meters.items() if is_additive(m) and not self._accumulates}
+        self._check_names(meters)
         small, large = self._buffer_terms(buffers, pending.loss.weight)
         flags = {name: used for name, used in pending.used.items() if used.ndim == 0}
         rows = {name: used.float() for name, used in pending.used.items() if used.ndim}
