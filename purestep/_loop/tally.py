@@ -6,7 +6,7 @@ import dataclasses
 import enum
 import itertools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -17,6 +17,7 @@ from purestep._values import tree
 from purestep._values.meters import Mean, Meter, is_additive
 from purestep._values.scalars import widen
 from purestep.parallel._hosts import ALONE, Hosts
+from purestep.parallel._metric_names import other_names
 
 _EXAMPLES, _TOTAL_TIME, _RATE = "_examples", "total_time", "samples_per_second"
 _LOOPS_OWN = ("epoch", "step", "data_time", "step_time", "peak_memory", _TOTAL_TIME, _RATE)
@@ -78,11 +79,24 @@ def _by_step(flags: Tensor, like: Tensor) -> Tensor:
 
 
 class PhaseSteps(NamedTuple):
-    """The steps of a block at which one phase reported a loss, and whether each was not finite."""
+    """The steps of a block at which one phase reported a loss.
+
+    Attributes:
+        bad: Whether each was not finite, or lost an update to an earlier batch that was not.
+        lost: Whether its own batch was not finite, which keeps it out of the meters.
+    """
 
     steps: list[int]
     loss: Any
     bad: Tensor
+    lost: Tensor
+
+    def only(self, steps: list[int]) -> PhaseSteps | None:
+        """For a metric that some steps left out. None if it has steps that are not the phase's."""
+        if not set(steps) <= set(self.steps):
+            return None
+        rows = operator.itemgetter(list(map(self.steps.index, steps)))
+        return PhaseSteps(steps, *tree.map_tensors(rows, (self.loss, self.bad, self.lost)))
 
 
 @dataclasses.dataclass
@@ -93,9 +107,9 @@ class Stacked:
 
     def without_bad(self, phase: PhaseSteps) -> Stacked:
         def zeroed(leaf: Tensor) -> Tensor:
-            return leaf.masked_fill(_by_step(phase.bad, leaf), 0)
+            return leaf.masked_fill(_by_step(phase.lost, leaf), 0)
 
-        return Stacked(tree.map_tensors(zeroed, self.meter)) if phase.bad.any() else self
+        return Stacked(tree.map_tensors(zeroed, self.meter)) if phase.lost.any() else self
 
 
 class Listed(list[Meter]):
@@ -103,12 +117,32 @@ class Listed(list[Meter]):
 
     def without_bad(self, phase: PhaseSteps) -> Listed:
         # For these, zeros need not mean no examples, so empty steps are left out too.
-        void = phase.bad | (phase.loss.weight == 0) if isinstance(phase.loss, Mean) else phase.bad
+        void = phase.lost | (phase.loss.weight == 0) if isinstance(phase.loss, Mean) else phase.lost
         return Listed(meter for meter, flag in zip(self, void, strict=True) if not flag.all())
 
 
 Column = Stacked | list[Meter]
 """One metric over some steps, as a `Tally` takes it."""
+
+
+class _Share(NamedTuple):
+    """One rank's part of a `Block`."""
+
+    metrics: dict[str, Any]
+    steps: dict[str, list[int]]
+    examples: Tensor
+    lost: dict[str, Tensor | None]
+
+    def meters(self, name: str) -> Iterator[tuple[int, Meter]]:
+        """A metric at each step at which this rank had examples and reported it."""
+        values: Any = self.metrics.get(name)
+        for at, step in enumerate(self.steps.get(name, ())):
+            if count := int(self.examples[step]):
+                is_stacked = isinstance(values, Meter)
+                one = (
+                    tree.map_tensors(operator.itemgetter(at), values) if is_stacked else values[at]
+                )
+                yield step, one if isinstance(one, Meter) else Mean(one * count, count)
 
 
 class Block:
@@ -137,35 +171,58 @@ class Block:
                 self._steps.setdefault(name, []).append(position)
         self._examples = torch.tensor([examples for _, examples in steps], device="cpu")
         self._host = {name: _fetch(name, values, members) for name, values in reported.items()}
-        if hosts.size > 1:
-            self._join(hosts.gather((self._host, self._examples)))
-        self.examples = int(self._examples.sum())
         named = [name.removesuffix(Role.LOSS) for name in reported if _last(name) == Role.LOSS]
         # Beside a plain "loss", "x/loss" is a metric like any other.
-        self.phases = {prefix: self._phase(prefix) for prefix in ([""] if "" in named else named)}
+        self._lost = {
+            prefix: self._own_losses(prefix) for prefix in ([""] if "" in named else named)
+        }
+        if hosts.size > 1:
+            self._join(hosts.gather(_Share(self._host, self._steps, self._examples, self._lost)))
+        self.examples = int(self._examples.sum())
+        self.phases = {prefix: self._phase(prefix) for prefix in self._lost}
         # A metric may not take the place of one of the loop's own numbers.
         taken = () if keep_bad else _LOOPS_OWN
         self.columns: dict[str, Column] = {
             f"metric/{name}" if name in taken else name: self._column(name, keep_bad)
-            for name in reported
+            for name in self._host
         }
 
-    def _join(self, ranks: list[tuple[dict[str, Any], Tensor]]) -> None:
+    def _own_losses(self, prefix: str) -> Tensor | None:
+        """Of a step that accumulates: where this rank's own batch was not finite."""
+        steps, loss = self._steps[prefix + Role.LOSS], self._host[prefix + Role.LOSS]
+        flags = self.beside(prefix, Role.NONFINITE, steps)
+        if flags is None or prefix + Role.UPDATED not in self._host or not isinstance(loss, Mean):
+            return None
+        # The call that ends a spoiled accumulation has the flag too, but its meters are not empty.
+        is_idle = _by_step(self._examples[steps] == 0, flags)
+        return flags.bool() & ((loss.weight == 0) | ~loss.total.isfinite()) & ~is_idle
+
+    def _join(self, ranks: list[_Share]) -> None:
         """Make the metrics those of all ranks, where the step has not already."""
-        examples = torch.stack([own for _, own in ranks])
-        self._examples = examples.sum(0)
+        self._examples = torch.stack([rank.examples for rank in ranks]).sum(0)
+        self._lost = {
+            prefix: own if own is None else torch.stack([r.lost[prefix] for r in ranks]).any(0)  # type: ignore[misc]
+            for prefix, own in self._lost.items()
+        }
         # A step that accumulates says when it updates, and leaves its meters to each rank.
         is_local = Role.UPDATED in map(_last, self._host)
-        for name, own in self._host.items():
-            each = [host[name] for host, _ in ranks]
-            if isinstance(own, Listed):
-                busy = examples[:, self._steps[name]].T.tolist()
-                for at, meters in enumerate(zip(*each, strict=True)):
-                    own[at] = _merged(list(itertools.compress(meters, busy[at])) or [own[at]])
+        metrics, steps = dict(self._host), dict(self._steps)
+        for name in dict.fromkeys(name for rank in ranks for name in rank.metrics):
+            each = [rank.metrics[name] for rank in ranks if name in rank.metrics]
+            is_even = all(rank.steps.get(name) == ranks[0].steps.get(name) for rank in ranks)
+            if not is_even and isinstance(each[0], Meter) and not is_local:
+                raise other_names([name])
+            if not is_even or isinstance(each[0], Listed):
+                by_step: dict[int, list[Meter]] = {}
+                for step, meter in itertools.chain(*(rank.meters(name) for rank in ranks)):
+                    by_step.setdefault(step, []).append(meter)
+                steps[name] = sorted(by_step)
+                metrics[name] = Listed(_merged(by_step[step]) for step in steps[name])
             elif _last(name) in _FAULTS:
-                self._host[name] = torch.stack(each).amax(0)
-            elif isinstance(own, Meter) and is_local:
-                self._host[name] = _merged(each)
+                metrics[name] = torch.stack(each).amax(0)
+            elif isinstance(each[0], Meter) and is_local:
+                metrics[name] = _merged(each)
+        self._host, self._steps = metrics, steps
 
     def beside(self, prefix: str, role: Role, steps: list[int]) -> Tensor | None:
         """A phase's plain metric, if it was reported at just these steps."""
@@ -175,10 +232,13 @@ class Block:
     def _phase(self, prefix: str) -> PhaseSteps:
         steps, loss = self._steps[prefix + Role.LOSS], self._host[prefix + Role.LOSS]
         if (flags := self.beside(prefix, Role.NONFINITE, steps)) is not None:
-            return PhaseSteps(steps, loss, flags.bool())
-        if isinstance(loss, Mean):
-            return PhaseSteps(steps, loss, ~loss.total.isfinite() & (loss.weight != 0))
-        return PhaseSteps(steps, loss, ~loss.isfinite())
+            bad = flags.bool()
+        elif isinstance(loss, Mean):
+            bad = ~loss.total.isfinite() & (loss.weight != 0)
+        else:
+            bad = ~loss.isfinite()
+        lost = self._lost[prefix]
+        return PhaseSteps(steps, loss, bad, bad if lost is None else lost)
 
     def _column(self, name: str, keep_bad: bool) -> Column:
         values, steps, last = self._host[name], self._steps[name], _last(name)
@@ -195,7 +255,9 @@ class Block:
             values = _means(torch.where(weights == 0, 0, values * weights), weights)
         column = Stacked(values) if isinstance(values, Meter) else values
         phase = None if keep_bad else self.phases.get(prefix)
-        return column.without_bad(phase) if phase and phase.steps == steps else column
+        if phase and phase.steps != steps:
+            phase = phase.only(steps)
+        return column.without_bad(phase) if phase else column
 
     def _applied(self, prefix: str, steps: list[int], norms: Tensor) -> Tensor:
         applied = norms.isfinite()

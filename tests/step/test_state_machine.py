@@ -138,9 +138,7 @@ class Training(RuleBasedStateMachine):
     def assert_sums_up(self, summary, reports):
         for name in self.trainer.learners:
             own, prefix = [one[name] for one in reports if name in one], f"{name}/" if name else ""
-            # The history leaves out a call that lost an update, even if its own batch was finite.
-            sound = [one for one in own if not one["nonfinite"]]
-            total, weight = (sum(one.get(key, 0) for one in sound) for key in ("total", "weight"))
+            total, weight = (sum(one.get(key, 0) for one in own) for key in ("total", "weight"))
             expected = {"loss": total / weight if weight else math.nan}
             for key in ("skipped", "nonfinite", *["updated"] * (self.recipe.accumulate > 1)):
                 expected[key] = sum(one.get(key, False) for one in own)
