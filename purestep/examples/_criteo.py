@@ -54,7 +54,7 @@ def _table(path: Path, rows: int | None, encoding: str) -> Any:
         except pandas.errors.EmptyDataError:
             continue
         except pandas.errors.ParserError as error:
-            problem = str(error).strip().rstrip(".")
+            problem = str(error).strip().rstrip(".") + ". Even in quotes, a separator ends a cell"
             continue
         surplus = table.iloc[:, _COLUMNS:]  # lines may end with a separator
         if table.shape[1] >= _COLUMNS and surplus.fillna("").eq("").all(axis=None):

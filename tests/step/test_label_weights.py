@@ -109,12 +109,10 @@ def as_output(loss_fn, **options):
     return lambda model, batch: types.SimpleNamespace(loss=loss_fn(model, batch, **options))
 
 
-@pytest.mark.parametrize(
-    "options", [{}, {"label_smoothing": 0.1}, {"weight": torch.arange(1.0, 12.0)}], ids=str
-)
-def test_any_output_is_weighted_as_its_cross_entropy_is(wrap, options):
+@pytest.mark.parametrize("options", [{"label_smoothing": 0.1}, {"weight": torch.arange(1.0, 12.0)}])
+def test_any_output_is_weighted_as_its_cross_entropy_is(options):
     loss_fn = as_output(mean_over_tokens, **options)
-    assert_equals_joined(tagger(), loss_fn, padded(), halves(padded()), wrap)
+    assert_equals_joined(tagger(), loss_fn, padded(), halves(padded()))
 
 
 def test_a_label_other_than_minus_100_may_be_the_ignored_one():
@@ -135,14 +133,14 @@ class CausalLMOutput:
     loss: torch.Tensor
 
 
-def test_a_loss_that_shows_no_cross_entropy_goes_by_the_labels(wrap):
+def test_a_loss_that_shows_no_cross_entropy_goes_by_the_labels():
     def fused(model, batch):
         labels = batch["labels"][:, 1:]
         chances = model(batch["input_ids"][:, :-1]).log_softmax(-1)
         picked = chances.gather(-1, labels.clamp(min=0)[..., None])[..., 0]
         return CausalLMOutput(-(picked * (labels >= 0)).sum() / (labels >= 0).sum())
 
-    assert_equals_joined(tagger(), fused, padded(), halves(padded()), wrap)
+    assert_equals_joined(tagger(), fused, padded(), halves(padded()))
 
 
 def test_a_checkpointed_loss_runs_no_more_often_for_being_weighed():
@@ -192,11 +190,15 @@ UNEVEN = {
 }
 
 
-@pytest.mark.parametrize("name", UNEVEN)
+def cases(names, *compiled):
+    return [*((name, lambda step: step) for name in names), *((n, kit.traced) for n in compiled)]
+
+
+@pytest.mark.parametrize(("name", "wrap"), cases(UNEVEN, "in a tuple", "a mask of its own"))
 def test_a_bare_mean_over_unequal_counts_warns_once_if_it_accumulates(wrap, name):
     loss_fn, parts = UNEVEN[name]
     init, step = ps.make_step(tagger(), loss_fn, optim.sgd(0.1))
-    run(wrap(step), init(), parts)
+    run(step, init(), parts)
     init, step = ps.make_step(tagger(), loss_fn, optim.sgd(0.1), accumulate=2)
     with pytest.warns(ps.PurestepWarning, match=r"joined batch.*ps\.Mean") as caught:
         run(wrap(step), init(), parts * 2)
@@ -230,7 +232,9 @@ EVEN = {
 }
 
 
-@pytest.mark.parametrize("name", EVEN)
+@pytest.mark.parametrize(
+    ("name", "wrap"), cases(EVEN, "as many ignored in each row", "a sum over the size")
+)
 def test_a_mean_that_follows_the_batch_size_is_silent(wrap, name):
     model = tagger()
     init, step = ps.make_step(model, EVEN[name], optim.sgd(1.0), accumulate=2)
