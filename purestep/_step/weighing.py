@@ -106,8 +106,8 @@ class Doubts:
 
     def _warn(self, message: str) -> None:
         if not self._has_warned:
-            self._has_warned = True
             checks.warn(message)
+            self._has_warned = True  # not if it was raised: jit would try again, and pass over it
 
     def check_count(self, batch: Tree) -> None:
         count = counting.read(batch)

@@ -35,6 +35,8 @@ class Count(NamedTuple):
 
 
 def count_examples(batch: Any) -> int:
+    if type(batch) is Tensor:
+        return batch.shape[0] if batch.ndim else 1
     columns = batch.values() if type(batch) is dict else batch
     if type(batch) in (tuple, list, dict) and _TENSORS.issuperset(map(type, columns)):
         sizes = [column.shape[0] for column in columns if column.ndim]
