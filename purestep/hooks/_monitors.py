@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
+import logging
 import math
 from typing import Literal
 
 from purestep._checkpoint import checkpoint
 from purestep._checkpoint.checkpoint import PathLike
+from purestep._checkpoint.storage import CheckpointError
 from purestep._values import checks, tree
 from purestep._values.state import population_size
 from purestep.hooks._hook import Hook, Run, output_path
+from purestep.parallel._hosts import hosts_of
 
 Mode = Literal["min", "max"]
 
@@ -103,6 +107,8 @@ class StopAtLocalOptimum(_Stopper):
 class KeepBest(_Monitor):
     """Saves the state after each epoch that is the best so far: to ``path``, or ``<run_dir>/best``.
 
+    The value is saved with the state, so a later `fit` replaces it only with a better one.
+
     >>> hook = ps.hooks.KeepBest("val/accuracy", mode="max")
     """
 
@@ -117,8 +123,27 @@ class KeepBest(_Monitor):
         if self._folder in run._claimed:
             raise ValueError(f"Two KeepBest hooks would write to {self._folder}. Give one a path=.")
         run._claimed.add(self._folder)
+        hosts = hosts_of(run.state)
+        self._kept = hosts.attempt(lambda: self._saved_cost() if hosts.is_first else None)[0]
+        if self._kept is not None and not run.history and hosts.is_first:
+            logging.getLogger("purestep").warning(
+                "purestep: %s has a state with %s %.4g, which only a better one will replace.",
+                *(self._folder, self._monitor, self._sign * self._kept),
+            )
+        if run.history and run.history[-1]["step"] == run.step:
+            self.on_epoch_end(run)  # an error may have come between that epoch and its saving
+
+    def _saved_cost(self) -> float | None:
+        with contextlib.suppress(FileNotFoundError, CheckpointError):
+            saved = checkpoint.read(self._folder).run() or {}
+            if saved.get("monitor") == [self._monitor, self._sign]:
+                return saved["cost"]
+        return None
 
     def on_epoch_end(self, run: Run) -> None:
         costs = self._costs(run)
-        if self._monitor in run.history[-1] and costs[-1] < min(costs[:-1], default=math.inf):
-            checkpoint.save(self._folder, run.state)
+        best = min(costs[:-1], default=math.inf) if self._kept is None else self._kept
+        if self._monitor in run.history[-1] and costs[-1] < best:
+            score = {"monitor": [self._monitor, self._sign], "cost": costs[-1]}
+            checkpoint.write(self._folder, run.state, score)
+            self._kept = costs[-1]
