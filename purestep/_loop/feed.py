@@ -6,6 +6,8 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from purestep._loop import storable
+from purestep._loop.observers.signals import DeferredSignals
 from purestep._loop.position import END, Position
 from purestep._loop.progress import Progress
 from purestep._values import tree
@@ -16,27 +18,43 @@ from purestep.hooks import Hook, Run
 class Feed(Hook):
     """Gives the loop its batches, on the device. As an observer, it learns which were used."""
 
-    def __init__(self, progress: Progress, data: Iterable[Tree], is_watched: bool) -> None:
+    def __init__(
+        self, progress: Progress, signals: DeferredSignals, data: Iterable[Tree], is_watched: bool
+    ) -> None:
         """``is_watched`` says that a hook runs after each step, and so may read the same data."""
-        self._progress, self._is_watched = progress, is_watched
-        self.position = Position(data, progress.seed, progress.run.batch, progress.hosts)
+        self._progress, self._signals, self._is_watched = progress, signals, is_watched
+        self._is_unchecked = is_saved = progress.run.run_dir is not None
+        self.position = Position(data, progress.seed, progress.run.batch, progress.hosts, is_saved)
 
     def rest_of_epoch(self, run: Run) -> Iterator[Tree]:
-        self.position.start_epoch(run.epoch)
+        self.position.start_epoch(run.epoch, self._signals.interrupt)
+        self._is_first = True
         while True:
             started = time.perf_counter()
             if (batch := self._next(run)) is END:
                 break
-            batch = tree.to_device(batch, self._progress.device)
             self._progress.fetch_time = time.perf_counter() - started
             yield batch
         if run.batch == 0:
             raise self.position.emptiness()
 
-    def _next(self, run: Run) -> Tree:
+    def _fetch(self) -> tuple[Tree, int]:
+        """This process's next batch, or `END`, and its examples."""
         batch = self.position.fetch()
+        if self._is_first:  # only now is a lazy loader sure to have its workers and its state
+            self._is_first = False
+            self._signals.guard_workers()
+            if self._is_unchecked:
+                self._is_unchecked = False
+                storable.check(type(self.position.data).__name__, self.position.own_state)
+        if batch is END:
+            return END, 0
+        return tree.to_device(batch, self._progress.device), tree.count_examples(batch)
+
+    def _next(self, run: Run) -> Tree:
+        batch, examples = self._fetch()
         if batch is not END:
-            run.examples = self._progress.own_examples = tree.count_examples(batch)
+            run.examples = self._progress.own_examples = examples
         return batch
 
     def on_start(self, run: Run) -> None:
@@ -59,13 +77,18 @@ class Bookmark(Hook):
     """Keeps the place in the data: in checkpoints, and for a later `fit` that has none."""
 
     def __init__(self, progress: Progress, feed: Feed) -> None:
-        self._hosts, self._feed, self._position = progress.hosts, feed, feed.position
+        self._progress, self._hosts = progress, progress.hosts
+        self._feed, self._position = feed, feed.position
 
     def on_end(self, run: Run) -> None:
         self._feed.leave()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"feeds": self._hosts.gather(self._position.state_dict())}
+        position = self._position
+        own = storable.taken(
+            type(position.data).__name__, position.state_dict, self._progress.error
+        )
+        return {"feeds": self._hosts.gather(storable.portable(own or position.bare_state_dict()))}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         # The first suits any number of processes if, as in ps.data.batches, all are the same.

@@ -32,7 +32,7 @@ from purestep._loop.observers.signals import DeferredSignals
 from purestep._loop.observers.timing import Stopwatch
 from purestep._loop.observers.users import UserHooks
 from purestep._loop.progress import Progress, StepFn
-from purestep._loop.ranks import SharedFeed, check_ranks
+from purestep._loop.ranks import SharedFeed, check_ranks, check_samplers
 from purestep._values import checks, randomness, tree
 from purestep._values.state import TrainState, counter, first_seed, require_state
 from purestep._values.tree import Tree
@@ -110,6 +110,8 @@ def fit(
     keep = keep if keep is None else checks.whole_number("keep", keep)
     hosts = hosts_of(state)
     check_ranks(hosts, state, data, run_dir)
+    for batches in (data, val_data):
+        check_samplers(hosts, batches)
     directory = None if run_dir is None else RunDirectory(Path(run_dir), keep, hosts)
     loggers = _loggers(loggers, log_every, directory is not None)
     loggers, hooks = loggers if hosts.is_first else [], _hooks(hooks, step)
@@ -128,8 +130,8 @@ def fit(
         channels = [Channel(logger, progress.members) for logger in loggers]
         users = UserHooks(progress, hooks, channels)  # type: ignore[arg-type]
         is_watched = bool(users.listeners("on_step"))
-        feed = (Feed if hosts.size == 1 else SharedFeed)(progress, data, is_watched)
-        signals, stopwatch = DeferredSignals(directory is not None), Stopwatch(progress.device)
+        signals, stopwatch = DeferredSignals(progress), Stopwatch(progress.device)
+        feed = (Feed if hosts.size == 1 else SharedFeed)(progress, signals, data, is_watched)
         agenda = Agenda(progress, signals, feed.position, channels, checkpoints)
         metrics = Metrics(progress, agenda, stopwatch, divergence, channels)
         observers = Observers()
@@ -152,7 +154,7 @@ def fit(
 
         run = progress.run
         if saved is not None:
-            observers.load_state_dict(saved)
+            hosts.attempt(lambda: observers.load_state_dict(saved))
         if folder is not None and hosts.is_first:
             _say(loggers, f"Resuming from {folder}, at step {run.step}.")
         if progress.is_finished() and hosts.is_first:
@@ -160,7 +162,7 @@ def fit(
             _say(loggers, f"Nothing to do: epochs and steps are totals, and the run is at {place}.")
         progress.keeps_last_batch = users.needs_last_batch
         step = functools.partial(step, observe=True) if users.needs_last_batch else step
-        train(progress, stopwatch.timed(step, progress), feed, observers)
+        train(progress, progress.exchanging(stopwatch.timed(step, progress)), feed, observers)
         return run.state, run.history + progress.unfinished
 
 

@@ -21,9 +21,7 @@ def train(progress: Progress, step: StepFn, feed: Feed, observers: Observers) ->
                     return
                 progress.record(batch, step(progress.current, batch))
                 observers.on_step(run)
-                if (
-                    progress.should_stop() and progress.epoch_goes_on
-                ):  # else the epoch is finished first
-                    return
+                if progress.should_stop() and progress.epoch_goes_on:
+                    return  # after an epoch's last step, the epoch is finished first
             progress.end_epoch(observers.revise(run.state))
             observers.on_epoch_end(run)

@@ -9,6 +9,9 @@ from __future__ import annotations
 import collections
 import contextlib
 import copy
+import inspect
+import logging
+import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -17,12 +20,16 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from purestep import _torch
+from purestep._loop import waits, workers
 from purestep._values import checks, randomness
 from purestep._values.tree import Tree
+from purestep.data import _Batches
 from purestep.data import _sources as sources
 from purestep.parallel._hosts import Hosts
 
 END = object()
+# Keeping up with the data's own state may take this many seconds, and this share of the time.
+_FREE_SECONDS, _SHARE = 0.5, 0.02
 # Where recent calls of fit left their data, for a call that goes on without a checkpoint.
 _left_off: collections.deque[tuple[Callable[[], object], Any, Any]] = collections.deque(maxlen=4)
 
@@ -41,6 +48,7 @@ class _Saved(NamedTuple):
         epoch_start: Where a replay of the epoch begins.
         fingerprint: Of the last batch that was used, to tell whether a replay found it.
         exact: The position itself, which spares the replay. ``global_generators`` go with it.
+        behind: How many batches were used after ``exact``, and are replayed from there.
         in_place: The data is an iterator that is still there. This is never stored.
     """
 
@@ -48,13 +56,16 @@ class _Saved(NamedTuple):
     fingerprint: int | None = None
     exact: _Mark | None = None
     global_generators: Any = None
+    behind: int = 0
     in_place: bool = False
 
 
 class Position:
     """One epoch's batches after another's. ``cursor`` counts those of this epoch that were used."""
 
-    def __init__(self, data: Iterable[Tree], seed: int, cursor: int, hosts: Hosts) -> None:
+    def __init__(
+        self, data: Iterable[Tree], seed: int, cursor: int, hosts: Hosts, is_saved: bool
+    ) -> None:
         self.data, self._seed, self.cursor = data, seed, cursor
         self.length, self._hosts = sources.length_of(data), hosts
         self._noted: Any = None
@@ -66,12 +77,21 @@ class Position:
         self._fetched: Tree = END
         self._settled = True  # whether the data has given just the batches that were used
         self._warn_once = checks.WarnOnce()
+        self._workers_drew: Tensor | bool = False
+        # Only another rank's error can come between a fetch from memory and its step.
+        is_safe = isinstance(data, _Batches) and hosts.size == 1
+        self._keeps_up = is_saved and sources.has_own_state(data) and not is_safe
+        self._keep_up_from = time.perf_counter() - _FREE_SECONDS / _SHARE
+        self._latest: tuple[int, _Mark, Any] | None = None  # a cursor, and its exact position
 
-    def _is_one_shot(self) -> bool:
+    def _source(self) -> Any:
         data: Any = self.data
         while hasattr(data, "source"):
             data = data.source
-        return isinstance(data, Iterator)
+        return data
+
+    def _is_one_shot(self) -> bool:
+        return isinstance(self._source(), Iterator)
 
     def _generator_states(self) -> list[Tensor]:
         return [generator.get_state() for generator in self._generators]
@@ -84,15 +104,30 @@ class Position:
         key = randomness.derive_key(self._seed, self._epoch, f"{stream}@{self._hosts.rank}")
         randomness.seed_host(key)
 
-    def start_epoch(self, epoch: int) -> None:
-        """Go to ``cursor`` in this epoch. The caller puts the global generators back."""
+    @waits.interrupted_after(waits.DATA)
+    def start_epoch(self, epoch: int, interrupt: Callable[[], None]) -> None:
+        """Go to ``cursor`` in this epoch. The caller puts the global generators back.
+
+        ``interrupt`` is called for each batch that is replayed, and may raise.
+        """
         if self._saved:
             self._at_epoch_start = self._saved.epoch_start
         # With nothing saved, the data is already where the epoch starts.
-        saved, self._saved = self._saved or _Saved(_Mark([])), None
-        self._epoch, self._fetched, self._noted = epoch, None, None
-        self._set_generators(saved.epoch_start)
-        sources.set_epoch(self.data, epoch)
+        saved = self._saved or _Saved(_Mark([]))
+        self._epoch, self._fetched, self._noted, self._latest = epoch, None, None, None
+        exact = saved.exact if sources.has_own_state(self.data) else None
+        self._iterator = self._opened(saved.epoch_start, exact)
+        if exact:
+            randomness.set_generator_states(saved.global_generators)
+            self._set_generators(exact)
+            self._latest = self.cursor - saved.behind, exact, saved.global_generators
+        if count := saved.behind if exact else 0 if saved.in_place else self.cursor:
+            self._replay(self._iterator, count, saved.fingerprint, interrupt)
+        self._saved = self._saved and saved._replace(in_place=self._is_one_shot())
+
+    def _opened(self, start: _Mark, exact: _Mark | None) -> Iterator[Tree]:
+        self._set_generators(start)
+        sources.set_epoch(self.data, self._epoch)
         for part in sources.parts_of(self.data):
             if isinstance(part, DataLoader) and part.persistent_workers:
                 self._warn_once(
@@ -101,55 +136,83 @@ class Position:
                 )
                 _torch.stop_workers(part)
         has_own_state = sources.has_own_state(self.data)
-        exact = saved.exact if has_own_state else None
-        if has_own_state and (own := (exact or saved.epoch_start).own) is not None:
+        if has_own_state and (own := (exact or start).own) is not None:
             self.data.load_state_dict(own)  # type: ignore[attr-defined]
+            if not exact:
+                workers.finish_loading(self.data)
+                self._set_generators(start)
         self._seed_host("shuffle")
-        self._iterator = iter(self.data)
+        if self._keeps_up and not self._saved and not self.cursor:
+            self._note_start()
+        with workers.witnessed(self.data if has_own_state else None) as self._workers_drew:
+            iterator = iter(self.data)
         self._seed_host("data")
-        if exact:
-            randomness.set_generator_states(saved.global_generators)
-            self._set_generators(exact)
-        elif self.cursor and not saved.in_place:
-            self._replay(self._iterator, saved.fingerprint)
+        return iterator
 
-    def _replay(self, iterator: Iterator[Tree], fingerprint: int | None) -> None:
-        self._settled = False
-        for taken in range(self.cursor):
+    def _note_start(self) -> None:
+        """A stream that is passed again after an error has moved on. A DataLoader starts afresh."""
+        if self._at_epoch_start.own is None and not isinstance(self._source(), DataLoader):
+            with contextlib.suppress(Exception):  # it may have no state until it has been read
+                self._at_epoch_start = self._at_epoch_start._replace(own=self.own_state())
+
+    def _replay(
+        self,
+        iterator: Iterator[Tree],
+        count: int,
+        fingerprint: int | None,
+        interrupt: Callable[[], None],
+    ) -> None:
+        for taken in range(self.cursor - count, self.cursor):
+            interrupt()
             batch = next(iterator, END)
             if batch is END and self._hosts.size > 1:  # this rank's share ended earlier
                 break
-            self._previous = batch
             if batch is END:
                 raise ValueError(
                     f"The state is {self.cursor} batches into its epoch, but data has only "
                     f"{taken}. Pass the same data, or start the epoch again with "
                     "state.replace(counters=state.counters | {'cursor': torch.tensor(0)})."
                 )
-        self._settled = True
-        if fingerprint is not None and fingerprint != sources.fingerprint_of(self._previous):
+            self._previous = batch
+        if self._workers_drew:
+            logging.getLogger("purestep").warning(
+                "purestep: %d batches were replayed, as the loader's workers draw from random "
+                "generators that its state_dict lacks.",
+                count,
+            )
+        if None not in (fingerprint, found := self._fingerprint()) and fingerprint != found:
             checks.warn(
                 "The data did not repeat its batches, so the resumed run will differ from an "
                 "unbroken one. If it has a random generator of its own, give it set_epoch(epoch), "
                 "or state_dict() and load_state_dict()."
             )
 
+    @waits.interrupted_after(waits.DATA)
     def fetch(self) -> Tree:
         """The next batch, or `END`."""
         assert self._iterator is not None
         if self._fetched is not END:
+            if self._keeps_up and self._fetched is not None:
+                self._keep_up()
             self._settled, self._noted = False, None
             self._fetched = next(self._iterator, END)
             if self._fetched is END:  # now, as validation or a hook may read the same data next
-                self._at_epoch_end = _Mark(self._generator_states(), self._own_state())
+                self._at_epoch_end = _Mark(self._generator_states(), self.own_state())
         return self._fetched
 
-    def _own_state(self) -> Any:
+    def _keep_up(self) -> None:
+        """Before a fetch, as one that fails leaves the data's own state anywhere in a batch."""
+        if (started := time.perf_counter()) >= self._keep_up_from:
+            with contextlib.suppress(Exception):  # an earlier position will do
+                self._latest = self._exact()
+            self._keep_up_from += (time.perf_counter() - started) / _SHARE
+
+    def own_state(self) -> Any:
         return copy.deepcopy(self.data.state_dict()) if sources.has_own_state(self.data) else None  # type: ignore[attr-defined]
 
     def note_place(self) -> None:
         """Before hooks run, as one may read the same data and so move its position."""
-        self._noted = self._own_state()
+        self._noted = self.own_state()
 
     def has_ended(self) -> bool:
         """Whether it is known, without fetching, that the epoch has no more batches."""
@@ -171,36 +234,51 @@ class Position:
         """The step has taken the batch that was fetched."""
         if self._fetched is not END:
             self._previous, self._settled = self._fetched, True
-        self.cursor += 1
+        self.cursor, self._saved = self.cursor + 1, None
 
     def end_epoch(self) -> None:
-        self._at_epoch_start = self._at_epoch_end
+        self._at_epoch_start, self._saved, self._latest = self._at_epoch_end, None, None
         self._iterator, self._previous, self._settled, self.cursor = None, None, True, 0
 
+    def _fingerprint(self) -> int | None:
+        return None if self._previous is None else sources.fingerprint_of(self._previous)
+
+    def _exact(self) -> tuple[int, _Mark, Any]:
+        own = self.own_state() if self._noted is None else self._noted
+        return self.cursor, _Mark(self._generator_states(), own), randomness.generator_states()
+
     def _now(self) -> _Saved:
-        if self._saved:  # loaded, and not used since
+        if self._saved:  # loaded, and no batch used since
             return self._saved
-        has_batch = self._previous is not None and self._previous is not END
-        fingerprint = sources.fingerprint_of(self._previous) if has_batch else None
-        is_midway = self.cursor and self._settled and self._iterator is not None
-        if not (is_midway and sources.has_own_state(self.data)):
-            return _Saved(self._at_epoch_start, fingerprint)
-        own = self._own_state() if self._noted is None else self._noted
-        exact = _Mark(self._generator_states(), own)
-        return _Saved(self._at_epoch_start, fingerprint, exact, randomness.generator_states())
+        now = _Saved(self._at_epoch_start, self._fingerprint(), in_place=self._is_one_shot())
+        is_midway = self.cursor and self._iterator is not None
+        if not (is_midway and sources.has_own_state(self.data)) or self._workers_drew:
+            return now
+        if (latest := self._exact() if self._settled else self._latest) is None:
+            return now
+        cursor, exact, generators = latest
+        return now._replace(exact=exact, global_generators=generators, behind=self.cursor - cursor)
 
     def state_dict(self) -> dict[str, Any]:
         now = self._now()
         exact = now.exact and now.exact._asdict() | {"global": now.global_generators}
         start = now.epoch_start._asdict()
         state = {"epoch_start": start, "fingerprint": now.fingerprint, "exact": exact}
+        state["behind"] = now.behind or None
         return {key: value for key, value in state.items() if value is not None}
+
+    def bare_state_dict(self) -> dict[str, Any]:
+        """Without the data's own state, so the epoch is replayed."""
+        start = self._at_epoch_start._replace(own=None)._asdict()
+        return {"epoch_start": start, "fingerprint": self._fingerprint()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._saved = _Saved(_Mark(**state["epoch_start"]), state.get("fingerprint"))
         if exact := state.get("exact"):
             mark = _Mark(exact["generators"], exact["own"])
-            self._saved = self._saved._replace(exact=mark, global_generators=exact["global"])
+            self._saved = self._saved._replace(
+                exact=mark, global_generators=exact["global"], behind=state.get("behind", 0)
+            )
 
     def leave(self, place: object) -> None:
         """Remember this position of this data, under a name for the run's place."""
@@ -211,6 +289,9 @@ class Position:
             if not isinstance(data, Iterator):
                 return  # a list, say, which has no position of its own
             reference = lambda: data  # noqa: E731
+        source = self._source()
+        if inspect.isgenerator(source) and source.gi_frame is None and self._fetched is not END:
+            return  # it has raised, and going on with it would look like the epoch's end
         with contextlib.suppress(Exception):  # a broken loader has raised its own error already
             _left_off.appendleft((reference, place, self._now()))
 
@@ -218,5 +299,5 @@ class Position:
         """Go on from where `leave` left this same data, if it did."""
         for reference, then, state in _left_off:
             if reference() is self.data and then == place:
-                self._saved = state._replace(in_place=self._is_one_shot())
+                self._saved = state
                 return

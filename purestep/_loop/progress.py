@@ -33,6 +33,8 @@ class Progress:
         validation: Those of its validation.
         unfinished: The history's entry for an epoch that the run's end cut short, if any.
         error: What is ending the run, during ``on_end``.
+        is_hurried: Whether the user has asked not to wait for a checkpoint.
+        is_united: Whether all processes stood at the same place when an error ended the run.
     """
 
     def __init__(
@@ -49,6 +51,8 @@ class Progress:
         self.unread: list[tuple[Mapping[str, Any], int]] = []
         self.unfinished: list[dict[str, float]] = []
         self.error: BaseException | None = None
+        self.is_hurried, self.is_united = False, self.hosts.size == 1
+        self._has_parted = self.hosts.size == 1
 
     @property
     def current(self) -> TrainState:
@@ -74,6 +78,39 @@ class Progress:
 
     def should_stop(self) -> bool:
         return self.halting or self.is_finished()
+
+    def outlives(self, error: BaseException) -> bool:
+        """Whether to end in order. Without a folder, Ctrl-C is not held back, and means at once."""
+        is_deferred = self.run.run_dir is not None and not self.is_hurried
+        return is_deferred or isinstance(error, Exception)
+
+    def fail(self, error: BaseException) -> None:
+        """An error ends the run. The other processes get it too, if they can still be reached."""
+        self.error = error
+        self.run._has_failed |= not isinstance(error, SystemExit) or bool(error.code)
+        if not self._has_parted:
+            self._has_parted = True
+            if self.outlives(error) and self.hosts.fail(error):
+                places = self.hosts.gather((self.place, self.run.batch, len(self.unread)))
+                self.is_united = len(set(places)) == 1
+
+    def part(self) -> None:
+        """The processes' last meeting, so that none returns while another raises."""
+        if not self._has_parted:
+            self.hosts.sums()
+            self._has_parted = True
+
+    def exchanging(self, step: StepFn) -> StepFn:
+        """If the step raises, the other processes wait in its exchange, and cannot be told."""
+
+        def guarded(*arguments: Any) -> Any:
+            try:
+                return step(*arguments)
+            except BaseException:
+                self._has_parted = True
+                raise
+
+        return step if self.hosts.size == 1 else guarded
 
     def record(self, batch: Tree, result: tuple[TrainState, Mapping[str, Any]]) -> None:
         """The step has taken a batch."""

@@ -6,6 +6,7 @@ import dataclasses
 
 import torch
 import torch.distributed as dist
+from torch.utils.data import DistributedSampler
 
 from purestep._loop.feed import Feed
 from purestep._loop.position import END
@@ -47,14 +48,23 @@ def check_ranks(hosts: Hosts, state: TrainState, data: object, run_dir: object) 
             )
 
 
+def check_samplers(hosts: Hosts, data: object) -> None:
+    samplers = (part for part in parts_of(data) if isinstance(part, DistributedSampler))
+    own = {part.seed for part in samplers if part.shuffle and part.num_replicas == hosts.size}
+    if len({frozenset(seeds) for seeds in hosts.gather(own) if seeds}) > 1:
+        raise ValueError(
+            "The ranks' DistributedSamplers have different seeds, so some examples would be lost "
+            "and others repeated. Give all the same seed: each takes its own part of one order."
+        )
+
+
 class SharedFeed(Feed):
     """An epoch lasts while any rank has data. One that has none steps on old data, at no weight."""
 
     _is_idle = False
 
     def _next(self, run: Run) -> Tree:
-        batch = self.position.fetch()
-        own = 0 if batch is END else tree.count_examples(batch)
+        batch, own = self._fetch()  # all that may raise comes before the ranks meet
         is_bare = not own and self._progress.latest_batch is None
         busy, examples, bare = self._progress.hosts.sums(batch is not END, own, is_bare)
         if not busy:
@@ -63,9 +73,8 @@ class SharedFeed(Feed):
             offers = self._progress.hosts.gather(
                 tree.to_device(batch, torch.device("cpu")) if own else None
             )
-            self._progress.latest_batch = next(
-                (offer for offer in offers if offer is not None), batch
-            )
+            offer = next((offer for offer in offers if offer is not None), batch)
+            self._progress.latest_batch = tree.to_device(offer, self._progress.device)
         run.examples, self._progress.own_examples = examples, own
         self._set_idle(not own)
         return batch if own else self._progress.latest_batch

@@ -57,7 +57,7 @@ class Run:
     def __init__(self, state: TrainState, run_dir: Path | None) -> None:
         self._state = state
         self._loggers: list[Callable[..., None]] = []
-        self._stopping = False
+        self._stopping = self._has_failed = False
         self._validate_every = 1
         self._claimed: set[Path] = set()
         self.step, self.epoch = int(state.step), int(state.epoch)
@@ -175,8 +175,8 @@ class Cadence:
         every = self.every
         if every.steps is not None:
             return run.step % every.steps == 0
-        self.samples += run.examples
         if every.samples is not None:
+            self.samples += run.examples
             due = self.samples + run.examples > every.samples
         else:
             due = every.seconds is not None and time.monotonic() - self._last >= every.seconds

@@ -18,9 +18,12 @@ class WandB(Logger):
 
     A resumed run goes on under the same id. Charts use the metric ``step`` as their axis, since
     the client's own step cannot go back to a checkpoint's; steps after it appear twice.
+    A run that an error or a signal ends is marked as failed.
 
     >>> logger = ps.loggers.WandB(project="digits", config={"lr": 1e-3})  # doctest: +SKIP
     """
+
+    _fit: Any = None
 
     def __init__(self, every: Every | int = 50, **options: Any) -> None:
         if importlib.util.find_spec("wandb") is None:
@@ -36,7 +39,7 @@ class WandB(Logger):
         # By default the client would take over the process's stdout and its global run.
         apart = {"settings": {"console": "off"}, "reinit": "create_new"}
         options: dict[str, Any] = {**apart, "dir": run.run_dir}
-        self._saved = saved or {}
+        self._saved, self._fit = saved or {}, run
         if saved:
             options |= {"id": saved["id"], "resume": "allow"}
         self._run = wandb.init(**options | self._options)
@@ -57,5 +60,6 @@ class WandB(Logger):
 
     def close(self) -> None:
         run, self._run = self._run, None
+        fit, self._fit = self._fit, None
         if run is not None:
-            run.finish()
+            run.finish(exit_code=int(fit._has_failed))

@@ -1,10 +1,18 @@
-"""What the hosts of a run's processes tell each other. Alone, a process tells itself."""
+"""What the hosts of a run's processes tell each other. Alone, a process tells itself.
+
+Every meeting begins with one sum of the same size. So a rank that has failed can answer whichever
+meeting the others come to next, and they learn of its error there.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import datetime
+import logging
+import pickle
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -17,6 +25,15 @@ T = TypeVar("T")
 _patience = datetime.timedelta(minutes=10)
 # Weak, or destroy_process_group could not end a group's threads.
 _host_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+_failure: contextvars.ContextVar[BaseException | None] = contextvars.ContextVar(
+    "failure", default=None
+)
+_SLOTS = 12
+_EVERY_RANK = (
+    "Every rank must call fit, evaluate, save and batches(parallel=), with the same hooks."
+)
+_UNANSWERED = f"Another rank has died, or did not make this call. {_EVERY_RANK}"
+_RELAYED = "This error was raised on rank "
 
 
 def wait_at_most(patience: datetime.timedelta) -> None:
@@ -45,23 +62,77 @@ def _together(collective: Callable[..., object], *arguments: object) -> None:
     try:
         collective(*arguments, group=_host_group(dist.group.WORLD))
     except RuntimeError as error:
-        error.add_note(
-            "Another rank has died, or did not make this call. Every rank must call fit, evaluate "
-            "and save, with the same hooks."
-        )
+        error.add_note(_UNANSWERED)
         raise
+
+
+def _portable(error: BaseException, rank: int) -> BaseException:
+    """A copy for another rank to raise."""
+    try:
+        copy: BaseException = pickle.loads(pickle.dumps(error))
+    except Exception:
+        copy = RuntimeError(f"{type(error).__name__}: {error}")
+    if not _has_note(copy, _RELAYED):
+        copy.add_note(f"{_RELAYED}{rank}.")
+    return copy
+
+
+def _has_note(error: BaseException, start: str) -> bool:
+    return any(note.startswith(start) for note in getattr(error, "__notes__", ()))
 
 
 class Hosts:
     def __init__(self, rank: int, size: int) -> None:
         self.rank, self.size, self.is_first = rank, size, rank == 0
 
-    def sums(self, *counts: int) -> list[int]:
-        if self.size == 1:
-            return list(counts)
-        tensor = torch.tensor(counts, dtype=torch.int64, device="cpu")
+    def _summed(self, *counts: int) -> list[int]:
+        padded = counts + (0,) * (_SLOTS - len(counts))
+        tensor = torch.tensor(padded, dtype=torch.int64, device="cpu")
         _together(dist.all_reduce, tensor)
-        return tensor.tolist()
+        return tensor.tolist()[: len(counts)]
+
+    def _gathered(self, value: T) -> list[T]:
+        values = [value] * self.size
+        _together(dist.all_gather_object, values, value)
+        return values
+
+    def _meet(self, gathers: bool, *counts: int) -> list[int]:
+        own = _failure.get()
+        failed, _, gathering, *sums = self._summed(own is not None, False, gathers, *counts)
+        if failed:
+            errors = self._gathered(None if own is None else _portable(own, self.rank))
+            raise next(error for error in (own, *errors) if error is not None)
+        if gathering % self.size:
+            raise RuntimeError(f"The ranks have made different calls. {_EVERY_RANK}")
+        return sums
+
+    def fail(self, error: BaseException) -> bool:
+        """Makes the others' meetings raise this error, until they too have called `fail`.
+
+        Returns whether they all did. They must not be waiting in an exchange of the step's.
+        """
+        if _has_note(error, _UNANSWERED):
+            return False
+        if not _has_note(error, _RELAYED):  # now, as a rank that hangs would hide it for long
+            message = "purestep: rank %d waits for the others, to end with %r."
+            logging.getLogger("purestep").warning(message, self.rank, error)
+        with contextlib.suppress(RuntimeError):
+            while self._summed(True, True)[1] < self.size:
+                self._gathered(_portable(error, self.rank))
+            return True
+        return False
+
+    @contextlib.contextmanager
+    def failing(self, error: BaseException) -> Iterator[None]:
+        """For work after an error. This rank may have missed a meeting, so any now raises it."""
+        token = _failure.set(error)
+        try:
+            yield
+        finally:
+            _failure.reset(token)
+
+    def sums(self, *counts: int) -> list[int]:
+        return list(counts) if self.size == 1 else self._meet(False, *counts)
 
     def agree(self, *wishes: bool) -> list[bool]:
         """Whether any process has each wish."""
@@ -69,22 +140,22 @@ class Hosts:
 
     def gather(self, value: T) -> list[T]:
         """Each rank's value."""
-        values = [value] * self.size
-        if self.size > 1:
-            _together(dist.all_gather_object, values, value)
-        return values
+        if self.size == 1:
+            return [value]
+        self._meet(True)
+        return self._gathered(value)
 
     def attempt(self, action: Callable[[], T]) -> list[T]:
         """Each rank's result. If one rank raises, all do, and none is left waiting."""
         if self.size == 1:
             return [action()]
-        outcome: tuple[Any, Exception | None]
         try:
-            outcome = action(), None
+            result = action()
         except Exception as error:
-            outcome = None, error
-        outcomes: list[Any] = self.gather(outcome)
-        for _, failure in (outcome, *outcomes):
+            self.gather((None, _portable(error, self.rank)))
+            raise
+        outcomes: list[Any] = self.gather((result, None))
+        for _, failure in outcomes:
             if failure is not None:
                 raise failure
         return [result for result, _ in outcomes]

@@ -7,6 +7,7 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
+from purestep._loop import waits
 from purestep._loop.progress import Progress
 from purestep._values.state import TrainState
 from purestep.hooks import Hook, Run
@@ -17,14 +18,14 @@ class Observers(list[Hook]):
 
     @contextlib.contextmanager
     def watching(self, progress: Progress) -> Iterator[None]:
+        @waits.interrupted_after(waits.NEVER)
         def end(observer: Hook, kind: object, error: BaseException | None, trace: object) -> None:
-            progress.error = error
+            if error is not None:
+                progress.fail(error)
             observer.on_end(progress.run)
 
         with contextlib.ExitStack() as stack:
-            stack.callback(
-                setattr, progress, "error", None
-            )  # its traceback holds the run's tensors
+            stack.callback(setattr, progress, "error", None)  # its traceback holds the tensors
             for observer in self:
                 stack.push(functools.partial(end, observer))
                 observer.on_start(progress.run)

@@ -8,6 +8,7 @@ from purestep._loop.observers.logs import Channel
 from purestep._loop.observers.signals import DeferredSignals
 from purestep._loop.position import Position
 from purestep._loop.progress import Progress
+from purestep._values.state import TrainState
 from purestep.hooks import Run
 from purestep.hooks._hook import Cadence, Hook
 
@@ -33,6 +34,7 @@ class Agenda(Hook):
         self.logs = self.saves = False
 
     def _agree(self, run: Run, *wishes: bool) -> list[bool]:
+        self._signals.report_workers()
         stop, signal, *agreed = self._progress.hosts.agree(
             run._stopping, self._signals.has_come, *wishes
         )
@@ -56,6 +58,10 @@ class Agenda(Hook):
             self._checkpoints.after_step(run) or self.saves,
             not self._position.has_ended(),
         )
+
+    def revise(self, state: TrainState) -> TrainState:
+        self._progress.hosts.sums()  # no process ends the epoch if another's hook has raised
+        return state
 
     def on_epoch_end(self, run: Run) -> None:
         self._agree(run)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from purestep import optim
+from purestep._loop import waits
 from purestep._loop.evaluate import EvalFn, tally_of
 from purestep._loop.observers.metrics import Metrics
 from purestep._loop.progress import Progress, StepFn
@@ -34,7 +35,7 @@ class Flush(Hook):
             )
             return state
         # At once, as the step may have taken the old state's memory, and a later hook may raise.
-        self._progress.current, metrics = flush(self._progress.current)
+        self._progress.current, metrics = self._progress.exchanging(flush)(self._progress.current)
         self._metrics.add(Block([(metrics, 0)], self._progress.members).columns)
         return self._progress.run.state
 
@@ -49,6 +50,7 @@ class Validation(Hook):
         self._every = progress.run._validate_every = every
         self._warn_once = checks.WarnOnce()
 
+    @waits.interrupted_after(waits.DATA)
     def _validate(self, state: TrainState) -> None:
         if self._eval_step is not None and self._data is not None:
             meters = tally_of(self._eval_step, state, self._data, "val_data").meters

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from purestep._loop import waits
 from purestep._loop.tally import Tally
 from purestep._values import checks
 from purestep.hooks import Run
@@ -23,6 +24,7 @@ class Channel(Hook):
         self._saved: dict[str, Any] | None = None
         self._failed = False
 
+    @waits.interrupted_after(waits.HOOK)
     def _attempt(self, method: Callable[..., Any], *args: Any) -> Any:
         try:
             return method(*args)

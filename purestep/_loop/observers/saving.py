@@ -46,14 +46,15 @@ class Saving(Hook):
             self._save(run)
 
     def on_end(self, run: Run) -> None:
-        if isinstance(self._progress.error, Exception):
+        if self._progress.error is not None:
             self._rescue(run, self._progress.error)
-        elif self._progress.error is None:
-            try:
-                self._save(run)
-            except Exception as error:
-                self._rescue(run, error)
-                raise
+            return
+        try:
+            self._save(run)
+        except Exception as error:
+            self._progress.fail(error)
+            self._rescue(run, error)
+            raise
 
     def _save(self, run: Run) -> None:
         self._metrics.read()
@@ -61,25 +62,26 @@ class Saving(Hook):
             self._directory.save(run.state, self._observers.state_dict())
         self._saved_at, self._agenda.saves = self._progress.place, False
 
-    def _rescue(self, run: Run, error: Exception) -> None:
+    def _rescue(self, run: Run, error: BaseException) -> None:
         """Save what there is to save, and say so on the error."""
+        if not self._progress.outlives(error):
+            return
         try:
-            # A checkpoint takes all processes, and only that error reaches them all.
-            if self._progress.hosts.size > 1 and not isinstance(error, FloatingPointError):
+            if not self._progress.is_united:  # a checkpoint takes all processes
                 error.add_note(save_alone(run, self._progress.hosts.rank, self._progress.device))
             elif not is_donated(self._progress.current):
                 self._save_if_sound(run, error)
         except Exception as failure:
+            if self._progress.is_united and self._progress.hosts.size > 1:
+                self._progress.hosts.fail(failure)  # or the others would wait for this one's part
             if type(failure) is not type(error):
                 error.add_note(f"Saving the run failed too: {type(failure).__name__}: {failure}")
 
-    def _save_if_sound(self, run: Run, error: Exception) -> None:
+    def _save_if_sound(self, run: Run, error: BaseException) -> None:
         with contextlib.suppress(FloatingPointError):
             self._metrics.read()
-        if not all_finite(
-            self._progress.current.params
-        ):  # a hand-written step that keeps bad updates
-            return
+        if not all_finite(self._progress.current.params):
+            return  # a hand-written step that keeps bad updates
         self._save(run)
         if run.step:
             error.add_note(f"The last good state, of step {run.step}, is in {run.run_dir}.")

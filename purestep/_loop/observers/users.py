@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
 
+from purestep._loop import storable, waits
 from purestep._loop.observers.logs import Channel
 from purestep._loop.progress import Progress
+from purestep._values import checks, tree
 from purestep._values.randomness import Seeded, derive_key
 from purestep._values.state import TrainState, require_state
 from purestep.hooks import Run
@@ -34,14 +37,25 @@ class UserHooks(Hook):
             derive_key(self._progress.seed, self._progress.run.step, event), self._progress.device
         )
 
+    @waits.interrupted_after(waits.HOOK)
     def _tell(self, run: Run, event: str) -> None:
         if listeners := self.listeners(event):
             with self._own_randomness(event):
-                for hook in listeners:
-                    obey(getattr(hook, event)(run), run)
+                waiting = iter(listeners)
+                try:
+                    for hook in waiting:
+                        obey(getattr(hook, event)(run), run)
+                except BaseException as error:
+                    # The run is saved as past this event, so the others must not miss it.
+                    for hook in waiting if self._progress.outlives(error) else ():
+                        with self._progress.hosts.failing(error), contextlib.suppress(Exception):
+                            getattr(hook, event)(run)
+                    raise
 
     def on_start(self, run: Run) -> None:
         self._tell(run, "on_start")
+        for name, (save, _) in self._named.items() if run.run_dir else ():
+            storable.check(_kind(name), save)
 
     def on_epoch_start(self, run: Run) -> None:
         self._tell(run, "on_epoch_start")
@@ -54,7 +68,9 @@ class UserHooks(Hook):
 
     def on_end(self, run: Run) -> None:
         self._tell(run, "on_end")
+        self._progress.part()
 
+    @waits.interrupted_after(waits.HOOK)
     def revise(self, state: TrainState) -> TrainState:
         for hook in self.listeners("revise"):
             with self._own_randomness("revise"):
@@ -63,9 +79,31 @@ class UserHooks(Hook):
         return state
 
     def state_dict(self) -> dict[str, Any]:
-        return {"observers": {name: save() for name, (save, _) in self._named.items()}}
+        """Rank 0's values, and for each rank those in which it differs."""
+        hosts, error = self._progress.hosts, self._progress.error
+        taken = {n: storable.taken(_kind(n), save, error) for n, (save, _) in self._named.items()}
+        own = {name: value for name, value in taken.items() if value is not None}
+        if hosts.size == 1:
+            return {"observers": own}
+        digests = {name: storable.digest(value) for name, value in own.items()}
+        first = hosts.gather(digests)[0]
+        odd = {name: value for name, value in own.items() if digests[name] != first.get(name)}
+        return {"observers": own, "observers_by_rank": hosts.gather(storable.portable(odd))}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
+        hosts, values = self._progress.hosts, saved["observers"]
+        by_rank = saved.get("observers_by_rank", [])
+        if len(by_rank) == hosts.size:
+            values = values | by_rank[hosts.rank]
+        elif odd := {_kind(name) for own in by_rank for name in own if name in self._named}:
+            checks.warn(
+                f"{tree.listing(sorted(odd))} kept other values on each of {len(by_rank)} ranks, "
+                f"and all {hosts.size} now get rank 0's. To keep them, resume on {len(by_rank)}."
+            )
         for name, (_, load) in self._named.items():
-            if name in saved["observers"]:
-                load(saved["observers"][name])
+            if name in values:
+                load(values[name])
+
+
+def _kind(name: str) -> str:
+    return name.partition("/")[0]
