@@ -32,7 +32,7 @@ from purestep._loop.observers.signals import DeferredSignals
 from purestep._loop.observers.timing import Stopwatch
 from purestep._loop.observers.users import UserHooks
 from purestep._loop.progress import Progress, StepFn
-from purestep._loop.ranks import SharedFeed, check_ranks, check_samplers
+from purestep._loop.ranks import SharedFeed, check_orders, check_ranks
 from purestep._values import checks, randomness, tree
 from purestep._values.state import TrainState, counter, first_seed, require_state
 from purestep._values.tree import Tree
@@ -111,7 +111,7 @@ def fit(
     hosts = hosts_of(state)
     check_ranks(hosts, state, data, run_dir)
     for batches in (data, val_data):
-        check_samplers(hosts, batches)
+        check_orders(hosts, batches)
     directory = None if run_dir is None else RunDirectory(Path(run_dir), keep, hosts)
     loggers = _loggers(loggers, log_every, directory is not None)
     loggers, hooks = loggers if hosts.is_first else [], _hooks(hooks, step)

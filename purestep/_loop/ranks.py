@@ -48,7 +48,21 @@ def check_ranks(hosts: Hosts, state: TrainState, data: object, run_dir: object) 
             )
 
 
-def check_samplers(hosts: Hosts, data: object) -> None:
+def check_orders(hosts: Hosts, data: object) -> None:
+    """Each rank takes its part of one order. With several, examples are lost and repeated."""
+    shared = (part for part in parts_of(data) if isinstance(part, _Batches) and part._ranks > 1)
+    orders = [
+        part._order._replace(seed=part._order.seed * part._order.shuffle)._asdict()
+        | {"drop_last": part._drop_last}
+        for part in shared
+    ]
+    first, *others = hosts.gather(orders)
+    for rank, theirs in enumerate(others, 1):
+        if odd := [n for a, b in zip(first, theirs, strict=False) for n in a if a[n] != b[n]]:
+            raise ValueError(
+                f"Ranks 0 and {rank} give batches other {' and '.join(odd)}. With parallel=, pass "
+                "every rank all the examples and the same arguments: each takes its own part."
+            )
     samplers = (part for part in parts_of(data) if isinstance(part, DistributedSampler))
     own = {part.seed for part in samplers if part.shuffle and part.num_replicas == hosts.size}
     if len({frozenset(seeds) for seeds in hosts.gather(own) if seeds}) > 1:

@@ -9,7 +9,6 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from optree import PyTreeSpec
 from torch import Tensor
 
@@ -18,7 +17,6 @@ from purestep._values.randomness import derive_key
 from purestep._values.tree import Tree
 from purestep.data._sources import has_own_state, require_batches
 from purestep.parallel._data_parallel import DataParallel
-from purestep.parallel._hosts import Hosts
 
 __all__ = ["batches", "keep_on_device", "map_batches", "prefetch", "require_keys"]
 
@@ -101,8 +99,8 @@ def batches(
 
     It has ``len``, ``set_epoch``, ``state_dict`` and ``load_state_dict``, and resumes without
     replaying. Tensors on a GPU are indexed there. With ``parallel``, ``batch_size`` is that of all
-    ranks together, and each gets its own examples of it: of a last batch, perhaps none. Every rank
-    must then make this call, and all take rank 0's seed.
+    ranks together, and each gets its own examples of it: of a last batch, perhaps none. Give
+    every rank the same arguments, the seed too.
 
     >>> list(ps.data.batches({"x": torch.arange(5)}, 3, shuffle=False))
     [{'x': tensor([0, 1, 2])}, {'x': tensor([3, 4])}]
@@ -120,21 +118,7 @@ def batches(
         raise ValueError(f"The tensors must have equally many examples: {lengths}.")
     size = checks.whole_number("batch_size", batch_size)
     order = _Order(len(values[0]), size, shuffle, checks.whole_number("seed", seed, least=0))
-    if parallel is not None and parallel.size > 1 and dist.is_initialized():
-        order = _agreed(order, drop_last, Hosts(parallel.rank, parallel.size))
     return _Batches(values, structure, order, drop_last, parallel)
-
-
-def _agreed(order: _Order, drop_last: bool, hosts: Hosts) -> _Order:
-    """Each rank takes its part of one order. With several, examples are lost and repeated."""
-    first, *others = hosts.gather(order._asdict() | {"drop_last": drop_last})
-    for rank, theirs in enumerate(others, 1):
-        if odd := [name for name in first if name != "seed" and theirs[name] != first[name]]:
-            raise ValueError(
-                f"Ranks 0 and {rank} give batches other {' and '.join(odd)}. With parallel=, pass "
-                "every rank all the examples and the same arguments: each takes its own part."
-            )
-    return order._replace(seed=first["seed"])
 
 
 @dataclasses.dataclass(eq=False, repr=False)

@@ -29,9 +29,7 @@ _failure: contextvars.ContextVar[BaseException | None] = contextvars.ContextVar(
     "failure", default=None
 )
 _SLOTS = 12
-_EVERY_RANK = (
-    "Every rank must call fit, evaluate, save and batches(parallel=), with the same hooks."
-)
+_EVERY_RANK = "Every rank must call fit, evaluate and save, with the same hooks."
 _UNANSWERED = f"Another rank has died, or did not make this call. {_EVERY_RANK}"
 _RELAYED = "This error was raised on rank "
 

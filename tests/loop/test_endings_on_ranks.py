@@ -87,13 +87,9 @@ def test_sigterm_to_a_job_with_loader_workers_leaves_a_checkpoint(ranks, sender)
         assert_trees_equal(resumed, expected)
 
 
-def test_ranks_share_one_order_whatever_their_seeds(ranks):
-    order = torch.stack([own["order"] for own in ranks], dim=1).flatten()
-    assert_trees_equal(order, torch.cat(list(ps.data.batches(torch.arange(20), 4, seed=0))))
-
-
 def test_ranks_that_cannot_share_one_order_are_refused(ranks):
     for own in ranks:
+        assert "give batches other seed" in own["order"]
         assert "give batches other examples" in own["sizes"]
         assert "DistributedSamplers have different seeds" in own["sampler"]
 
