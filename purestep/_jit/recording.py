@@ -113,6 +113,7 @@ class Recording(_torch.DispatchMode, Tracer):
         self.side_effects: list[str] = []
         self.sections: dict[fx.Node, Section] = {}
         self.recomputes = False
+        self.notes: list[tuple[Callable[[int], None], HostValue]] = []
 
     def run(self, function: Callable[[], Any], inputs: Mapping[int, Tensor]) -> Any:
         self._counters = {_torch.traced_node(inputs[at]): at for at in self._host}  # type: ignore[misc]
@@ -197,6 +198,10 @@ class Recording(_torch.DispatchMode, Tracer):
 
     def watch_function(self, function: Callable[..., object]) -> None:
         self.frozen.add_function(function)
+
+    def on_each_call(self, note: Callable[[int], None], count: Tensor) -> None:
+        if (value := self._host_value(count)) is not None:
+            self.notes.append((note, value))
 
     def clone(self, tensor: Tensor) -> Tensor:
         copy = tensor.clone()

@@ -51,6 +51,10 @@ class Tracer:
     def watch_function(self, function: Callable[..., object]) -> None:
         """Trace again when a value that the function reads from outside itself changes."""
 
+    def on_each_call(self, note: Callable[[int], None], count: Tensor) -> None:
+        """Gives ``note`` one of the host's counters on each call of the step, compiled or not."""
+        note(host_integer(count))
+
     def probed(self, run: Callable[[], Any], modules: Any, state: Any, phase: str | None) -> Any:
         """The result of ``run``, which is one forward and backward pass of the modules."""
         return run()
