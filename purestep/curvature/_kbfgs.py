@@ -31,7 +31,8 @@ def kbfgs(
     on the old, and learns the pair s = H_A·mean(a), y = (A + √λ·I)·s. H_B starts as I, and learns
     how the mean output gradient y changed with the mean output s since the last refresh, after
     Powell's damping with μ = 0.2, and y ← y + √λ·s. Both ends of that pair are measured on the same
-    batch, so a refresh takes a second pass, at the parameters of the refresh before.
+    batch, so a refresh takes a second pass, at the parameters of the refresh before. A mean or a
+    change that is mere rounding error, as next to a BatchNorm, counts as zero.
 
     >>> maker = ps.curvature.kbfgs(damping=0.1, every=5)
     """
@@ -45,6 +46,22 @@ def powell_damped(inverse: Tensor, step: Tensor, change: Tensor) -> Tensor:
     too_flat = actual < POWELL * expected
     share = torch.where(too_flat, (1 - POWELL) * expected / (expected - actual), 1)
     return share * step + (1 - share) * mapped
+
+
+def _unless_noise(vector: Tensor, size: Tensor, precision: float) -> Tensor:
+    """Zeros for a vector that may be the rounding error of terms of some size.
+
+    BatchNorm makes the mean of its output, and of the gradient at its input, zero but for rounding.
+    A BFGS update takes only the direction of a pair, so it would learn as much from that noise as
+    from a real pair. The power leaves a margin of 200 roundings in float32, and 5 in bfloat16.
+    """
+    return torch.where(vector.norm() <= precision ** (2 / 3) * size, 0, vector)
+
+
+def _mean(rows: Tensor, count: Tensor | int | None = None) -> tuple[Tensor, Tensor]:
+    """Over [examples, positions, features]: the mean, and the size of its terms together."""
+    count = rows.shape[0] * rows.shape[1] if count is None else count
+    return rows.sum((0, 1)) / count, torch.linalg.vector_norm(rows) / count
 
 
 def _started_inverse(inverse: Tensor, given: tuple[Tensor, Tensor, Tensor]) -> Tensor:
@@ -76,8 +93,8 @@ class _KBFGS(Method):
             """Each layer's mean output, and the mean gradient there."""
             deltas, count, found = capture.deltas(loss, weight, scale), divisor(weight), {}
             for layer in capture.called:
-                output = capture.outputs(layer).mean((0, 1))
-                found[layer.weight] = output, deltas[layer.weight].sum((0, 1)) / count
+                name = layer.weight
+                found[name] = _mean(capture.outputs(layer)), _mean(deltas[name], count)
             return found
 
         earlier: dict[str, Tensor] = {}
@@ -89,12 +106,16 @@ class _KBFGS(Method):
             now, found = means(*given), {}
             for layer in capture.called:
                 name, inputs = layer.weight, capture.inputs(layer)
-                (output, delta), (old_output, old_delta) = now[name], before.get(name, now[name])
+                precision, ends = capture.precision(layer), before.get(name, now[name])
+                step, change = (
+                    _unless_noise(new - old, size, precision)
+                    for (new, size), (old, _) in zip(now[name], ends, strict=True)
+                )
                 found[name] = {
                     "A": linalg.second_moment(inputs),
-                    "a": inputs.mean((0, 1)),
-                    "s": output - old_output,
-                    "y": delta - old_delta,
+                    "a": _unless_noise(*_mean(inputs), precision),
+                    "s": step,
+                    "y": change,
                     "now": layer.matrix(params),
                 }
             return found
@@ -108,8 +129,11 @@ class _KBFGS(Method):
         inner = call_opaque("kbfgs start", _started_inverse, slot["H_A"], given)
         step = inner @ statistics["a"]
         inner = linalg.bfgs_update(inner, step, moment @ step + root * step)
-        step = powell_damped(slot["H_B"], statistics["s"], statistics["y"])
-        outer = linalg.bfgs_update(slot["H_B"], step, statistics["y"] + root * step)
+        # Where ranks share a BatchNorm, their changes cancel only now that they are averaged.
+        size, precision = root * statistics["s"].norm(), torch.finfo(moment.dtype).eps
+        change = _unless_noise(statistics["y"], size, precision)
+        step = powell_damped(slot["H_B"], statistics["s"], change)
+        outer = linalg.bfgs_update(slot["H_B"], step, change + root * step)
         outer = torch.where(started, outer, slot["H_B"])  # the first pair has no step in it
         matrices = {"A": moment, "H_A": inner, "H_B": outer, "earlier": statistics["now"]}
         return matrices | {"started": torch.ones_like(started)}

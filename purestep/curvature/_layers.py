@@ -178,6 +178,10 @@ class Capture:
     def outputs(self, layer: Layer) -> Tensor:
         return _joined(layer, self._outputs[layer.weight])
 
+    def precision(self, layer: Layer) -> float:
+        """The relative rounding error of the layer's arithmetic."""
+        return torch.finfo(self._outputs[layer.weight][0].dtype).eps
+
     def pulled_back(self, source: Tensor, seed: Tensor | None) -> dict[str, Tensor]:
         """The gradient of Σ seed·source at each layer's output, shaped like `outputs`."""
         outputs = [out for layer in self.called for out in self._outputs[layer.weight]]
