@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Collection, Mapping
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -17,15 +18,22 @@ from purestep._module.lending import Loan, PureModule, is_differentiated, privat
 from purestep._module.plain_layers import layers_for
 from purestep._step import autodiff
 from purestep._step.loss import Loss, LossFn, recorded_outputs
+from purestep._step.outside import Outside
 from purestep._step.precision import LossScale, Precision, as_precision
+from purestep._step.reach import Reach
 from purestep._tracing.context import Section, tracer
 from purestep._values import tree
 from purestep._values.context import Context
 from purestep._values.meters import Mean, Meter
-from purestep._values.rows import Gradient, times_each
+from purestep._values.rows import Gradient, times, times_each
 from purestep._values.state import TrainState, require_state
 from purestep._values.tree import FrozenMap, Tree
 from purestep.parallel._strategy import Strategy
+
+_SPARSE_BACKWARD = (
+    "The loss calls backward() itself, through an embedding with sparse=True, whose rows would "
+    "miss that gradient. Use sparse=False, or return the whole loss."
+)
 
 
 @tree.node
@@ -86,10 +94,12 @@ class Differentiator:
         precision: Precision,
         trained: Collection[str],
         parallel: Strategy,
+        patience: int | None = None,
     ) -> None:
         self.module, self.loss, self.precision = module, Loss(loss_fn), precision
         self.trained, self.parallel = dict.fromkeys(trained), parallel
         self.tables = lookups.sparse_tables(module.layout) & set(trained)
+        self.reach, self._outside = Reach(module, trained, patience), Outside(module, loss_fn)
         self._reentrant = False
         if not trained:
             raise ValueError("The model has no parameter with requires_grad=True to train.")
@@ -99,8 +109,8 @@ class Differentiator:
             return self._prepared(call)
         except RuntimeError as error:
             if "through the graph a second time" in str(error):
-                error.add_note("If loss_fn calls backward(), remove that: the step differentiates.")
-            if self._reentrant or "use_reentrant=True" not in str(error):
+                error.add_note("If loss_fn calls backward() on its result, return that detached.")
+            if self._reentrant or "compatible with .grad()" not in str(error):
                 raise
         self._reentrant = True  # a pass is pure, so it can simply be done again
         return self._prepared(call)
@@ -128,7 +138,14 @@ class Differentiator:
         tables = lookups.Lookups({name: trained[name] for name in self.tables}, anchor)
         outputs: dict[str, Tree] = {}
         # The backward pass runs inside too: activation checkpointing reads the weights again.
-        with loan as model, layers_for(keep_graph), contextlib.ExitStack() as forward:
+        with (
+            self._outside.watching(keep_graph),
+            autodiff.refusing_backward(trained) if keep_graph else contextlib.nullcontext(),
+            loan as model,
+            layers_for(keep_graph),
+            contextlib.ExitStack() as forward,
+        ):
+            forward.enter_context(self.reach.forward())
             forward.enter_context(self.precision.autocast(state.device))
             if self.tables:
                 forward.enter_context(tables)
@@ -142,23 +159,38 @@ class Differentiator:
 
             loss, scale = self.parallel.weighed(state, loss, call.scale)
             tracer().begin(Section.BACKWARD)
-            statistics = None
+            own = loan.own
+            strays = {name: own[name] for name in self.module.trainable if own[name].requires_grad}
+            ours = itertools.chain(trained.values(), strays.values(), [anchor])
+            others = self._outside.leaves(objective, ours)
+            if self._reentrant and anchor is not None:
+                others.append(anchor)  # so that its .grad shows only the user's own passes
+            early, statistics = autodiff.deposits(trained, keep_graph), None
             if call.tap is not None and objective.requires_grad:
                 statistics = call.tap.statistics(objective, loss.weight, trained, call.scale)
+                autodiff.deposits(trained, keep_graph)  # the hooks that it set off will run again
             inputs = [*trained.values(), *(lookup.rows for lookup in tables.seen)]
-            strays = {name: loan.own[name] for name in trained if loan.own[name].requires_grad}
-            found = autodiff.backward(objective, scale, inputs, strays, keep_graph, self._reentrant)
+            found = autodiff.backward(
+                objective, scale, inputs, strays, others, keep_graph, self._reentrant
+            )
+            late = autodiff.deposits(trained, keep_graph)
+            if anchor is not None and anchor.is_leaf and anchor.grad is not None:
+                raise ValueError(_SPARSE_BACKWARD)
             new_params, new_buffers = loan.written()
 
         grads: dict[str, Gradient] = {
-            name: _like_parameter(grad, params[name])
+            name: like_parameter(grad, params[name])
             for name, grad in zip(trained, found, strict=False)
             if grad is not None
         }
+        if early or late:
+            grads = _with_deposits(grads, {n: params[n] for n in trained}, early, late, scale)
+        autodiff.require_some(grads, found[len(trained) :])
         tracer().begin(Section.UPDATE)
         if tables.seen:
             masters = {name: params[name] for name in trained}
             grads = lookups.with_row_gradients(grads, masters, tables.seen, found[len(trained) :])
+        self.reach.note(grads, state.step)
         grads = self.parallel.scatter(grads)
         if scale is not None:
             grads = times_each(grads, scale.reciprocal())
@@ -167,7 +199,24 @@ class Differentiator:
         return Gradients(loss, metrics, grads, *weights, output, statistics)
 
 
-def _like_parameter(grad: Tensor, param: Tensor) -> Tensor:
+def _with_deposits(
+    grads: dict[str, Gradient],
+    params: Mapping[str, Tensor],
+    early: dict[str, Tensor],
+    late: dict[str, Tensor],
+    scale: Tensor | None,
+) -> dict[str, Gradient]:
+    """Adds what ``backward`` gave in the loss, which is not scaled yet, and in hooks, which is."""
+    sums: dict[str, Any] = dict(grads)
+    for deposits, factor in ((early, scale), (late, None)):
+        for name, grad in deposits.items():
+            grad = like_parameter(grad.detach(), params[name])
+            grad = grad if factor is None else times(grad, factor)
+            sums[name] = sums[name] + grad if name in sums else grad
+    return {name: sums[name] for name in params if name in sums}
+
+
+def like_parameter(grad: Tensor, param: Tensor) -> Tensor:
     """In its dtype and, as ``.grad`` would be, its layout, so that one kernel takes many."""
     # F.embedding(sparse=True) on a weight that is no embedding module's own is sparse.
     grad = grad.to_dense() if grad.is_sparse else grad

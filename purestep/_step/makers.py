@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from purestep._module.generators import randomness
 from purestep._step.gradient import Differentiator, Gradients, Pass, Tap
 from purestep._tracing.context import tracer
 from purestep._values import tree
@@ -25,6 +27,21 @@ class Objective:
     def __init__(self, run: Differentiator, call: Pass, examples_before: Tensor | None) -> None:
         self.context, self._batch = call.context, call.batch
         self._run, self._call, self._examples_before = run, call, examples_before
+        self._draws: contextlib.ExitStack | None = None
+        self._stretches = 0
+
+    @contextlib.contextmanager
+    def _drawing(self) -> Iterator[None]:
+        """The context of a maker's own code, which gets random numbers as a loss does."""
+        with contextlib.ExitStack() as self._draws:
+            self._seed()
+            yield
+
+    def _seed(self) -> None:
+        if self._draws is not None:
+            self._stretches += 1
+            stream = f"maker {self._stretches}/{self.context.phase or ''}"
+            self._draws.enter_context(randomness(self._call.state, stream))
 
     @property
     def params(self) -> dict[str, Tensor]:
@@ -43,7 +60,11 @@ class Objective:
         call = self._call if _tap is None else self._call._replace(tap=_tap)
         if params is not None:
             call = call._replace(state=call.state.replace(params=call.state.params | params))
-        return self._run(call)
+        if self._draws is not None:
+            self._draws.close()  # a pass has its own numbers, and in a trace the two do not nest
+        found = self._run(call)
+        self._seed()
+        return found
 
 
 class GradientMaker:
@@ -52,11 +73,14 @@ class GradientMaker:
     `gradients` runs on each micro-batch of each rank. Its ``grads`` and ``statistics`` are averaged
     with the batches' weights, and `precondition` gets both once an update, before clipping. The
     maker's state is in ``state.grads_state``, and is rolled back with the rest on a bad step.
+    Random numbers come from the state: in `gradients` each rank's own, and elsewhere shared.
 
     >>> class Signs(ps.GradientMaker):
     ...     def precondition(self, grads, statistics, state, context):
     ...         return {name: grad.sign() for name, grad in grads.items()}, state
     """
+
+    _may_draw = True
 
     def init(self, model: nn.Module, params: Mapping[str, Tensor]) -> Tree:
         """The maker's first state, for the parameters that it will get."""
@@ -88,7 +112,8 @@ def require_maker(value: object) -> None:
 
 def checked_gradients(maker: GradientMaker, objective: Objective, state: Tree) -> Gradients:
     tracer().watch_function(maker.gradients)
-    found = maker.gradients(objective, state)
+    with objective._drawing() if maker._may_draw else contextlib.nullcontext():
+        found = maker.gradients(objective, state)
     if not isinstance(found, Gradients):
         raise TypeError(
             f"{type(maker).__name__}.gradients must return what objective() does. "

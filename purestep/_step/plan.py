@@ -11,9 +11,12 @@ from purestep import _torch
 from purestep._module.layout import ModuleLayout, copy_tensors, held
 from purestep._module.lending import PureModule
 from purestep._module.lock import LOCK
+from purestep._step import reach
+from purestep._step.after_update import AfterUpdate, require_after_update
+from purestep._step.draws import shared_draws
 from purestep._step.ema import EMA
 from purestep._step.gradient import Differentiator
-from purestep._step.loss import LossFn
+from purestep._step.loss import LossFn, takes_context
 from purestep._step.makers import GradientMaker, require_maker
 from purestep._step.phases import require_name
 from purestep._step.precision import LossScale, Precision, as_precision, has_scale
@@ -24,7 +27,7 @@ from purestep._values.state import TrainState, counter, require_state
 from purestep._values.transform_state import TransformState
 from purestep._values.tree import Tree
 from purestep.optim import Transform, hyperparams
-from purestep.optim._transform import require_transform
+from purestep.optim._transform import may_draw, require_transform
 from purestep.parallel._strategy import Strategy
 
 SINCE_AVERAGE = "since_ema"
@@ -75,21 +78,28 @@ class Plan:
         parallel: Strategy | None = None,
         name: str | None = None,
         params: globs.Globs = "*",
+        after_update: AfterUpdate | None = None,
     ) -> None:
         require_transform(optimizer, "optimizer")
         require_maker(grads)
+        require_after_update(after_update)
         if name is not None:
             require_name(name)
         if not isinstance(parallel, Strategy | None):
             raise TypeError(f"parallel must be ps.parallel.data_parallel(), not {parallel!r:.60}.")
         self.name, self.optimizer, self.precision = name, optimizer, as_precision(precision)
+        self.after_update, self.optimizer_may_draw = after_update, may_draw(optimizer)
         self.accumulate = checks.whole_number("accumulate", accumulate)
         self.ema = ema if ema is None or isinstance(ema, EMA) else EMA(ema)
         self.maker = None if type(grads) is GradientMaker else grads  # the base class does nothing
         self.module = module = model if isinstance(model, PureModule) else PureModule(model)
         self.parallel = (parallel or Strategy()).applied_to(module.layout, accumulate > 1)
         names = module.trainable and globs.matching(params, module.trainable, f"the phase {name!r}")
-        self.differentiator = Differentiator(module, loss_fn, self.precision, names, self.parallel)
+        can_be_late = callable(loss_fn) and takes_context(loss_fn, 2)
+        patience = reach.PATIENCE_WITH_CONTEXT if can_be_late else reach.PATIENCE
+        self.differentiator = Differentiator(
+            module, loss_fn, self.precision, names, self.parallel, patience
+        )
         accumulates, has_maker = accumulate > 1, self.maker is not None
         needs = zip(
             Counts._fields, (accumulates, has_maker, accumulates and has_maker), strict=True
@@ -176,7 +186,9 @@ def init(*plans: Plan, seed: int = 0) -> TrainState:
 
 
 def warn_of_the_untrained(plans: Sequence[Plan]) -> None:
-    module = plans[0].module
+    module, reaches = plans[0].module, [plan.differentiator.reach for plan in plans]
+    for one in reaches:  # they warn later, of what no phase's gradient reaches
+        one.phases = reaches
     names = {name: None for plan in plans for name in plan.differentiator.trained}
     if left := [name for name in module.trainable if name not in names]:
         module.warn_once(
@@ -195,7 +207,8 @@ def first_state(plans: Sequence[Plan], seed: int) -> TrainState:
     first = plans[0]
     state = first.parallel.place(TrainState(**_weights(first.module), seed=seed))
     for plan in plans:
-        part = _first_part(plan, trained(plan, state.params))
+        with shared_draws(state, "init", plan.name):
+            part = _first_part(plan, trained(plan, state.params))
         state = with_part(plan, state, part, Counts(counter(), counter(), counter()))
     if first.ema is None:
         return state

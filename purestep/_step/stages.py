@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 from purestep import _torch
+from purestep._step.after_update import revised
+from purestep._step.draws import shared_draws
 from purestep._step.gradient import Gradients, Pass
 from purestep._step.loss import refuse_reserved
 from purestep._step.makers import Objective, checked_gradients, preconditioned
@@ -194,7 +196,8 @@ def precondition(plan: Plan, state: TrainState, total: Total) -> Total:
     if plan.maker is None or surely(total.verdict.is_usable, False):
         return total
     old, context = part_of(plan, state).grads_state, _context(plan, state, total)
-    grads, own = preconditioned(plan.maker, total.mean, total.statistics, old, context)
+    with shared_draws(state, "precondition", plan.name, needed=plan.maker._may_draw):
+        grads, own = preconditioned(plan.maker, total.mean, total.statistics, old, context)
     total = total if grads is total.mean else total.with_grads(grads)  # the norm may be known
     return total.requiring(stays_finite(own, old))._replace(grads_state=own, is_preconditioned=True)
 
@@ -202,7 +205,8 @@ def precondition(plan: Plan, state: TrainState, total: Total) -> Total:
 def optimize(plan: Plan, state: TrainState, total: Total) -> Proposal:
     """The proposal: the state as it would be after the optimizer's update, for `commit`.
 
-    ``proposal.replace(params=...)`` changes ``proposal.state``, to clamp or project it.
+    That includes the plan's ``after_update``. ``proposal.replace(params=...)`` changes
+    ``proposal.state`` further.
     """
     _require("optimize", total, Total, "reduce")
     if surely(total.verdict.is_usable, False):  # an optimizer may well raise on a NaN
@@ -210,16 +214,24 @@ def optimize(plan: Plan, state: TrainState, total: Total) -> Proposal:
     if plan.maker is not None and not total.is_preconditioned:
         raise ValueError("This plan has grads=, so optimize takes what precondition gives.")
     part, (params, buffers) = part_of(plan, state), total.writes.onto(state)
-    updates, opt_state = plan.optimizer.update(
-        total.mean, part.opt_state, trained(plan, params), _context(plan, state, total)
-    )
+    with shared_draws(state, "optimizer", plan.name, needed=plan.optimizer_may_draw):
+        updates, opt_state = plan.optimizer.update(
+            total.mean, part.opt_state, trained(plan, params), _context(plan, state, total)
+        )
     new = opt_state, total.grads_state, apply_updates(params, updates)
     del updates, opt_state  # each as large as the model, or larger
     if total.unsure:
         own = None if total.grads_state is None else part.grads_state
         new = keep_unused(total.unsure, new, (part.opt_state, own, params))
     moved = Part(opt_state=new[0], grads_state=new[1])
-    return Proposal(with_part(plan, state, moved, params=new[2], buffers=buffers), total)
+    proposed = with_part(plan, state, moved, params=new[2], buffers=buffers)
+    return _after_update(plan, Proposal(proposed, total))
+
+
+def _after_update(plan: Plan, proposal: Proposal) -> Proposal:
+    if plan.after_update is None:
+        return proposal
+    return proposal.replace(params=revised(plan.after_update, proposal.state, plan.name))
 
 
 def _require(stage: str, value: object, kind: type, source: str) -> None:

@@ -15,6 +15,8 @@ from purestep._module.layout import ModuleLayout, copy_tensors
 from purestep._module.lending import PureModule, private_batch
 from purestep._module.lock import LOCK
 from purestep._step import stages
+from purestep._step.after_update import AfterUpdate
+from purestep._step.draws import shared_draws
 from purestep._step.ema import EMA
 from purestep._step.evaluation import EvalStep
 from purestep._step.loss import LossFn, takes_context
@@ -158,6 +160,7 @@ def make_step(
     grads: GradientMaker | None = None,
     augment: Callable[..., Tree] | None = None,
     parallel: Strategy | None = None,
+    after_update: AfterUpdate | None = None,
 ) -> tuple[Callable[..., TrainState], Step]:
     """Build ``init(seed) -> state`` and the pure ``step(state, batch) -> (state, metrics)``.
 
@@ -173,6 +176,8 @@ def make_step(
         grads: A `GradientMaker`, such as one from `purestep.curvature`.
         augment: A function of the batch, run inside the step with its randomness.
         parallel: From `purestep.parallel.data_parallel`, to train on several processes.
+        after_update: ``after_update(params) -> params``, to clamp, project or mask the weights. It
+            runs inside the step, after each phase's optimizer and before the average.
 
     >>> init, step = ps.make_step(nn.Linear(2, 1), lambda m, x: m(x).pow(2).mean(), optim.sgd(0.5))
     >>> state, metrics = step(init(seed=0), torch.ones(4, 2))
@@ -189,7 +194,7 @@ def make_step(
         raise TypeError(f"augment must be a function of the batch, but is {augment!r}.")
     require_maker(grads)
     shared = {"precision": precision, "accumulate": accumulate, "ema": ema, "parallel": parallel}
-    step = Step(model, named, augment, grads, **shared)
+    step = Step(model, named, augment, grads, after_update=after_update, **shared)
     return step.init, step
 
 
@@ -206,5 +211,7 @@ def init_state(
         layout = ModuleLayout(model)
         params, buffers = copy_tensors(layout)
         trainable = {name: params[name] for name in layout.trainable()}
-    state = TrainState(params, buffers=buffers, opt_state=optimizer.init(trainable), seed=seed)
-    return state.replace(scaler=as_precision(precision).init(state.device))
+    state = TrainState(params, buffers=buffers, seed=seed)
+    with shared_draws(state, "init", None):
+        opt_state = optimizer.init(trainable)
+    return state.replace(opt_state=opt_state, scaler=as_precision(precision).init(state.device))

@@ -1,5 +1,6 @@
 """Every use of torch's private API. A new torch release can break this folder and no other."""
 
+from purestep._torch.autograd import *  # noqa: F403
 from purestep._torch.collectives import *  # noqa: F403
 from purestep._torch.compiler import *  # noqa: F403
 from purestep._torch.dispatch import *  # noqa: F403

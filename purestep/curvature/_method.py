@@ -91,6 +91,7 @@ class Method(GradientMaker):
 
     def __post_init__(self) -> None:
         self.warn_once = checks.WarnOnce()
+        self._may_draw = self.settings.may_draw  # the methods seed their own draws
 
     def layers_of(self, model: nn.Module, params: Mapping[str, Tensor]) -> list[Layer]:
         return find_layers(model, params)

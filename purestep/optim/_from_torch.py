@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import functools
 import hashlib
 import inspect
 from collections.abc import Callable
@@ -12,9 +14,11 @@ import torch
 from torch import Tensor
 
 from purestep import _torch
+from purestep._module.lock import LOCK
 from purestep._tracing.opaque import call_opaque
 from purestep._values import tree
 from purestep._values.context import Context
+from purestep._values.randomness import Seeded, derive_key, host_integer
 from purestep._values.rows import Rows
 from purestep._values.scalars import as_scalar
 from purestep._values.transform_state import TransformState
@@ -46,7 +50,7 @@ def from_torch(cls: Callable[..., torch.optim.Optimizer], **kwargs: Any) -> Tran
             f"but got a {type(cls).__name__}."
         )
     wrapped = _Wrapped(cls, kwargs)
-    return named_transform(wrapped.init, wrapped.update)
+    return named_transform(wrapped.init, wrapped.update, draws=wrapped.settings.may_draw)
 
 
 class _Wrapped:
@@ -90,7 +94,8 @@ class _Wrapped:
         for _ in range(2):
             for param in trial.values():
                 param.grad = torch.ones_like(param)
-            optimizer.step()
+            with LOCK, Seeded(0, param.device):  # a trial must not move the generators
+                optimizer.step()
             seen.append({name: self._blank(optimizer.state[p], p) for name, p in trial.items()})
         after = _outside_state(optimizer)
         if moved := [key for key in after if after[key] != before.get(key)]:
@@ -129,16 +134,30 @@ class _Wrapped:
         own_params = {name: params[name] for name in grads}
         slots = {name: state.slots[name] for name in grads}
         identity = repr((tree.stored_name(self.cls), sorted(self.options.items())))
+        name = f"from_torch({self.cls.__name__}) {_digest(identity)}"
+        # It may draw random numbers, and no trace sees inside it, so it seeds the generators there.
+        stream = f"from_torch/{context and context.phase}/{self.cls.__name__}/{min(state.slots)}"
+        key = () if context is None or context._seed is None else (context._seed, context.step)
         updates, slots = call_opaque(
-            f"from_torch({self.cls.__name__}) {hashlib.sha256(identity.encode()).hexdigest()[:16]}",
-            self._step,
+            f"{name} {_digest(stream)}",
+            functools.partial(self._seeded_step, stream),
             (own_params, slots),
-            (dense, hyper.constants | hyper.scheduled),
+            (dense, hyper.constants | hyper.scheduled, key),
         )
         return updates, TransformState(hyper, state.slots | slots)
 
-    def _step(self, current: tuple[Named, Named], inputs: tuple[Named, Named]) -> Any:
-        (params, slots), (grads, numbers) = current, inputs
+    def _seeded_step(self, stream: str, current: tuple[Named, Named], inputs: Any) -> Any:
+        (params, slots), (grads, numbers, key) = current, inputs
+        with contextlib.ExitStack() as stack:
+            if key:
+                seed, step = map(host_integer, key)
+                device = next(iter(params.values())).device
+                stack.enter_context(LOCK)
+                stack.enter_context(_torch.without_modes())  # a replay's would replace the draws
+                stack.enter_context(Seeded(derive_key(seed, step, stream), device))
+            return self._step(params, slots, grads, numbers)
+
+    def _step(self, params: Named, slots: Named, grads: Named, numbers: Named) -> Any:
         copies = {name: param.detach().clone() for name, param in params.items()}
         values = {name: float(value) for name, value in numbers.items()}
         optimizer = self.cls(list(copies.values()), **self.options, **values)
@@ -165,6 +184,10 @@ class _Wrapped:
         if key in self.boxed:
             return self.boxed[key](value.item())
         return value.to("cpu" if key in self.on_host else value.device, copy=True)
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def _is_schedule(value: object) -> bool:

@@ -47,6 +47,18 @@ def _check_if_known(name: str, values: Tensor, label: str = "") -> None:
         _checked(name, number, label)
 
 
+def _has_users_code(value: Any) -> bool:
+    """Whether a schedule is, or wraps, a function that is not one of `optim.schedules`."""
+    if isinstance(value, StatefulSchedule):
+        value = list(vars(value).values())
+    elif callable(value):
+        is_own = getattr(value, "__globals__", {}).get("__name__") == "purestep.optim.schedules"
+        if not is_own:
+            return True
+        value = [cell.cell_contents for cell in value.__closure__ or ()]
+    return isinstance(value, list) and any(map(_has_users_code, value))
+
+
 class Settings:
     """The numbers and schedules that a transform was built with."""
 
@@ -61,6 +73,7 @@ class Settings:
             for name, value in settings.items()
             if name not in self.schedules
         }
+        self.may_draw = _has_users_code(list(self.schedules.values()))
 
     def init(self, params: Mapping[str, Tensor]) -> Hyperparams:
         device = next(iter(params.values())).device if params else torch.device("cpu")

@@ -47,7 +47,7 @@ class PerParameter:
     warn_once: WarnOnce = dataclasses.field(default_factory=WarnOnce)
 
     def transform(self) -> Transform:
-        return named_transform(self._init, self._update)
+        return named_transform(self._init, self._update, draws=self.settings.may_draw)
 
     def _init(self, params: Named) -> TransformState:
         slots = {

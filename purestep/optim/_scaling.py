@@ -46,7 +46,9 @@ def _scaling(
             grads = times_each(grads, factor)
         return grads, TransformState(hyper, {})
 
-    return named_transform(lambda params: TransformState(settings.init(params), {}), update)
+    return named_transform(
+        lambda params: TransformState(settings.init(params), {}), update, draws=settings.may_draw
+    )
 
 
 def clip_by_global_norm(max_norm: Setting, *, window: Window | None = None) -> Transform:

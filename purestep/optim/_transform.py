@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -39,6 +40,21 @@ class Transform(NamedTuple):
 
     init: Callable[[Tree], Tree]
     update: Update
+
+
+# By identity, as functools.wraps would copy an attribute to a user's wrapper.
+_DRAW_NOTHING: weakref.WeakValueDictionary[int, Update] = weakref.WeakValueDictionary()
+
+
+def may_draw(transform: Transform) -> bool:
+    """Whether its update may draw from the global generators, as any user's code may."""
+    return id(transform.update) not in _DRAW_NOTHING
+
+
+def _declared(transform: Transform, draws: bool) -> Transform:
+    if not draws:
+        _DRAW_NOTHING[id(transform.update)] = transform.update
+    return transform
 
 
 def require_transform(value: object, name: str) -> None:
@@ -79,8 +95,10 @@ def shaped_like(template: Tree, named: Named) -> Tree:
 def named_transform(
     init: Callable[[Named], Tree],
     update: Callable[[Named, Any, Named, Context | None], tuple[Named, Tree]],
+    *,
+    draws: bool = True,
 ) -> Transform:
-    """A transform of any tree, from functions of flat mappings."""
+    """A transform of any tree, from functions of flat mappings. ``draws`` is for `may_draw`."""
 
     def update_tree(
         grads: Tree, state: Tree, params: Tree, context: Context | None = None
@@ -89,7 +107,7 @@ def named_transform(
         updates, state = update(named, state, by_name(params), context)
         return updates if named is grads else shaped_like(grads, updates), state
 
-    return Transform(lambda params: init(by_name(params)), update_tree)
+    return _declared(Transform(lambda params: init(by_name(params)), update_tree), draws)
 
 
 def apply_updates(params: T, updates: Tree) -> T:
@@ -129,7 +147,8 @@ def chain(*transforms: Transform) -> Transform:
             states.append(part)
         return grads, tuple(states)
 
-    return Transform(lambda params: tuple(t.init(params) for t in transforms), update)
+    joined = Transform(lambda params: tuple(t.init(params) for t in transforms), update)
+    return _declared(joined, any(map(may_draw, transforms)))
 
 
 def partition(groups: Mapping[Any, Transform]) -> Transform:
@@ -187,7 +206,7 @@ def partition(groups: Mapping[Any, Transform]) -> Transform:
             updates |= own
         return updates, states
 
-    return named_transform(init, update)
+    return named_transform(init, update, draws=any(map(may_draw, transforms.values())))
 
 
 def _label(key: Any) -> str:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from purestep._tracing.context import TraceError
+from purestep._module.generators import keyed
+from purestep._tracing.context import TraceError, tracing
+from purestep._tracing.keyed_random import Replay
 from purestep._values.context import Context
 from purestep._values.state import counter
 from purestep._values.tree import Tree
@@ -23,7 +25,8 @@ def check_transform(
 
     It must be pure and deterministic, keep its state's shape, give finite updates shaped like the
     gradients, also for zero gradients, leave out a parameter that has no gradient, survive saving
-    and loading, and agree with itself under `jit` with the backend ``compiled``.
+    and loading, and agree with itself under `jit` with the backend ``compiled``. The global
+    generators are seeded for it, as in a step.
 
     >>> ps.testing.check_transform(optim.sgd(0.1, momentum=0.9), compiled=False)
     """
@@ -33,17 +36,24 @@ def check_transform(
         shapes = {"weight": (3, 4), "bias": (3,), "gain": ()}
         params = {name: torch.randn(shape, generator=generator) for name, shape in shapes.items()}
     params = {name: param.detach() for name, param in params.items()}
+    device = next(iter(params.values())).device
 
     def update(grads: Tree, state: Tree, params: Tree, step: Tensor) -> dict[str, Tree]:
-        loss = torch.ones((), device=next(iter(params.values())).device)
-        updates, state = transform.update(grads, state, params, Context(step, step // 2, loss=loss))
+        loss, seed = torch.ones((), device=device), step * 0
+        context = Context(step, step // 2, loss=loss, _seed=seed)
+        with keyed(seed, step, "optimizer", device):
+            updates, state = transform.update(grads, state, params, context)
         return {"updates": updates, "state": state}
+
+    def init(params: Tree) -> Tree:
+        with keyed(counter(), counter(), "init", device):
+            return transform.init(params)
 
     def noise(like: Tensor) -> Tensor:
         return torch.randn(like.shape, generator=generator).to(like)
 
     fast = laws.strictly_compiled(update, compiled)
-    state = first = laws.call_purely(transform.init, {"params": params})
+    state = first = laws.call_purely(init, {"params": params})
     for step, size in enumerate((0.0, 1.0, 1.0, 100.0, 1.0)):
         grads = {name: size * noise(param) for name, param in params.items()}
         if step == 2 and len(grads) > 1:
@@ -67,5 +77,7 @@ def check_transform(
         if fast is not None:
             claim = "update must trace, and agree with itself"
             with law("compiled equals eager", claim, TraceError):
-                trees.assert_trees_close(*laws.in_float32((fast(*arguments.values()), result)))
+                with tracing(Replay(keyed=True)):  # the random numbers that a graph draws
+                    eager = update(*arguments.values())
+                trees.assert_trees_close(*laws.in_float32((fast(*arguments.values()), eager)))
         state, params = result["state"], apply_updates(params, result["updates"])

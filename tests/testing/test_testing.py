@@ -184,6 +184,9 @@ def test_splits_join_up_again(parts):
     assert_trees_equal(kit.joined(parts), batch(7))
 
 
+TICKS = itertools.count()
+
+
 def transform(update):
     return optim.Transform(
         lambda params: {"count": torch.zeros(())}, lambda g, s, p, context=None: update(g, s, p)
@@ -194,7 +197,7 @@ def transform(update):
     ("law", "update"),
     [
         ("no mutation", lambda g, s, p: ({n: v.mul_(-1) for n, v in g.items()}, s)),
-        ("determinism", lambda g, s, p: ({n: v + torch.rand(()) for n, v in g.items()}, s)),
+        ("determinism", lambda g, s, p: ({n: v + next(TICKS) for n, v in g.items()}, s)),
         ("stable shape", lambda g, s, p: (g, {"count": torch.zeros(1)})),
         ("update shape", lambda g, s, p: ({n: v / v.norm() for n, v in g.items()}, s)),
         ("update shape", lambda g, s, p: ({n: g.get(n, 0) - v for n, v in p.items()}, s)),
