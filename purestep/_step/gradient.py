@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple, Protocol
 
@@ -141,11 +140,11 @@ class Differentiator:
         with (
             self._outside.watching(keep_graph),
             autodiff.refusing_backward(trained) if keep_graph else contextlib.nullcontext(),
+            self.reach.watching(),
             loan as model,
             layers_for(keep_graph),
             contextlib.ExitStack() as forward,
         ):
-            forward.enter_context(self.reach.forward())
             forward.enter_context(self.precision.autocast(state.device))
             if self.tables:
                 forward.enter_context(tables)
@@ -159,12 +158,7 @@ class Differentiator:
 
             loss, scale = self.parallel.weighed(state, loss, call.scale)
             tracer().begin(Section.BACKWARD)
-            own = loan.own
-            strays = {name: own[name] for name in self.module.trainable if own[name].requires_grad}
-            ours = itertools.chain(trained.values(), strays.values(), [anchor])
-            others = self._outside.leaves(objective, ours)
-            if self._reentrant and anchor is not None:
-                others.append(anchor)  # so that its .grad shows only the user's own passes
+            strays, others = self._other_ends(objective, loan, anchor)
             early, statistics = autodiff.deposits(trained, keep_graph), None
             if call.tap is not None and objective.requires_grad:
                 statistics = call.tap.statistics(objective, loss.weight, trained, call.scale)
@@ -197,6 +191,18 @@ class Differentiator:
         output = next(iter(outputs.values())) if len(outputs) == 1 else outputs or None
         weights = state.params | new_params, state.buffers | new_buffers
         return Gradients(loss, metrics, grads, *weights, output, statistics)
+
+    def _other_ends(
+        self, objective: Tensor, loan: Loan, anchor: Tensor | None
+    ) -> tuple[dict[str, Tensor], list[Tensor]]:
+        """Where else a backward pass may end: the module's own parameters, and other leaves."""
+        if self._outside.is_familiar() and not self._reentrant:
+            return {}, []
+        own = {name: loan.own[name] for name in self.module.trainable}
+        others = self._outside.leaves(objective, [*loan.params.values(), anchor], own.values())
+        if self._reentrant and anchor is not None:
+            others.append(anchor)  # so that its .grad shows only the user's own passes
+        return {name: param for name, param in own.items() if param.requires_grad}, others
 
 
 def _with_deposits(

@@ -32,7 +32,7 @@ _NOTHING = contextlib.nullcontext()
 
 
 class Outside:
-    """Looks at one loss's graphs. For each pass, call `watching`, and `leaves` inside it.
+    """Looks at one loss's graphs. The other methods are for use inside `watching`.
 
     Traces, the first pass and one in `_THOROUGH_EVERY` get a thorough look. Between those, a graph
     is trusted if a plain one had as many nodes, since a walk takes a microsecond a node.
@@ -105,16 +105,20 @@ class Outside:
         if self._is_thorough and not tracer().makes_graph:
             self._quick_looks = _THOROUGH_EVERY - 1
 
-    def leaves(self, objective: Tensor, ours: Iterable[Tensor | None]) -> list[Tensor]:
-        """After the forward pass: the leaves besides ``ours``. Parameters among them are named."""
-        self._in_forward = False
-        size = _torch.next_node_number() - self._first_node
-        if size in self._plain_sizes and not self._is_thorough:
-            return []
+    def is_familiar(self) -> bool:
+        """Ends the forward pass. Whether its graph can be trusted to end at the lent tensors."""
+        self._in_forward, self._size = False, _torch.next_node_number() - self._first_node
+        return self._size in self._plain_sizes and not self._is_thorough
+
+    def leaves(
+        self, objective: Tensor, lent: Iterable[object], own: Iterable[Tensor]
+    ) -> list[Tensor]:
+        """The graph's leaves that are not the model's. Parameters among them are named."""
         found = _torch.graph_leaves(_torch.unwrap_func_tensor(objective), self._first_node)
-        expected = set(map(id, ours))
+        expected, strays = set(map(id, lent)), set(map(id, own))
         others = [leaf for leaf in found if id(leaf) not in expected]
-        (self._plain_sizes.discard if others else self._plain_sizes.add)(size)
+        (self._plain_sizes.discard if others else self._plain_sizes.add)(self._size)
+        others = [leaf for leaf in others if id(leaf) not in strays]
         if self._reports:
             self._recognize(others)
         return [] if _torch.under_func_transform() else others

@@ -40,8 +40,8 @@ class Reach:
         with LOCK:
             _ALL.add(self)
 
-    def forward(self) -> contextlib.AbstractContextManager[None]:
-        """The context of a forward pass."""
+    def watching(self) -> contextlib.AbstractContextManager[None]:
+        """The context of a pass."""
         return self._watching() if self._waiting else _NOTHING
 
     @contextlib.contextmanager

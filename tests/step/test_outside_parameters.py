@@ -230,3 +230,15 @@ def test_a_stale_reference_to_another_phases_parameter_is_refused():
     init, step = ps.make_step(model, phases=phases)
     with pytest.raises(ValueError, match=r"module's own 2\.bias"):
         step(init(), batch())
+
+
+def test_a_stale_reference_that_comes_in_late_is_refused_each_time():
+    model = mlp()
+    saved = model[2].bias
+    init, step = momentum_step(
+        lambda m, b, c: cross_entropy(m, b) + (saved.sum() if c.step >= 2 else 0), model
+    )
+    state = run(step, init(), batches(2))
+    for _ in range(2):
+        with pytest.raises(ValueError, match=r"module's own 2\.bias"):
+            step(state, batch())
