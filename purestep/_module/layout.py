@@ -63,6 +63,11 @@ class ModuleLayout:
     def trainable(self) -> list[str]:
         return [name for name, param in held(self.params).items() if param.requires_grad]
 
+    def non_persistent(self) -> set[str]:
+        """The buffers that ``state_dict`` leaves out."""
+        kept = {p.name for p in self.buffers if _torch.is_persistent(p.module, p.key)}
+        return {place.name for place in self.buffers} - kept
+
     def is_on_meta(self) -> bool:
         return any(param.is_meta for param in held(self.params).values())
 

@@ -26,6 +26,7 @@ from purestep._step.results import Metrics, Outcome, Sums
 from purestep._tracing.context import tracer
 from purestep._values import checks
 from purestep._values.context import Context
+from purestep._values.persistence import with_non_persistent
 from purestep._values.state import TrainState, require_state
 from purestep._values.tree import Tree
 from purestep._values.window import has_closed
@@ -207,4 +208,5 @@ def init_state(
         params, buffers = copy_tensors(layout)
         trainable = {name: params[name] for name in layout.trainable()}
     state = TrainState(params, buffers=buffers, opt_state=optimizer.init(trainable), seed=seed)
+    state = with_non_persistent(state, layout.non_persistent())
     return state.replace(scaler=as_precision(precision).init(state.device))

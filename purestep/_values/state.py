@@ -65,6 +65,7 @@ class TrainState:
     epoch: Tensor
     seed: Tensor
     counters: FrozenMap
+    _non_persistent = None  # see persistence.py
 
     def __init__(self, params: Mapping[str, Tensor], **fields: Any) -> None:
         device = next(iter(params.values())).device if params else None
@@ -127,7 +128,8 @@ class TrainState:
         return values[name]
 
     def __reduce__(self) -> tuple[Callable[..., TrainState], tuple[Any, ...]]:
-        return _assemble, (None, _all_fields(self))
+        fields, non_persistent, _ = _take_apart(self)
+        return _assemble, (non_persistent, fields)
 
     def __repr__(self) -> str:
         if is_donated(self):
@@ -168,13 +170,17 @@ def _normalized(fields: dict[str, Any]) -> dict[str, Any]:
     return fields
 
 
-def _assemble(_: None, values: Iterable[Any]) -> TrainState:
+def _take_apart(state: TrainState) -> tuple[Any, ...]:
+    return _all_fields(state), state._non_persistent, FIELDS
+
+
+def _assemble(non_persistent: Any, values: Iterable[Any]) -> TrainState:
     state = object.__new__(TrainState)
-    vars(state).update(zip(FIELDS, values, strict=True))
+    vars(state).update(zip(FIELDS, values, strict=True), _non_persistent=non_persistent)
     return state
 
 
-tree.register(TrainState, lambda s: (_all_fields(s), None, FIELDS), _assemble)
+tree.register(TrainState, _take_apart, _assemble)
 
 
 def packed_state(layout: Any, leaves: Sequence[Tensor]) -> TrainState:
