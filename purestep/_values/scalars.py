@@ -15,6 +15,8 @@ def wide_float(device: torch.device) -> torch.dtype:
 def widen(tensor: Tensor) -> Tensor:
     """A tensor in the dtype that sums of many like it need."""
     dtype = wide_float(tensor.device) if tensor.is_floating_point() else torch.int64
+    if tensor.is_complex():
+        dtype = wide_float(tensor.device).to_complex()
     return tensor if tensor.dtype is dtype else tensor.to(dtype)
 
 
