@@ -16,6 +16,7 @@ from torch import Tensor
 from purestep._values import tree
 from purestep._values.meters import Mean, Meter, is_additive
 from purestep._values.scalars import widen
+from purestep.metrics import ExactAUC
 from purestep.parallel._hosts import ALONE, Hosts
 
 _EXAMPLES, _TOTAL_TIME, _RATE = "_examples", "total_time", "samples_per_second"
@@ -232,8 +233,14 @@ def _merged(meters: list[Meter]) -> Meter:
     # In pairs, so that meters that keep their examples are copied log(n) times, not n.
     if len(meters) == 1:
         return meters[0]
+    if type(meters[0]) is ExactAUC:
+        return tree.map_tensors(lambda *parts: torch.cat(parts, -1), *meters)
     half = len(meters) // 2
     return _merged(meters[:half]).merge(_merged(meters[half:]))
+
+
+def _size(meter: Meter) -> int:
+    return sum(map(Tensor.numel, tree.tensors(meter)))
 
 
 def _running_total(steps: Tensor, before: Tensor | None = None) -> Tensor:
@@ -247,15 +254,27 @@ class Tally:
     """Meters by name, over the blocks added so far."""
 
     def __init__(self, meters: Mapping[str, Meter] | None = None) -> None:
-        self.meters = dict(meters or {})
+        self._meters = {name: [meter] for name, meter in (meters or {}).items()}
+        self._room: dict[str, int] = {}
+
+    @property
+    def meters(self) -> dict[str, Meter]:
+        self._meters = {name: [_merged(parts)] for name, parts in self._meters.items()}
+        return {name: parts[0] for name, parts in self._meters.items()}
 
     def add(self, columns: Mapping[str, Column]) -> None:
         for name, column in columns.items():
-            before = [self.meters[name]] if name in self.meters else []
             if isinstance(column, Stacked):
-                self.meters[name] = tree.map_tensors(_running_total, column.meter, *before)
+                before = [_merged(self._meters[name])] if name in self._meters else []
+                self._meters[name] = [tree.map_tensors(_running_total, column.meter, *before)]
             elif column:
-                self.meters[name] = _merged([*before, _merged(column)])
+                parts = self._meters.setdefault(name, [])
+                parts.append(_merged(column))
+                # A meter that keeps its examples is copied only when they have doubled.
+                self._room[name] = self._room.get(name, 0) - _size(parts[-1])
+                if self._room[name] <= 0:
+                    parts[:] = [_merged(parts)]
+                    self._room[name] = _size(parts[0])
 
     def values(self, members: int | None = None) -> dict[str, float]:
         """Each meter as a number. Of a population: the mean, and ``"<name>/<i>"`` for each."""
