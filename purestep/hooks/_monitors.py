@@ -20,6 +20,9 @@ class _Monitor(Hook):
     Of a population it follows the best member, as one that blows up would rule the mean.
     """
 
+    _known: tuple[tuple[object, float], ...] = ()
+    """Earlier epochs and their costs, as to look at each member of each again would take long."""
+
     def __init__(self, monitor: str = "val/loss", mode: Mode = "min") -> None:
         if mode not in ("min", "max"):
             raise ValueError(f"mode must be 'min' or 'max', but is {mode!r}.")
@@ -43,7 +46,13 @@ class _Monitor(Hook):
             )
         members = range(population_size(run.state) or 0)
         names = [f"{self._monitor}/{member}" for member in members] or [self._monitor]
-        return [min(self._cost(epoch, name) for name in names) for epoch in epochs]
+        known = self._known[: len(epochs)]
+        known = known if known and known[-1][0] is epochs[len(known) - 1] else ()
+        known += tuple(
+            (e, min(self._cost(e, name) for name in names)) for e in epochs[len(known) :]
+        )
+        self._known = known[:-1]  # a later hook may still change the latest
+        return [cost for _, cost in known]
 
     def _cost(self, epoch: dict[str, float], name: str) -> float:
         value = epoch.get(name, epoch[self._monitor])
