@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from purestep._checkpoint.tensor_file import Stored
+
 _LEARNING_RATE = re.compile(r"(|.*/)hyper/(?:constants|scheduled)/lr", re.DOTALL)
 
 
@@ -57,6 +59,7 @@ def _with_joined_counts(leaves: dict[str, Any]) -> dict[str, Any]:
         )
         # The "step" of from_torch, whose slots have "_started", is torch's own and stays.
         if names and f"{slots}{names[0]}/_started" not in leaves:
-            steps = [leaves.pop(f"{slots}{name}/step") for name in names]
-            leaves[f"{optimizer}counts"] = torch.stack(steps, dim=-1)  # a population's axis leads
+            steps = [leaves.pop(f"{slots}{name}/step").load() for name in names]
+            # A population's axis leads.
+            leaves[f"{optimizer}counts"] = Stored.of(torch.stack(steps, dim=-1))
     return leaves

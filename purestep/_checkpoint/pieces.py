@@ -1,8 +1,8 @@
 """Which rank saves which part of a state, and how any number of ranks reads it back.
 
 Most leaves are equal on all ranks, and rank 0 saves them as ``state/<path>``. A leaf that is spread
-over the ranks has one tensor ``rank/<rank>/<path>`` from each: a part of a sharded moment; or, in
-the middle of an accumulation, the rank's own pending sums and buffers.
+over the ranks has one tensor ``rank/<rank>/<path>`` from each: a part of a sharded moment, a
+pending sum, or any leaf in which the ranks turn out to differ.
 """
 
 from __future__ import annotations
@@ -14,7 +14,10 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from purestep._values import tree
+from purestep._checkpoint import codec, tensor_file
+from purestep._checkpoint.tensor_file import Stored, fill
+from purestep._values import checks, tree
+from purestep._values.persistence import non_persistent
 from purestep._values.ranks import Shard, is_shard
 from purestep._values.state import TrainState, is_accumulating
 from purestep.parallel._hosts import Hosts, hosts_of
@@ -22,10 +25,9 @@ from purestep.parallel._hosts import Hosts, hosts_of
 T = TypeVar("T")
 
 
-class Spread(NamedTuple):
-    parts: list[Tensor]
+class Sharded(NamedTuple):
+    parts: list[Stored]
     shape: tuple[int, ...]
-    sharded: bool
 
     @property
     def dtype(self) -> torch.dtype:
@@ -33,16 +35,26 @@ class Spread(NamedTuple):
 
 
 class Saved(NamedTuple):
-    leaves: dict[str, Any]
-    ranks: int
-    run: Callable[[], Any] = dict
-    """Decodes what the loop saved. A reader of the state alone need not define its meters."""
+    """A checkpoint, whose tensors are still in their files.
 
-    def of_first_rank(self) -> dict[str, Any]:
-        return {
-            n: leaf.parts[0] if isinstance(leaf, Spread) else leaf
-            for n, leaf in self.leaves.items()
-        }
+    Attributes:
+        shared: The leaves that are the same for all ranks, by path.
+        own: For each rank, the others.
+        non_persistent: The buffers that the module leaves out of its ``state_dict``.
+        run: Decodes what the loop saved. A reader of the state alone need not define its meters.
+    """
+
+    shared: dict[str, Any]
+    own: list[dict[str, Any]]
+    non_persistent: list[str]
+    run: Callable[[], Any]
+
+    def leaves(self, hosts: Hosts) -> dict[str, Any]:
+        """A rank's own; on another number of ranks, the first one's."""
+        return self.shared | self.own[hosts.rank if len(self.own) == hosts.size else 0]
+
+    def parts(self, name: str) -> list[Stored]:
+        return [own[name] for own in self.own if name in own] or [self.shared[name]]
 
 
 def saved_leaves(state: tree.Tree) -> dict[str, Any]:
@@ -52,76 +64,129 @@ def saved_leaves(state: tree.Tree) -> dict[str, Any]:
     return named
 
 
-def own_tensors(
-    named: Mapping[str, Any], state: Any, hosts: Hosts
-) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """What this rank writes, and the manifest's list of the leaves that are spread."""
-    local = ("pending/", "buffers/") if hosts.size > 1 and is_accumulating(state) else ()
-    tensors, spread = {}, {}
+def own_part(state: tree.Tree, hosts: Hosts) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The tensors that this rank writes; and the manifest's values, which rank 0's are."""
+    named = saved_leaves(state)
+    spread = _spread(named, state, hosts)
+    tensors, shared, own = {}, {}, {}
     for name, leaf in named.items():
-        if is_shard(leaf) or (isinstance(leaf, Tensor) and name.startswith(local)):
+        if name in spread and isinstance(leaf, Tensor | Shard):
             tensors[f"rank/{hosts.rank}/{name}"] = leaf.values if is_shard(leaf) else leaf
-            spread[name] = {"shape": list(leaf.shape), "sharded": is_shard(leaf)}
-        elif isinstance(leaf, Tensor) and hosts.rank == 0:
+        elif name in spread:
+            own[name] = leaf
+        elif hosts.is_first and isinstance(leaf, Tensor):
+            tensor_file.require_storable(leaf, name)
             tensors[f"state/{name}"] = leaf
-    return tensors, spread
+        else:
+            shared[name] = leaf
+    if own:
+        tensors |= codec.packed(own, f"own/{hosts.rank}/", "state")
+    values: dict[str, Any] = {"ranks": hosts.size, "spread": spread}
+    values["non_persistent"] = list(non_persistent(state) or ())
+    if hosts.is_first:
+        values["state"] = codec.encode(shared, tensors, "state")
+    return tensors, values
 
 
-def leaves_from(tensors: Mapping[str, Tensor], values: Mapping[str, Any]) -> dict[str, Any]:
-    leaves: dict[str, Any] = {
-        k.removeprefix("state/"): v for k, v in tensors.items() if k.startswith("state/")
+def _spread(named: Mapping[str, Any], state: Any, hosts: Hosts) -> dict[str, Any]:
+    """The manifest's list of the leaves that each rank saves for itself."""
+    spread: dict[str, Any] = {
+        n: {"shape": list(leaf.shape), "sharded": True}
+        for n, leaf in named.items()
+        if is_shard(leaf)
     }
+    if hosts.size == 1:
+        _check_whole(state, bool(spread))
+        return spread
+    # Sums are each rank's own even where they happen to be equal.
+    sums = [name for name in named if name.startswith("pending/")] if is_accumulating(state) else []
+    spread |= {name: {"sharded": False} for name in sums}
+    ranks = hosts.attempt(lambda: {n: _digest(n, named[n]) for n in named if n not in spread})
+    differing = {name for own in ranks[1:] for name, _ in own.items() ^ ranks[0].items()}
+    return spread | {name: {"sharded": False} for name in sorted(differing)}
+
+
+def _digest(name: str, leaf: Any) -> str:
+    tensors: dict[str, Tensor] = {}
+    encoded = codec.encode(leaf, tensors, name)
+    return repr([encoded, [(t.dtype, t.shape, tensor_file.checksum(t)) for t in tensors.values()]])
+
+
+def _check_whole(values: tree.Tree, has_shards: bool) -> None:
+    """A tree that is not itself a state is saved by one process alone."""
+    repair = "Pass ps.save the state itself, on every rank, and save the rest in another folder."
+    if has_shards:
+        raise ValueError(f"This holds only one rank's part of a sharded optimizer. {repair}")
+    parts = tree.flatten(values, lambda part: isinstance(part, TrainState))[0]
+    if any(hosts_of(part).size > 1 and is_accumulating(part) for part in parts):
+        checks.warn(f"This holds only one rank's part of the gradients that are pending. {repair}")
+
+
+def leaves_from(
+    tensors: Mapping[str, Stored], values: Mapping[str, Any]
+) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    """The leaves that all ranks share, and each rank's own."""
+    ranks = range(values["ranks"])
+    shared = {k.removeprefix("state/"): v for k, v in tensors.items() if k.startswith("state/")}
+    shared |= codec.decode(values["state"], tensors)
+    own = [codec.unpacked(tensors, f"own/{rank}/") or {} for rank in ranks]
     for name, entry in values["spread"].items():
-        parts = [tensors[f"rank/{rank}/{name}"] for rank in range(values["ranks"])]
-        leaves[name] = Spread(parts, tuple(entry["shape"]), entry["sharded"])
-    return leaves
+        keys = [f"rank/{rank}/{name}" for rank in ranks]
+        if entry["sharded"]:
+            shared[name] = Sharded([tensors[key] for key in keys], tuple(entry["shape"]))  # type: ignore[assignment]
+            continue
+        for leaves, key in zip(own, keys, strict=True):
+            leaves |= {name: tensors[key]} if key in tensors else {}
+    return shared, own
 
 
-def _stretch(parts: list[Tensor], start: int, like: Tensor) -> Tensor:
-    """From ``start`` on in the joined parts, as much as fills ``like``; without joining them."""
-    flat, offset = parts[0].new_zeros(like.numel()), 0
-    for part in parts:
-        first, last = max(start, offset), min(start + len(flat), offset + part.numel())
-        if first < last:
-            flat[first - start : last - start] = part.reshape(-1)[first - offset : last - offset]
-        offset += part.numel()
-    return like.detach().copy_(flat.view(like.shape))
-
-
-def _leaf(name: str, saved: Any, like: Any, ranks: int, hosts: Hosts) -> Any:
+def _leaf(like: Any, saved: Any) -> Any:
     if not isinstance(like, Tensor | Shard):
         return saved
-    parts = saved.parts if isinstance(saved, Spread) else [saved]
+    parts = saved.parts if isinstance(saved, Sharded) else [saved]
     if isinstance(like, Shard):
-        return like.holding(_stretch(parts, like.start, like.values))
-    if isinstance(saved, Spread) and saved.sharded:
-        return _stretch(parts, 0, like)
-    value = parts[hosts.rank] if len(parts) == hosts.size else parts[0]
-    if name.startswith("pending/") and ranks != hosts.size:  # sums: rank 0 takes them all
-        value = torch.stack(parts).sum(0) * (hosts.rank == 0)
-    return like.detach().copy_(value)
+        return like.holding(fill(like.values, parts, like.start))
+    return fill(like, parts)
+
+
+def _all_sums(like: Tensor, parts: list[Stored], hosts: Hosts) -> Tensor:
+    """On another number of ranks, the first takes them all."""
+    total = like.detach().zero_()
+    for part in parts if hosts.is_first else ():
+        total.add_(part.load().to(total.device))
+    return total
 
 
 def filled(like: T, saved: Saved) -> T:
     """``like``, with the saved values written over its own."""
-    hosts, named = hosts_of(like), tree.named_leaves(like, is_shard)
-    state: Any = tree.flatten(like, is_shard)[1].unflatten(
-        _leaf(name, saved.leaves[name], leaf, saved.ranks, hosts) if name in saved.leaves else leaf
-        for name, leaf in named.items()
-    )
-    if isinstance(state, TrainState) and (saved.ranks == 1) != (hosts.size == 1):
+    hosts, ranks = hosts_of(like), len(saved.own)
+    leaves, is_moved = saved.leaves(hosts), ranks != hosts.size
+    # Buffers are rank 0's after an update anyway, or are not meant to last.
+    expected = ("pending/", "buffers/", "ema/")
+    lost = sorted({name for own in saved.own for name in own if not name.startswith(expected)})
+    if is_moved and lost:
+        checks.warn(
+            f"The checkpoint's {ranks} ranks differ in {tree.listing(lost)}, and only rank 0's is "
+            f"read here. Load it on {ranks} ranks, or pass ps.load weights_only=True."
+        )
+
+    def restored(name: str, leaf: Any) -> Any:
+        if is_moved and name.startswith("pending/") and isinstance(leaf, Tensor):
+            return _all_sums(leaf, saved.parts(name), hosts)
+        return _leaf(leaf, leaves[name]) if name in leaves else leaf
+
+    named = tree.named_leaves(like, is_shard)
+    state: Any = tree.flatten(like, is_shard)[1].unflatten(map(restored, named, named.values()))
+    if isinstance(state, TrainState) and (ranks == 1) != (hosts.size == 1):
         # One process counts examples as they come; several, when they update.
         waiting = (
-            leaf
-            for n, leaf in saved.leaves.items()
+            saved.parts(n)
+            for n in leaves
             if n.startswith("pending/")
             and n.endswith("/examples")
             and "/sums/" not in n
             and "/used/" not in n
         )
-        counts = (sum(leaf.parts) if isinstance(leaf, Spread) else leaf for leaf in waiting)
-        most = max(map(int, counts), default=0)
-        state = state.replace(
-            samples=state.samples + int(math.copysign(most, saved.ranks - hosts.size))
-        )
+        most = max((sum(int(part.load()) for part in parts) for parts in waiting), default=0)
+        state = state.replace(samples=state.samples + int(math.copysign(most, ranks - hosts.size)))
     return state

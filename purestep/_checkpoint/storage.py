@@ -7,6 +7,7 @@ stops, the folder holds the whole old checkpoint, the whole new one, or no manif
 from __future__ import annotations
 
 import contextlib
+import io
 import json
 import os
 import re
@@ -16,10 +17,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import safetensors
-import safetensors.torch
 import torch
 from torch import Tensor
+
+from purestep._checkpoint import locks, tensor_file
+from purestep._checkpoint.tensor_file import Stored
 
 FORMAT = "purestep-checkpoint"
 VERSION = 2
@@ -37,11 +39,10 @@ class DamagedCheckpointError(CheckpointError):
     """The one kind of failure for which an older checkpoint of the same run may do."""
 
 
-def _checksum(path: Path) -> int:
+def _checksum(file: io.BufferedReader) -> int:
     total = 0
-    with path.open("rb") as file:
-        while block := file.read(2**22):
-            total = zlib.crc32(block, total)
+    while block := file.read(tensor_file.BLOCK_BYTES):
+        total = zlib.crc32(block, total)
     return total
 
 
@@ -70,35 +71,29 @@ def writing(folder: Path) -> Iterator[None]:
         with contextlib.suppress(DamagedCheckpointError):
             read_manifest(folder)  # never overwrite another program's, or a newer release's
     folder.mkdir(parents=True, exist_ok=True)
-    try:
-        yield
-    finally:
-        with contextlib.suppress(OSError, CheckpointError):
-            listed = read_manifest(folder)["files"] if (folder / MANIFEST).exists() else ()
-            for path in folder.iterdir():
-                if _OWN_FILE.fullmatch(path.name) and path.name not in listed:
-                    path.unlink()
-            folder.rmdir()  # only if the write failed and left nothing
+    with locks.in_turn(folder):
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError, CheckpointError):
+                listed = read_manifest(folder)["files"] if (folder / MANIFEST).exists() else ()
+                for path in folder.iterdir():
+                    if _OWN_FILE.fullmatch(path.name) and path.name not in listed:
+                        path.unlink()
+                folder.rmdir()  # only if the write failed and left nothing
 
 
 def write_tensors(folder: Path, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
     """Write one file, and return its entry for the manifest."""
     path = folder / f"tensors-{uuid.uuid4().hex[:12]}.safetensors"
-    plain, complex_keys = {}, []
-    for key, tensor in tensors.items():
-        # A copy, as safetensors refuses tensors that share memory.
-        plain[key] = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-        if tensor.is_complex():
-            plain[key] = torch.view_as_real(plain[key].resolve_conj())
-            complex_keys.append(key)
     try:
-        safetensors.torch.save_file(plain, path)
-    except safetensors.SafetensorError as error:
-        raise OSError(f"Could not write {path}: {error}") from error
-    path.chmod(folder.stat().st_mode & 0o666)  # safetensors leaves it to its owner alone
+        checksum = tensor_file.write(path, tensors)
+    except OSError as error:
+        error.filename = error.filename or str(path)  # a full disk names none
+        raise
     _sync(path)
-    entry = {"bytes": path.stat().st_size, "crc32": _checksum(path), "complex": complex_keys}
-    return {path.name: entry}
+    complex_keys = [key for key, tensor in tensors.items() if tensor.is_complex()]
+    return {path.name: {"bytes": path.stat().st_size, "crc32": checksum, "complex": complex_keys}}
 
 
 def write_manifest(folder: Path, files: Mapping[str, Any], values: Mapping[str, Any]) -> None:
@@ -170,24 +165,39 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
-def read(folder: Path) -> tuple[dict[str, Tensor], dict[str, Any], int]:
+def read(folder: Path) -> tuple[dict[str, Stored], dict[str, Any], int]:
     """A checkpoint's tensors, values and format version, checked."""
-    manifest = read_manifest(folder)
-    tensors: dict[str, Tensor] = {}
-    for name, entry in manifest["files"].items():
-        path = folder / name
-        if path.is_symlink() and path.resolve().parent != (folder / MANIFEST).resolve().parent:
-            raise _damaged(folder, f"{name} is a link that leads outside its folder")
-        if not path.is_file():
-            raise _damaged(folder, f"{name} is missing")
-        if not isinstance(entry, dict) or path.stat().st_size != entry.get("bytes"):
-            raise _damaged(folder, f"{name} is truncated or padded, at {path.stat().st_size} bytes")
-        if _checksum(path) != entry.get("crc32"):
+    while True:
+        manifest = read_manifest(folder)
+        try:
+            return _tensors(folder, manifest["files"]), manifest["values"], manifest["version"]
+        except DamagedCheckpointError:
+            if read_manifest(folder) == manifest:  # or else it has just been saved over
+                raise
+
+
+def _opened(folder: Path, name: str) -> io.BufferedReader:
+    path = folder / name
+    if path.is_symlink() and path.resolve().parent != (folder / MANIFEST).resolve().parent:
+        raise _damaged(folder, f"{name} is a link that leads outside its folder")
+    if path.is_file():
+        with contextlib.suppress(FileNotFoundError):
+            return tensor_file.opened(path)
+    raise _damaged(folder, f"{name} is missing")
+
+
+def _tensors(folder: Path, entries: Mapping[str, Any]) -> dict[str, Stored]:
+    # All are opened before any is read, as a run that is alive may remove them at any moment.
+    files = {name: _opened(folder, name) for name in entries}
+    tensors: dict[str, Stored] = {}
+    for name, file in files.items():
+        entry, size = entries[name], os.fstat(file.fileno()).st_size
+        if not isinstance(entry, dict) or size != entry.get("bytes"):
+            raise _damaged(folder, f"{name} is truncated or padded, at {size} bytes")
+        if _checksum(file) != entry.get("crc32"):
             raise _damaged(folder, f"{name} does not match its checksum")
         try:
-            loaded = safetensors.torch.load_file(path)
-            loaded |= {key: torch.view_as_complex(loaded[key]) for key in entry["complex"]}
-        except (safetensors.SafetensorError, KeyError) as error:
-            raise _damaged(folder, f"{name} cannot be read ({error})") from None
-        tensors |= loaded
-    return tensors, manifest["values"], manifest["version"]
+            tensors |= tensor_file.stored_in(file, set(entry["complex"]))
+        except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
+            raise _damaged(folder, f"{name} cannot be read ({error!r})") from None
+    return tensors

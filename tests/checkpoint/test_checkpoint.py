@@ -79,7 +79,7 @@ def test_a_kill_or_a_full_disk_at_each_write_leaves_the_newest_whole_checkpoint(
         (os, "rmdir"),
         (os, "mkdir"),
         (pathlib.Path, "write_text"),
-        (safetensors.torch, "save_file"),
+        (storage.tensor_file, "write"),
     ]
     fit(tmp_path / "start", 2)
     found = set()
@@ -93,8 +93,8 @@ def test_a_kill_or_a_full_disk_at_each_write_leaves_the_newest_whole_checkpoint(
             def call(*arguments, **options):
                 if next(count) < allowed:
                     return real(*arguments, **options)
-                if name in ("write_text", "save_file"):  # a torn write
-                    pathlib.Path(arguments[name == "save_file"]).write_bytes(b'{"for')
+                if name in ("write_text", "write"):  # a torn write
+                    pathlib.Path(arguments[0]).write_bytes(b'{"for')
                 raise failure  # from here on nothing works, so no clean-up runs either
 
             return call

@@ -1,0 +1,163 @@
+"""Safetensors files, written and read a block at a time.
+
+The library takes all tensors at once, on the host and each in memory of its own, and it reads by
+mapping a whole file. Either way the process would hold the state twice.
+"""
+
+from __future__ import annotations
+
+import io
+import json
+import math
+import os
+import weakref
+import zlib
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+BLOCK_BYTES = 2**22
+_LARGEST_HEADER = 100_000_000  # as the format has it
+_DTYPES = {
+    "BOOL": torch.bool,
+    "BF16": torch.bfloat16,
+    **{f"F{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)},
+    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+    "F8_E8M0": torch.float8_e8m0fnu,
+}
+_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+
+
+def require_storable(tensor: Tensor, where: str) -> None:
+    is_dense = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_meta)
+    if not is_dense or not (tensor.dtype in _NAMES or tensor.is_complex()):
+        raise TypeError(
+            f"{where} holds a tensor that a checkpoint cannot store: {tensor.dtype}, "
+            f"{tensor.layout}, on {tensor.device}. Keep its values in a dense tensor of numbers."
+        )
+
+
+def _blocks(tensor: Tensor) -> Iterator[Tensor]:
+    """Small views that cover a tensor in row-major order, whatever its strides."""
+    if tensor.nbytes <= BLOCK_BYTES:
+        yield from [tensor] if tensor.numel() else []
+    elif len(tensor) == 1:
+        yield from _blocks(tensor[0])
+    else:
+        for rows in tensor.split(max(1, BLOCK_BYTES // tensor[0].nbytes)):
+            yield from _blocks(rows)
+
+
+def _bytes_of(flat: Tensor) -> memoryview:
+    return flat.view(torch.uint8).numpy().data
+
+
+def _contents(tensor: Tensor) -> Iterator[memoryview]:
+    for block in _blocks(tensor.detach()):
+        flat = torch.empty(block.numel(), dtype=block.dtype, device="cpu")
+        flat.view(block.shape).copy_(block)
+        yield _bytes_of(flat)
+
+
+def checksum(tensor: Tensor) -> int:
+    total = 0
+    for content in _contents(tensor):
+        total = zlib.crc32(content, total)
+    return total
+
+
+def write(path: Path, tensors: Mapping[str, Tensor]) -> int:
+    """Returns the file's checksum. A complex tensor is stored as pairs of reals."""
+    keys = sorted(tensors, key=lambda key: -tensors[key].itemsize)  # so that each is aligned
+    entries, end = {}, 0
+    for key in keys:
+        tensor = tensors[key]
+        entries[key] = {
+            "dtype": _NAMES[tensor.dtype.to_real()],
+            "shape": [*tensor.shape, 2] if tensor.is_complex() else [*tensor.shape],
+            "data_offsets": [end, end := end + tensor.nbytes],
+        }
+    header = json.dumps(entries, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)
+    if len(header) > _LARGEST_HEADER:
+        raise ValueError(f"{len(keys):,} tensors are too many for a file. Join the small ones.")
+    header = len(header).to_bytes(8, "little") + header
+    with path.open("xb") as file:
+        file.write(header)
+        total = zlib.crc32(header)
+        for key in keys:
+            for content in _contents(tensors[key]):
+                file.write(content)
+                total = zlib.crc32(content, total)
+    return total
+
+
+class Stored(NamedTuple):
+    """A tensor that is still in its file."""
+
+    file: Any
+    offset: int
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+    @staticmethod
+    def of(tensor: Tensor) -> Stored:
+        return Stored(io.BytesIO(b"".join(_contents(tensor))), 0, tensor.dtype, tensor.shape)
+
+    def load(self) -> Tensor:
+        return fill(torch.empty(self.shape, dtype=self.dtype, device="cpu"), [self])
+
+    def read(self, flat: Tensor, start: int) -> None:
+        self.file.seek(self.offset + start * self.dtype.itemsize)
+        if self.file.readinto(_bytes_of(flat)) != flat.nbytes:
+            raise OSError("A checkpoint's file was cut short while it was being read.")
+
+
+def fill(tensor: Tensor, parts: Sequence[Stored], start: int = 0) -> Tensor:
+    """Overwrites a tensor with the joined parts from element ``start`` on, and then with zeros."""
+    tensor = tensor.detach()
+    for block in _blocks(tensor):
+        flat, offset = torch.zeros(block.numel(), dtype=parts[0].dtype, device="cpu"), 0
+        for part in parts:
+            end = offset + math.prod(part.shape)
+            first, last = max(start, offset), min(start + len(flat), end)
+            if first < last:
+                part.read(flat[first - start : last - start], first - offset)
+            offset = end
+        block.copy_(flat.view(block.shape))
+        start += len(flat)
+    return tensor
+
+
+def opened(path: Path) -> io.BufferedReader:
+    """A file that closes when the last `Stored` in it is gone. Pruning cannot take it meanwhile."""
+    descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+    file = os.fdopen(descriptor, "rb", closefd=False)
+    weakref.finalize(file, os.close, descriptor)
+    return file
+
+
+def stored_in(file: io.BufferedReader, complex_keys: Collection[str]) -> dict[str, Stored]:
+    size = file.seek(0, os.SEEK_END)
+    file.seek(0)
+    length = int.from_bytes(file.read(8), "little")
+    if length > min(size, _LARGEST_HEADER):
+        raise ValueError("its header is too long")
+    found = {}
+    for key, entry in json.loads(file.read(length)).items():
+        dtype, shape = _DTYPES[entry["dtype"]], torch.Size(entry["shape"])
+        if key in complex_keys:
+            dtype, shape = dtype.to_complex(), shape[:-1]
+        start, end = (8 + length + offset for offset in entry["data_offsets"])
+        if not 0 <= start <= end <= size or end - start != math.prod(shape) * dtype.itemsize:
+            raise ValueError(f"{key} does not fit its place")
+        found[key] = Stored(file, start, dtype, shape)
+    return found
