@@ -10,6 +10,7 @@ from torch import Tensor
 
 from purestep import _torch
 from purestep._values import tree
+from purestep._values.bundles import bits_of
 
 T = TypeVar("T")
 BUCKET_BYTES = 25 * 2**20
@@ -33,16 +34,55 @@ def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[int]]:
 def summed(values: T, *, via: torch.dtype | None = None) -> T:
     """A tree's sum over the ranks, in few collectives. It travels in the dtype ``via``."""
     own, structure = tree.flatten(values)
-    sent = [value if via is None else value.to(via) for value in own]
+    sent = [_reals(value) if via is None else _reals(value).to(via) for value in own]
     started = [
         (bucket, _torch.start_sum(torch.cat([sent[at].reshape(-1) for at in bucket])))
         for bucket in _buckets(sent)
     ]
     for bucket, pending in started:
-        parts = _torch.wait(pending).split([own[at].numel() for at in bucket])
+        parts = _torch.wait(pending).split([sent[at].numel() for at in bucket])
         for at, part in zip(bucket, parts, strict=True):
-            own[at] = part.view(own[at].shape).to(own[at].dtype)
+            own[at] = _like(own[at], part.view(sent[at].shape).to(_reals(own[at]).dtype))
     return structure.unflatten(own)  # type: ignore[return-value]
+
+
+def _reals(value: Tensor) -> Tensor:
+    return torch.view_as_real(value.resolve_conj()) if value.is_complex() else value
+
+
+def _like(example: Tensor, reals: Tensor) -> Tensor:
+    """Undo `_reals`."""
+    return torch.complex(*reals.unbind(-1)) if example.is_complex() else reals
+
+
+def summed_exactly(values: T) -> T:
+    """`summed` in float64, so that all dtypes travel together. An int64 goes in two halves."""
+    own, structure = tree.flatten(values)
+    long = [at for at, value in enumerate(own) if value.dtype is torch.int64]
+    joined = torch.cat([own[at].reshape(-1) for at in long])
+    others = {at: value for at, value in enumerate(own) if value.dtype is not torch.int64}
+    sums, high, low = summed((others, joined >> 32, joined & (2**32 - 1)), via=torch.float64)
+    parts = (high * 2**32 + low).split([own[at].numel() for at in long])
+    sums |= {at: part.view(own[at].shape).clone() for at, part in zip(long, parts, strict=True)}
+    return structure.unflatten(sums[at] for at in range(len(own)))  # type: ignore[return-value]
+
+
+def as_bits(value: Tensor) -> Tensor:
+    """Integers with a tensor's bits. Adding zeros leaves them alone, as it would not −0.0."""
+    if value.dtype is torch.bool:
+        return value.to(torch.uint8)
+    reals = _reals(value.detach())
+    bits = reals.view(bits_of(reals.dtype))
+    return bits.int() if bits.dtype is torch.int16 else bits  # which no back end can add
+
+
+def from_bits(bits: Tensor, like: Tensor) -> Tensor:
+    """Undo `as_bits`."""
+    if like.dtype is torch.bool:
+        return bits.bool()
+    dtype = _reals(like).dtype
+    # A copy, as torch.save refuses tensors that view one bucket as different types.
+    return _like(like, bits.to(bits_of(dtype), copy=True).view(dtype))
 
 
 def gathered(parts: Sequence[Tensor], size: int) -> list[Tensor]:

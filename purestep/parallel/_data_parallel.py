@@ -18,16 +18,17 @@ from purestep._values.meters import Mean, is_additive
 from purestep._values.pending import Pending
 from purestep._values.ranks import Ranks, Shard
 from purestep._values.rows import times, times_each
-from purestep._values.scalars import divisor
+from purestep._values.scalars import divisor, widen
 from purestep._values.selection import zero_unless
 from purestep._values.state import TrainState
 from purestep._values.transform_state import is_transform_state
 from purestep._values.tree import FrozenMap, Tree
 from purestep.parallel._batch_norm import SharedBatchNorm
-from purestep.parallel._collectives import summed
+from purestep.parallel._collectives import as_bits, from_bits, summed, summed_exactly
 from purestep.parallel._strategy import Share, Strategy
 
 _SMALL = 2**16
+_SMALL_BUFFER = 2**10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,23 +65,25 @@ class _Replica(Strategy):
                     f"{name} has a max_norm, by which each rank would change other rows."
                 )
         kept = [p for p in layout.buffers if _torch.is_persistent(p.module, p.key)]
-        self._averaged = {p.name for p in kept if p.key in ("running_mean", "running_var")}
+        running = (p for p in kept if p.key in ("running_mean", "running_var"))
+        self._averaged = {p.name for p in running if widen(p.store[p.key]).dtype is not torch.int64}
         self._buffers = list(dict.fromkeys(place.name for place in kept))
         self._tables = sparse_tables(layout)
 
     def place(self, state: TrainState) -> TrainState:
         """Every rank starts from rank 0's weights and seed."""
         weights, rank, size = state.params | state.buffers, self._parallel.rank, self._parallel.size
-        shapes = {(name, tuple(value.shape)) for name, value in weights.items()}
+        shapes = {(name, (*value.shape, value.dtype)) for name, value in weights.items()}
         everyone: list[Any] = [None] * size
         torch.distributed.all_gather_object(everyone, (shapes, int(state.seed)))
         for other, (theirs, _) in enumerate(everyone):
             if odd := sorted({name for name, _ in theirs ^ everyone[0][0]}):
                 raise ValueError(f"Ranks 0 and {other} have other models: see {tree.listing(odd)}.")
         for tensor in weights.values():  # fresh copies, so ours to fill
-            flat = tensor.contiguous()
-            torch.distributed.broadcast(flat, 0)
-            tensor.copy_(flat)
+            whole = tensor.contiguous()
+            # As bytes, since a back end knows only some dtypes.
+            torch.distributed.broadcast(whole.as_strided([whole.numel()], [1]).view(torch.uint8), 0)
+            tensor.copy_(whole)
         active = torch.ones((), dtype=torch.bool, device=state.device)
         return state.replace(seed=everyone[0][1], ranks=Ranks(active, rank, size))
 
@@ -138,6 +141,7 @@ class _Replica(Strategy):
         pending, buffers = share.pending, share.buffers
         # Calls that only accumulate exchange nothing, so then all calls' meters stay local.
         meters = {n: m for n, m in share.meters.items() if is_additive(m) and not self._accumulates}
+        meters = tree.map_tensors(widen, meters)  # as when they merge
         small, large = self._buffer_terms(buffers, pending.loss.weight)
         flags = {name: used for name, used in pending.used.items() if used.ndim == 0}
         rows = {name: used.float() for name, used in pending.used.items() if used.ndim}
@@ -150,10 +154,12 @@ class _Replica(Strategy):
         (loss, examples, spoiled, lost), flags, small, meters = exact
         rows, large, statistics = rest
 
-        for name in self._averaged:
-            mean = (small[name] * inverse).to(buffers[name].dtype)
-            small[name] = torch.where(loss.weight == 0, buffers[name], mean)
-        buffers = buffers | small | large
+        buffers = buffers | {
+            name: torch.where(loss.weight == 0, buffers[name], (total * inverse).to(buffers[name]))
+            if name in self._averaged
+            else from_bits(total, buffers[name])
+            for name, total in (small | large).items()
+        }
         used = flags | {name: count > 0 for name, count in rows.items()}
         statistics = tree.map_tensors(lambda total: times(total, inverse), statistics)
         return share._replace(
@@ -171,11 +177,10 @@ class _Replica(Strategy):
         """All ranks' ``exact``, in float64; ``sums`` as means; ``rest``; and 1 / the weight."""
         half, bulk = self._parallel.exchange, tree.tensors((sums, rest))
         # For a small model a collective costs by the call, not by the byte, so all goes in one.
-        is_small = sum(map(Tensor.numel, bulk)) <= _SMALL and not any(map(Tensor.is_complex, bulk))
-        if at_once := is_small and half is None:
-            exact, sums, rest = summed((exact, sums, rest), via=torch.float64)
+        if at_once := sum(map(Tensor.numel, bulk)) <= _SMALL and half is None:
+            exact, sums, rest = summed_exactly((exact, sums, rest))
         else:
-            exact = summed(exact, via=torch.float64)
+            exact = summed_exactly(exact)
         inverse = divisor(exact[0][0].weight).reciprocal()
         # Divided first, so that a gradient fits half precision whenever one batch's would.
         means = times_each(sums, inverse)
@@ -188,17 +193,17 @@ class _Replica(Strategy):
     def _buffer_terms(
         self, buffers: FrozenMap, weight: Tensor
     ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        """What this rank adds to each buffer's sum: those to add exactly, and the others.
+        """What this rank adds to each buffer's sum: those that go with the counts, and the others.
 
         Running statistics are averaged. Other buffers are rank 0's, as zeros add nothing.
         """
-        exact: dict[str, Tensor] = {}
-        others: dict[str, Tensor] = {}
+        small: dict[str, Tensor] = {}
+        large: dict[str, Tensor] = {}
         for name in self._buffers:
-            buffer = buffers[name]
             if name in self._averaged:
-                exact[name] = buffer.double() * weight
+                small[name] = widen(buffers[name]) * weight
                 continue
-            terms = others if buffer.is_floating_point() or buffer.is_complex() else exact
-            terms[name] = torch.zeros_like(buffer) if self._parallel.rank else buffer
-        return exact, others
+            bits = as_bits(buffers[name])
+            terms = small if bits.numel() <= _SMALL_BUFFER else large
+            terms[name] = torch.zeros_like(bits) if self._parallel.rank else bits
+        return small, large
