@@ -68,10 +68,11 @@ def own_part(state: tree.Tree, hosts: Hosts) -> tuple[dict[str, Tensor], dict[st
     """The tensors that this rank writes; and the manifest's values, which rank 0's are."""
     named = saved_leaves(state)
     spread = _spread(named, state, hosts)
-    tensors, shared, own = {}, {}, {}
+    tensors: dict[str, Tensor] = {}
+    shared, own = {}, {}
     for name, leaf in named.items():
         if name in spread and isinstance(leaf, Tensor | Shard):
-            tensors[f"rank/{hosts.rank}/{name}"] = leaf.values if is_shard(leaf) else leaf
+            tensors[f"rank/{hosts.rank}/{name}"] = leaf.values if isinstance(leaf, Shard) else leaf
         elif name in spread:
             own[name] = leaf
         elif hosts.is_first and isinstance(leaf, Tensor):

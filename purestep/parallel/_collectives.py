@@ -63,7 +63,7 @@ def summed_exactly(values: T) -> T:
     others = {at: value for at, value in enumerate(own) if value.dtype is not torch.int64}
     sums, high, low = summed((others, joined >> 32, joined & (2**32 - 1)), via=torch.float64)
     parts = (high * 2**32 + low).split([own[at].numel() for at in long])
-    sums |= {at: part.view(own[at].shape).clone() for at, part in zip(long, parts, strict=True)}
+    sums |= {at: part.view(own[at].shape) for at, part in zip(long, parts, strict=True)}
     return structure.unflatten(sums[at] for at in range(len(own)))  # type: ignore[return-value]
 
 
