@@ -110,6 +110,7 @@ class Recording(_torch.DispatchMode, Tracer):
         self.refusal: TraceError | None = None
         self.decisions: list[Decision] = []
         self.keys: list[HostValue] = []
+        self.changes: list[Callable[[Any, Any], str | None]] = []
         self.side_effects: list[str] = []
         self.sections: dict[fx.Node, Section] = {}
         self.recomputes = False
@@ -197,6 +198,9 @@ class Recording(_torch.DispatchMode, Tracer):
 
     def watch_function(self, function: Callable[..., object]) -> None:
         self.frozen.add_function(function)
+
+    def watch_calls(self, change: Callable[[Any, Any], str | None]) -> None:
+        self.changes.append(change)
 
     def clone(self, tensor: Tensor) -> Tensor:
         copy = tensor.clone()

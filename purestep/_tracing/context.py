@@ -51,6 +51,9 @@ class Tracer:
     def watch_function(self, function: Callable[..., object]) -> None:
         """Trace again when a value that the function reads from outside itself changes."""
 
+    def watch_calls(self, change: Callable[[Any, Any], str | None]) -> None:
+        """Ask ``change(names, leaves)`` before each call of the graph. Words mean: trace again."""
+
     def probed(self, run: Callable[[], Any], modules: Any, state: Any, phase: str | None) -> Any:
         """The result of ``run``, which is one forward and backward pass of the modules."""
         return run()
