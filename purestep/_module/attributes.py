@@ -3,24 +3,32 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import chain
 from typing import Any
 
 from torch import nn
 
 from purestep import _torch
-from purestep._module.layout import joined
+from purestep._module import constants
 from purestep._tracing.cells import ABSENT, cells_in, equal, identical
 from purestep._tracing.watching import BUILT_IN
 from purestep._values import tree
 
 
-class Attributes:
-    """The attributes and hooks of some modules, and the containers in them."""
+def joined(prefix: str, key: str) -> str:
+    return f"{prefix}.{key}" if prefix else key
 
-    def __init__(self, modules: Mapping[str, nn.Module]) -> None:
-        self._modules = modules
+
+class Attributes:
+    """The attributes and hooks of some modules, and the containers in them.
+
+    ``followed`` names the attributes that each call gets from the state.
+    """
+
+    def __init__(self, modules: Mapping[str, nn.Module], followed: Collection[str] = ()) -> None:
+        self._modules, self._followed = modules, followed
+        self._constants: dict[str, tuple[object, bool]] = {}
         seen: set[int] = set()
         self._cells = [
             cell
@@ -38,41 +46,41 @@ class Attributes:
         self._hooks = [
             hooks for module in modules.values() for hooks in _torch.all_hook_stores(module)
         ]
-        self._stores = [
-            store
-            for module in modules.values()
-            for store in (_torch.own_parameters(module), _torch.own_buffers(module))
-        ]
+        kinds = _torch.own_parameters, _torch.own_buffers, _torch.own_children
+        self._stores = [own(module) for module in modules.values() for own in kinds]
 
     def remember(self) -> None:
         # This and `restore` run on every step, so the usual case stays in loops that are C's.
         self._attributes = list(map(dict.copy, map(vars, self._modules.values())))
         self._lists = list(map(list.copy, self._derived))
         self._sizes = list(map(len, self._stores))
-        self._hook_count = sum(map(len, self._hooks))
+        self._hook_counts = list(map(len, self._hooks))
         self._old_hooks = {id(hooks): hooks.copy() for hooks in filter(None, self._hooks)}
         for cell in self._cells:
             cell.remember()
 
-    def restore(self) -> tuple[list[str], list[str]]:
-        """Undo the changes. Names those that a later call might miss, and those that stay."""
+    def restore(self, judge: bool = False) -> tuple[list[str], list[str]]:
+        """Undo the changes. To ``judge`` names those that a later call might miss.
+
+        The second list has those that stay. An interrupted call can be repeated.
+        """
         lost, kept = [], []
         if not _same_values(list(map(vars, self._modules.values())), self._attributes):
             for (prefix, module), old in zip(self._modules.items(), self._attributes, strict=True):
                 if not identical(now := vars(module), old):
-                    lost += [joined(prefix, key) for key in _carried(module, old)]
+                    lost += self._missed(prefix, now, old, _carried(module, old) if judge else ())
                     now.clear()
                     now.update(old)
         for value, items in zip(self._derived, self._lists, strict=True):
             value[:] = items
         if list(map(len, self._stores)) != self._sizes:
-            prefixes = [prefix for prefix in self._modules for _ in ("parameters", "buffers")]
+            prefixes = [prefix for prefix in self._modules for _ in range(3)]
             for prefix, store, size in zip(prefixes, self._stores, self._sizes, strict=True):
                 for key in list(store)[size:] if len(store) > size else ():
                     del store[key]
                     lost.append(joined(prefix, key))
         # Or a model that installs hooks once, behind a flag, would install them on every step.
-        for hooks in self._hooks if sum(map(len, self._hooks)) != self._hook_count else ():
+        for hooks in self._hooks if list(map(len, self._hooks)) != self._hook_counts else ():
             hooks.clear()
             hooks.update(self._old_hooks.get(id(hooks), ()))
         for cell in self._cells:
@@ -81,9 +89,34 @@ class Attributes:
             if not cell.undoable:
                 kept.append(cell.label)
                 continue
-            lost += [] if _is_activation(cell.value) else [cell.label]
+            matters = judge and not _is_activation(cell.value)
+            left = dict(cell.value.items()) if matters and isinstance(cell.value, dict) else None
             cell.restore()
+            if left is not None:
+                old = dict(cell.value.items())
+                keys = [k for k in old | left if not equal(left.get(k, ABSENT), old.get(k, ABSENT))]
+                matters = bool(self._missed(cell.label, left, old, keys))
+            lost += [cell.label] if matters else []
         return lost, kept
+
+    def _missed(
+        self, prefix: str, now: Mapping[Any, Any], old: Mapping[Any, Any], keys: Iterable[Any]
+    ) -> list[str]:
+        """Leaves out what every call sets to one constant, as a classifier does its task's name."""
+        missed = []
+        for key in keys:
+            label, value = joined(prefix, key), now.get(key, ABSENT)
+            if label in self._followed:
+                continue
+            if isinstance(key, str) and constants.is_constant(value):
+                if label not in self._constants:
+                    code = self._modules.values()
+                    remembers = constants.remembers(code, key, old.get(key) is None, value)
+                    self._constants[label] = value, remembers
+                if self._constants[label] == (value, False):
+                    continue
+            missed.append(label)
+        return missed
 
 
 def _same_values(now: list[dict[str, Any]], before: list[dict[str, Any]]) -> bool:

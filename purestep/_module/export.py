@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 from purestep import _torch
 from purestep._module.layout import ModuleLayout, held
+from purestep._module.lock import LOCK
+from purestep._module.rope import dynamic_ropes
 from purestep._values.state import TrainState, require_state
 
 M = TypeVar("M", bound=nn.Module)
@@ -40,6 +42,21 @@ def to_module(model: M, state: TrainState, *, ema: bool = False) -> M:
     True
     """
     require_state(state, "to_module(model, state)")
+    with LOCK:  # another thread's step may have the model
+        copied = _copy_with(model, state, ema)
+    modes = [module.training for module in copied.modules.values()]
+    if not (all(modes) or copied.own_train.is_plain):
+        # The weights are those of training mode, whatever the model's attributes say.
+        copied.own_train.begin()
+        copied.own_train.switch(modes)
+    for module in copied.modules.values():
+        _refresh_derived_weights(module)
+    for rope in dynamic_ropes(copied.modules) if state.device.type != "meta" else ():
+        setattr(rope.module, rope.key, int(rope.length()))
+    return copied.model  # type: ignore[return-value]
+
+
+def _copy_with(model: nn.Module, state: TrainState, ema: bool) -> ModuleLayout:
     layout = ModuleLayout(model)
     params, buffers = weights(state, ema)
     layout.check_state(params, buffers)
@@ -61,9 +78,7 @@ def to_module(model: M, state: TrainState, *, ema: bool = False) -> M:
         place.store[place.key] = memo[id(source.store[source.key])]
     for store, key, child in copied.compiled_children:
         store[key] = child
-    for module in copied.modules.values():
-        _refresh_derived_weights(module)
-    return result  # type: ignore[return-value]
+    return copied
 
 
 def _refresh_derived_weights(module: nn.Module) -> None:

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from purestep import _torch
-from purestep._module.lock import LOCK
+from purestep._module.lock import Borrowed
 from purestep._tracing.context import tracer
 from purestep._values.randomness import LOW_32, derive_key
 from purestep._values.state import TrainState
@@ -32,8 +31,7 @@ def randomness(state: TrainState, stream: str = "") -> contextlib.AbstractContex
     return keyed(state.seed, state.step, f"{stream}@{rank}" if rank else stream, state.device)
 
 
-@contextlib.contextmanager
-def keyed(seed: Tensor, count: Tensor, stream: str, device: torch.device) -> Iterator[None]:
+def keyed(seed: Tensor, count: Tensor, stream: str, device: torch.device) -> Borrowed:
     """`randomness` for any count, the same on all ranks."""
     # Under vmap one key serves all members, as vmap itself gives each its own numbers.
     seed, count = _torch.unwrap_func_tensor(seed), _torch.unwrap_func_tensor(count)
@@ -41,5 +39,4 @@ def keyed(seed: Tensor, count: Tensor, stream: str, device: torch.device) -> Ite
         members = torch.arange(seed.numel(), device="cpu")
         seed = (derive_key(seed.flatten(), members, "member") & LOW_32).sum()
         seed, count = (_torch.unwrap_func_tensor(value) for value in (seed, count.max()))
-    with LOCK, tracer().randomness(seed, count, stream, device):
-        yield
+    return Borrowed(lambda: tracer().randomness(seed, count, stream, device))

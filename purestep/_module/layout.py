@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable, Iterator, Mapping
+from itertools import starmap
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from purestep import _torch
+from purestep._module.attributes import joined
+from purestep._module.edits import Edits
+from purestep._module.own_train import OwnTrain
 from purestep._values import tree
 from purestep._values.tree import FrozenMap
+
+_requires_grad = operator.attrgetter("requires_grad")
 
 
 class Place(NamedTuple):
@@ -35,6 +43,8 @@ class ModuleLayout:
         self.modules = dict(_walk(self.model, "", set()))
         self.params = self._places(_torch.own_parameters)
         self.buffers = self._places(_torch.own_buffers)
+        self._slots = [(store, key) for _, _, store, key in self.params]
+        self._trainable: tuple[list[bool], list[str]] = [], []
         # Where a wrapper from torch.compile is kept, and the module inside it.
         self.compiled_children = [
             (_torch.own_children(module), key, _torch.without_compile_wrapper(child))
@@ -60,8 +70,24 @@ class ModuleLayout:
                 places.append(Place(name, module, store, key))
         return places
 
+    @functools.cached_property
+    def own_train(self) -> OwnTrain:
+        return OwnTrain(self.modules, self.params + self.buffers)
+
+    @functools.cached_property
+    def edits(self) -> Edits:
+        return Edits(self.model, self.params + self.buffers)
+
+    def requires_grad(self) -> list[bool]:
+        return list(map(_requires_grad, starmap(operator.getitem, self._slots)))
+
     def trainable(self) -> list[str]:
-        return [name for name, param in held(self.params).items() if param.requires_grad]
+        """The parameters that require a gradient once the model's ``train()`` has run."""
+        if (flags := self.requires_grad()) != self._trainable[0]:
+            wanted = {name: param.requires_grad for name, param in held(self.params).items()}
+            by_train = self.own_train.effects(True).requires_grad
+            self._trainable = flags, [n for n, flag in wanted.items() if by_train.get(n, flag)]
+        return self._trainable[1]
 
     def is_on_meta(self) -> bool:
         return any(param.is_meta for param in held(self.params).values())
@@ -92,10 +118,6 @@ def _check_fit(field: str, given: Mapping[str, Tensor], own: Mapping[str, Tensor
     raise ValueError(f"state.{field} does not fit this model: {tree.listing(problems)}. {repair}")
 
 
-def joined(prefix: str, key: str) -> str:
-    return f"{prefix}.{key}" if prefix else key
-
-
 def _walk(module: nn.Module, prefix: str, seen: set[int]) -> Iterator[tuple[str, nn.Module]]:
     module = _torch.without_compile_wrapper(module)
     if id(module) not in seen:
@@ -111,19 +133,19 @@ def held(places: list[Place]) -> dict[str, Tensor]:
 
 
 def copy_tensors(layout: ModuleLayout) -> tuple[FrozenMap, FrozenMap]:
-    """Copies of a module's parameters and buffers; trainable half-precision ones in float32."""
+    """Copies of a module's tensors as they are in training mode, with float32 masters."""
     params, buffers = held(layout.params), held(layout.buffers)
     devices = {tensor.device: name for name, tensor in (params | buffers).items()}
     if len(devices) > 1:
         places = " but ".join(f"{name} is on {device}" for device, name in devices.items())
         raise ValueError(f"The model is on several devices: {places}. Call model.to(device) first.")
 
-    def master(param: Tensor) -> Tensor:
-        # In 16 bits, small updates would round to nothing.
-        widen = param.requires_grad and param.itemsize < 4
-        return param.detach().to(torch.float32 if widen else param.dtype, copy=True)
+    layout.edits.accept()
+    trainable, rewritten = set(layout.trainable()), layout.own_train.effects(True).rewritten
 
-    return (
-        FrozenMap((name, master(param)) for name, param in params.items()),
-        FrozenMap((name, buffer.detach().clone()) for name, buffer in buffers.items()),
-    )
+    def copied(name: str, own: Tensor) -> tuple[str, Tensor]:
+        # In 16 bits, small updates would round to nothing.
+        dtype = torch.float32 if name in trainable and own.itemsize < 4 else own.dtype
+        return name, rewritten.get(name, own).detach().to(dtype, copy=True)
+
+    return FrozenMap(starmap(copied, params.items())), FrozenMap(starmap(copied, buffers.items()))

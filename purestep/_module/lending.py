@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,24 +12,38 @@ from torch import Tensor, nn
 
 from purestep import _torch
 from purestep._module import attributes
-from purestep._module.layout import ModuleLayout, Place, held, joined
-from purestep._module.lock import LOCK
+from purestep._module.attributes import joined
+from purestep._module.layout import ModuleLayout, Place, held
+from purestep._module.lock import LOCK, OWED, repay
+from purestep._module.modes import Modes, Wishes
+from purestep._module.rope import dynamic_ropes
 from purestep._tracing.context import tracer
 from purestep._values import tree
 from purestep._values.checks import WarnOnce
+from purestep._values.state import TrainState
 from purestep._values.tree import Tree
 
 
 class PureModule:
-    """A module, with the modes and the trainable parameters that it had when the step was made."""
+    """A module, with the layers and the trainable parameters that it had when the step was made."""
 
     def __init__(self, model: nn.Module) -> None:
         with LOCK:
             self.layout = layout = ModuleLayout(model)
             self.trainable, self.began_on_meta = layout.trainable(), layout.is_on_meta()
-            self.modes = {training: self._modes_in(training) for training in (True, False)}
-            self.attributes = attributes.Attributes(layout.modules)
+            self.modes, self.ropes = Modes(layout), dynamic_ropes(layout.modules)
+            self.attributes = attributes.Attributes(layout.modules, {r.label for r in self.ropes})
             _refuse_shared_memory(layout)
+            to_train, to_eval = map(layout.own_train.effects, (True, False))
+            self.eval_modes, self.switched = (
+                to_eval.modes,
+                {*to_train.rewritten, *to_eval.rewritten},
+            )
+            layout.edits.accept()
+            layout.edits.excused.update(self.switched)
+        self._judged: Wishes = ()
+        self._edited: list[str] = []
+        self._has_warned_of_edits = False
         self.empty_buffers = [
             Place(joined(prefix, key), module, _torch.own_buffers(module), key)
             for prefix, module in layout.modules.items()
@@ -37,26 +52,59 @@ class PureModule:
         ]
         self.warn_once = WarnOnce()
 
-    def _modes_in(self, training: bool) -> list[tuple[nn.Module, bool]]:
-        """A model in training mode keeps the parts that its owner put in eval mode."""
-        before = [(module, module.training) for module in self.layout.modules.values()]
-        if training and self.layout.model.training:
-            return before
-        self.layout.model.train(training)
-        modes = [(module, module.training) for module, _ in before]
-        for module, mode in before:
-            module.training = mode
-        return modes
-
     def was_refrozen(self) -> bool:
         with LOCK:
             return self.layout.trainable() != self.trainable
 
+    def follow(self, state: TrainState) -> None:
+        """Before a training pass, and before each call of its graph: what has the user changed?"""
+        layout, wishes = self.layout, self.modes.wishes()
+        if wishes is not self._judged:
+            self._judged = wishes
+            self._warn_of_eval_mode(list(self.modes.forgotten(self.trainable)))
+        if not tracer().makes_graph:
+            # Said after the pass, which shows what the model writes to whenever it is called.
+            self._edited = layout.edits.lost(lambda: tree.named_leaves(state))
+            return
+        flags = layout.requires_grad()
+
+        def change(names: Sequence[str], leaves: Sequence[Any]) -> str | None:
+            if edited := layout.edits.lost(lambda: dict(zip(names, leaves, strict=True))):
+                self._edited = edited
+                self.warn_of_edits()
+            if (now := self.modes.wishes()) is not wishes and now != wishes:
+                return "a part of the model changed its mode"
+            return None if layout.requires_grad() == flags else "requires_grad changed"
+
+        tracer().watch_calls(change)
+
+    def _warn_of_eval_mode(self, parts: list[str]) -> None:
+        if parts:
+            self.warn_once(
+                f"The model is in training mode, but {tree.listing(parts)} is in eval mode, as a "
+                "pretrained model is when loaded, so it trains without dropout or batch "
+                "statistics. Call model.train(); or, to keep it fixed, freeze it with "
+                "requires_grad_(False) before make_step. To train it so on purpose, call eval() "
+                "only on its dropout and BatchNorm layers."
+            )
+
+    def warn_of_edits(self) -> None:
+        names = [name for name in self._edited if name not in self.layout.edits.excused]
+        if names and not self._has_warned_of_edits:
+            self._has_warned_of_edits = True
+            self.warn_once(
+                f"Something wrote to the module's own {tree.listing(names)} after init. A step "
+                "uses the state's tensors, so it does not see that. To clamp or mask weights after "
+                "each update, pass make_step(after_update=fn); to set them once, call init again "
+                "or use state.replace(params=..., buffers=...)."
+            )
+
     def warn_of_lost(self, names: list[str]) -> None:
         self.warn_once(
-            f"The model sets {tree.listing(names)} during a step. A pure step undoes that, so the "
-            "next step will not see it. To carry a value from step to step, register it as a "
-            "buffer when the model is built; for a cache or a record, ignore this."
+            f"The model sets {tree.listing(names)} during a step. A pure step undoes that, so if "
+            "a later step reads it, the result differs from a hand-written loop's. To carry a "
+            "value from step to step, make it a buffer of fixed shape when the model is built. To "
+            "fill a cache, call the model once before make_step. Return a record as a metric."
         )
 
 
@@ -70,6 +118,8 @@ class Loan:
         own: The module's own parameters.
         params: The copies in their place.
     """
+
+    _unkept: Collection[str] = ()  # what a part's eval() wrote, which is no training
 
     def __init__(
         self,
@@ -112,28 +162,48 @@ class Loan:
             *[(store, key, None) for _, _, store, key in module.empty_buffers],
             *layout.compiled_children,
         ]
-        for part, mode in module.modes[self._training]:
-            if part.training is not mode:
+        wishes = module.modes.wishes() if self._training else module.eval_modes
+        for part, wish in zip(layout.modules.values(), wishes, strict=True):
+            if part.training is (wish is False) and layout.own_train.is_plain:
                 store = vars(part) if "training" in vars(part) else _Attributes(part)
-                lent.append((store, "training", mode))
+                lent.append((store, "training", not part.training))
             if vars(part).get(_torch.COMPILED_CALL) is not None:
                 lent.append((vars(part), _torch.COMPILED_CALL, None))
         # Validation reads values on the host, and raises on the NaN that a step should skip.
         lent.append((_Attributes(torch.distributions.Distribution), _torch.VALIDATES, False))
-        self._originals = [(store, key, store[key]) for store, key, _ in lent]
-        for store, key, value in lent:
-            store[key] = value
+        self._mark = len(OWED)
+        OWED.append(functools.partial(_put, [(store, key, store[key]) for store, key, _ in lent]))
+        _put(lent)
+        if not layout.own_train.is_plain:
+            self._call_train(wishes)
         module.attributes.remember()
+        OWED.append(module.attributes.restore)
+        self._inside = len(OWED)
+        for rope in module.ropes:
+            vars(rope.module)[rope.key] = rope.length()
         return layout.model
+
+    def _call_train(self, wishes: Sequence[bool | None]) -> None:
+        module, own = self._module, self._module.layout.own_train
+        own.owe_undoing()
+        own.begin()
+        if self._training:
+            self._unkept = module.switched if own.switch(wishes) else ()
+        elif self._keep_graph and module.switched & self.params.keys():
+            own.switch(wishes, calls=False)  # merging an adapter would cut off its gradient
+        else:
+            own.evaluate()
 
     def __exit__(self, error_type: object, *error: object) -> None:
         module = self._module
-        lost, kept = module.attributes.restore()
+        repay(self._inside)
+        lost, kept = module.attributes.restore(judge=error_type is None and self._training)
+        OWED.pop()
         lost += [name for name, _, store, key in module.empty_buffers if store[key] is not None]
-        for store, key, value in self._originals:
-            store[key] = value
+        repay(self._mark)
         if error_type is not None or not self._training:
             return
+        module.warn_of_edits()
         if lost:
             module.warn_of_lost(lost)
         if kept:
@@ -159,6 +229,10 @@ class Loan:
             now = store[key]
             if now is lent[name] and (name in written or not self._tracer.was_written(now)):
                 continue
+            if name in self._unkept:
+                continue
+            if now is not lent[name] and len(places) > len(lent):
+                self._warn_of_untying(places, name, now)
             if now is not None and now.shape == old[name].shape:
                 written[name] = _rewritten(old[name], now if graph else now.detach())
             elif _torch.is_persistent(module, key):
@@ -169,7 +243,20 @@ class Loan:
                 )
             else:
                 self._module.warn_of_lost([name])
+        self._module.layout.edits.excused.update(written)
         return written
+
+    def _warn_of_untying(self, places: list[Place], name: str, now: Tensor | None) -> None:
+        if tied := [p.key for p in places if p.name == name and p.store[p.key] is not now]:
+            self._module.warn_once(
+                f"The model replaces {name}, which is one tensor with {tree.listing(tied)}, but a "
+                "state keeps them tied. Give each a clone of its own before make_step."
+            )
+
+
+def _put(items: list[tuple[Any, str, Any]]) -> None:
+    for store, key, value in items:
+        store[key] = value
 
 
 class _Attributes:

@@ -1,12 +1,120 @@
-"""The package's one lock."""
+"""The package's one lock, and giving back what was borrowed under it."""
 
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
 import threading
+import traceback
+from collections.abc import Callable
+from typing import Any, TypeVar
 
-LOCK = threading.RLock()
+from torch.compiler import is_dynamo_compiling
+
+from purestep import _torch
+from purestep._tracing.context import tracer
+from purestep._values.randomness import SeededTorch
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+LOCK: Any = threading.RLock()
 """Held while code borrows what all threads share: a module, the global generators or the compiler.
 
 With one lock there is no order to get wrong.
 """
+
+OWED: list[Callable[[], object]] = []
+"""How to undo what the lock's holder has changed, the latest change last.
+
+Ctrl-C can come between any two instructions. So an entry is added before its change begins, and
+is removed after it has run, and running it twice does no harm.
+"""
+
+_times_held = getattr(LOCK, "_recursion_count", LOCK._is_owned)  # the first is new in 3.11.6
+
+
+def repay(mark: int) -> None:
+    """Undoes all but the first ``mark`` changes."""
+    while len(OWED) > mark:
+        try:
+            OWED[-1]()
+        except Exception:  # it would only fail again
+            OWED.pop()
+            raise
+        OWED.pop()
+
+
+class Borrowed(contextlib.ContextDecorator):
+    """Holds the lock around the context that ``make`` gives, and repays before it lets go."""
+
+    def __init__(self, make: Callable[[], Any] = contextlib.nullcontext) -> None:
+        self._make = make
+
+    def __enter__(self) -> None:
+        LOCK.acquire()
+        self._mark = len(OWED)
+        self._open: Any = None
+        try:
+            context = self._make()
+            if isinstance(context, SeededTorch):
+                OWED.append(context.__exit__)
+                context.__enter__()
+            else:
+                context.__enter__()
+                self._open = context
+        except BaseException:
+            self.__exit__(None, None, None)
+            raise
+
+    def __exit__(self, *error: Any) -> None:
+        try:
+            repay(self._mark)
+            if self._open is not None:
+                self._open.__exit__(*error)
+        except BaseException:
+            repay(self._mark)
+            raise
+        finally:
+            LOCK.release()
+
+
+def leaves_no_trace(function: F) -> F:
+    """Finishes what an interruption cuts short: a ``with`` cannot protect its own two ends."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return function(*args, **kwargs)
+        held, switches, current = _times_held(), _torch.thread_switches(), tracer()
+        mark = len(OWED) if held else 0
+        try:
+            return function(*args, **kwargs)
+        except BaseException as error:
+            if _times_held():
+                repay(mark)
+            if tracer() is not current or _torch.thread_switches()[2:] != switches[2:]:
+                # Contexts made of generators end when they are dropped: now, and not at random.
+                traceback.clear_frames(error.__traceback__)
+            _torch.set_thread_switches(switches)
+            while _times_held() > held:
+                LOCK.release()
+            raise
+
+    return call  # type: ignore[return-value]
+
+
+def _take_over() -> None:
+    """In a forked child, a thread that was in a step is gone, and cannot give anything back."""
+    if not _times_held():
+        LOCK._at_fork_reinit()
+        while OWED:
+            with contextlib.suppress(Exception):  # a GPU is out of a child's reach
+                repay(0)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_torch.end_worker_threads, after_in_child=_take_over)
 
 
 class Turn:

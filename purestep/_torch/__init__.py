@@ -5,3 +5,4 @@ from purestep._torch.compiler import *  # noqa: F403
 from purestep._torch.dispatch import *  # noqa: F403
 from purestep._torch.kernels import *  # noqa: F403
 from purestep._torch.modules import *  # noqa: F403
+from purestep._torch.threads import *  # noqa: F403

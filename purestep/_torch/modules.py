@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -54,6 +55,13 @@ def is_persistent(module: nn.Module, buffer: str) -> bool:
     return buffer not in getattr(module, "_non_persistent_buffers_set", ())
 
 
+def has_plain_train(module: nn.Module) -> bool:
+    """Whether ``train()`` and ``eval()`` only set modes, as torch's and Hugging Face's do."""
+    owners = {getattr(getattr(module, name), "__module__", None) for name in ("train", "eval")}
+    is_known = owners <= {nn.Module.__module__, "transformers.modeling_utils"}
+    return is_known and not vars(module).get("_use_kernels")
+
+
 def without_compile_wrapper(module: nn.Module) -> nn.Module:
     """The module that ``torch.compile`` wrapped, or the module itself."""
     while type(module).__name__ == "OptimizedModule":
@@ -61,6 +69,7 @@ def without_compile_wrapper(module: nn.Module) -> nn.Module:
     return module
 
 
+VERSION_OF = operator.attrgetter("_version")  # `version`, for loops that are C's
 VALIDATES = "_validate_args"  # whether a Distribution checks its arguments
 COMPILED_CALL = "_compiled_call_impl"  # where Module.compile() keeps its compiled forward
 HARMLESS_FLAGS = frozenset({"_output_capturing_hooks_installed"})  # of Hugging Face's models

@@ -5,8 +5,10 @@ from __future__ import annotations
 import _random
 import ctypes
 import functools
+import operator
 import random
 import zlib
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -92,7 +94,12 @@ def _seed_python_and_numpy(key: int) -> None:
 
 
 class SeededTorch:
-    """A context that seeds torch's global generators, and puts them back afterwards."""
+    """A context that seeds torch's global generators, and puts them back afterwards.
+
+    ``__exit__`` may run twice, or after any part of ``__enter__``.
+    """
+
+    _states: Sequence[Tensor] = ()
 
     def __init__(self, key: int, device: torch.device) -> None:
         self._key, self._generators = key, _torch_generators(device)
@@ -110,7 +117,7 @@ class SeededTorch:
             generator.manual_seed(self._key)
 
     def __exit__(self, *error: object) -> None:
-        for generator, state in zip(self._generators, self._states, strict=True):
+        for generator, state in zip(self._generators, self._states, strict=False):
             generator.set_state(state)
 
 
@@ -137,30 +144,33 @@ class Seeded(SeededTorch):
     copies their bytes.
     """
 
-    def __enter__(self) -> None:
-        self._python = bytes(_PYTHON_MEMORY), _PYTHONS.gauss_next
-        self._bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
-        is_twister = type(self._bits) is np.random.MT19937
-        self._numpy = bytes(_numpy_memory(self._bits)) if is_twister else None
-        self._rest: Any = None if is_twister else np.random.get_state(legacy=False)
-        super().__enter__()
+    _saved: Sequence[Any] = ()
 
     def _seed(self) -> None:
-        if self._numpy is not None:
-            # Normals come in pairs. If drawing one moves nothing, it was the spare.
-            drawn = np.random.standard_normal()
-            if bytes(_numpy_memory(self._bits)) == self._numpy:
-                self._rest = {"has_gauss": 1, "gauss": drawn}
+        self._python = bytes(_PYTHON_MEMORY), _PYTHONS.gauss_next
+        self._bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
+        self._saved = saved = []
+        if type(self._bits) is np.random.MT19937:
+            # Normals come in pairs, and only drawing one shows whether there is a spare. One call
+            # of C saves all three, so that no interruption comes between the draw and its record.
+            read = _numpy_memory(self._bits).tobytes
+            saved.extend(map(operator.call, (read, np.random.standard_normal, read)))
+        else:
+            saved.append(np.random.get_state(legacy=False))
         super()._seed()
         _seed_python_and_numpy(self._key)
 
     def __exit__(self, *error: object) -> None:
-        _PYTHON_MEMORY[:], _PYTHONS.gauss_next = self._python
-        np.random.set_bit_generator(self._bits)  # type: ignore[attr-defined]  # drops any spare
-        if self._numpy is not None:
-            _numpy_memory(self._bits)[:] = self._numpy
-        if self._rest:
-            np.random.set_state(np.random.get_state(legacy=False) | self._rest)  # type: ignore[operator]
+        if self._saved:
+            _PYTHON_MEMORY[:], _PYTHONS.gauss_next = self._python
+            np.random.set_bit_generator(self._bits)  # type: ignore[attr-defined]  # drops any spare
+            rest = self._saved[0]
+            if len(self._saved) > 1:
+                before, drawn, after = self._saved
+                _numpy_memory(self._bits)[:] = before
+                rest = {"has_gauss": 1, "gauss": drawn} if after == before else None
+            if rest:
+                np.random.set_state(np.random.get_state(legacy=False) | rest)  # type: ignore[operator]
         super().__exit__()
 
 

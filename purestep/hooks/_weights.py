@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from purestep import _torch
 from purestep._module.export import to_module
 from purestep._module.layout import ModuleLayout, held
+from purestep._module.modes import Modes
 from purestep._transforms.population import stack, unstack
 from purestep._values import checks, tree
 from purestep._values.state import TrainState, population_size
@@ -76,14 +77,19 @@ class RecomputeBatchNorm(Hook):
         require_batches(data, "data")
         self._model, self._forward, self._data = model, forward, data
         self._batches = checks.whole_number("batches", batches)
-        modules = ModuleLayout(model).modules
-        norms = [name for name, module in modules.items() if _torch.is_batch_norm(module)]
-        # A layer in eval mode within a model that trains is frozen.
-        self._layers = [name for name in norms if modules[name].training or not model.training]
-        if not self._layers:
+        self._layout = ModuleLayout(model)
+        self._modes = Modes(self._layout)
+        if not self._layers():
             raise ValueError("The model has no BatchNorm layer that keeps running statistics.")
 
+    def _layers(self) -> list[str]:
+        """A layer that trains in eval mode is frozen."""
+        parts = itertools.compress(self._layout.modules.items(), self._modes.in_training())
+        return [name for name, module in parts if _torch.is_batch_norm(module)]
+
     def revise(self, state: TrainState) -> TrainState:
+        if not self._layers():
+            return state
         if population_size(state) is not None:
             return stack(map(self.revise, unstack(state)))
         state = state.replace(buffers=state.buffers | self._statistics(state, ema=False))
@@ -94,7 +100,7 @@ class RecomputeBatchNorm(Hook):
 
     def _statistics(self, state: TrainState, ema: bool) -> dict[str, Tensor]:
         module = to_module(self._model, state, ema=ema).eval()
-        layers: list[Any] = [module.get_submodule(name).train() for name in self._layers]
+        layers: list[Any] = [module.get_submodule(name).train() for name in self._layers()]
         seen = dict.fromkeys(layers, 0)
 
         def weigh(layer: Any, inputs: tuple[Tensor, ...]) -> None:

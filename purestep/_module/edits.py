@@ -1,0 +1,124 @@
+"""Noticing a write to the module's own tensors between steps, which no state sees."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from purestep import _torch
+from purestep._module.lock import LOCK
+from purestep._values import selection
+
+_SAMPLED = 256  # elements of each tensor
+_LOOKS_IN_A_ROW = 4  # so that two of them are a step apart, also with several phases
+
+
+@dataclasses.dataclass
+class _Seen:
+    marks: list[Any] = dataclasses.field(default_factory=list)
+    samples: list[str | None] | None = None
+    looks: int = 0
+    excused: set[str] = dataclasses.field(default_factory=set)
+
+
+# By model, as the init of any of its steps makes a write count.
+_SEEN: weakref.WeakKeyDictionary[nn.Module, _Seen] = weakref.WeakKeyDictionary()
+
+
+class Edits:
+    """Watches the tensors in some places of a model.
+
+    Every look compares their versions and addresses. A write through ``.data`` changes neither, so
+    on a CPU the first looks, and then ever fewer, also compare a sample of the values.
+    """
+
+    def __init__(self, model: nn.Module, places: Sequence[Any]) -> None:
+        self._places = [place for place in places if _is_ordinary(place.store[place.key])]
+        self._stores = [place.store for place in self._places]
+        self._keys = [place.key for place in self._places]
+        self._seen = _SEEN.setdefault(model, _Seen())
+        self.excused = self._seen.excused
+        """The names of the tensors that the model writes to by itself."""
+
+    def _tensors(self) -> list[Any]:
+        return list(map(operator.getitem, self._stores, self._keys))
+
+    def _marks(self) -> list[Any]:
+        try:
+            tensors = self._tensors()
+            return [*map(_torch.VERSION_OF, tensors), *map(Tensor.data_ptr, tensors)]
+        except (KeyError, AttributeError, TypeError, RuntimeError):  # one is gone, or not ordinary
+            return []
+
+    def accept(self) -> None:
+        """Takes the tensors as they are now for those that a state began with."""
+        if not _torch.is_observed():
+            seen = self._seen
+            seen.marks, seen.looks = self._marks(), 0
+            seen.samples = list(map(_sample, self._tensors())) if seen.marks else None
+
+    def lost(self, state: Callable[[], Mapping[str, Any]]) -> list[str]:
+        """The tensors that were written since the last look, and now differ from the state's."""
+        seen = self._seen
+        looks = seen.looks = seen.looks + 1
+        samples_due = looks - (1 << looks.bit_length() - 1) < _LOOKS_IN_A_ROW
+        if not samples_due and self._marks() == seen.marks:
+            seen.samples = None
+            return []
+        with LOCK:  # the tensors may be those of another thread's step
+            if _torch.is_observed() or not (marks := self._marks()) or self._is_lent():
+                return []
+            samples = list(map(_sample, self._tensors())) if samples_due else None
+            written = self._written(marks, samples) if len(marks) == len(seen.marks) else {}
+            seen.marks, seen.samples = marks, samples
+            leaves = state() if written else {}
+            return [name for name, tensor in written.items() if _is_lost(name, tensor, leaves)]
+
+    def _is_lent(self) -> bool:
+        return any(
+            place.store is _torch.own_parameters(place.module) and type(tensor) is Tensor
+            for place, tensor in zip(self._places, self._tensors(), strict=True)
+        )
+
+    def _written(self, marks: list[Any], samples: list[str | None] | None) -> dict[str, Tensor]:
+        seen, count = self._seen, len(self._places)
+        changed = list(map(operator.ne, marks, seen.marks))
+        was_moved = count > 1 and all(changed[count:])  # as by model.to()
+        written = {}
+        for at, (name, module, store, key) in enumerate(self._places):
+            old, new = (some[at] if some else None for some in (seen.samples, samples))
+            # A buffer that is not saved, and is replaced, is a cache.
+            replaced = changed[count + at] and _torch.is_persistent(module, key) and not was_moved
+            in_place = not changed[count + at] and (changed[at] or (old and new and old != new))
+            if (replaced or in_place) and name not in seen.excused:
+                written[name] = store[key]
+        return written
+
+
+def _is_ordinary(tensor: Any) -> bool:
+    if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout is not torch.strided:
+        return False
+    is_wrapped = _torch.unwrap_func_tensor(tensor) is not tensor
+    return not (is_wrapped or tensor.is_inference() or tensor.is_quantized)
+
+
+def _sample(tensor: Tensor) -> str | None:
+    if not tensor.is_cpu or not selection.is_free_to_read(values := tensor.detach()):
+        return None
+    values = values.flatten()[:: values.numel() // _SAMPLED | 1]
+    return repr(selection.known(values))  # as text, NaN equals NaN
+
+
+def _is_lost(name: str, own: Tensor, state: Mapping[str, Any]) -> bool:
+    """Not if the module was given the state's weights or their average, or is trained by hand."""
+    if own.is_meta or (own.is_leaf and own.grad is not None):
+        return False
+    named = (leaf for path, leaf in state.items() if path.rpartition("/")[2] == name)
+    alike = [leaf for leaf in named if isinstance(leaf, Tensor) and leaf.shape == own.shape]
+    return bool(alike) and not any(torch.equal(own, leaf.to(own)) for leaf in alike)
