@@ -17,7 +17,7 @@ from purestep._jit.arguments import Call, is_string
 from purestep._jit.compiler import Compiler
 from purestep._jit.program import Options, Program, Subject, cause_of, free_sizes
 from purestep._jit.trace import Function
-from purestep._module.lock import LOCK
+from purestep._module.lock import LOCK, leaves_no_trace
 from purestep._tracing.context import TraceError, tracer
 from purestep._values import tree
 from purestep._values.checks import WarnOnce, real_number, warn
@@ -47,6 +47,7 @@ class Jitted:
         self._subject = Subject(function, options, compiler, say)
 
     @_torch.outside_dynamo
+    @leaves_no_trace
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # Whoever traces or transforms the caller sees through this.
         if tracer().looks_inside or _torch.under_func_transform():

@@ -12,6 +12,7 @@ from purestep import _torch
 from purestep._module.export import weights
 from purestep._module.generators import randomness
 from purestep._module.lending import Loan, PureModule, is_differentiated, private_batch
+from purestep._module.lock import leaves_no_trace
 from purestep._module.plain_layers import layers_for
 from purestep._step.loss import Loss, LossFn
 from purestep._step.phases import Phase, checked_phases, prefixed
@@ -37,6 +38,7 @@ class EvalStep:
         self._parallel, self._ema = parallel, ema
 
     @_torch.outside_dynamo
+    @leaves_no_trace
     def __call__(self, state: TrainState, batch: Tree) -> dict[str, Any]:
         require_state(state, "eval_step(state, batch)")
         params, buffers = weights(state, self._ema)

@@ -14,6 +14,7 @@ from purestep import _torch
 from purestep._module import lookups
 from purestep._module.generators import randomness
 from purestep._module.lending import Loan, PureModule, is_differentiated, private_batch
+from purestep._module.lock import leaves_no_trace
 from purestep._module.plain_layers import layers_for
 from purestep._step import autodiff
 from purestep._step.loss import Loss, LossFn, recorded_outputs
@@ -94,6 +95,7 @@ class Differentiator:
         if not trained:
             raise ValueError("The model has no parameter with requires_grad=True to train.")
 
+    @leaves_no_trace
     def __call__(self, call: Pass) -> Gradients:
         try:
             return self._prepared(call)
@@ -110,6 +112,7 @@ class Differentiator:
         run = functools.partial(self._run, call, is_differentiated(state.params))
         tracer().begin(Section.FORWARD)
         with randomness(state, f"train/{phase or ''}"), torch.enable_grad():  # holds the lock
+            self.module.follow(state)
             params = self.parallel.gather(state.params)
             anchor = torch.zeros((), device=state.device) if self.tables else None
             if _torch.under_func_transform():

@@ -13,7 +13,7 @@ from purestep import _torch
 from purestep._module.generators import randomness
 from purestep._module.layout import ModuleLayout, copy_tensors
 from purestep._module.lending import PureModule, private_batch
-from purestep._module.lock import LOCK
+from purestep._module.lock import LOCK, leaves_no_trace
 from purestep._step import stages
 from purestep._step.ema import EMA
 from purestep._step.evaluation import EvalStep
@@ -82,6 +82,7 @@ class Step:
         self.evaluate = EvalStep(self._module, losses, first.precision, first.parallel, ema=False)
         warn_of_the_untrained(self._plans)
 
+    @leaves_no_trace
     def __call__(
         self, state: TrainState, batch: Tree, *, observe: bool = False
     ) -> tuple[TrainState, Metrics]:
@@ -110,6 +111,7 @@ class Step:
             metrics["last_batch"] = {"sample": sample, "output": outputs.get(None, outputs)}
         return stages.advance(self._plans[0], state, batch), metrics
 
+    @leaves_no_trace
     def flush(self, state: TrainState) -> tuple[TrainState, Metrics]:
         """Update with the gradients that are pending, if any. The step counter stands still."""
         outcomes = []

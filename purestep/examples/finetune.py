@@ -107,7 +107,8 @@ def main(arguments: list[str] | None = None) -> History:
     model.to(args.device)
     if args.no_dropout:
         for module in model.modules():
-            module.training = module is model  # a step keeps the parts that are in eval mode so
+            # A step keeps parts in eval mode, and would take layers with weights for an oversight.
+            module.training = module is model or any(True for _ in module.parameters(False))
     if long := sum(len(ids) >= args.max_length for ids in tokenizer(lines)["input_ids"]):
         print(f"{long} of {len(lines)} lines are cut to {args.max_length} tokens (--max-length).")
     lines, held_out = split(lines, args.held_out)
