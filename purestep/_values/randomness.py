@@ -149,12 +149,14 @@ class Seeded(SeededTorch):
     def _seed(self) -> None:
         self._python = bytes(_PYTHON_MEMORY), _PYTHONS.gauss_next
         self._bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
-        self._saved = saved = []
+        saved: list[Any] = []
+        self._saved = saved
         if type(self._bits) is np.random.MT19937:
             # Normals come in pairs, and only drawing one shows whether there is a spare. One call
             # of C saves all three, so that no interruption comes between the draw and its record.
             read = _numpy_memory(self._bits).tobytes
-            saved.extend(map(operator.call, (read, np.random.standard_normal, read)))
+            calls: Any = read, np.random.standard_normal, read
+            saved.extend(map(operator.call, calls))
         else:
             saved.append(np.random.get_state(legacy=False))
         super()._seed()
