@@ -111,6 +111,7 @@ class Recording(_torch.DispatchMode, Tracer):
         self.refusal: TraceError | None = None
         self.decisions: list[Decision] = []
         self.keys: list[HostValue] = []
+        self.changes: list[Callable[[Any, Any], str | None]] = []
         self.side_effects: list[str] = []
         self.sections: dict[fx.Node, Section] = {}
         self.recomputes = False
@@ -206,6 +207,9 @@ class Recording(_torch.DispatchMode, Tracer):
     def on_each_call(self, note: Callable[[int], None], count: Tensor) -> None:
         if (value := self._host_value(count)) is not None:
             self.notes.append((note, value))
+
+    def watch_calls(self, change: Callable[[Any, Any], str | None]) -> None:
+        self.changes.append(change)
 
     def clone(self, tensor: Tensor) -> Tensor:
         copy = tensor.clone()

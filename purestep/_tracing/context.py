@@ -56,6 +56,9 @@ class Tracer:
         """Gives ``note`` one of the host's counters on each call of the step, compiled or not."""
         note(host_integer(count))
 
+    def watch_calls(self, change: Callable[[Any, Any], str | None]) -> None:
+        """Ask ``change(names, leaves)`` before each call of the graph. Words mean: trace again."""
+
     def probed(self, run: Callable[[], Any], modules: Any, state: Any, phase: str | None) -> Any:
         """The result of ``run``, which is one forward and backward pass of the modules."""
         return run()
