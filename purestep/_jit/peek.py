@@ -17,7 +17,7 @@ _MOST_OPERATORS = 60  # enough to prepare labels, and too few for a model
 def peek(tensor: Tensor, leaves: Sequence[Any], written: Any) -> Any:
     """As a NumPy array. None unless a few plain operators make it from the call's ``leaves``."""
     plain = _torch.unwrap_func_tensor(tensor)
-    if plain.ndim != tensor.ndim or (last := _torch.traced_node(plain)) is None:
+    if plain.is_meta or plain.ndim != tensor.ndim or (last := _torch.traced_node(plain)) is None:
         return None
     inputs = last.graph.find_nodes(op="placeholder")
     values: dict[fx.Node, Any] = dict(

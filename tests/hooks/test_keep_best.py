@@ -56,10 +56,10 @@ def test_a_hook_that_raises_after_the_best_epoch_does_not_lose_it(tmp_path, orde
 
 
 def test_a_best_that_could_not_be_written_is_written_on_resuming(tmp_path):
-    def write(folder, state, run, real=checkpoint.write):
+    def write(folder, state, run, *rest, real=checkpoint.write):
         if folder.name == "best" and state.epoch == 2:
             raise OSError("no space")
-        real(folder, state, run)
+        real(folder, state, run, *rest)
 
     with mock.patch.object(checkpoint, "write", write), pytest.raises(OSError, match="no space"):
         fit([3, 1, 2], KeepBest(), run_dir=tmp_path)
