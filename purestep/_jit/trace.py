@@ -12,10 +12,12 @@ import torch
 from torch import Tensor, fx
 
 from purestep import _torch
-from purestep._jit import arguments
+from purestep._jit import arguments, causes
 from purestep._jit.arguments import Call, Constant, StateLayout, TensorType, Unsupported
+from purestep._jit.checks import Checks
 from purestep._jit.recording import Recording
 from purestep._jit.traceable import TraceableCalls
+from purestep._jit.traceable_operators import TraceableOperators
 from purestep._tracing.context import Section, TraceError
 from purestep._values import tree
 from purestep._values.state import TrainState
@@ -75,6 +77,7 @@ class Trace:
         module: Takes the call's tensors, and then ``captured``.
         world: Where the graph's tensors without data, and its free sizes, live.
         donated: The positions of the leaves whose memory passes to the result, changed or not.
+        checks: What the graph assumes of its data. If anything, its last output has the verdicts.
         captured: The tensors that the function closed over.
         sizes: For the symbol of each free size, the value to tune the kernels for.
         assumptions: Tests of the free sizes, which the compiled kernels rely on.
@@ -86,6 +89,7 @@ class Trace:
     recording: Recording
     results: Results
     donated: list[int]
+    checks: Checks
     captured: list[Tensor] = dataclasses.field(default_factory=list)
     sizes: dict[Any, int] = dataclasses.field(default_factory=dict)
     assumptions: list[Callable[[Sizes], bool]] = dataclasses.field(default_factory=list)
@@ -133,6 +137,7 @@ def trace(
             advice = "pass tensors in dicts, tuples, lists or dataclasses"
             raise TraceError(f"{name} is {kind}; {advice}")
     collected: list[_Collector] = []
+    checks = Checks()
 
     def flat_function(*tensors: Tensor) -> list[Tensor]:
         inputs = dict(zip(given.tensors, tensors, strict=True))
@@ -141,12 +146,13 @@ def trace(
 
         def run() -> None:
             recording.watch_function(function)
-            with TraceableCalls():
+            with causes.naming_the_call(), TraceableCalls(), TraceableOperators(checks):
                 result = function(*args, **kwargs)
             if written := [at for at, tensor in inputs.items() if recording.is_written(tensor)]:
                 name = call.names()[written[0]]
                 raise TraceError(f"it changes {name} in place, so it is not pure; clone it first")
-            collected.append(_Collector(leaves, args[0] if args else None, result, call, donate))
+            first = args[0] if args else None
+            collected.append(_Collector(leaves, first, result, call, donate, checks.verdicts()))
 
         recording.run(run, inputs)
         return collected[0].outputs
@@ -157,7 +163,13 @@ def trace(
     section = Section.FORWARD
     for node in module.graph.nodes:
         node.meta["section"], section = section, recording.sections.get(node, section)
-    return Trace(module, given.world, recording, collected[0].results, collected[0].donated)
+    if checks.causes and any("c10d" in str(node.target) for node in module.graph.nodes):
+        raise TraceError(
+            f"its graph would need to run eagerly when {checks.causes[0].partition(';')[0]}, and "
+            "one rank cannot do so alone; leave the step uncompiled"
+        )
+    (found,) = collected
+    return Trace(module, given.world, recording, found.results, found.donated, checks)
 
 
 def _split_state(result: Any) -> tuple[TrainState | None, Any]:
@@ -172,7 +184,13 @@ class _Collector:
     """Runs at the end of a trace: sorts the result's leaves, and writes the donated ones back."""
 
     def __init__(
-        self, leaves: list[Any], first: Any, result: Any, call: Call, donate: bool
+        self,
+        leaves: list[Any],
+        first: Any,
+        result: Any,
+        call: Call,
+        donate: bool,
+        verdicts: Tensor | None,
     ) -> None:
         self._first_output = len(leaves)
         self._input_memory = {_torch.storage_id(x) for x in leaves if isinstance(x, Tensor)}
@@ -193,6 +211,11 @@ class _Collector:
 
         reused = set(self.donated)
         places = [at if at in reused else self._place(value) for at, value in enumerate(values)]
+        if verdicts is not None:  # after a failed check, the eager step needs the old values
+            self.outputs.append(verdicts)
+            passed = verdicts.all()
+            for at in changed:
+                values[at] = torch.where(passed.to(leaves[at].device), values[at], leaves[at])
         # All are set apart before any is written, as one may be a view of another's old memory.
         for at, value in {at: self._apart(values[at]) for at in changed}.items():
             leaves[at].copy_(value.detach() if value.requires_grad else value)

@@ -6,18 +6,41 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from purestep import _torch
-from purestep._jit import recurrent
+from purestep._jit import causes, fixed_shapes, recurrent
+from purestep._module.lookups import without_sparse_gradient
 from purestep._tracing.context import TraceError
+from purestep._values.randomness import host_generator_states
+
+_KEEP = "use tensor operations, or wrap that code in a torch.library.custom_op"
 
 
 class TraceableCalls(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self._selections: list[fixed_shapes.Selection] = []
+        self._numpy_state = host_generator_states()[1]
+
+    def __exit__(self, kind: Any, error: Any, trace: Any) -> None:
+        super().__exit__(kind, error, trace)
+        # Any other use of a selection raises, but the code may have caught that.
+        misused = [one for one in self._selections if error is not None or not one.is_used]
+        if misused and (error is None or isinstance(error, TypeError | AttributeError)):
+            raise TraceError(
+                f"the shape that masked_select gives{misused[0].place} depends on the data; mask "
+                "with torch.where instead"
+            ) from error
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        kwargs = kwargs or {}
         if getattr(func, "__name__", "") == "_pack_padded_sequence" or (
             func in recurrent.SEQUENCE_CELLS and not isinstance(args[3], bool)
         ):
@@ -26,6 +49,14 @@ class TraceableCalls(TorchFunctionMode):
             return recurrent.sequence_layers(func, *args)
         if func in recurrent.SINGLE_CELLS:
             return recurrent.one_step(recurrent.SINGLE_CELLS[func], *args)
+        if func is F.ctc_loss:
+            return fixed_shapes.ctc_loss(*args, **kwargs)
+        is_selection = func in (torch.masked_select, Tensor.masked_select) and len(args) == 2
+        if is_selection and args[0].dtype in (torch.int32, torch.int64) and not kwargs:
+            self._selections.append(fixed_shapes.Selection(*args, causes.place()))
+            return self._selections[-1]
+        if args and isinstance(args[0], np.ndarray):
+            self._refuse_numpys_draws()
         if func is Tensor.data_ptr and _torch.is_fake(args[0]):
             # Told that its weights share an address, a recurrent module leaves them where they are.
             callers = (frame.f_code for frame, _ in traceback.walk_stack(None))
@@ -33,7 +64,15 @@ class TraceableCalls(TorchFunctionMode):
                 return 0
             raise TraceError("it asks for a tensor's address, and a traced tensor has none")
         if func in (Tensor.numpy, Tensor.__array__):
-            raise TraceError(f"it reads a tensor on the host with {func.__name__}()")
+            raise TraceError(f"it reads a tensor on the host with numpy(){causes.place()}; {_KEEP}")
         if getattr(func, "__self__", None) is Tensor.data and func.__name__ == "__set__":
             raise TraceError("it assigns to a tensor's .data, which no trace sees; use .copy_()")
-        return func(*args, **(kwargs or {}))
+        return without_sparse_gradient(func, args, kwargs)
+
+    def _refuse_numpys_draws(self) -> None:
+        """The end of the trace would notice them too, but could not say where."""
+        if host_generator_states()[1] != self._numpy_state:
+            raise TraceError(
+                f"it draws from NumPy's random generator{causes.place()}, and a graph would repeat "
+                "one draw for ever; use torch.rand and its kin"
+            )

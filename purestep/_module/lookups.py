@@ -30,6 +30,19 @@ def sparse_tables(layout: ModuleLayout) -> frozenset[str]:
     )
 
 
+def without_sparse_gradient(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """A call, with ``sparse=False`` if it is a lookup that `Lookups` has left alone.
+
+    A step makes such a gradient dense in any case, and neither a graph nor vmap can hold it.
+    """
+    if func in _SIGNATURES:
+        given = _SIGNATURES[func].bind(*args, **kwargs).arguments
+        is_refused = given.get("scale_grad_by_freq") or given.get("mode") == "max"  # by torch
+        if not is_refused:
+            return func(**given | {"sparse": False})
+    return func(*args, **kwargs)
+
+
 @dataclasses.dataclass(frozen=True)
 class Lookup:
     table: str

@@ -14,6 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from purestep import _torch
+from purestep._module.lookups import without_sparse_gradient
 from purestep._values import tree
 
 _BATCH_NORM = inspect.signature(F.batch_norm)
@@ -59,7 +60,7 @@ class _PlainLayers(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if func not in _IN_FLOAT32:
-            return func(*args, **kwargs)
+            return without_sparse_gradient(func, args, kwargs)
         if func is F.batch_norm and self._keep_graph:
             func, args, kwargs = _batch_norm, batch_norm_arguments(args, kwargs).args, {}
         elif func in _RECURRENT and not torch.is_grad_enabled():  # or autograd takes it apart

@@ -18,6 +18,10 @@ import torch
 from torch import Tensor, fx
 from torch.utils.checkpoint import CheckpointPolicy
 
+GROUPED_MM = torch.ops.aten._grouped_mm.default
+READ_SCALAR = torch.ops.aten._local_scalar_dense.default  # what `if` and .item() come to
+TENSOR_CHECK = torch._check_tensor_all_with.__code__  # raises unless a tensor is all true
+
 
 @functools.cache
 def prepare_inductor() -> Callable[[], object]:
@@ -129,8 +133,8 @@ class FakeWorld:
 ALLOCATE, VIEW = "empty_strided_cpu", "reinterpret_tensor"  # in the code that Inductor writes
 
 
-def inductor_code(compiled: Callable[..., Any], outputs: int) -> Callable[..., Any] | None:
-    """The code that Inductor wrote, which takes a list of inputs and empties it.
+def inductor_code(compiled: Callable[..., Any], graph: fx.GraphModule, outputs: int) -> Any:
+    """The code that Inductor wrote for a graph, which takes a list of inputs and empties it.
 
     None if AOTAutograd's wrappers around it have work to do, which shows as further outputs.
     """
@@ -149,7 +153,15 @@ def inductor_code(compiled: Callable[..., Any], outputs: int) -> Callable[..., A
             waiting += [*cells, *vars(value).values()]
     if len(found) != 1 or len(found[0].output_strides or ()) != outputs:
         return None
-    return found[0].current_callable
+    code: Any = found[0].current_callable
+    # AOTAutograd makes inputs of a graph's literals, such as torch.tensor([1.0]), before the rest.
+    literals = [tensor for _, tensor in graph.named_buffers(remove_duplicate=False)]
+
+    def with_literals(inputs: list[Any]) -> Any:
+        inputs[:0] = literals
+        return code(inputs)
+
+    return with_literals if literals else code
 
 
 def emptying_its_inputs(module: fx.GraphModule) -> Callable[[list[Any]], Any]:

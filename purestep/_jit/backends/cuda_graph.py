@@ -21,6 +21,8 @@ aten = torch.ops.aten
 # These read values on the host, or talk to other processes, which a CUDA graph cannot record.
 _WAITING = {
     "purestep.opaque": "optim.from_torch runs Python",
+    "purestep.grouped_mm": "grouped_mm waits for the device, unless its weights are in bfloat16",
+    "purestep.ctc_loss": "ctc_loss reads its lengths on the host",
     "aten.linalg_": "{} waits for the device",
     "aten._linalg_": "{} waits for the device",
     "aten.cholesky": "{} waits for the device",

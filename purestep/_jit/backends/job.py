@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 
 from purestep._jit import nodes
+from purestep._jit.checks import FailedCheck
 from purestep._jit.compiler import Compiler, Run
+from purestep._jit.regions.driver import NothingWritten
 from purestep._jit.regions.region import whole
 from purestep._jit.trace import Trace
 
@@ -45,6 +47,22 @@ class Job:
         region = whole(self.trace.module, self.trace.sizes)
         # The key of a call already holds every size and stride.
         return self.compiler.compiled(region, self.trace, {"size_asserts": False} | settings)
+
+    def verified(self, run: Run) -> Run:
+        """The compiled graph, made to raise if one of the trace's checks fails."""
+        if not (causes := self.trace.checks.causes):
+            return run
+
+        def run_and_verify(inputs: list[Any]) -> Sequence[Any]:
+            *outputs, verdicts = run(inputs)
+            passed = verdicts.tolist()  # the code asked to read these
+            if not all(passed):
+                raise NothingWritten from FailedCheck(
+                    f"for some calls, {causes[passed.index(False)]}"
+                )
+            return outputs
+
+        return run_and_verify
 
     def stays_whole(self, is_tiny: bool) -> bool:
         """Regions save compile time and memory, but each call of one takes some microseconds."""
