@@ -14,6 +14,7 @@ import torch
 from purestep import _torch
 from purestep._jit import arguments, notice
 from purestep._jit.arguments import Call, is_string
+from purestep._jit.checks import FailedCheck
 from purestep._jit.compiler import Compiler
 from purestep._jit.program import Options, Program, Subject, cause_of, free_sizes
 from purestep._jit.trace import Function
@@ -62,11 +63,14 @@ class Jitted:
         else:
             with LOCK:
                 program = self._program_for(call)
-        if program.failure is None:
-            return program(call)
+        if (failure := program.failure) is None:
+            try:
+                return program(call)
+            except FailedCheck as error:
+                failure = FailedCheck(*error.args)  # without the frames, which hold tensors
         # Eager first: if the function itself is at fault, its own error is the useful one.
         result = self.__wrapped__(*args, **kwargs)
-        self._fall_back(program.failure)
+        self._fall_back(failure)
         first = result[0] if type(result) is tuple and result else result
         if self._options.donate and first is not args[0]:
             arguments.retire(args[0], ())  # so that a script behaves the same, compiled or not
