@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 
 from purestep._jit import nodes
-from purestep._jit.checks import FailedCheck
 from purestep._jit.compiler import Compiler, Run
-from purestep._jit.regions.driver import NothingWritten
 from purestep._jit.regions.region import whole
 from purestep._jit.trace import Trace
 
@@ -29,6 +27,7 @@ class Job:
         resident: The inputs that stay where they are from call to call.
         cuda_graphs: Whether the user wants CUDA graphs.
         say: Tells the user something, once.
+        may_fail: Whether the graph may run on past a failed check, and so raise on valid data.
     """
 
     trace: Trace
@@ -37,6 +36,7 @@ class Job:
     resident: Collection[int]
     cuda_graphs: bool
     say: Say
+    may_fail: bool = False
 
     @property
     def uses_inductor(self) -> bool:
@@ -48,22 +48,6 @@ class Job:
         # The key of a call already holds every size and stride.
         return self.compiler.compiled(region, self.trace, {"size_asserts": False} | settings)
 
-    def verified(self, run: Run) -> Run:
-        """The compiled graph, made to raise if one of the trace's checks fails."""
-        if not (causes := self.trace.checks.causes):
-            return run
-
-        def run_and_verify(inputs: list[Any]) -> Sequence[Any]:
-            *outputs, verdicts = run(inputs)
-            passed = verdicts.tolist()  # the code asked to read these
-            if not all(passed):
-                raise NothingWritten from FailedCheck(
-                    f"for some calls, {causes[passed.index(False)]}"
-                )
-            return outputs
-
-        return run_and_verify
-
     def stays_whole(self, is_tiny: bool) -> bool:
         """Regions save compile time and memory, but each call of one takes some microseconds."""
         trace, has_budget = self.trace, self.compiler.memory_budget is not None
@@ -71,6 +55,8 @@ class Job:
             self.say("ignores memory_budget, as it resizes a tensor in place")
         if has_budget or not trace.can_be_cut:
             return not trace.can_be_cut
+        if self.may_fail and not callable(self.compiler.backend):  # regions leave the state valid
+            return False
         if is_tiny or callable(self.compiler.backend):  # a user's own backend expects one graph
             return True
         # A sparse table's cost does not follow its size, and regions would share none of its work.

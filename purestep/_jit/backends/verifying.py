@@ -1,0 +1,81 @@
+"""Verifying on each call what a trace has assumed of its data."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from purestep._jit import nodes
+from purestep._jit.backends.job import Job
+from purestep._jit.causes import gist
+from purestep._jit.checks import FailedCheck
+from purestep._jit.compiler import Run
+from purestep._jit.regions.driver import NothingWritten
+from purestep._jit.regions.region import Copier
+from purestep._jit.trace import Trace
+
+MOST_EARLY_OPERATORS = 12
+"""A check of the batch takes few. It runs first, so that no kernel meets a label out of range."""
+
+
+def verified(job: Job, compiled: Callable[[Job], Run]) -> Run:
+    """The back end's graph, made to raise `FailedCheck` for a call that it is not right for."""
+    trace, causes = job.trace, job.trace.checks.causes
+    if not causes:
+        return compiled(job)
+    flags = trace.graph.output_node().args[0][-1].args[0]  # type: ignore[index, union-attr]
+    needs = [_early_work(trace, flag) for flag in flags]
+    early = [at for at, work in enumerate(needs) if work]
+    ahead = _function(trace, set().union(*needs), [flags[at] for at in early])
+    is_late = len(early) < len(flags)
+    run = compiled(dataclasses.replace(job, may_fail=is_late))
+
+    def require(passed: Sequence[Any], numbers: Sequence[int]) -> None:
+        for at, flag in zip(numbers, passed, strict=True):
+            if not flag:  # the code itself asked to read this
+                raise NothingWritten from FailedCheck(f"for some calls, {causes[at]}")
+
+    def run_and_verify(inputs: list[Any]) -> Sequence[Any]:
+        require(ahead(*inputs), early)
+        try:
+            *outputs, verdicts = run(inputs)
+        except NothingWritten as carrier:
+            if not (is_late and isinstance(carrier.__cause__, Exception)):
+                raise
+            # The graph may have gone on past a failed check. The eager call will tell.
+            cause = f"for some calls, its graph raises {gist(carrier.__cause__)}"
+            raise NothingWritten from FailedCheck(cause)
+        if is_late:
+            require(verdicts.tolist(), range(len(causes)))
+        return outputs
+
+    return run_and_verify
+
+
+def _early_work(trace: Trace, flag: fx.Node) -> set[fx.Node]:
+    """The nodes that give a flag, if they can run before the graph at little cost; else none."""
+    found, waiting = {flag}, [flag]
+    while waiting:
+        parents = {x for x in waiting.pop().all_input_nodes if not nodes.is_size(x)} - found
+        found |= parents
+        waiting += parents
+        if sum(map(nodes.is_work, found)) > MOST_EARLY_OPERATORS:
+            return set()
+    work = set(filter(nodes.is_work, found))
+    is_written = not found.isdisjoint(nodes.written(x for x in trace.graph.nodes if x < flag))
+    is_random = any(nodes.has_tag(node, torch.Tag.nondeterministic_seeded) for node in work)
+    return set() if is_written or is_random or not all(map(nodes.is_aten, work)) else work
+
+
+def _function(trace: Trace, work: set[fx.Node], results: list[fx.Node]) -> Callable[..., Any]:
+    """Part of a graph, uncompiled, as a function of the same inputs."""
+    copier = Copier(trace.module, trace.inputs)
+    for symbol in trace.sizes:
+        copier.symbol(symbol)
+    for node in sorted(work):
+        copier.add(node)
+    return copier.finish(list(map(copier.take, results))).module.forward
