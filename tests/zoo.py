@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 from torch.utils.checkpoint import checkpoint
@@ -188,6 +189,21 @@ def packed_lstm():
 @entry
 def sparse_embedding():
     return on_tokens(Custom(lambda m, x: m.b(m.a(x).mean(1)), a=nn.Embedding(11, 6, sparse=True)))
+
+
+def on_own_table(lookup):
+    table = nn.Parameter(torch.randn(11, 6))
+    return on_tokens(Custom(lambda m, x: m.b(lookup(x, m.a).tanh()), a=table))
+
+
+@entry
+def sparse_lookup_in_a_parameter():
+    return on_own_table(lambda x, table: F.embedding(x, table, 3, sparse=True).mean(1))
+
+
+@entry
+def sparse_bag_of_a_parameter():
+    return on_own_table(lambda x, table: F.embedding_bag(x, table, sparse=True))
 
 
 @entry
