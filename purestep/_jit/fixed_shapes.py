@@ -69,7 +69,7 @@ def ctc_loss(*args: Any, **kwargs: Any) -> Tensor:
     scores, targets, mask = given.log_probs, given.targets, None
     if isinstance(targets, Selection):
         targets.is_used = True
-        targets, mask = targets.labels, targets.mask
+        mask, targets = targets.mask, targets.labels
     lengths = [torch.as_tensor(x, device=scores.device) for x in given[2:4]]
     if torch.is_autocast_enabled(scores.device.type) and scores.itemsize < 4:
         scores = scores.float()

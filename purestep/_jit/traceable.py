@@ -53,7 +53,7 @@ class TraceableCalls(TorchFunctionMode):
             return fixed_shapes.ctc_loss(*args, **kwargs)
         is_selection = func in (torch.masked_select, Tensor.masked_select) and len(args) == 2
         if is_selection and args[0].dtype in (torch.int32, torch.int64) and not kwargs:
-            self._selections.append(fixed_shapes.Selection(*args, causes.place()))
+            self._selections.append(fixed_shapes.Selection(args[0], args[1], causes.place()))
             return self._selections[-1]
         if args and isinstance(args[0], np.ndarray):
             self._refuse_numpys_draws()

@@ -98,7 +98,8 @@ def _if_all_is_finite(node: Any) -> bool | None:
 
 def _is_random(node: fx.Node | None) -> bool:
     """Whether a value comes from the hash that a graph's random numbers are made with."""
-    seen, waiting = set(), [node] if node else []
+    seen: set[fx.Node] = set()
+    waiting = [node] if node else []
     while waiting:
         if (node := waiting.pop()).target is aten.bitwise_xor.Tensor:
             return True

@@ -39,7 +39,8 @@ def without_sparse_gradient(func: Callable[..., Any], args: Any, kwargs: Any) ->
         given = _SIGNATURES[func].bind(*args, **kwargs).arguments
         is_refused = given.get("scale_grad_by_freq") or given.get("mode") == "max"  # by torch
         if not is_refused:
-            return func(**given | {"sparse": False})
+            given["sparse"] = False
+            return func(**given)
     return func(*args, **kwargs)
 
 

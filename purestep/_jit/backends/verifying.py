@@ -27,7 +27,8 @@ def verified(job: Job, compiled: Callable[[Job], Run]) -> Run:
     trace, causes = job.trace, job.trace.checks.causes
     if not causes:
         return compiled(job)
-    flags = trace.graph.output_node().args[0][-1].args[0]  # type: ignore[index, union-attr]
+    outputs: Any = trace.graph.output_node().args[0]
+    flags = outputs[-1].args[0]  # the verdicts are a stack of them
     needs = [_early_work(trace, flag) for flag in flags]
     early = [at for at, work in enumerate(needs) if work]
     ahead = _function(trace, set().union(*needs), [flags[at] for at in early])
