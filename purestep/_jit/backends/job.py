@@ -27,6 +27,7 @@ class Job:
         resident: The inputs that stay where they are from call to call.
         cuda_graphs: Whether the user wants CUDA graphs.
         say: Tells the user something, once.
+        may_fail: Whether the graph may run on past a failed check, and so raise on valid data.
     """
 
     trace: Trace
@@ -35,6 +36,7 @@ class Job:
     resident: Collection[int]
     cuda_graphs: bool
     say: Say
+    may_fail: bool = False
 
     @property
     def uses_inductor(self) -> bool:
@@ -53,6 +55,8 @@ class Job:
             self.say("ignores memory_budget, as it resizes a tensor in place")
         if has_budget or not trace.can_be_cut:
             return not trace.can_be_cut
+        if self.may_fail and not callable(self.compiler.backend):  # regions leave the state valid
+            return False
         if is_tiny or callable(self.compiler.backend):  # a user's own backend expects one graph
             return True
         # A sparse table's cost does not follow its size, and regions would share none of its work.
