@@ -86,9 +86,13 @@ class FakeWorld:
         """Each symbol as a SymPy expression of those that have stayed free."""
         return [symbol.node.expr for symbol in self.symbols]
 
+    def assumed(self) -> str | None:
+        """All that has been assumed of the symbols so far, as code."""
+        return self._shapes.produce_guards_expression(self.symbols) if self.symbols else None
+
     def assumptions(self) -> Callable[[Sequence[int]], bool]:
         """A test of whether sizes meet all that has been assumed of the symbols so far."""
-        code = self._shapes.produce_guards_expression(self.symbols) if self.symbols else None
+        code = self.assumed()
         if not code:
             return lambda sizes: True
         return lambda sizes: bool(self._shapes.evaluate_guards_expression(code, sizes))

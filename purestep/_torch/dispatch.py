@@ -128,6 +128,14 @@ def storage_id(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
+def holders_of_memory(tensor: Tensor) -> int:
+    """How many tensors use a tensor's memory; 0 if it is NumPy's, a file's or another process's."""
+    storage = tensor.untyped_storage()
+    if not storage.resizable() or (tensor.is_cpu and storage.is_shared()):
+        return 0
+    return torch._C._storage_Use_Count(storage._cdata) - 1  # one is Python's object for it
+
+
 def written_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[Any]:
     """The tensors, or nodes, that a call of an ATen operator writes to."""
     schema = op._schema

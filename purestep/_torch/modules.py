@@ -34,6 +34,16 @@ def all_hook_stores(module: nn.Module) -> list[dict[int, Any]]:
     return [*own_hooks(module), module._backward_pre_hooks, *extras]
 
 
+def hooks_that_run(module: nn.Module) -> list[dict[int, Any]]:
+    return [*own_hooks(module), module._backward_pre_hooks]
+
+
+def shared_hooks() -> list[dict[int, Any]]:
+    """The hooks that are registered for all modules."""
+    kinds = ("forward_pre", "forward", "backward_pre", "backward")
+    return [getattr(nn.modules.module, f"_global_{kind}_hooks") for kind in kinds]
+
+
 def version(tensor: Tensor) -> int:
     return tensor._version
 
@@ -62,6 +72,7 @@ def without_compile_wrapper(module: nn.Module) -> nn.Module:
 
 
 VALIDATES = "_validate_args"  # whether a Distribution checks its arguments
+TENSOR_HOOKS = "_backward_hooks"  # None until a tensor has one
 COMPILED_CALL = "_compiled_call_impl"  # where Module.compile() keeps its compiled forward
 HARMLESS_FLAGS = frozenset({"_output_capturing_hooks_installed"})  # of Hugging Face's models
 RECOMPUTED_ATTRIBUTES = frozenset({"_flat_weights", "_flat_weight_refs"})  # of nn.RNNBase
