@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import collections
 import enum
 import functools
 import operator
 import types
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import optree
@@ -15,13 +14,15 @@ import torch
 from torch import Tensor, nn
 
 from purestep import _torch
+from purestep._jit.donation import DonatedTensor
 from purestep._jit.shapes import size_pattern
 from purestep._values import tree
-from purestep._values.state import DONATED, HOST_FIELDS, TrainState, mark_donated, packed_leaves
+from purestep._values.state import DONATED, HOST_FIELDS, TrainState, packed_leaves
 
 _BY_VALUE = (int, float, bool, complex, str, bytes, enum.Enum, torch.dtype, torch.device, range)
 _BY_IDENTITY = (types.FunctionType, type, nn.Module, functools.partial)
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+_NONE_TAKEN: dict[int, Tensor] = {}
 _HAS_CUDA = torch.backends.cuda.is_built()
 
 
@@ -89,7 +90,8 @@ def leaf_types(leaves: list[Any]) -> tuple[Hashable, ...]:
             if not leaf.is_contiguous():
                 form = memory_format(leaf)
                 leaves[position] = leaf.contiguous(memory_format=form)
-            found.append(TensorType(leaf.shape, leaf.dtype, leaf.device, form))
+            # On every call, and a named tuple's own constructor is Python code.
+            found.append(tuple.__new__(TensorType, (leaf.shape, leaf.dtype, leaf.device, form)))
         elif isinstance(leaf, _BY_VALUE + _BY_IDENTITY):
             found.append(Constant(type(leaf), leaf))
         elif type(leaf) is DonatedTensor:
@@ -113,26 +115,35 @@ class StateLayout:
 state_layout = functools.lru_cache(maxsize=256)(StateLayout)
 
 
+WAITING, RUNNING, WRITTEN = range(3)
+"""How far a call's graph has come, and so what a donated state holds. An enum is slower to read."""
+
+
 class Call:
     """The leaves of one call: a leading state's first, and then those of the other arguments."""
 
-    __slots__ = ("ambient", "args", "exposed", "key", "layout", "leaves", "rest", "rest_types")
+    __slots__ = (
+        *("ambient", "args", "exposed", "key", "layout"),
+        *("leaves", "rest", "rest_types", "stage", "taken"),
+    )
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.args = args
+        self.args, self.stage = args, WAITING
+        self.taken: Mapping[int, Tensor] = _NONE_TAKEN
+        """The caller's tensors whose memory the call has taken over."""
         self.layout: StateLayout | None = None
         self.exposed = True
         """Whether the caller may hold the first argument's tensors."""
         own: Sequence[Any] = ()
-        if args and type(args[0]) is TrainState:
-            if packed := packed_leaves(args[0]):
-                self.layout, own = packed
-                self.exposed = False
-            else:
-                own, structure = tree.flatten(args[0])
-                self.layout = state_layout(structure, leaf_types(own))  # type: ignore[arg-type]
-            args = args[1:]
-        others, self.rest = tree.flatten((args, kwargs))
+        has_state = bool(args) and type(args[0]) is TrainState
+        # These first: if the state is among them too, that unpacks it.
+        others, self.rest = tree.flatten((args[1:] if has_state else args, kwargs))
+        if has_state and (packed := packed_leaves(args[0])):
+            self.layout, own = packed
+            self.exposed = False
+        elif has_state:
+            own, structure = tree.flatten(args[0])
+            self.layout = state_layout(structure, leaf_types(own))  # type: ignore[arg-type]
         self.rest_types = leaf_types(others)
         self.leaves = [*own, *others]
         self.ambient = ambient()
@@ -140,7 +151,7 @@ class Call:
 
     def wants_gradients(self) -> bool:
         """Whether the caller is differentiating through this call with plain autograd."""
-        if not self.exposed or not torch.is_grad_enabled():
+        if not torch.is_grad_enabled():
             return False
         own = self.leaves[: len(self.layout.leaves)] if self.layout else self.leaves
         return any(getattr(leaf, "requires_grad", False) for leaf in own)
@@ -191,38 +202,3 @@ def ambient() -> Hashable:
     switches = _HAS_CUDA and _torch.kernel_switches()
     deterministic = torch.are_deterministic_algorithms_enabled()
     return autocast, torch.get_default_dtype(), deterministic, switches
-
-
-class DonatedTensor(Tensor):
-    """What a tensor becomes when its memory has been given to another."""
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        raise RuntimeError(f"The state that held this tensor {DONATED}")
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        return "tensor(donated)"
-
-
-def take_ownership(leaves: list[Any], positions: Iterable[int]) -> list[Tensor]:
-    """Put tensors that only the callee holds at some positions. Returns the ones to `retire`."""
-    holders = collections.Counter(_torch.storage_id(x) for x in leaves if isinstance(x, Tensor))
-    taken = []
-    for position in positions:
-        leaf = leaves[position]
-        is_shared = holders[_torch.storage_id(leaf)] > 1 or _torch.is_view(leaf)
-        if is_shared or type(leaf) is nn.Parameter:
-            leaves[position] = leaf.detach().clone()  # its memory is not the state's alone to give
-        else:
-            leaves[position] = leaf.detach()
-            taken.append(leaf)
-    return taken
-
-
-def retire(first: object, tensors: Iterable[Tensor]) -> None:
-    """Make any further use of a donated argument raise, through whatever reference."""
-    for tensor in tensors:
-        torch.autograd.graph.increment_version(tensor)  # autograd may have saved it, or an alias
-        tensor.__class__ = DonatedTensor
-    if type(first) is TrainState:
-        mark_donated(first)

@@ -12,10 +12,11 @@ from typing import Any
 import torch
 
 from purestep import _torch
-from purestep._jit import arguments, notice
+from purestep._jit import donation, interrupts, notice
 from purestep._jit.arguments import Call, is_string
 from purestep._jit.compiler import Compiler
 from purestep._jit.program import Options, Program, Subject, cause_of, free_sizes
+from purestep._jit.retrace import Pace
 from purestep._jit.trace import Function
 from purestep._module.lock import LOCK
 from purestep._tracing.context import TraceError, tracer
@@ -25,6 +26,12 @@ from purestep._values.randomness import generator_states, set_generator_states
 
 log = logging.getLogger("purestep")
 _MOST_REMEMBERED_SHAPES = 4096
+_MANY_ADAPTATIONS = 4
+_STALE = (
+    "no longer gives the graph that was compiled, so some calls ran with an old value. It reads "
+    "something that ps.jit cannot watch, such as a file, the clock or a variable of torch. Keep "
+    "that value in a Python variable or in a tensor."
+)
 
 
 class Jitted:
@@ -40,8 +47,10 @@ class Jitted:
         self._options, self._strict = options, strict
         self._by_pattern: dict[Hashable, list[Program]] = {}
         self._by_types: dict[Hashable, list[Program]] = {}
+        self._recent: tuple[Hashable, list[Program]] = None, []
         self._latest: Program | None = None
         self._warn_once = WarnOnce()
+        self._pace = Pace()
         compiler = compiler or Compiler(options.backend, options.memory_budget)
         say = functools.cache(functools.partial(log.warning, "purestep: %s %s.", self.__name__))
         self._subject = Subject(function, options, compiler, say)
@@ -53,24 +62,57 @@ class Jitted:
             tracer().watch_function(self.__wrapped__)
             return self.__wrapped__(*args, **kwargs)
         call = Call(args, kwargs)
-        if call.wants_gradients():
+        if call.exposed and call.wants_gradients():
             self._fall_back(TraceError("autograd is following its inputs; use torch.func.grad"))
             return self.__wrapped__(*args, **kwargs)
-        for program in self._by_types.get((call.key, call.rest_types), ()):
+        key, (recent, programs) = (call.key, call.rest_types), self._recent
+        if key != recent:  # comparing takes less time than hashing
+            self._recent = key, (programs := self._by_types.get(key, []))
+        for program in programs:
             if program.objection(call.leaves) is None:
                 break
         else:
             with LOCK:
                 program = self._program_for(call)
+        pace = self._pace
+        pace.calls += 1
+        if (
+            pace.calls >= pace.next
+            and program.failure is None
+            and pace.is_due(program.trace_seconds)
+        ):
+            with LOCK:
+                program = self._checked(program, call)
         if program.failure is None:
-            return program(call)
+            try:
+                result = program(call)
+                if self.donates:
+                    interrupts.bequeath(args[0], result)
+                return result
+            except BaseException as error:
+                if self.donates:
+                    program.settle(call, error)
+                raise
         # Eager first: if the function itself is at fault, its own error is the useful one.
         result = self.__wrapped__(*args, **kwargs)
         self._fall_back(program.failure)
         first = result[0] if type(result) is tuple and result else result
         if self._options.donate and first is not args[0]:
-            arguments.retire(args[0], ())  # so that a script behaves the same, compiled or not
+            donation.retire(args[0], {})  # so that a script behaves the same, compiled or not
+            interrupts.bequeath(args[0], result)
         return result
+
+    def _checked(self, program: Program, call: Call) -> Program:
+        """Traces again, to catch what the guards have missed."""
+        if program.objection(call.leaves) is not None or not program.is_stale(call):
+            return self._program_for(call)
+        self._by_pattern.clear()
+        self._by_types.clear()
+        self._latest, self._recent = None, (None, [])
+        if self._strict:
+            raise TraceError(f"{self.__name__} {_STALE}")
+        self._warn_once(f"{self.__name__} {_STALE} It is compiled again now.")
+        return self._program_for(call)
 
     def _fall_back(self, failure: Exception) -> None:
         problem = f"ps.jit cannot compile {self.__name__}: {cause_of(failure)}."
@@ -86,6 +128,8 @@ class Jitted:
         family = self._by_pattern.setdefault((call.key, blanked), [])
         fitting = [program for program in family if program.takes_sizes(sizes)]
         objections = [program.objection(call.leaves) for program in fitting]
+        if None not in objections and (adapted := self._adapted(fitting, call)) is not None:
+            objections[fitting.index(adapted)] = None
         if None not in objections:
             change = next(filter(None, reversed(objections)), "") if fitting else self._change(call)
             if change and family and not fitting:
@@ -98,7 +142,22 @@ class Jitted:
         if len(self._by_types) >= _MOST_REMEMBERED_SHAPES:
             self._by_types.clear()
         self._by_types[call.key, call.rest_types] = fitting
+        self._recent = (call.key, call.rest_types), fitting
         return fitting[objections.index(None)]
+
+    def _adapted(self, programs: list[Program], call: Call) -> Program | None:
+        """A program whose graph is still right, although a Python value has changed."""
+        programs = [
+            p for p in programs if p.failure is None and p.objection(call.leaves, False) is None
+        ]
+        if known := next(filter(Program.recalls, programs), None):
+            return known
+        change = programs and programs[-1].objection(call.leaves)
+        if not change or not programs[-1].adapts(call):
+            return None
+        if programs[-1].adaptations == _MANY_ADAPTATIONS:
+            self._subject.say(f"is traced again whenever a value that it reads changes: {change}")
+        return programs[-1]
 
     def _compile(self, call: Call, patterns: tuple[Any, ...]) -> Program:
         generators = generator_states()

@@ -14,8 +14,9 @@ from torch import Tensor, fx, nn
 from purestep import _torch
 from purestep._jit import nodes
 from purestep._tracing.context import Section, TraceError, Tracer, tracing
+from purestep._tracing.following import Follower
 from purestep._tracing.keyed_random import KeyedRandom
-from purestep._tracing.watching import Snapshot
+from purestep._tracing.watching import Watcher
 from purestep._values import checks
 from purestep._values.randomness import derive_key, host_generator_states
 
@@ -47,10 +48,14 @@ class HostValue:
             else:
                 raise LookupError(source)
         graph.output(copies[node])
-        self._run = fx.GraphModule({}, graph).forward
+        self.module = fx.GraphModule({}, graph)
+        self._run = self.module.forward
 
     def __call__(self, inputs: Sequence[Tensor]) -> Any:
-        return self._run(*[inputs[position] for position in self._positions]).item()
+        return self.tensor(inputs).item()
+
+    def tensor(self, inputs: Sequence[Tensor]) -> Tensor:
+        return self._run(*[inputs[position] for position in self._positions])
 
 
 def _ancestors(node: fx.Node) -> list[fx.Node]:
@@ -87,6 +92,8 @@ class Recording(_torch.DispatchMode, Tracer):
     Attributes:
         decisions: Branches on the host's counters. The graph holds only if they go the same way.
         frozen: Python values that the graph has frozen.
+        buffers: Where the modules that the function can reach keep their own buffers.
+        is_repeat: Set for a trace that only checks an earlier one. It undoes its side effects.
         keys: What to seed the generators with, if the graph still draws from them.
         side_effects: Python values that the traced code changed, which the graph will not.
         sections: The section that begins after each of some nodes.
@@ -106,7 +113,10 @@ class Recording(_torch.DispatchMode, Tracer):
         self._counters: dict[fx.Node, int] = {}
         self._written: dict[int, Tensor] = {}  # holds each storage, so that its id stays its own
         self._clones: dict[int, tuple[Tensor, int, Any]] = {}
-        self.frozen = Snapshot()
+        self._watcher = Watcher()
+        self._follower = Follower(self._watcher)
+        self.frozen, self.is_repeat = self._watcher.guards, False
+        self.buffers: list[Any] = []
         self.refusal: TraceError | None = None
         self.decisions: list[Decision] = []
         self.keys: list[HostValue] = []
@@ -117,17 +127,24 @@ class Recording(_torch.DispatchMode, Tracer):
     def run(self, function: Callable[[], Any], inputs: Mapping[int, Tensor]) -> Any:
         self._counters = {_torch.traced_node(inputs[at]): at for at in self._host}  # type: ignore[misc]
         generators = host_generator_states()
+        for leaf in filter(callable, self._real_inputs):
+            self.watch_function(leaf)
         try:
-            with self, tracing(self):
+            # A GPU's backward pass would run on a thread of its own, which is not followed.
+            one_thread = torch.autograd.set_multithreading_enabled(False)
+            with one_thread, self, tracing(self), self._follower:
                 result = function()
         finally:
-            self.side_effects, moved = self.frozen.forget_changed()
+            self.side_effects, moved = self.frozen.forget_changed(undo=self.is_repeat)
+            self.buffers = list(map(_torch.own_buffers, self._watcher.modules()))
+            self._watcher.close()
             self._real_inputs = ()
         if self.refusal is not None:
             raise self.refusal
         if moved:
             raise TraceError(f"it draws from {moved[0]}, and {_REPEATS}")
-        after = host_generator_states()
+        # A repeat may meet a loader's thread that draws. Its own draws would show in its graph.
+        after = generators if self.is_repeat else host_generator_states()
         for name, old, new in zip(("Python", "NumPy"), generators, after, strict=True):
             if old != new:
                 problem = f"it draws from {name}'s random generator, and {_REPEATS}"
@@ -135,8 +152,16 @@ class Recording(_torch.DispatchMode, Tracer):
         return result
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if not hasattr(op, "tags"):  # torch.cond and its kin
+        was_following = self._follower.pause()  # nearly all of a trace's time is spent below
+        try:
+            return self._record(op, args, kwargs or {})
+        finally:
+            if was_following:
+                self._follower.resume()
+
+    def _record(self, op: Any, args: Any, kwargs: Any) -> Any:
+        if not hasattr(op, "tags"):  # torch.cond and its kin, whose functions Dynamo has read
+            self._watcher.on_blindness()
             return op(*args, **kwargs)
         if torch.Tag.data_dependent_output in op.tags and not _torch.is_traced_constant(args[0]):
             return self._decide(op, args[0])
@@ -162,7 +187,9 @@ class Recording(_torch.DispatchMode, Tracer):
 
     def _host_value(self, tensor: Tensor) -> HostValue | None:
         """None if the tensor depends on more than the host's counters."""
-        node = _torch.traced_node(tensor)
+        return self.on_the_host(_torch.traced_node(tensor))
+
+    def on_the_host(self, node: fx.Node | None) -> HostValue | None:
         try:
             return None if node is None else HostValue(node, self._counters, self._written)
         except LookupError:
@@ -193,10 +220,10 @@ class Recording(_torch.DispatchMode, Tracer):
         self.sections[_torch.last_traced_node()] = section
 
     def watch_modules(self, modules: Mapping[str, nn.Module]) -> None:
-        self.frozen.add_modules("model", modules.items(), lent=True)
+        self._watcher.add_lent("model", modules)
 
     def watch_function(self, function: Callable[..., object]) -> None:
-        self.frozen.add_function(function)
+        self._watcher.add("self", function)
 
     def clone(self, tensor: Tensor) -> Tensor:
         copy = tensor.clone()

@@ -23,6 +23,7 @@ PLAIN = (int, float, bool, str, type(None))
 ABSENT = object()
 _UNWATCHED = ("purestep.", "logging")  # modules whose objects change with no effect on a graph
 _SOURCES = (Tensor, np.random.Generator, np.random.RandomState, random.Random, itertools.count)
+_ITERATORS = (types.GeneratorType, type(iter([])), type(iter(())), type(iter(range(0))))
 
 
 def equal(now: object, before: object) -> bool:
@@ -40,7 +41,7 @@ def described(label: str, now: object, before: object) -> str:
 def identical(now: Collection[Any], before: Collection[Any]) -> bool:
     """Whether two containers hold the very same objects, without a Python loop."""
     if isinstance(now, dict) and isinstance(before, dict):
-        now, before = now.values(), before.values()
+        now, before = [*now, *now.values()], [*before, *before.values()]
     return len(now) == len(before) and all(map(operator.is_, now, before))
 
 
@@ -67,6 +68,8 @@ class Cell:
             return None
         if isinstance(now, dict):
             now = dict(now.items())
+            if now.keys() == before.keys() and list(now) != list(before):
+                return f"{self.label} changed its order"
         else:
             now, before = dict(enumerate(now)), dict(enumerate(before))
         for key in {**before, **now}:
@@ -112,6 +115,24 @@ class _Source(Cell):
 
     def change(self) -> str | None:
         return None if self._position() == self._before else f"{self.label} moved on"
+
+
+class _Iterator(_Source):
+    def _position(self) -> object:
+        if not isinstance(self.value, types.GeneratorType):
+            return operator.length_hint(self.value)
+        frame = self.value.gi_frame
+        return frame and (frame.f_lasti, *map(id, frame.f_locals.values()))
+
+
+def leaf_cell(label: str, value: Any, longest: int) -> Cell | None:
+    """The cell of an array, a random generator or an iterator."""
+    kind = type(value)
+    if issubclass(kind, _SOURCES):
+        return _Source(label, value)
+    if issubclass(kind, np.ndarray):
+        return _Array(label, value) if value.size <= 16 * longest else None  # bytes are quick
+    return _Iterator(label, value) if kind in _ITERATORS else None
 
 
 def cells_in(label: str, value: Any, seen: set[int], depth: int = 1) -> Iterator[Cell]:

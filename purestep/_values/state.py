@@ -183,12 +183,12 @@ def packed_state(layout: Any, leaves: Sequence[Tensor]) -> TrainState:
     Until then nobody else holds its tensors, so a compiled step can take them back unchecked.
     """
     state = object.__new__(TrainState)
-    vars(state)["_packed"] = (layout, leaves)
+    state.__dict__["_packed"] = (layout, leaves)
     return state
 
 
 def packed_leaves(state: TrainState) -> tuple[Any, Sequence[Tensor]] | None:
-    return vars(state).get("_packed")
+    return state.__dict__.get("_packed")
 
 
 def unpack(state: TrainState) -> None:
@@ -210,8 +210,13 @@ def is_donated(state: TrainState) -> bool:
 
 
 def mark_donated(state: TrainState) -> None:
-    vars(state).clear()
-    vars(state)["_donated"] = True
+    state.__dict__.clear()  # on every compiled call, and quicker than vars()
+    state.__dict__["_donated"] = True
+
+
+def stand_for(state: TrainState, fields: dict[str, Any]) -> None:
+    """Make a donated state the one whose ``vars`` are ``fields``."""
+    object.__setattr__(state, "__dict__", fields)
 
 
 def is_accumulating(state: TrainState) -> bool:

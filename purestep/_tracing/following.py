@@ -1,0 +1,132 @@
+"""Following the lines of Python that run during a trace, to learn which names they read."""
+
+from __future__ import annotations
+
+import dis
+import enum
+import functools
+import re
+import sys
+import sysconfig
+from collections.abc import Callable, Iterable, Iterator
+from types import CodeType, FrameType
+from typing import Any, NamedTuple, Protocol
+
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
+_TRACING_LIBRARIES = ("torch", "numpy", "optree", "sympy", "mpmath")
+
+
+class Origin(enum.Enum):
+    """Whose code something is."""
+
+    USER = enum.auto()
+    INSTALLED = enum.auto()
+    CORE = enum.auto()
+    """Python's and torch's own, whose variables are mostly the tracer's working memory."""
+    PURESTEP = enum.auto()
+
+
+@functools.cache
+def origin(module: str | None) -> Origin:
+    package = str(module).partition(".")[0]
+    if package == "purestep":
+        return Origin.USER if str(module).startswith("purestep.examples") else Origin.PURESTEP
+    if package in _TRACING_LIBRARIES or package.startswith("namedtuple_"):
+        return Origin.CORE
+    file = getattr(sys.modules.get(str(module)), "__dict__", {}).get("__file__") or ""
+    if _INSTALLED.search(file):
+        return Origin.INSTALLED
+    is_standard = file.startswith(_STANDARD_LIBRARY) if file else package in sys.stdlib_module_names
+    return Origin.CORE if is_standard else Origin.USER
+
+
+class Names(NamedTuple):
+    """What a line mentions. A string counts as an attribute, since getattr may be given it."""
+
+    attributes: list[str]
+    variables: list[str]
+    enclosed: list[str]
+    imports: list[str]
+
+
+def strings(constants: Iterable[object]) -> Iterator[str]:
+    for constant in constants:
+        if isinstance(constant, tuple | frozenset):
+            yield from strings(constant)
+        elif isinstance(constant, str):
+            yield constant
+
+
+def names_by_line(code: CodeType) -> dict[int, Names]:
+    lines: dict[int, Names] = {}
+    for op in dis.get_instructions(code):
+        line = (op.positions and op.positions.lineno) or code.co_firstlineno
+        names = lines.setdefault(line, Names([], [], [], []))
+        if op.opname.endswith(("_GLOBAL", "LOAD_NAME")):
+            names.variables.append(op.argval)
+        elif op.opcode in dis.hasname or op.opcode in dis.hasconst:
+            names.attributes.extend(strings([op.argval]))
+            if op.opname.startswith("IMPORT_"):
+                names.imports.append(op.argval)
+        else:
+            names.enclosed.extend(name for name in strings([op.argval]) if name in code.co_freevars)
+    return lines
+
+
+class Listener(Protocol):
+    def on_call(self, frame: FrameType, whose: Origin) -> bool:
+        """A function begins. Returns whether it has lines that are of interest."""
+
+    def on_line(self, code: CodeType, line: int | None) -> None:
+        """A line of that function is about to run; with None, any of them may."""
+
+    def on_blindness(self) -> None:
+        """Code will run that is not reported."""
+
+
+class Follower:
+    """A context in which this thread's code is reported to a listener, before it runs.
+
+    It takes a hook of Python's only if that is free, so debuggers, coverage and profilers go on.
+    """
+
+    def __init__(self, listener: Listener) -> None:
+        self._listener, self._hook = listener, self._on_call
+        self._sees_lines = sys.gettrace() is None
+        self._get: Callable[[], Any] = sys.gettrace if self._sees_lines else sys.getprofile
+        self._set: Callable[[Any], None] = sys.settrace if self._sees_lines else sys.setprofile
+
+    def __enter__(self) -> None:
+        if self._get() is None:
+            self.resume()
+        else:
+            self._listener.on_blindness()
+
+    def __exit__(self, *error: object) -> None:
+        if not self.pause():  # a breakpoint has taken the hook
+            self._listener.on_blindness()
+
+    def pause(self) -> bool:
+        """Returns whether it was following."""
+        if self._get() is not self._hook:
+            return False
+        self._set(None)
+        return True
+
+    def resume(self) -> None:
+        self._set(self._hook)
+
+    def _on_call(self, frame: FrameType, event: str, _: object) -> Any:
+        if event != "call":
+            return None
+        whose = origin(frame.f_globals.get("__name__"))
+        if whose is Origin.PURESTEP or not self._listener.on_call(frame, whose):
+            return None
+        self._listener.on_line(frame.f_code, frame.f_lineno if self._sees_lines else None)
+        return self._on_line
+
+    def _on_line(self, frame: FrameType, event: str, _: object) -> Any:
+        if event == "line":
+            self._listener.on_line(frame.f_code, frame.f_lineno)
+        return self._on_line
