@@ -55,7 +55,13 @@ def divisor_of_sum(node: Any) -> Tensor | None:
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
     """No mode and no ``torch.func`` transform sees what runs in this context."""
-    with _disable_current_modes(), torch._C.DisableTorchFunction(), torch._C._DisableFuncTorch():
+    with (
+        _disable_current_modes(),
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableFuncTorch(),
+        # It holds the GIL during an operator, which deadlocks with gloo's threads.
+        torch._C._DisablePythonDispatcher(),
+    ):
         yield
 
 

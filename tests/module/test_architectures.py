@@ -12,7 +12,6 @@ from architectures import ARCHITECTURES, text
 from kit import assert_matches, assert_trees_close, assert_trees_equal, by_hand, run, traced
 from purestep import optim
 
-pytestmark = pytest.mark.filterwarnings("ignore:The model sets config ")  # TEMPORARY: delete this
 PAGE = (kit.TESTS.parent / "docs/models.md").read_text()
 ROW = r"^\| `(\w+)` \| ([\w -]+) \| (yes|no) \| (yes|no) \|"
 TABLE = {name: tuple(cells) for name, *cells in re.findall(ROW, PAGE.split("## Hugging")[1], re.M)}
