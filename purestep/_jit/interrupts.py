@@ -39,7 +39,7 @@ def bequeath(old: object, result: Any) -> None:
     new = result[0] if type(result) is tuple and result else result
     if type(old) is TrainState and type(new) is TrainState:
         try:
-            caller = sys._getframe(3)
+            caller = sys._getframe(4)  # past its two decorators
         except ValueError:  # it was called from C
             return
         heir = Heir(new, _on_drop)

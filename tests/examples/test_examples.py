@@ -81,7 +81,7 @@ def test_gan_runs_and_leaves_samples(tmp_path):
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 1e-3)])
 def test_classify_matches_a_hand_written_loop(dtype, tolerance):
     model, data = classify.make_model(), list(ps.data.batches(load_digits()[0], 16))[:6]
-    init, step = classify.build(model, dtype, updates=3)
+    init, step = classify.build(copy.deepcopy(model), dtype, updates=3)
     state, fast = init(), kit.traced(step, donate=True)
     groups = [
         {
