@@ -27,6 +27,7 @@ from purestep._values.randomness import generator_states, set_generator_states
 
 log = logging.getLogger("purestep")
 _MOST_REMEMBERED_SHAPES = 4096
+_MANY_FAILURES = 3
 _MANY_ADAPTATIONS = 4
 _STALE = (
     "no longer gives the graph that was compiled, so some calls ran with an old value. It reads "
@@ -134,6 +135,8 @@ class Jitted:
         objections = [program.objection(call.leaves) for program in fitting]
         if None not in objections and (adapted := self._adapted(fitting, call)) is not None:
             objections[fitting.index(adapted)] = None
+        if None not in objections and len(failed := self._failed(fitting, call)) >= _MANY_FAILURES:
+            return failed[-1]  # a value changes on every call, and running eagerly is always right
         if None not in objections:
             change = next(filter(None, reversed(objections)), "") if fitting else self._change(call)
             if change and family and not fitting:
@@ -148,6 +151,10 @@ class Jitted:
         self._by_types[call.key, call.rest_types] = fitting
         self._recent = (call.key, call.rest_types), fitting
         return fitting[objections.index(None)]
+
+    @staticmethod
+    def _failed(programs: list[Program], call: Call) -> list[Program]:
+        return [p for p in programs if p.failure and p.objection(call.leaves, False) is None]
 
     def _adapted(self, programs: list[Program], call: Call) -> Program | None:
         """A program whose graph is still right, although a Python value has changed."""
@@ -174,7 +181,13 @@ class Jitted:
         if program.failure is None:
             self.compilations += 1
             self._latest = program
-            if program.recording.side_effects and self.compilations == 1:
+            if program.recording.overwritten:
+                self._warn_once(
+                    f"{self.__name__} changes {tree.listing(program.recording.overwritten)} as it "
+                    "runs. Compiled, it will not, so its results may differ from the eager ones. "
+                    "Count with context.step, or keep the value in a buffer of the model."
+                )
+            elif program.recording.side_effects and self.compilations == 1:
                 changed = tree.listing(program.recording.side_effects)
                 self._subject.say(
                     f"changes {changed} as it runs. Compiled, it will not, and it will go on "

@@ -97,6 +97,7 @@ class Recording(_torch.DispatchMode, Tracer):
         is_repeat: Set for a trace that only checks an earlier one. It undoes its side effects.
         keys: What to seed the generators with, if the graph still draws from them.
         side_effects: Python values that the traced code changed, which the graph will not.
+        overwritten: Those of them that the next eager call would read, such as a counter.
         sections: The section that begins after each of some nodes.
         recomputes: Whether the backward pass ran part of the forward pass again, to save memory.
     """
@@ -123,6 +124,7 @@ class Recording(_torch.DispatchMode, Tracer):
         self.keys: list[HostValue] = []
         self.changes: list[Callable[[Any, Any], str | None]] = []
         self.side_effects: list[str] = []
+        self.overwritten: list[str] = []
         self.sections: dict[fx.Node, Section] = {}
         self.recomputes = False
         self.notes: list[tuple[Callable[[int], None], HostValue]] = []
@@ -138,6 +140,7 @@ class Recording(_torch.DispatchMode, Tracer):
             with one_thread, self, tracing(self), self._follower:
                 result = function()
         finally:
+            self.overwritten = self.frozen.overwritten()
             self.side_effects, moved = self.frozen.forget_changed(undo=self.is_repeat)
             self.buffers = list(map(_torch.own_buffers, self._watcher.modules()))
             self._watcher.close()

@@ -80,6 +80,12 @@ class Cell:
         self.remember()  # equal, so the next look can be the quick one
         return None
 
+    def kept_items(self) -> list[tuple[Any, Any]]:
+        """Of a dict, the value now and before under each key that it had."""
+        if not isinstance(self.value, dict):
+            return []
+        return [(dict.get(self.value, key, old), old) for key, old in self._before.items()]
+
     def restore(self) -> None:
         self.value.clear()
         fill = self.value.update if isinstance(self.value, dict | set) else self.value.extend

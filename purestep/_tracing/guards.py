@@ -9,6 +9,8 @@ from collections.abc import Callable, Collection, Hashable, Iterable
 from itertools import chain, compress, starmap
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from purestep._tracing.cells import Cell, described, equal
 
 
@@ -91,6 +93,14 @@ def _columns(variables: list[Variable]) -> list[tuple[Any, ...]]:
     return list(zip(*(one.read.args for one in variables), strict=True)) or [()] * 4
 
 
+def _is_overwritten(guard: Guard) -> bool:
+    pairs = [(guard.read(), guard.before)] if isinstance(guard, Variable) else guard.kept_items()
+    return any(
+        (type(old) in (int, float) or isinstance(old, Tensor)) and not equal(new, old)
+        for new, old in pairs
+    )
+
+
 class Guards:
     """Some variables, attributes and containers, with the values that they had."""
 
@@ -119,6 +129,11 @@ class Guards:
         if change is None:
             self._glance = _Glance(self._guards.values())
         return change
+
+    def overwritten(self) -> list[str]:
+        """The user's numbers and tensors that were replaced: a counter, but not a cache."""
+        guards = (guard for place, guard in self._guards.items() if place in self._users)
+        return list(dict.fromkeys(guard.label for guard in guards if _is_overwritten(guard)))
 
     def forget_changed(self, undo: bool = False) -> tuple[list[str], list[str]]:
         """Stop watching what has changed. Names the values, and the generators that have moved."""

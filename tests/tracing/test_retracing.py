@@ -128,4 +128,4 @@ def test_a_strict_failure_still_shows_where_it_was():
         traced(
             lambda x: unlucky(x) if x.device.type == "cpu" and type(x) is not torch.Tensor else x
         )(X)
-    assert "in unlucky" in "".join(caught.value.__cause__.__notes__)
+    assert "in unlucky" in "".join(caught.value.__cause__.__cause__.__notes__)

@@ -83,3 +83,38 @@ def test_closed_over_modules_and_arrays_are_watched():
     ):
         change()
         assert_trees_close(fast(init(), batch()), step(init(), batch()))
+
+
+def test_a_counter_that_a_graph_would_freeze_is_a_warning():
+    seen = {"calls": 0}
+
+    def warming_up(model, one):
+        seen["calls"] += 1
+        return cross_entropy(model, one) * min(1, seen["calls"] / 4)
+
+    init, step = momentum_step(warming_up)
+    with pytest.warns(ps.PurestepWarning, match="changes seen.* results may differ"):
+        run(traced(step), init(), batches(2))
+
+
+def test_a_step_that_cannot_be_traced_is_not_tried_on_every_call(caplog):
+    losses = []
+
+    def noting(model, one):
+        loss = cross_entropy(model, one)
+        losses.append(loss.item())
+        return loss
+
+    init, step = momentum_step(noting)
+    with pytest.warns(ps.PurestepWarning, match="runs eagerly"):
+        run(traced(step, strict=False), init(), batches(8))
+    assert len(losses) == 8 and caplog.text.count("again") == 2
+
+
+def test_a_warning_that_is_an_error_is_not_lost_in_a_trace():
+    model = mlp()
+    init, step = momentum_step(model=model)
+    state, fast = init(), traced(step, strict=False)
+    model[0].requires_grad_(False)
+    with pytest.raises(ps.PurestepWarning, match="requires_grad has changed"):
+        fast(state, batch(5))
