@@ -23,6 +23,8 @@ from purestep._values.checks import WarnOnce
 from purestep._values.state import TrainState
 from purestep._values.tree import Tree
 
+_LOOK_EVERY = 32  # compiled calls, after as many in a row
+
 
 class PureModule:
     """A module, with the layers and the trainable parameters that it had when the step was made."""
@@ -66,15 +68,22 @@ class PureModule:
             # Said after the pass, which shows what the model writes to whenever it is called.
             self._edited = layout.edits.lost(lambda: tree.named_leaves(state))
             return
-        flags = layout.requires_grad()
+        flags, calls = layout.requires_grad(), itertools.count()
 
         def change(names: Sequence[str], leaves: Sequence[Any]) -> str | None:
+            nonlocal calls
+            if (now := self.modes.wishes()) is not wishes and now != wishes:
+                return "a part of the model changed its mode"
+            # The rest only leads to warnings, and its signs last, so it need not cost every call.
+            if (call := next(calls)) > _LOOK_EVERY and call % _LOOK_EVERY:
+                return None
             if edited := layout.edits.lost(lambda: dict(zip(names, leaves, strict=True))):
                 self._edited = edited
                 self.warn_of_edits()
-            if (now := self.modes.wishes()) is not wishes and now != wishes:
-                return "a part of the model changed its mode"
-            return None if layout.requires_grad() == flags else "requires_grad changed"
+            if layout.requires_grad() == flags:
+                return None
+            calls = itertools.count()  # jit asks again before it traces, and must hear the same
+            return "requires_grad changed"
 
         tracer().watch_calls(change)
 

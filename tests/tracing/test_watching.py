@@ -118,3 +118,17 @@ def test_a_warning_that_is_an_error_is_not_lost_in_a_trace():
     model[0].requires_grad_(False)
     with pytest.raises(ps.PurestepWarning, match="requires_grad has changed"):
         fast(state, batch(5))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [(lambda p: p.requires_grad_(False), "requires_grad has"), (nn.init.zeros_, "wrote to")],
+)
+def test_a_late_change_to_a_parameter_is_noticed_within_32_compiled_calls(change, message):
+    model = mlp()
+    init, step = momentum_step(model=model)
+    fast = traced(step)
+    state = run(fast, init(), [batch()] * 40)
+    change(model[0].weight)
+    with pytest.warns(ps.PurestepWarning, match=message):
+        run(fast, state, [batch()] * 32)
