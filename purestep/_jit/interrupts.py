@@ -1,14 +1,18 @@
-"""Keeping a donated state through Ctrl-C, at no cost to a call and with no signal handler.
+"""Keeping a donated state through Ctrl-C.
 
-The state that was given comes to stand for the new one whenever the caller misses the result.
+The state that was given comes to stand for the new one whenever the caller misses the result. A
+large graph holds the signal back; a small one, for which that costs too much, is finished instead.
 """
 
 from __future__ import annotations
 
 import ast
+import contextlib
 import dis
 import linecache
+import signal
 import sys
+import threading
 import types
 import weakref
 from collections.abc import Iterator
@@ -114,3 +118,26 @@ def _can_repeat(op: Any) -> bool:
         return False
     is_copy = op is torch.ops.aten.copy_.default
     return is_copy or not (_torch.is_mutating(op) or torch.Tag.nondeterministic_seeded in op.tags)
+
+
+@contextlib.contextmanager
+def held_back() -> Iterator[None]:
+    """Raises a first Ctrl-C only at the end. A script's own handler, or `fit`'s, is left alone."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+    noted: list[int] = []
+
+    def note(number: int, frame: object) -> None:
+        if noted:
+            raise KeyboardInterrupt
+        noted.append(number)
+
+    try:
+        signal.signal(signal.SIGINT, note)
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+    if noted:
+        raise KeyboardInterrupt

@@ -149,3 +149,27 @@ def test_ctrl_c_as_the_call_returns_leaves_the_new_state():
     finally:
         signal.signal(signal.SIGINT, handler)
     assert_trees_equal(state, run(fast, init(), [one] * 2))
+
+
+def test_ctrl_c_in_the_update_of_a_graph_in_regions_leaves_the_new_state():
+    armed = []
+
+    @torch.library.custom_op("tests::interrupting", mutates_args=())
+    def interrupting(x: torch.Tensor) -> torch.Tensor:
+        if armed:
+            signal.raise_signal(armed.pop())
+        return x.clone()
+
+    interrupting.register_fake(torch.empty_like)
+    init, step = momentum_step(after_update=lambda p: p | {"2.bias": interrupting(p["2.bias"])})
+    fast, one = traced(step, donate=True, memory_budget=1.0), batch()
+    state = run(fast, init(), [one])
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        armed.append(signal.SIGINT)
+        with pytest.raises(KeyboardInterrupt):
+            state, _ = fast(state, one)
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert_trees_equal(state, run(fast, init(), [one] * 2))
