@@ -23,7 +23,7 @@ _DESCRIPTIONS = (str, torch.dtype, torch.device, torch.Size)  # nobody counts in
 def is_constant(value: object) -> bool:
     if isinstance(value, tuple):
         return all(map(is_constant, value))
-    return value is None or isinstance(value, (int, float, *_DESCRIPTIONS))
+    return value is None or isinstance(value, (int, float, torch.SymInt, *_DESCRIPTIONS))
 
 
 def remembers(modules: Iterable[nn.Module], key: str, was_unset: bool, value: object) -> bool:
