@@ -52,7 +52,7 @@ class Edits:
     def _marks(self) -> list[Any]:
         try:
             tensors = self._tensors()
-            return [*map(_torch.VERSION_OF, tensors), *map(Tensor.data_ptr, tensors)]
+            return [*map(_torch.version, tensors), *map(Tensor.data_ptr, tensors)]
         except (KeyError, AttributeError, TypeError, RuntimeError):  # one is gone, or not ordinary
             return []
 

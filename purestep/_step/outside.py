@@ -23,11 +23,11 @@ from purestep._module.layout import held
 from purestep._module.lending import PureModule
 from purestep._step.autodiff import refuse_strays
 from purestep._tracing.context import tracer
+from purestep._tracing.watching import BUILT_IN
 from purestep._values import tree
 
 _THOROUGH_EVERY = 256  # passes
 _MOST_SEARCHED, _LONGEST = 20_000, 1000
-_MODULES_OWN = frozenset(vars(nn.Module()))
 _NOTHING = contextlib.nullcontext()
 
 
@@ -170,7 +170,7 @@ def _parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     if issubclass(kind, nn.Module):
         own = _torch.own_parameters(value), _torch.own_children(value), vars(value)
         for key, part in itertools.chain.from_iterable(store.items() for store in own):
-            if key not in _MODULES_OWN:
+            if key not in BUILT_IN:
                 yield f"{name}.{key}", part
     elif kind is types.FunctionType:
         if not (value.__module__ or "").startswith(("torch.", "purestep._")):

@@ -45,10 +45,6 @@ def shared_hooks() -> list[dict[int, Any]]:
     return [getattr(nn.modules.module, f"_global_{kind}_hooks") for kind in kinds]
 
 
-def version(tensor: Tensor) -> int:
-    return tensor._version
-
-
 def tensor_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
     return list((tensor._backward_hooks or {}).values())
 
@@ -79,7 +75,7 @@ def without_compile_wrapper(module: nn.Module) -> nn.Module:
     return module
 
 
-VERSION_OF = operator.attrgetter("_version")  # `version`, for loops that are C's
+version = operator.attrgetter("_version")  # of a tensor; each write raises it
 VALIDATES = "_validate_args"  # whether a Distribution checks its arguments
 TENSOR_HOOKS = "_backward_hooks"  # None until a tensor has one
 COMPILED_CALL = "_compiled_call_impl"  # where Module.compile() keeps its compiled forward
