@@ -14,7 +14,8 @@ from purestep import (
     testing,
 )
 from purestep._checkpoint import migration as _migration
-from purestep._checkpoint.checkpoint import load, save
+from purestep._checkpoint.checkpoint import save
+from purestep._checkpoint.loading import load
 from purestep._checkpoint.storage import CheckpointError
 from purestep._jit.jit import jit
 from purestep._loop.evaluate import evaluate

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from purestep._checkpoint import checkpoint
+from purestep._checkpoint import checkpoint, loading
 from purestep._checkpoint.checkpoint import PathLike
 from purestep._checkpoint.run_directory import NONFINITE
 from purestep._jit.jit import Jitted
@@ -193,4 +193,4 @@ def load(path: PathLike, like: TrainState, batch_like: Tree = None) -> tuple[Tra
     batch = extra["batch"]
     if batch_like is not None:
         batch = tree.flatten(batch_like)[1].unflatten(extra["leaves"])
-    return checkpoint.restore(folder, leaves, like), batch
+    return loading.restore(folder, leaves, like), batch

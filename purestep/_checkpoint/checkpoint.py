@@ -1,29 +1,20 @@
-"""Saving and loading states."""
+"""Writing a checkpoint, and finding and reading one."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import re
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar
-
-from torch import Tensor
+from typing import Any
 
 from purestep._checkpoint import codec, migration, pieces, storage, volumes
-from purestep._checkpoint.handover import Handover
-from purestep._checkpoint.pieces import Saved, Sharded
+from purestep._checkpoint.pieces import Saved
 from purestep._checkpoint.storage import CheckpointError, DamagedCheckpointError
-from purestep._checkpoint.tensor_file import Stored, fill
-from purestep._values import checks, tree
-from purestep._values.persistence import non_persistent
-from purestep._values.ranks import Shard
-from purestep._values.state import TrainState, require_state
+from purestep._values import checks
 from purestep._values.tree import Tree
-from purestep.parallel._hosts import ALONE, hosts_of
+from purestep.parallel._hosts import hosts_of
 
-T = TypeVar("T")
 PathLike = str | os.PathLike[str]
 CHECKPOINTS = "checkpoints"
 
@@ -115,94 +106,3 @@ def read_newest(run_dir: Path) -> tuple[Path, Saved]:
     raise CheckpointError(
         f"No checkpoint in {run_dir} can be read. {reason} To start again, use a new run_dir."
     )
-
-
-def restore(folder: Path, found: Saved, like: T, *, overwrite: bool = False) -> T:
-    """``like``, with the saved leaves in the place of its own; by ``overwrite``, in its memory."""
-    hosts = hosts_of(like)
-    wanted, saved = pieces.saved_leaves(like), found.leaves(hosts)
-    seeds = [getattr(leaves.get("seed"), "shape", None) for leaves in (saved, wanted)]
-    if isinstance(like, TrainState) and None not in seeds and seeds[0] != seeds[1]:
-        there, here = (f"a population of {shape[0]}" if shape else "one run" for shape in seeds)
-        raise CheckpointError(
-            f"The checkpoint {folder} holds {there}, but this state is {here}. "
-            "Stack as many members as it has, or use a new run_dir."
-        )
-    _require_fit(folder, {name: _form(leaf) for name, leaf in saved.items()}, wanted)
-    return pieces.filled(like if overwrite else Handover(like).take(), found)
-
-
-def _require_fit(folder: Path, forms: Mapping[str, str], wanted: Mapping[str, Any]) -> None:
-    problems = [
-        f"{name} is {forms[name]} there but {_form(leaf)} here"
-        for name, leaf in wanted.items()
-        if name in forms and forms[name] != _form(leaf)
-    ]
-    problems += [f"{name} is missing" for name in wanted if name not in forms]
-    problems += [f"{name} is extra" for name in forms if name not in wanted]
-    if problems:
-        problems.sort(key=lambda problem: not problem.startswith(("params/", "buffers/")))
-        raise CheckpointError(
-            f"The checkpoint {folder} is of another model or step: {tree.listing(problems, 12)}. "
-            "Build the step as it was built then, or use a new run_dir. For the weights alone, "
-            "use ps.load(path, like=state, weights_only=True)."
-        )
-
-
-def _form(leaf: Any) -> str:
-    if not isinstance(leaf, Tensor | Shard | Stored | Sharded):
-        return "not a tensor"
-    dtype = leaf.values.dtype if isinstance(leaf, Shard) else leaf.dtype
-    return f"{str(dtype).removeprefix('torch.')}{list(leaf.shape)}"
-
-
-def load(path: PathLike, like: T, *, weights_only: bool = False) -> T:
-    """The state in a checkpoint, or in the newest whole checkpoint of a ``run_dir``.
-
-    ``like`` gives the structure and the devices; a fresh ``init()`` will do. With ``weights_only``,
-    only the parameters, the buffers and their average are read, and the rest stays as in ``like``.
-    So do non-persistent buffers, as with ``load_state_dict``. An average that the checkpoint lacks
-    starts from the loaded weights.
-
-    >>> model = nn.Linear(2, 1)
-    >>> ps.save(folder / "weights", ps.init_state(model, optim.adam()).replace(step=5))
-    >>> int(ps.load(folder / "weights", ps.init_state(model, optim.sgd()), weights_only=True).step)
-    0
-    """
-    folder = Path(path)
-    if saved_steps(folder) and not (folder / storage.MANIFEST).exists():
-        folder, saved = read_newest(folder)
-    else:
-        saved = read(folder)
-    handover = Handover(like)
-    del like  # a fresh init() is then freed as it is copied
-    like = handover.take()
-    if not weights_only:
-        return restore(folder, saved, like, overwrite=True)
-    require_state(like, "load(weights_only=True)")
-    return _with_weights(folder, saved, like)  # type: ignore[arg-type, return-value]
-
-
-def _with_weights(folder: Path, saved: Saved, like: TrainState) -> TrainState:
-    """Overwrites ``like``. Every rank gets the weights of rank 0."""
-    leaves, known = saved.leaves(ALONE), non_persistent(like)
-    kept = set(saved.non_persistent if known is None else known)
-    buffers = {name: buffer for name, buffer in like.buffers.items() if name not in kept}
-    wanted = tree.named_leaves({"params": like.params, "buffers": buffers})
-    left_out = {f"buffers/{name}" for name in (*kept, *saved.non_persistent)} - wanted.keys()
-    forms = {}
-    for name, leaf in leaves.items():
-        if name.startswith(("params/", "buffers/")) and name not in left_out:
-            # A weight that was frozen then may be trained now, and so be in another float type.
-            converts = name in wanted and leaf.dtype.is_floating_point
-            forms[name] = _form(leaf._replace(dtype=wanted[name].dtype) if converts else leaf)
-    _require_fit(folder, forms, wanted)
-    for name, own in wanted.items():
-        fill(own, [leaves[name]])
-    live = like.params | buffers
-    for name, own in like.ema.items():
-        if name in live and f"ema/{name}" in leaves:
-            fill(own, [leaves[f"ema/{name}"]])
-        elif name in live:
-            own.copy_(live[name])
-    return tree.map_tensors(Tensor.detach, like)

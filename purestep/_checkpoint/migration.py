@@ -28,6 +28,7 @@ _MOVED_MODULES = {
     "_loop.storage": "_checkpoint.storage",
     "_loop.tensorboard": "loggers._tensorboard",
     "_loop.wandb_logger": "loggers._wandb",
+    "_values.persistence": "_values.roles",
     "_values.tracing": "_tracing.context",
 }
 

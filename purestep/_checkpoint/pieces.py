@@ -17,8 +17,8 @@ from torch import Tensor
 from purestep._checkpoint import codec, tensor_file
 from purestep._checkpoint.tensor_file import Stored, fill
 from purestep._values import checks, tree
-from purestep._values.persistence import non_persistent
 from purestep._values.ranks import Shard, is_shard
+from purestep._values.roles import non_persistent
 from purestep._values.state import TrainState, is_accumulating
 from purestep.parallel._hosts import Hosts, hosts_of
 

@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from purestep._checkpoint import checkpoint, storage
+from purestep._checkpoint import checkpoint, loading, storage
 from purestep._checkpoint.locks import locked as locked
 from purestep._checkpoint.volumes import Volumes
 from purestep._values.state import TrainState
@@ -26,7 +26,7 @@ class RunDirectory:
     def resume(self, like: TrainState) -> tuple[Path, TrainState, Any]:
         """The newest whole checkpoint's folder, state and run. It is written over ``like``."""
         folder, saved = checkpoint.read_newest(self.path)
-        resumed = folder, checkpoint.restore(folder, saved, like, overwrite=True), saved.run()
+        resumed = folder, loading.restore(folder, saved, like, overwrite=True), saved.run()
         self._hosts.gather(None)  # every rank has finished reading
         self._hosts.on_first(lambda: self._set_aside_after(folder))
         return resumed

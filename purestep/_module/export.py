@@ -14,14 +14,15 @@ from purestep._module.layout import ModuleLayout, held
 from purestep._module.lock import LOCK
 from purestep._module.rope import dynamic_ropes
 from purestep._values.state import TrainState, require_state
+from purestep._values.transform_state import evaluated_params
 
 M = TypeVar("M", bound=nn.Module)
 
 
 def weights(state: TrainState, ema: bool) -> tuple[Mapping[str, Tensor], Mapping[str, Tensor]]:
-    """A state's parameters and buffers, or their moving averages."""
+    """The parameters and buffers to evaluate with, or their moving averages."""
     if not ema:
-        return state.params, state.buffers
+        return state.params | evaluated_params(state.opt_state), state.buffers
     if not state.ema:
         raise ValueError("ema=True needs a state with an average: pass make_step ema=0.999, say.")
     return (

@@ -89,6 +89,9 @@ class ModuleLayout:
             self._trainable = flags, [n for n, flag in wanted.items() if by_train.get(n, flag)]
         return self._trainable[1]
 
+    def frozen(self) -> set[str]:
+        return {place.name for place in self.params}.difference(self.trainable())
+
     def non_persistent(self) -> set[str]:
         """The buffers that ``state_dict`` leaves out."""
         kept = {p.name for p in self.buffers if _torch.is_persistent(p.module, p.key)}

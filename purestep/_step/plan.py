@@ -23,7 +23,7 @@ from purestep._step.precision import LossScale, Precision, as_precision, has_sca
 from purestep._values import checks, globs, tree
 from purestep._values.context import Context
 from purestep._values.pending import Pending
-from purestep._values.persistence import with_non_persistent
+from purestep._values.roles import with_roles
 from purestep._values.state import TrainState, counter, require_state
 from purestep._values.transform_state import TransformState
 from purestep._values.tree import Tree
@@ -207,8 +207,9 @@ def warn_of_the_untrained(plans: Sequence[Plan]) -> None:
 
 def first_state(plans: Sequence[Plan], seed: int) -> TrainState:
     first = plans[0]
-    state = first.parallel.place(TrainState(**_weights(first.module), seed=seed))
-    state = with_non_persistent(state, first.module.layout.non_persistent())
+    state, layout = TrainState(**_weights(first.module), seed=seed), first.module.layout
+    state = with_roles(state, non_persistent=layout.non_persistent(), frozen=layout.frozen())
+    state = first.parallel.place(state)
     for plan in plans:
         with shared_draws(state, "init", plan.name):
             part = _first_part(plan, trained(plan, state.params))

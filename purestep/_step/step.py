@@ -28,7 +28,7 @@ from purestep._step.results import Metrics, Outcome, Sums
 from purestep._tracing.context import tracer
 from purestep._values import checks
 from purestep._values.context import Context
-from purestep._values.persistence import with_non_persistent
+from purestep._values.roles import with_roles
 from purestep._values.state import TrainState, require_state
 from purestep._values.tree import Tree
 from purestep._values.window import has_closed
@@ -215,7 +215,7 @@ def init_state(
         params, buffers = copy_tensors(layout)
         trainable = {name: params[name] for name in layout.trainable()}
     state = TrainState(params, buffers=buffers, seed=seed)
-    state = with_non_persistent(state, layout.non_persistent())
+    state = with_roles(state, non_persistent=layout.non_persistent(), frozen=layout.frozen())
     with shared_draws(state, "init", None):
         opt_state = optimizer.init(trainable)
     return state.replace(opt_state=opt_state, scaler=as_precision(precision).init(state.device))

@@ -65,7 +65,7 @@ class TrainState:
     epoch: Tensor
     seed: Tensor
     counters: FrozenMap
-    _non_persistent = None  # see persistence.py
+    _non_persistent = _frozen = None  # see roles.py
 
     def __init__(self, params: Mapping[str, Tensor], **fields: Any) -> None:
         device = next(iter(params.values())).device if params else None
@@ -128,8 +128,8 @@ class TrainState:
         return values[name]
 
     def __reduce__(self) -> tuple[Callable[..., TrainState], tuple[Any, ...]]:
-        fields, non_persistent, _ = _take_apart(self)
-        return _assemble, (non_persistent, fields)
+        fields, (non_persistent, frozen), _ = _take_apart(self)
+        return _assemble, (non_persistent, fields, frozen)
 
     def __repr__(self) -> str:
         if is_donated(self):
@@ -171,16 +171,17 @@ def _normalized(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _take_apart(state: TrainState) -> tuple[Any, ...]:
-    return _all_fields(state), state._non_persistent, FIELDS
+    return _all_fields(state), (state._non_persistent, state._frozen), FIELDS
 
 
-def _assemble(non_persistent: Any, values: Iterable[Any]) -> TrainState:
+def _assemble(non_persistent: Any, values: Iterable[Any], frozen: Any = None) -> TrainState:
     state = object.__new__(TrainState)
-    vars(state).update(zip(FIELDS, values, strict=True), _non_persistent=non_persistent)
+    vars(state).update(zip(FIELDS, values, strict=True))
+    vars(state).update(_non_persistent=non_persistent, _frozen=frozen)
     return state
 
 
-tree.register(TrainState, _take_apart, _assemble)
+tree.register(TrainState, _take_apart, lambda roles, values: _assemble(roles[0], values, roles[1]))
 
 
 def packed_state(layout: Any, leaves: Sequence[Tensor]) -> TrainState:

@@ -11,6 +11,9 @@ from torch import Tensor
 from purestep._values import tree
 from purestep._values.tree import Tree
 
+EVALUATED = "evaluated"
+"""The key in a slot for the weight to evaluate with, if that is not the one that is trained."""
+
 
 @tree.node
 class Hyperparams:
@@ -46,6 +49,16 @@ class TransformState:
 
 def _holds_its_count(slot: Mapping[str, Tensor]) -> bool:
     return "step" in slot and "_started" not in slot
+
+
+def evaluated_params(opt_state: Tree) -> dict[str, Tensor]:
+    parts = filter(is_transform_state, tree.flatten(opt_state, is_transform_state)[0])
+    return {
+        name: slot[EVALUATED]
+        for part in parts
+        for name, slot in part.slots.items()
+        if EVALUATED in slot
+    }
 
 
 def is_transform_state(value: object) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from purestep._checkpoint import checkpoint
+from purestep._checkpoint import checkpoint, loading
 from purestep._jit.jit import Jitted, jit
 from purestep._values import randomness, tree
 from purestep._values.tree import Tree
@@ -106,6 +106,6 @@ def reloaded(state: Tree, like: Tree) -> Tree:
     claim = "a state must survive ps.save and ps.load"
     with tempfile.TemporaryDirectory() as folder, law("resume", claim, TypeError, ValueError):
         checkpoint.save(folder, state)
-        loaded = checkpoint.load(folder, like)
+        loaded = loading.load(folder, like)
         assert_trees_equal(loaded, state)
         return loaded
