@@ -10,7 +10,7 @@ from typing import Any
 from torch.utils.data import DistributedSampler
 
 from purestep._loop.tally import Block, Tally
-from purestep._values import randomness, tree
+from purestep._values import checks, randomness, tree
 from purestep._values.meters import Meter
 from purestep._values.state import TrainState, first_seed, population_size, require_state
 from purestep._values.tree import Tree
@@ -21,10 +21,12 @@ EvalFn = Callable[[TrainState, Tree], Mapping[str, Any]]
 _BLOCK = 100
 
 
-def tally_of(eval_step: EvalFn, state: TrainState, data: Iterable[Tree], name: str) -> Tally:
-    """The meters of all ranks' batches."""
+def tally_of(
+    eval_step: EvalFn, state: TrainState, data: Iterable[Tree], name: str, limit: int | None
+) -> Tally:
+    """The meters of all ranks' batches, or of each one's first ``limit``."""
     hosts, tally = hosts_of(state), Tally()
-    parts = hosts.attempt(lambda: _own_meters(eval_step, state, data, name))
+    parts = hosts.attempt(lambda: _own_meters(eval_step, state, data, name, limit))
     if not any(count for count, _ in parts):
         empty = f"{name} is empty: it gave no batches."
         hint = " An iterator can be read only once; pass a list."
@@ -52,7 +54,7 @@ def _unpadded(data: object) -> Iterator[None]:
 
 
 def _own_meters(
-    eval_step: EvalFn, state: TrainState, data: Iterable[Tree], name: str
+    eval_step: EvalFn, state: TrainState, data: Iterable[Tree], name: str, limit: int | None
 ) -> tuple[int, dict[str, Meter]]:
     device, members, tally = state.device, population_size(state), Tally()
 
@@ -70,7 +72,8 @@ def _own_meters(
     done = 0
     key = randomness.derive_key(first_seed(state), 0, "val")
     with randomness.Seeded(key, device), borrowed(data, 0), _unpadded(data):
-        batches = filter(tree.count_examples, data)  # a rank's share may be empty
+        # A rank's share of a batch may be empty.
+        batches = filter(tree.count_examples, itertools.islice(data, limit))
         results = itertools.starmap(one, enumerate(batches))
         while some := list(itertools.islice(results, _BLOCK)):
             block = Block(some, members, keep_bad=True)
@@ -87,11 +90,13 @@ def _own_meters(
     return done, tally.meters
 
 
-def evaluate(eval_step: EvalFn, state: TrainState, data: Iterable[Tree]) -> dict[str, float]:
+def evaluate(
+    eval_step: EvalFn, state: TrainState, data: Iterable[Tree], *, batches: int | None = None
+) -> dict[str, float]:
     """The metrics of all of ``data`` together: exact, whatever the sizes of its batches.
 
-    Each batch draws its own random numbers, and the same ones at every call. Raises
-    FloatingPointError if a loss is not finite.
+    With ``batches``, only that many are read. Each batch draws its own random numbers, and the
+    same ones at every call. Raises FloatingPointError if a loss is not finite.
 
     >>> eval_step = ps.make_eval(nn.Identity(), lambda model, x: model(x).mean())
     >>> ps.evaluate(eval_step, ps.TrainState({}), [torch.ones(4), torch.tensor([3.0])])
@@ -99,4 +104,5 @@ def evaluate(eval_step: EvalFn, state: TrainState, data: Iterable[Tree]) -> dict
     """
     require_state(state, "evaluate(eval_step, state, data)")
     require_batches(data, "data")
-    return tally_of(eval_step, state, data, "data").values(population_size(state))
+    limit = None if batches is None else checks.whole_number("batches", batches)
+    return tally_of(eval_step, state, data, "data", limit).values(population_size(state))

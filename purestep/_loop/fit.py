@@ -7,6 +7,7 @@ import functools
 import inspect
 import logging
 import math
+import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,17 +21,19 @@ from purestep._checkpoint.run_directory import RunDirectory
 from purestep._jit.jit import Jitted, jit
 from purestep._loop.evaluate import EvalFn
 from purestep._loop.feed import Bookmark, Feed
+from purestep._loop.held_out import HeldOut, ValData
 from purestep._loop.loop import train
 from purestep._loop.observers import Observers
 from purestep._loop.observers.agenda import Agenda
 from purestep._loop.observers.divergence import Divergence
-from purestep._loop.observers.epoch import Flush, Validation
+from purestep._loop.observers.epoch import Flush
 from purestep._loop.observers.logs import Channel
 from purestep._loop.observers.metrics import Metrics
 from purestep._loop.observers.saving import Saving
 from purestep._loop.observers.signals import DeferredSignals
 from purestep._loop.observers.timing import Stopwatch
 from purestep._loop.observers.users import UserHooks
+from purestep._loop.observers.validation import Validation, ValidationClock
 from purestep._loop.progress import Progress, StepFn
 from purestep._loop.ranks import SharedFeed, check_orders, check_ranks
 from purestep._values import checks, randomness, tree
@@ -49,9 +52,11 @@ def fit(
     *,
     epochs: int | None = None,
     steps: int | None = None,
-    val_data: Iterable[Tree] | None = None,
+    seconds: float | None = None,
+    val_data: ValData | None = None,
+    val_batches: int | None = None,
     eval_step: EvalFn | None = None,
-    validate_every: int = 1,
+    validate_every: Every | int = 1,
     run_dir: PathLike | None = None,
     checkpoint_every: Every | int | None = None,
     keep: int | None = 3,
@@ -61,7 +66,10 @@ def fit(
     max_nonfinite: int | None = 10,
     compile: bool | None = None,
 ) -> tuple[TrainState, list[dict[str, float]]]:
-    """Run a step over data. Returns the last state, and a dict of floats for each epoch.
+    """Run a step over data. Returns the last state, and the history.
+
+    The history has a dict of floats for each epoch, or for each validation if ``validate_every``
+    is in steps, samples or seconds.
 
     ``epochs`` and ``steps`` are totals, so the same call with the same ``run_dir`` resumes and
     finishes the same run, bit for bit. The caller's ``state`` stays valid. If it is on a GPU, it
@@ -71,13 +79,17 @@ def fit(
         step: ``step(state, batch) -> (state, metrics)``, compiled or not.
         state: Where to start, unless ``run_dir`` has a checkpoint.
         data: Any iterable of batches. They are moved to the state's device.
-        epochs: Stop when this many epochs are finished. Without ``steps`` either, 1.
+        epochs: Stop when this many epochs are finished. Without any other limit, 1.
         steps: Stop at this step. An unfinished epoch gets a last entry in the history.
-        val_data: Batches to evaluate after an epoch, reported as ``"val/<name>"``.
+        seconds: Stop when this call has run for so long. The next call gets as long again.
+        val_data: Batches to evaluate, reported as ``"val/<metric>"``. Or a dict of several sets,
+            reported as ``"val/<name>/<metric>"``.
+        val_batches: Evaluate only so many batches of each set.
         eval_step: What to evaluate them with. By default ``step.evaluate``.
-        validate_every: In epochs.
+        validate_every: In epochs, or an `Every`.
         run_dir: A folder for checkpoints and TensorBoard's logs.
-        checkpoint_every: In steps, or an `Every`. By default each epoch; always at the end.
+        checkpoint_every: In steps, or an `Every`. By default with each epoch and validation, at
+            least every 10 minutes, and every 500 steps of data without a length. Always at the end.
         keep: How many checkpoints to keep. None keeps all.
         hooks: `Hook` objects, or functions of the `Run` to call after each step.
         loggers: In place of the default `Console` and, with a ``run_dir``, `TensorBoard`.
@@ -90,6 +102,8 @@ def fit(
     >>> int(state.step), history[1]["loss"] < history[0]["loss"]
     (10, True)
     """
+    allowed = math.inf if seconds is None else checks.finite_number("seconds", seconds)
+    deadline = time.monotonic() + allowed
     require_state(state, "fit(step, state, data)")
     require_batches(data, "data")
     if not callable(step):
@@ -100,17 +114,17 @@ def fit(
         step = step if isinstance(step, Jitted) else jit(step, donate=True)
         if eval_step is not None and not isinstance(eval_step, Jitted):
             eval_step = jit(eval_step)
-    epochs = 1 if epochs is None and steps is None else epochs
+    epochs = 1 if epochs is None and steps is None and seconds is None else epochs
     limits = _limit("epochs", epochs, least=0), _limit("steps", steps, least=0)
-    eval_step = _eval_step(step, eval_step, val_data)
-    checks.whole_number("validate_every", validate_every)
-    checkpoint_every = Every(epochs=1) if checkpoint_every is None else checkpoint_every
-    checkpoints = Cadence(checkpoint_every, "checkpoint_every")
+    held_out = HeldOut(val_data, step, eval_step, val_batches)
+    if not isinstance(validate_every, Every):
+        validate_every = Every(epochs=checks.whole_number("validate_every", validate_every))
+    saves = None if checkpoint_every is None else Cadence(checkpoint_every, "checkpoint_every")
     divergence = Divergence(_limit("max_nonfinite", max_nonfinite))
     keep = keep if keep is None else checks.whole_number("keep", keep)
     hosts = hosts_of(state)
     check_ranks(hosts, state, data, run_dir)
-    for batches in (data, val_data):
+    for batches in (data, *(one for _, one in held_out.sets.values())):
         check_orders(hosts, batches)
     directory = None if run_dir is None else RunDirectory(Path(run_dir), keep, hosts)
     loggers = _loggers(loggers, log_every, directory is not None)
@@ -132,20 +146,21 @@ def fit(
         is_watched = bool(users.listeners("on_step"))
         signals, stopwatch = DeferredSignals(progress), Stopwatch(progress.device)
         feed = (Feed if hosts.size == 1 else SharedFeed)(progress, signals, data, is_watched)
-        agenda = Agenda(progress, signals, feed.position, channels, checkpoints)
+        agenda = Agenda(progress, signals, feed.position, channels, saves, deadline)
         metrics = Metrics(progress, agenda, stopwatch, divergence, channels)
         observers = Observers()
         observers += [
             signals,  # ends last, and so delivers a signal when all is saved and closed
             stopwatch,  # before any work that is not the step's
             feed,
+            ValidationClock(progress, validate_every),  # before any hook can raise
             Flush(progress, step, metrics),  # so that hooks revise an updated state
             *channels,  # open while any hook can log
             users,
             agenda,  # after the hooks, which may ask to stop
-            Validation(progress, eval_step, val_data, validate_every),  # of the revised state
             metrics,
             divergence,
+            Validation(progress, held_out, feed.position, metrics, users, observers),
             Bookmark(progress, feed),  # ends before any that might read the same data
         ]
         if directory is not None:  # last, so that it saves what all others have done
@@ -154,6 +169,7 @@ def fit(
 
         run = progress.run
         if saved is not None:
+            run._is_resumed = True
             hosts.attempt(lambda: observers.load_state_dict(saved))
         if folder is not None and hosts.is_first:
             _say(loggers, f"Resuming from {folder}, at step {run.step}.")
@@ -168,19 +184,6 @@ def fit(
 
 def _limit(name: str, value: int | None, least: int = 1) -> float:
     return math.inf if value is None else checks.whole_number(name, value, least)
-
-
-def _eval_step(
-    step: StepFn, given: EvalFn | None, val_data: Iterable[Tree] | None
-) -> EvalFn | None:
-    if val_data is None:
-        if given is not None:
-            raise ValueError("eval_step needs val_data to run on.")
-        return None
-    require_batches(val_data, "val_data")
-    if given is None and not hasattr(step, "evaluate"):
-        raise ValueError("With a hand-written step, val_data needs eval_step=ps.make_eval(...).")
-    return given or step.evaluate  # type: ignore[attr-defined]
 
 
 def _loggers(loggers: Any, log_every: Every | int, has_run_dir: bool) -> Sequence[Logger]:

@@ -212,7 +212,8 @@ class Position:
 
     def note_place(self) -> None:
         """Before hooks run, as one may read the same data and so move its position."""
-        self._noted = self.own_state()
+        if self._noted is None:
+            self._noted = self.own_state()
 
     def has_ended(self) -> bool:
         """Whether it is known, without fetching, that the epoch has no more batches."""

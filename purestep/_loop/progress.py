@@ -30,8 +30,12 @@ class Progress:
         unread: The metrics and ``own_examples`` of the steps since the last log point.
         halting: Whether a hook or a signal, on any process, has asked to stop.
         tally: The meters of the epoch so far.
-        validation: Those of its validation.
-        unfinished: The history's entry for an epoch that the run's end cut short, if any.
+        recent: Those since the last validation, if validations do not follow epochs.
+        validation: Those of a validation that is not in the history yet.
+        is_validation_due: Whether one was found due, and is not in the history yet.
+        has_validated_epoch: Whether the latest epoch ended with one.
+        is_out_of_time: Whether the limit in seconds has passed, on any process.
+        unfinished: The history's entry for the steps after its last one, at the run's end.
         error: What is ending the run, during ``on_end``.
         is_hurried: Whether the user has asked not to wait for a checkpoint.
         is_united: Whether all processes stood at the same place when an error ended the run.
@@ -47,7 +51,8 @@ class Progress:
         self.latest_batch: Tree = None
         self.own_examples, self.fetch_time, self.keeps_last_batch = 0, 0.0, False
         self.halting, self.epoch_goes_on = False, True
-        self.tally, self.validation = Tally(), Tally()
+        self.tally, self.recent, self.validation = Tally(), Tally(), Tally()
+        self.is_validation_due = self.has_validated_epoch = self.is_out_of_time = False
         self.unread: list[tuple[Mapping[str, Any], int]] = []
         self.unfinished: list[dict[str, float]] = []
         self.error: BaseException | None = None
@@ -144,14 +149,28 @@ class Progress:
                 "needs one step for each batch. Add 1 to it in your step, and do not scan it."
             )
 
+    @property
+    def since_entry(self) -> Tally:
+        """The meters of the steps that the history does not cover yet."""
+        return self.tally if self.run._follows_epochs else self.recent
+
     def summary(self) -> dict[str, float]:
-        """The epoch so far, as an entry for the history."""
-        place = {"epoch": float(self.run.epoch), "step": float(self.run.step)}
-        return place | self.tally.values(self.members) | self.validation.values(self.members)
+        """The history's next entry, so far."""
+        run = self.run
+        epoch = run.epoch if run.batch else run.epoch - 1  # that of the latest step
+        place = {"epoch": float(epoch), "step": float(run.step)}
+        return place | self.since_entry.values(self.members) | self.validation.values(self.members)
+
+    def add_entry(self) -> None:
+        self.run.history.append(self.summary())
+        self.run.meters = self.since_entry.meters | self.validation.meters
+        self.recent, self.validation, self.is_validation_due = Tally(), Tally(), False
 
     def end_epoch(self, state: TrainState) -> None:
-        run = self.run
-        run.history.append(self.summary())
-        run.meters = self.tally.meters | self.validation.meters
-        run.epoch, run.batch, self.tally, self.validation = run.epoch + 1, 0, Tally(), Tally()
+        run, self.has_validated_epoch = self.run, self.is_validation_due
+        whole = Tally(self.tally.meters | self.validation.meters)
+        if run._follows_epochs or self.is_validation_due:
+            self.add_entry()
+        run._last_epoch = run.history[-1] if run._follows_epochs else whole.values(self.members)
+        run.epoch, run.batch, run.meters, self.tally = run.epoch + 1, 0, whole.meters, Tally()
         run._state = state.replace(epoch=run.epoch, counters=state.counters | {CURSOR: counter()})

@@ -47,8 +47,9 @@ class Run:
         batch: Batches taken from the current epoch.
         examples: Examples in the latest step.
         metrics: The latest step's metrics. They are on the device, so reading one waits for it.
-        history: A dict of floats for each finished epoch.
-        meters: The meters behind the latest entry of the history.
+        history: A dict of floats for each finished epoch, or for each validation if those are
+            measured in steps, samples or seconds.
+        meters: The meters of the latest validation or epoch.
         last_batch: A `LastBatch`, if a hook has asked for it.
         run_dir: The run's folder, or None.
         total_steps: The step at which the run will end, if that is known.
@@ -58,7 +59,10 @@ class Run:
         self._state = state
         self._loggers: list[Callable[..., None]] = []
         self._stopping = self._has_failed = False
-        self._validate_every = 1
+        self._validate_every, self._follows_epochs = 1, True
+        self._is_resumed = False
+        self._is_final = False  # in the validation at the run's end, which no checkpoint has
+        self._last_epoch: Mapping[str, float] = {}
         self._claimed: set[Path] = set()
         self.step, self.epoch = int(state.step), int(state.epoch)
         self.batch = int(state.counters.get(CURSOR, 0))
@@ -95,12 +99,17 @@ class Hook:
     A plain function of the `Run` is also a hook. It runs after each step, and stops the run by
     returning True. Random numbers that a hook draws do not disturb training.
 
+    Attributes:
+        needs_last_batch: Whether to fill in ``run.last_batch``.
+        prepares_validation: Whether `revise` goes with validations, also those within an epoch.
+
     >>> class Largest(ps.hooks.Hook):
     ...     def on_epoch_end(self, run):
     ...         run.log({"largest": max(p.abs().max() for p in run.state.params.values())})
     """
 
     needs_last_batch = False
+    prepares_validation = False
 
     def __init_subclass__(cls) -> None:
         events = [name for name in vars(Hook) if name.startswith("on_")]
@@ -122,8 +131,11 @@ class Hook:
         """The one chance to change the state: after an epoch's last step, before validation."""
         return state
 
+    def on_validation(self, run: Run) -> None:
+        """After each validation, which is ``run.history[-1]``."""
+
     def on_epoch_end(self, run: Run) -> None:
-        """After validation, with the epoch in ``run.history``."""
+        """After an epoch, and after its validation if it has one."""
 
     def on_end(self, run: Run) -> None:
         """When `fit` ends, also by an error."""

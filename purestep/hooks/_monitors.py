@@ -34,11 +34,23 @@ class _Monitor(Hook):
         self._warn_once = checks.WarnOnce()
 
     def on_end(self, run: Run) -> None:
-        if not run.history and run.step == run.total_steps:
+        if not run.history and run.step == run.total_steps and run._follows_epochs:
             self._warn_once(
                 f"{type(self).__name__} acts when an epoch ends, and none has. For an endless "
-                "stream, pass data whose __iter__ gives an epoch's worth of it."
+                "stream, pass fit validate_every=ps.hooks.Every(steps=...)."
             )
+
+    def on_validation(self, run: Run) -> None:
+        if not run._follows_epochs:
+            self._follow(run)
+
+    def on_epoch_end(self, run: Run) -> None:
+        if run._follows_epochs:  # only now, as a hook may add the value at this event
+            self._follow(run)
+
+    def _follow(self, run: Run) -> None:
+        """The history has a new entry."""
+        raise NotImplementedError
 
     def _costs(self, run: Run) -> list[float]:
         """The values so far, turned so that lower is better. NaN is the worst."""
@@ -67,12 +79,13 @@ class _Stopper(_Monitor):
     def _is_over(self, costs: list[float]) -> bool:
         raise NotImplementedError
 
-    def on_epoch_end(self, run: Run) -> None:
+    def _follow(self, run: Run) -> None:
         if self._is_over(self._costs(run)):
             run.stop()
 
     def on_start(self, run: Run) -> None:
-        self.on_epoch_end(run)  # a run that has stopped early stays stopped
+        # A run that has stopped early stays stopped.
+        (self.on_epoch_end if run._follows_epochs else self.on_validation)(run)
 
 
 class EarlyStopping(_Stopper):
@@ -140,7 +153,7 @@ class KeepBest(_Monitor):
                 *(self._folder, self._monitor, self._sign * self._kept),
             )
         if run.history and run.history[-1]["step"] == run.step:
-            self.on_epoch_end(run)  # an error may have come between that epoch and its saving
+            self._follow(run)  # an error may have come between that epoch and its saving
 
     def _saved_cost(self) -> float | None:
         with contextlib.suppress(FileNotFoundError, CheckpointError):
@@ -149,7 +162,7 @@ class KeepBest(_Monitor):
                 return saved["cost"]
         return None
 
-    def on_epoch_end(self, run: Run) -> None:
+    def _follow(self, run: Run) -> None:
         costs = self._costs(run)
         best = min(costs[:-1], default=math.inf) if self._kept is None else self._kept
         if self._monitor in run.history[-1] and costs[-1] < best:

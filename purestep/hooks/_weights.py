@@ -56,7 +56,9 @@ class Sample(Call):
 
 
 class RecomputeBatchNorm(Hook):
-    """After each epoch, replaces BatchNorm's running statistics with those of the final weights.
+    """Replaces BatchNorm's running statistics with those of the current weights.
+
+    It does so before each validation. If validations are measured in epochs, after every epoch.
 
     ``forward(module, batch)`` runs on up to ``batches`` batches of ``data``, and the statistics
     become the mean of the batches', weighted by their sizes. Averaged weights get their own.
@@ -66,6 +68,8 @@ class RecomputeBatchNorm(Hook):
     >>> hook.revise(ps.init_state(model, optim.sgd())).buffers["running_mean"]
     tensor([3.])
     """
+
+    prepares_validation = True
 
     def __init__(
         self,

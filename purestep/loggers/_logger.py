@@ -15,8 +15,8 @@ from purestep.hooks._hook import Cadence, Every, Run
 class Logger:
     """Gets the exact means of the steps since it last did, and each epoch's summary.
 
-    Subclass it and define `write`. Names are ``train/...`` for an interval, ``epoch/...`` and
-    ``val/...`` for an epoch. If a logger raises, `fit` warns once and goes on.
+    Subclass it and define `write`. Names are ``train/...`` for an interval, ``epoch/...`` for an
+    epoch and ``val/...`` for a validation. If a logger raises, `fit` warns once and goes on.
 
     >>> class Remember(ps.loggers.Logger):
     ...     losses = []
@@ -43,6 +43,10 @@ class Logger:
 
     def write_epoch(self, run: Run, values: Mapping[str, float]) -> None:
         """Record an epoch's summary."""
+        self.write(run.step, values)
+
+    def write_validation(self, run: Run, values: Mapping[str, float]) -> None:
+        """Record a validation. One that ends an epoch is part of that epoch's summary instead."""
         self.write(run.step, values)
 
     def on_step(self, run: Run) -> None:

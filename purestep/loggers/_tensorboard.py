@@ -134,11 +134,14 @@ class TensorBoard(FileLogger):
         if self._histograms is not None and self._histograms.after_step(run):
             self._write_histograms(run)
 
-    def write_epoch(self, run: Run, values: Mapping[str, float]) -> None:
+    def write_validation(self, run: Run, values: Mapping[str, float]) -> None:
         self.write(run.step, values)
         for name, meter in run.meters.items():
             if isinstance(meter, ExactAUC | BinnedAUC) and meter.positives.ndim == 1:
                 self._write_curve(run.step, name, meter.binned(_THRESHOLDS - 1))
+
+    def write_epoch(self, run: Run, values: Mapping[str, float]) -> None:
+        self.write_validation(run, values)
         if self._histograms is not None and self._histograms.after_epoch(run):
             self._write_histograms(run)
 

@@ -44,6 +44,11 @@ class Observers(list[Hook]):
             state = observer.revise(state)
         return state
 
+    def on_validation(self, run: Run) -> None:
+        """Only for one that does not end an epoch. That comes with ``on_epoch_end``."""
+        for observer in self:
+            observer.on_validation(run)
+
     def on_epoch_end(self, run: Run) -> None:
         for observer in self:
             observer.on_epoch_end(run)

@@ -47,12 +47,16 @@ class Channel(Hook):
         if self.is_due:
             self.write_interval(run.step)
 
+    def on_validation(self, run: Run) -> None:
+        if values := {n: v for n, v in run.history[-1].items() if n.startswith("val/")}:
+            self._attempt(self.logger.write_validation, run, values)
+
     def on_epoch_end(self, run: Run) -> None:
         if self.cadence.after_epoch(run):
             self.write_interval(run.step)
         tagged = {
             name if name.startswith("val/") else f"epoch/{name}": value
-            for name, value in run.history[-1].items()
+            for name, value in run._last_epoch.items()
             if name not in ("epoch", "step")
         }
         self._attempt(self.logger.write_epoch, run, tagged)

@@ -36,11 +36,11 @@ class Metrics(Hook):
         for channel in self._channels:
             channel.after_metrics(run)
 
-    def on_end(self, run: Run) -> None:
-        if self._progress.error is None:
-            self.read()
-            for channel in self._channels:
-                channel.write_interval(run.step)
+    def finish(self, run: Run) -> None:
+        """Logs what is left at the run's end, before its last validation."""
+        self.read()
+        for channel in self._channels:
+            channel.write_interval(run.step)
 
     def read(self) -> None:
         """A log point: the one place where the loop waits for the device."""
@@ -52,7 +52,8 @@ class Metrics(Hook):
             self._divergence.check(block, progress.run.step - len(unread), len(unread))
 
     def add(self, columns: Mapping[str, Any]) -> None:
-        for tally in (self._progress.tally, *(channel.interval for channel in self._channels)):
+        own = {self._progress.tally, self._progress.since_entry}  # they may be the same
+        for tally in (*own, *(channel.interval for channel in self._channels)):
             tally.add(columns)
 
     def state_dict(self) -> dict[str, Any]:

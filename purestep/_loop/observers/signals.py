@@ -58,6 +58,9 @@ class DeferredSignals(Hook):
                 self._handle(getattr(signal, name), self._note)
         self.guard_workers()
 
+    def on_validation(self, run: Run) -> None:
+        self.guard_workers()
+
     def on_epoch_end(self, run: Run) -> None:
         self.guard_workers()  # those of validation
 

@@ -61,6 +61,9 @@ class Stopwatch(Hook):
     def on_step(self, run: Run) -> None:
         self.mark()
 
+    def on_validation(self, run: Run) -> None:
+        self._is_paused = True
+
     def on_epoch_end(self, run: Run) -> None:
         self._is_paused = True
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,7 @@ from purestep._loop.progress import Progress
 from purestep._values import checks, tree
 from purestep._values.randomness import Seeded, derive_key
 from purestep._values.state import TrainState, require_state
-from purestep.hooks import Run
+from purestep.hooks import RecomputeBatchNorm, Run
 from purestep.hooks._hook import Hook, obey, overrides
 
 
@@ -38,19 +39,20 @@ class UserHooks(Hook):
         )
 
     @waits.interrupted_after(waits.HOOK)
-    def _tell(self, run: Run, event: str) -> None:
-        if listeners := self.listeners(event):
-            with self._own_randomness(event):
-                waiting = iter(listeners)
-                try:
-                    for hook in waiting:
+    def _tell(self, run: Run, *events: str) -> None:
+        waiting = ((hook, event) for event in events for hook in self.listeners(event))
+        try:
+            for event in filter(self.listeners, events):
+                with self._own_randomness(event):
+                    for hook, _ in itertools.islice(waiting, len(self.listeners(event))):
                         obey(getattr(hook, event)(run), run)
-                except BaseException as error:
-                    # The run is saved as past this event, so the others must not miss it.
-                    for hook in waiting if self._progress.outlives(error) else ():
-                        with self._progress.hosts.failing(error), contextlib.suppress(Exception):
-                            getattr(hook, event)(run)
-                    raise
+        except BaseException as error:
+            # The run is saved as past these events, so the others must not miss them.
+            for hook, event in waiting if self._progress.outlives(error) else ():
+                failing = self._progress.hosts.failing(error)
+                with failing, contextlib.suppress(Exception), self._own_randomness(event):
+                    getattr(hook, event)(run)
+            raise
 
     def on_start(self, run: Run) -> None:
         self._tell(run, "on_start")
@@ -63,16 +65,35 @@ class UserHooks(Hook):
     def on_step(self, run: Run) -> None:
         self._tell(run, "on_step")
 
+    def on_validation(self, run: Run) -> None:
+        self._tell(run, "on_validation")
+
     def on_epoch_end(self, run: Run) -> None:
-        self._tell(run, "on_epoch_end")
+        validation = ["on_validation"] if self._progress.has_validated_epoch else []
+        self._tell(run, *validation, "on_epoch_end")
 
     def on_end(self, run: Run) -> None:
         self._tell(run, "on_end")
         self._progress.part()
 
-    @waits.interrupted_after(waits.HOOK)
     def revise(self, state: TrainState) -> TrainState:
-        for hook in self.listeners("revise"):
+        are_all_due = self._progress.run._follows_epochs or self._progress.is_validation_due
+        return self._revised(state, lambda hook: are_all_due or not hook.prepares_validation)
+
+    def prepare(self, state: TrainState) -> TrainState:
+        """The state for a validation that does not end an epoch."""
+        state = self._revised(state, lambda hook: hook.prepares_validation)
+        self._progress.hosts.sums()  # no process validates if another's hook has raised
+        return state
+
+    def validation_data(self) -> dict[str, object]:
+        """What purestep's own hooks read before a validation."""
+        hooks = (hook for hook in self._hooks if isinstance(hook, RecomputeBatchNorm))
+        return {f"{type(hook).__name__}'s data": hook._data for hook in hooks}
+
+    @waits.interrupted_after(waits.HOOK)
+    def _revised(self, state: TrainState, is_due: Callable[[Hook], bool]) -> TrainState:
+        for hook in filter(is_due, self.listeners("revise")):
             with self._own_randomness("revise"):
                 state = hook.revise(state)
             require_state(state, f"The result of {type(hook).__name__}.revise")
