@@ -119,6 +119,7 @@ def fit(
     held_out = HeldOut(val_data, step, eval_step, val_batches)
     if not isinstance(validate_every, Every):
         validate_every = Every(epochs=checks.whole_number("validate_every", validate_every))
+    validations = Cadence(validate_every)
     saves = None if checkpoint_every is None else Cadence(checkpoint_every, "checkpoint_every")
     divergence = Divergence(_limit("max_nonfinite", max_nonfinite))
     keep = keep if keep is None else checks.whole_number("keep", keep)
@@ -146,14 +147,14 @@ def fit(
         is_watched = bool(users.listeners("on_step"))
         signals, stopwatch = DeferredSignals(progress), Stopwatch(progress.device)
         feed = (Feed if hosts.size == 1 else SharedFeed)(progress, signals, data, is_watched)
-        agenda = Agenda(progress, signals, feed.position, channels, saves, deadline)
+        agenda = Agenda(progress, signals, feed.position, channels, saves, validations, deadline)
         metrics = Metrics(progress, agenda, stopwatch, divergence, channels)
         observers = Observers()
         observers += [
             signals,  # ends last, and so delivers a signal when all is saved and closed
             stopwatch,  # before any work that is not the step's
             feed,
-            ValidationClock(progress, validate_every),  # before any hook can raise
+            ValidationClock(progress, validations),  # before any hook can raise
             Flush(progress, step, metrics),  # so that hooks revise an updated state
             *channels,  # open while any hook can log
             users,

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import math
+from collections.abc import Callable
 from typing import Literal
 
 from purestep._checkpoint import checkpoint
+from purestep._checkpoint.best import BestStates, Score
 from purestep._checkpoint.checkpoint import PathLike
-from purestep._checkpoint.storage import CheckpointError
 from purestep._values import checks, tree
 from purestep._values.state import population_size
 from purestep.hooks._hook import Hook, Run, output_path
@@ -127,45 +127,68 @@ class StopAtLocalOptimum(_Stopper):
 
 
 class KeepBest(_Monitor):
-    """Saves the state after each epoch that is the best so far: to ``path``, or ``<run_dir>/best``.
+    """Saves the state with the best value so far: to ``path``, or ``<run_dir>/best``.
 
-    The value is saved with the state, so a later `fit` replaces it only with a better one.
+    With ``keep`` above 1, that many of the best states are in its subfolders ``step-<n>``. The
+    value is saved with each state, so a later `fit` replaces it only with a better one.
 
-    >>> hook = ps.hooks.KeepBest("val/accuracy", mode="max")
+    >>> hook = ps.hooks.KeepBest("val/accuracy", mode="max", keep=3)
     """
 
     def __init__(
-        self, monitor: str = "val/loss", mode: Mode = "min", *, path: PathLike | None = None
+        self,
+        monitor: str = "val/loss",
+        mode: Mode = "min",
+        *,
+        path: PathLike | None = None,
+        keep: int = 1,
     ) -> None:
         super().__init__(monitor, mode)
-        self._path = path
+        self._path, self._keep = path, checks.whole_number("keep", keep)
 
     def on_start(self, run: Run) -> None:
-        self._folder = output_path("KeepBest", self._path, run, "best")
-        if self._folder in run._claimed:
-            raise ValueError(f"Two KeepBest hooks would write to {self._folder}. Give one a path=.")
-        run._claimed.add(self._folder)
-        hosts = hosts_of(run.state)
-        self._kept = hosts.attempt(lambda: self._saved_cost() if hosts.is_first else None)[0]
-        if self._kept is not None and not run.history and hosts.is_first:
+        folder = output_path("KeepBest", self._path, run, "best")
+        if folder in run._claimed:
+            raise ValueError(f"Two KeepBest hooks would write to {folder}. Give one a path=.")
+        run._claimed.add(folder)
+        best = self._best = BestStates(folder, self._keep, [self._monitor, self._sign])
+        self._change(run, best.open)
+        if run._is_resumed and run.step != run.total_steps:
+            self._change(run, lambda: best.withdraw(run.step))
+        cost = best.scores[0].cost if best.scores else math.inf
+        is_new = not (run.history or run._is_resumed)
+        if cost < math.inf and is_new and hosts_of(run.state).is_first:
             logging.getLogger("purestep").warning(
                 "purestep: %s has a state with %s %.4g, which only a better one will replace.",
-                *(self._folder, self._monitor, self._sign * self._kept),
+                *(folder, self._monitor, self._sign * cost),
             )
         if run.history and run.history[-1]["step"] == run.step:
-            self._follow(run)  # an error may have come between that epoch and its saving
+            self._follow(run)  # an error may have come between that entry and its saving
 
-    def _saved_cost(self) -> float | None:
-        with contextlib.suppress(FileNotFoundError, CheckpointError):
-            saved = checkpoint.read(self._folder).run() or {}
-            if saved.get("monitor") == [self._monitor, self._sign]:
-                return saved["cost"]
-        return None
+    def on_validation(self, run: Run) -> None:
+        # A training metric at the run's end may be the mean of a few lucky batches.
+        if not run._is_final:
+            super().on_validation(run)
+        elif self._monitor.startswith("val/"):
+            self._follow(run)
+
+    def _change(self, run: Run, action: Callable[[], list[Score]]) -> None:
+        """Rank 0 does it, and all learn what the folder then holds."""
+        hosts = hosts_of(run.state)
+        self._best.scores = hosts.attempt(lambda: action() if hosts.is_first else [])[0]
 
     def _follow(self, run: Run) -> None:
-        costs = self._costs(run)
-        best = min(costs[:-1], default=math.inf) if self._kept is None else self._kept
-        if self._monitor in run.history[-1] and costs[-1] < best:
-            score = {"monitor": [self._monitor, self._sign], "cost": costs[-1]}
-            checkpoint.write(self._folder, run.state, score)
-            self._kept = costs[-1]
+        costs, best = self._costs(run), self._best
+        if self._monitor not in run.history[-1]:
+            return
+        score = Score(costs[-1], run.step, run._is_final and run.run_dir is not None)
+        rival = best.rival(score)
+        if rival is None or rival.cost == math.inf:  # there is room, but not for a poor one
+            bar = min(sorted(costs[:-1])[self._keep - 1 :], default=math.inf)
+        else:
+            bar = rival.cost
+        if score.cost < bar:
+            if score.is_final:
+                hosts_of(run.state).on_first(lambda: best.spare_rival(score))
+            checkpoint.write(best.folder(score), run.state, best.label(score))
+            self._change(run, lambda: best.add(score))

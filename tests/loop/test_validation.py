@@ -189,14 +189,14 @@ def full_run(*hooks, **options):
     rate = optim.schedules.plateau(0.5, monitor="val/loss", patience=0, factor=0.5, threshold=0.2)
     built = ps.make_step(model, kit.cross_entropy, optim.sgd(rate), accumulate=2)
     recompute = RecomputeBatchNorm(model, lambda m, b: m(b[0]), data, batches=2)
-    usual = {"built": built, "steps": 16, "val_data": data, "val_batches": 2}
+    usual = {"built": built, "steps": 17, "val_data": data, "val_batches": 2}
     state, history = fit(data, recompute, *hooks, **usual | options)
     return state, untimed(history)
 
 
 @pytest.mark.parametrize("every", [Every(steps=3), Every(samples=30)])
 def test_a_run_that_is_extended_equals_an_unbroken_one(tmp_path, every):
-    for stop in (1, 3, 4, 5, 10, 10, 15, 16):
+    for stop in (1, 3, 4, 5, 10, 10, 15, 17):
         extended = full_run(steps=stop, run_dir=tmp_path, validate_every=every)
         assert extended[1][-1]["step"] == stop
     assert_trees_equal(extended, full_run(validate_every=every))

@@ -50,10 +50,11 @@ class Agenda(Hook):
         position: Position,
         channels: list[Channel],
         checkpoints: Cadence | None,
+        validations: Cadence,
         deadline: float,
     ) -> None:
         self._progress, self._signals, self._position = progress, signals, position
-        self._channels, self._deadline = channels, deadline
+        self._channels, self._validations, self._deadline = channels, validations, deadline
         self._checkpoints = checkpoints or UsualCheckpoints(progress, position)
         self.logs = self.saves = False
 
@@ -78,6 +79,8 @@ class Agenda(Hook):
         for channel in self._channels:
             channel.is_due = channel.cadence.after_step(run)
         progress = self._progress
+        if self._validations.every.seconds is not None:  # the hooks have taken time too
+            progress.is_validation_due |= self._validations.after_step(run)
         progress.is_validation_due, self.logs, self.saves, progress.epoch_goes_on = self._agree(
             run,
             progress.is_validation_due,

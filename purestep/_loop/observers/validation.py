@@ -17,7 +17,7 @@ from purestep._loop.tally import Tally
 from purestep._values import checks, tree
 from purestep._values.state import TrainState
 from purestep.data._sources import has_own_state
-from purestep.hooks import Every, Hook, Run
+from purestep.hooks import Hook, Run
 from purestep.hooks._hook import Cadence
 from purestep.optim._stateful_schedules import monitored_names
 
@@ -25,8 +25,8 @@ from purestep.optim._stateful_schedules import monitored_names
 class ValidationClock(Hook):
     """Finds that a validation is due. It stays due, in checkpoints too, until it has been done."""
 
-    def __init__(self, progress: Progress, every: Every) -> None:
-        self._progress, self._cadence = progress, Cadence(every)
+    def __init__(self, progress: Progress, cadence: Cadence) -> None:
+        self._progress, self._cadence, every = progress, cadence, cadence.every
         progress.run._validate_every = every.epochs or 1
         progress.run._follows_epochs = every.epochs is not None
 
