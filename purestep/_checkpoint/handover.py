@@ -11,8 +11,8 @@ import optree
 import torch
 from torch import Tensor
 
-from purestep._values import tree
-from purestep._values.state import TrainState, park
+from purestep._values import seals, tree
+from purestep._values.state import TrainState, frozen_tensors, park
 
 T = TypeVar("T")
 _OWN_MEMORY = ("cuda",)
@@ -33,12 +33,19 @@ class Handover(Generic[T]):
 
     def __init__(self, given: T) -> None:
         self._leaves, self._structure = tree.flatten(given)
+        seals.warn_of_writes(frozen_tensors(given), thorough=True)
+        frozen = set(map(id, frozen_tensors(given)))
+        self._copied = [
+            at
+            for at, leaf in enumerate(self._leaves)
+            if isinstance(leaf, Tensor) and id(leaf) not in frozen
+        ]
         self._given: Callable[[], TrainState | None] = (
             weakref.ref(given) if isinstance(given, TrainState) else lambda: None
         )
 
     def take(self, *, evict: bool = False) -> T:
-        """A copy that shares no memory with what was given.
+        """A copy that shares no memory with what was given, but for the frozen weights.
 
         With ``evict``, a state that the caller still holds waits on the host until it is next read.
         """
@@ -48,9 +55,9 @@ class Handover(Generic[T]):
         if evict and held is not None and held.device.type in _OWN_MEMORY:
             park(held, functools.partial(_brought_back, self._structure, leaves))
             evicts = True
-        copies = []
-        for at in range(len(leaves)):
-            copies.append(leaves[at].clone() if isinstance(leaves[at], Tensor) else leaves[at])
+        copies = list(leaves)
+        for at in self._copied:
+            copies[at] = leaves[at].clone()
             if evicts:
                 _evict(leaves, at)
             else:

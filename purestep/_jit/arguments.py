@@ -17,7 +17,15 @@ from purestep import _torch
 from purestep._jit.donation import DonatedTensor
 from purestep._jit.shapes import size_pattern
 from purestep._values import tree
-from purestep._values.state import DONATED, HOST_FIELDS, TrainState, packed_leaves
+from purestep._values.roles import frozen_names
+from purestep._values.state import (
+    DONATED,
+    HOST_FIELDS,
+    TrainState,
+    frozen_tensors,
+    is_repeated,
+    packed_leaves,
+)
 
 _BY_VALUE = (int, float, bool, complex, str, bytes, enum.Enum, torch.dtype, torch.device, range)
 _BY_IDENTITY = (types.FunctionType, type, nn.Module, functools.partial)
@@ -31,6 +39,8 @@ class TensorType(NamedTuple):
     dtype: torch.dtype
     device: torch.device
     memory_format: torch.memory_format
+    is_repeated: bool = False
+    """Whether it is a frozen weight of a population. The format is then that of one member."""
 
     def __str__(self) -> str:
         form = "" if self.memory_format is torch.contiguous_format else " channels-last"
@@ -78,8 +88,20 @@ def memory_format(tensor: Tensor) -> torch.memory_format:
     return form
 
 
-def leaf_types(leaves: list[Any]) -> tuple[Hashable, ...]:
+def repeated_type(tensor: Tensor) -> TensorType | None:
+    """The type of a population's frozen weight that the members share; None for any other."""
+    if not is_repeated(tensor):
+        return None
+    with _torch.without_modes():  # or a trace would record the look
+        member = torch.empty_strided(tensor.shape[1:], tensor.stride()[1:], device="meta")
+    if not member.is_contiguous(memory_format=(form := memory_format(member))):
+        return None
+    return TensorType(tensor.shape, tensor.dtype, tensor.device, form, True)
+
+
+def leaf_types(leaves: list[Any], state: TrainState | None = None) -> tuple[Hashable, ...]:
     """What a graph must know of each leaf. Tensors with odd strides are replaced by copies."""
+    frozen = set(map(id, frozen_tensors(state))) if state and frozen_names(state) else ()
     found: list[Hashable] = []
     for position, leaf in enumerate(leaves):
         if type(leaf) is Tensor or type(leaf) is nn.Parameter:
@@ -88,10 +110,14 @@ def leaf_types(leaves: list[Any]) -> tuple[Hashable, ...]:
                 continue
             form = torch.contiguous_format
             if not leaf.is_contiguous():
+                if id(leaf) in frozen and (repeated := repeated_type(leaf)):
+                    found.append(repeated)
+                    continue
                 form = memory_format(leaf)
                 leaves[position] = leaf.contiguous(memory_format=form)
             # On every call, and a named tuple's own constructor is Python code.
-            found.append(tuple.__new__(TensorType, (leaf.shape, leaf.dtype, leaf.device, form)))
+            fields = leaf.shape, leaf.dtype, leaf.device, form, False
+            found.append(tuple.__new__(TensorType, fields))
         elif isinstance(leaf, _BY_VALUE + _BY_IDENTITY):
             found.append(Constant(type(leaf), leaf))
         elif type(leaf) is DonatedTensor:
@@ -143,7 +169,7 @@ class Call:
             self.exposed = False
         elif has_state:
             own, structure = tree.flatten(args[0])
-            self.layout = state_layout(structure, leaf_types(own))  # type: ignore[arg-type]
+            self.layout = state_layout(structure, leaf_types(own, args[0]))  # type: ignore[arg-type]
         self.rest_types = leaf_types(others)
         self.leaves = [*own, *others]
         self.ambient = ambient()
@@ -184,6 +210,10 @@ class Call:
         states = [part for part in parts if type(part) is TrainState]
         counters = [getattr(state, field) for state in states for field in HOST_FIELDS]
         return set(tree.leaves(states)), set(tree.leaves(counters))
+
+    def frozen_positions(self) -> set[int]:
+        """Where the frozen weights of states are, in any argument."""
+        return set(frozen_tensors(self.rebuild(range(len(self.leaves)))))
 
     def patterns(self, dynamic: bool | None) -> tuple[Any, ...]:
         """`types`, with the sizes that stay free blanked. A state's sizes are always fixed."""

@@ -121,12 +121,18 @@ def stand_ins(patterns: Sequence[Any], sizes: list[int], symbolic: bool, unread:
         if type(kind) is TensorType:
             shape = [next(free) if isinstance(size, str) else size for size in kind.shape]
             with world.mode:
-                given.tensors[at] = torch.empty(
-                    shape, dtype=kind.dtype, device=kind.device, memory_format=kind.memory_format
-                )
+                given.tensors[at] = _empty(shape, kind)
         elif unread and arguments.is_string(kind):
             given.strings[at] = UnreadText()
     return given
+
+
+def _empty(shape: list[Any], kind: TensorType) -> Tensor:
+    if kind.is_repeated:
+        return _empty(shape[1:], kind._replace(is_repeated=False)).expand(shape).detach()
+    return torch.empty(
+        shape, dtype=kind.dtype, device=kind.device, memory_format=kind.memory_format
+    )
 
 
 def trace(
@@ -195,7 +201,8 @@ class _Collector:
         self._first_output = len(leaves)
         self._input_memory = {_torch.storage_id(x) for x in leaves if isinstance(x, Tensor)}
         self._position_of = {id(leaf): at for at, leaf in enumerate(leaves)}
-        self._host = set(call.layout.host) if call.layout else set()  # never donated
+        # Never donated: the host's counters, and weights whose memory may be the module's.
+        self._spared = {*(call.layout.host if call.layout else ()), *call.frozen_positions()}
         self.outputs: list[Tensor] = []
         self._constants: list[Any] = []
         state, rest = _split_state(result)
@@ -235,7 +242,7 @@ class _Collector:
                 "must return a value of the same structure, alone or first in a tuple."
             )
         pairs = enumerate(zip(olds, values, strict=False))
-        return [at for at, (old, new) in pairs if at not in self._host and _fits(new, old)]
+        return [at for at, (old, new) in pairs if at not in self._spared and _fits(new, old)]
 
     def _apart(self, value: Tensor) -> Tensor:
         """A tensor that survives the writes to donated memory."""
@@ -246,7 +253,7 @@ class _Collector:
         at = self._position_of.get(id(value))
         is_tensor = issubclass(type(value), Tensor)
         # Passing a leaf through could hand out memory that a later call overwrites.
-        if at is not None and (at in self._host or not (is_tensor and self.donated)):
+        if at is not None and (at in self._spared or not (is_tensor and self.donated)):
             return at
         if is_tensor:
             shared = _torch.storage_id(value) in self._input_memory
@@ -275,6 +282,8 @@ def _laid_out_like(new: Any, old: Any) -> Any:
 def _type_of(value: Any) -> Any:
     if not isinstance(value, Tensor):
         return Constant(type(value), value)
+    if repeated := arguments.repeated_type(value):
+        return repeated
     form, is_fixed = arguments.memory_format(value), all(type(size) is int for size in value.shape)
     if not (is_fixed and value.is_contiguous(memory_format=form)):
         return Unsupported("a tensor that must be looked at again")

@@ -11,8 +11,11 @@ from torch import Tensor, nn
 
 from purestep import _torch
 from purestep._module.layout import ModuleLayout, held
+from purestep._module.lazy_copy import lazy_copy
 from purestep._module.lock import LOCK
 from purestep._module.rope import dynamic_ropes
+from purestep._values import seals
+from purestep._values.roles import frozen_names
 from purestep._values.state import TrainState, require_state
 from purestep._values.transform_state import evaluated_params
 
@@ -25,8 +28,9 @@ def weights(state: TrainState, ema: bool) -> tuple[Mapping[str, Tensor], Mapping
         return state.params | evaluated_params(state.opt_state), state.buffers
     if not state.ema:
         raise ValueError("ema=True needs a state with an average: pass make_step ema=0.999, say.")
+    frozen = set(frozen_names(state))
     return (
-        {name: state.ema[name] for name in state.params},
+        state.params | {name: state.ema[name] for name in state.params if name not in frozen},
         {name: state.ema[name].to(buffer.dtype) for name, buffer in state.buffers.items()},
     )
 
@@ -35,7 +39,8 @@ def to_module(model: M, state: TrainState, *, ema: bool = False) -> M:
     """A copy of ``model`` that holds copies of the state's weights, or of their averages.
 
     It is on the state's device, in the model's dtypes and mode. Tied weights stay tied, and a
-    wrapper from ``torch.compile`` is left out, so that parameters have their plain names.
+    wrapper from ``torch.compile`` is left out, so that parameters have their plain names. The
+    copy of a frozen weight takes no memory until something writes to it.
 
     >>> model = nn.Linear(2, 1)
     >>> trained = ps.to_module(model, ps.init_state(model, optim.sgd(0.1)))
@@ -61,11 +66,15 @@ def _copy_with(model: nn.Module, state: TrainState, ema: bool) -> ModuleLayout:
     layout = ModuleLayout(model)
     params, buffers = weights(state, ema)
     layout.check_state(params, buffers)
+    frozen = set(frozen_names(state))
+    seals.warn_of_writes(params.values(), thorough=True)
     # deepcopy takes what its memo holds in place of copying the module's own tensors.
     memo: dict[int, Any] = {}
     for name, own in held(layout.params).items():
-        param = nn.Parameter(params[name].detach().to(own.dtype, copy=True), own.requires_grad)
-        memo[id(own)] = param
+        param = params[name]
+        is_lazy = name in frozen and param.dtype is own.dtype
+        values = lazy_copy(param) if is_lazy else param.detach().to(own.dtype, copy=True)
+        memo[id(own)] = nn.Parameter(values, own.requires_grad)
     for name, own in held(layout.buffers).items():
         memo[id(own)] = buffers[name].detach().to(own.dtype, copy=True)
     for module in layout.modules.values():

@@ -14,8 +14,9 @@ from torch import Tensor, nn
 from purestep import _torch
 from purestep._module.attributes import joined
 from purestep._module.edits import Edits
+from purestep._module.lazy_copy import for_reading
 from purestep._module.own_train import OwnTrain
-from purestep._values import tree
+from purestep._values import seals, tree
 from purestep._values.tree import FrozenMap
 
 _requires_grad = operator.attrgetter("requires_grad")
@@ -141,7 +142,10 @@ def held(places: list[Place]) -> dict[str, Tensor]:
 
 
 def copy_tensors(layout: ModuleLayout) -> tuple[FrozenMap, FrozenMap]:
-    """Copies of a module's tensors as they are in training mode, with float32 masters."""
+    """Copies of a module's tensors as they are in training mode, with float32 masters.
+
+    A frozen parameter is the module's own memory.
+    """
     params, buffers = held(layout.params), held(layout.buffers)
     devices = {tensor.device: name for name, tensor in (params | buffers).items()}
     if len(devices) > 1:
@@ -150,8 +154,11 @@ def copy_tensors(layout: ModuleLayout) -> tuple[FrozenMap, FrozenMap]:
 
     layout.edits.accept()
     trainable, rewritten = set(layout.trainable()), layout.own_train.effects(True).rewritten
+    frozen = layout.frozen()
 
     def copied(name: str, own: Tensor) -> tuple[str, Tensor]:
+        if name in frozen and name not in rewritten and seals.can_share(for_reading(own)):
+            return name, seals.sealed(name, for_reading(own))
         # In 16 bits, small updates would round to nothing.
         dtype = torch.float32 if name in trainable and own.itemsize < 4 else own.dtype
         return name, rewritten.get(name, own).detach().to(dtype, copy=True)

@@ -14,6 +14,7 @@ from purestep import _torch
 from purestep._module import attributes
 from purestep._module.attributes import joined
 from purestep._module.layout import ModuleLayout, Place, held
+from purestep._module.lazy_copy import is_unwritten, lazy_copies
 from purestep._module.lock import LOCK, OWED, repay
 from purestep._module.modes import Modes, Wishes
 from purestep._module.rope import dynamic_ropes
@@ -33,6 +34,7 @@ class PureModule:
         with LOCK:
             self.layout = layout = ModuleLayout(model)
             self.trainable, self.began_on_meta = layout.trainable(), layout.is_on_meta()
+            self.frozen = sorted(layout.frozen())
             self.modes, self.ropes = Modes(layout), dynamic_ropes(layout.modules)
             self.attributes = attributes.Attributes(layout.modules, {r.label for r in self.ropes})
             _refuse_shared_memory(layout)
@@ -141,11 +143,19 @@ class Loan:
         self._module, self._training, self._keep_graph = module, trained is not None, keep_graph
         self._given, self._tracer = (params, buffers), tracer()
         self.own = module.layout.check_state(params, buffers)
+        self._lazy = lazy_copies(
+            {n: params[n] for n in module.frozen if params[n].dtype is self.own[n].dtype}
+        )
         self.params = {
-            name: self._stand_in(param, self.own[name], name in (trained or ()))
+            name: self._lazy[name]
+            if name in self._lazy
+            else self._stand_in(param, self.own[name], name in (trained or ()))
             for name, param in params.items()
         }
         self._buffers = {name: self._copy(buffer, keep_graph) for name, buffer in buffers.items()}
+
+    def _was_written(self, name: str, lent: Tensor) -> bool:
+        return not is_unwritten(lent) if name in self._lazy else self._tracer.was_written(lent)
 
     def _copy(self, tensor: Tensor, attached: bool) -> Tensor:
         return self._tracer.clone(
@@ -236,7 +246,7 @@ class Loan:
         written: dict[str, Tensor] = {}
         for name, module, store, key in places:
             now = store[key]
-            if now is lent[name] and (name in written or not self._tracer.was_written(now)):
+            if now is lent[name] and (name in written or not self._was_written(name, now)):
                 continue
             if name in self._unkept:
                 continue

@@ -7,11 +7,13 @@ from collections.abc import Callable, Mapping
 from torch import Tensor
 
 from purestep import _torch
+from purestep._module.lazy_copy import is_unwritten, lazy_copies
 from purestep._module.lending import is_differentiated
 from purestep._step.draws import shared_draws
 from purestep._step.gradient import like_parameter
 from purestep._tracing.context import tracer
 from purestep._values import tree
+from purestep._values.roles import frozen_names
 from purestep._values.state import TrainState
 
 AfterUpdate = Callable[[dict[str, Tensor]], Mapping[str, Tensor]]
@@ -25,7 +27,8 @@ def require_after_update(value: object) -> None:
 def revised(function: AfterUpdate, state: TrainState, phase: str | None) -> dict[str, Tensor]:
     """The parameters as the function leaves them. It gets copies, so it may write to them."""
     tracer().watch_function(function)
-    copies = {name: tracer().clone(param) for name, param in state.params.items()}
+    lazy = lazy_copies({name: state.params[name] for name in frozen_names(state)})
+    copies = {n: lazy[n] if n in lazy else tracer().clone(p) for n, p in state.params.items()}
     with shared_draws(state, "after_update", phase):
         result = function(dict(copies))
     _check(result, state.params)
@@ -36,7 +39,7 @@ def revised(function: AfterUpdate, state: TrainState, phase: str | None) -> dict
         if new is not copies[name]:
             # A copy, as the function may keep what it returns, and a later step may donate it.
             params[name] = like_parameter(tracer().clone(new if keeps_graph else new.detach()), old)
-        elif tracer().was_written(new):
+        elif not is_unwritten(new) if name in lazy else tracer().was_written(new):
             params[name] = new if keeps_graph else new.detach()
     return params
 

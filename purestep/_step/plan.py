@@ -14,7 +14,7 @@ from purestep._module.lock import LOCK
 from purestep._step import reach
 from purestep._step.after_update import AfterUpdate, require_after_update
 from purestep._step.draws import shared_draws
-from purestep._step.ema import EMA
+from purestep._step.ema import EMA, Schedule, first_average
 from purestep._step.gradient import Differentiator
 from purestep._step.loss import LossFn, takes_context
 from purestep._step.makers import GradientMaker, require_maker
@@ -74,7 +74,7 @@ class Plan:
         *,
         precision: Precision | None = None,
         accumulate: int = 1,
-        ema: EMA | float | None = None,
+        ema: EMA | float | Schedule | None = None,
         grads: GradientMaker | None = None,
         parallel: Strategy | None = None,
         name: str | None = None,
@@ -217,7 +217,7 @@ def first_state(plans: Sequence[Plan], seed: int) -> TrainState:
     if first.ema is None:
         return state
     counters = state.counters | ({SINCE_AVERAGE: counter()} if first.ema.every > 1 else {})
-    return state.replace(ema=first.ema.init(state.params | state.buffers), counters=counters)
+    return state.replace(ema=first_average(first.ema, state), counters=counters)
 
 
 def _weights(module: PureModule) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from torch import Tensor
 from purestep import _torch
 from purestep._step.after_update import revised
 from purestep._step.draws import shared_draws
+from purestep._step.ema import next_average
 from purestep._step.gradient import Gradients, Pass
 from purestep._step.loss import refuse_reserved
 from purestep._step.makers import Objective, checked_gradients, preconditioned
@@ -310,8 +311,7 @@ def finish(plan: Plan, state: TrainState, *outcomes: Outcome) -> tuple[TrainStat
         state = state.replace(counters=state.counters | {SINCE_AVERAGE: since})
         if since != 0:
             return state, metrics
-    average = plan.ema.update(state.ema, state.params | state.buffers)
-    average = select(functools.reduce(operator.or_, tried), average, state.ema)
+    average = next_average(plan.ema, state, when=functools.reduce(operator.or_, tried))
     return state.replace(ema=average), metrics
 
 

@@ -17,7 +17,7 @@ from purestep._module.lock import LOCK, leaves_no_trace
 from purestep._step import stages
 from purestep._step.after_update import AfterUpdate
 from purestep._step.draws import shared_draws
-from purestep._step.ema import EMA
+from purestep._step.ema import EMA, Schedule
 from purestep._step.evaluation import EvalStep
 from purestep._step.loss import LossFn, takes_context
 from purestep._step.makers import GradientMaker, require_maker
@@ -159,7 +159,7 @@ def make_step(
     phases: Mapping[str, Phase] | None = None,
     precision: Precision | None = None,
     accumulate: int = 1,
-    ema: EMA | float | None = None,
+    ema: EMA | float | Schedule | None = None,
     grads: GradientMaker | None = None,
     augment: Callable[..., Tree] | None = None,
     parallel: Strategy | None = None,
@@ -175,7 +175,7 @@ def make_step(
         phases: Several objectives by name, in place of ``loss_fn`` and ``optimizer``.
         precision: Autocast, and loss scaling.
         accumulate: Every ``accumulate``-th call updates, with the gradient of the joined batches.
-        ema: A decay, or an `EMA`, for a moving average of the weights.
+        ema: A decay, a schedule of it, or an `EMA`, for a moving average of the weights.
         grads: A `GradientMaker`, such as one from `purestep.curvature`.
         augment: A function of the batch, run inside the step with its randomness.
         parallel: From `purestep.parallel.data_parallel`, to train on several processes.

@@ -22,6 +22,8 @@ any_autocast_enabled = torch._C._is_any_autocast_enabled
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 set_grad_enabled = torch._C._set_grad_enabled
 without_autocast = torch._C._DisableAutocast
+outside_func_transforms = torch._C._DisableFuncTorch
+without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 
 
 def register_pytree(
@@ -53,6 +55,11 @@ def register_pytree(
 def is_observed() -> bool:
     """Whether a tracer, a dispatch mode or a ``torch.func`` transform sees each operation."""
     return is_dynamo_compiling() or _dispatch_modes() > 0 or under_func_transform()
+
+
+def under_dispatch_mode() -> bool:
+    """`is_observed`, but for the transforms of ``torch.func``."""
+    return is_dynamo_compiling() or _dispatch_modes() > 0
 
 
 def outside_dynamo(function: Callable[..., T]) -> Callable[..., T]:
@@ -128,12 +135,21 @@ def storage_id(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
-def holders_of_memory(tensor: Tensor) -> int:
-    """How many tensors use a tensor's memory; 0 if it is NumPy's, a file's or another process's."""
+def shares_storage(one: Tensor, other: Tensor) -> bool:
+    return torch._C._is_alias_of(one, other)  # type: ignore[attr-defined]
+
+
+def owns_memory(tensor: Tensor) -> bool:
+    """False if a tensor's memory is NumPy's, a file's or another process's."""
     storage = tensor.untyped_storage()
-    if not storage.resizable() or (tensor.is_cpu and storage.is_shared()):
+    return storage.resizable() and not (tensor.is_cpu and storage.is_shared())
+
+
+def holders_of_memory(tensor: Tensor) -> int:
+    """How many tensors use a tensor's memory; 0 unless torch `owns_memory`."""
+    if not owns_memory(tensor):
         return 0
-    return torch._C._storage_Use_Count(storage._cdata) - 1  # one is Python's object for it
+    return torch._C._storage_Use_Count(storage_id(tensor)) - 1  # one is Python's object for it
 
 
 def written_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[Any]:
@@ -205,6 +221,16 @@ def has_effect(node: fx.Node) -> bool:
 
 def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    """The tensor that a view looks into."""
+    return tensor._base
+
+
+def unmark_parameter(tensor: Tensor) -> bool:
+    """Undoes ``nn.Parameter(tensor)`` for a tensor of a subclass. Says if there was anything to."""
+    return vars(tensor).pop("_is_param", False)
 
 
 def named_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:

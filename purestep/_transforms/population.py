@@ -11,11 +11,19 @@ from torch import Tensor
 
 from purestep._jit.jit import uncompiled
 from purestep._tracing.context import tracer
-from purestep._values import tree
-from purestep._values.state import FIELDS, TrainState, population_size, require_state
+from purestep._values import seals, tree
+from purestep._values.state import (
+    FIELDS,
+    TrainState,
+    frozen_tensors,
+    is_repeated,
+    population_size,
+    require_state,
+)
 from purestep.optim._hyperparams import hyperparams_in
 
 _SHARED = ("step", "epoch", "counters")  # the host decides by them, once for all members
+_WRITES_TO_SHARED = ("vmap: inplace", "mutate a captured Tensor")
 
 
 def _own(state: TrainState) -> dict[str, tree.Tree]:
@@ -26,7 +34,8 @@ def stack(states: Iterable[TrainState]) -> TrainState:
     """A population: one state whose tensors have a first axis of members, for `vmap`.
 
     Members come from one ``init``, and may differ in weights, seeds and the optimizer's numbers.
-    They share the step, the epoch, and all that is not in a state, such as schedules.
+    They share the step, the epoch, and all that is not in a state, such as schedules. Frozen
+    weights that are equal in all members take the memory of one.
 
     >>> init, step = ps.make_step(nn.Linear(2, 1), lambda m, x: m(x).mean(), optim.sgd())
     >>> ps.stack([init(seed) for seed in range(3)]).params["weight"].shape
@@ -52,8 +61,25 @@ def stack(states: Iterable[TrainState]) -> TrainState:
                 f"States 0 and {number} follow different schedules for {tree.listing(odd)}, but "
                 "a step has one. Chain optim.scale(1.0) after the optimizer, and vary its factor."
             )
-    stacked = tree.map_tensors(lambda *leaves: torch.stack(leaves), *map(_own, states))
-    return states[0].replace(**stacked)
+    frozen = frozen_tensors(states)
+    seals.warn_of_writes(frozen, thorough=True)
+    may_repeat, repeats = set(map(id, frozen)), {}
+
+    def stacked(first: Tensor, *others: Tensor) -> Tensor:
+        if id(first) in may_repeat and all(_is_same(first, other) for other in others):
+            return repeats.setdefault(id(first), first.expand(len(states), *first.shape))
+        return torch.stack([first, *others])
+
+    return states[0].replace(**tree.map_tensors(stacked, *map(_own, states)))
+
+
+def _is_same(one: Tensor, other: Tensor) -> bool:
+    return one is other or (seals.can_share(one) and torch.equal(one, other))
+
+
+def _repeated(state: TrainState) -> dict[int, Tensor]:
+    """The frozen weights that the members share, by the id of the population's leaf."""
+    return {id(leaf): leaf[0] for leaf in frozen_tensors(state) if is_repeated(leaf)}
 
 
 def _outline(state: TrainState) -> dict[str, Any]:
@@ -80,14 +106,19 @@ def _size(state: TrainState, caller: str) -> int:
 
 
 def unstack(state: TrainState) -> list[TrainState]:
-    """The members of a population, as copies.
+    """The members of a population, as copies. Frozen weights stay shared.
 
     >>> state = ps.init_state(nn.Linear(2, 1), optim.sgd())
     >>> [int(member.seed) for member in ps.unstack(ps.stack([state, state.replace(seed=4)]))]
     [0, 4]
     """
     size, own = _size(state, "unstack"), _own(state)
-    members = (tree.map_tensors(lambda leaf, at=at: leaf[at].clone(), own) for at in range(size))
+    shared = _repeated(state)
+
+    def of_member(at: int, leaf: Tensor) -> Tensor:
+        return shared[id(leaf)] if id(leaf) in shared else leaf[at].clone()
+
+    members = (tree.map_tensors(functools.partial(of_member, at), own) for at in range(size))
     return [state.replace(**member) for member in members]
 
 
@@ -104,19 +135,37 @@ class Vmapped:
                 f"{tree.describe(odd[0])}. For validation batches that all members share, pass "
                 "eval_step=ps.vmap(step.evaluate) to fit."
             )
+        run = functools.partial(self._mapped, state, inputs, batch, options)
+        if shared := _repeated(state):
+            try:
+                return run(shared)
+            except RuntimeError as error:  # each member writes to a frozen weight in its own way
+                if not any(words in str(error) for words in _WRITES_TO_SHARED):
+                    raise
+        return run({})
+
+    def _mapped(
+        self, state: TrainState, inputs: Any, batch: Any, options: Any, shared: dict[int, Tensor]
+    ) -> Any:
+        leaves = tree.tensors(inputs)
+        whole = {id(shared[id(leaf)]): leaf for leaf in leaves if id(leaf) in shared}
         seen: list[Any] = []  # torch's vmap passes only tensors, so the rest goes around it
 
         def member(tensors: list[Tensor]) -> list[Tensor]:
             tracer().watch_function(self.__wrapped__)
             given = iter(tensors)
-            own, own_batch = tree.map_tensors(lambda _: next(given), inputs)
+            own, own_batch = tree.map_tensors(
+                lambda leaf: shared[id(leaf)] if id(leaf) in shared else next(given), inputs
+            )
             arguments = batch if self._shared_batch else own_batch
             result = self.__wrapped__(state.replace(**own), *arguments, **options)
-            (results, shape), mapped = tree.flatten(result), _members_own(result)
-            seen.extend((results, shape, mapped))
+            results, shape = tree.flatten(result)
+            mapped = [at for at in _members_own(result) if id(results[at]) not in whole]
+            seen.extend(([whole.get(id(leaf), leaf) for leaf in results], shape, mapped))
             return [results[at] for at in mapped]
 
-        stacked = torch.func.vmap(member, randomness="different")(tree.tensors(inputs))
+        varying = [leaf for leaf in leaves if id(leaf) not in shared]
+        stacked = torch.func.vmap(member, randomness="different")(varying)
         results, shape, mapped = seen
         for at, tensor in zip(mapped, stacked, strict=True):
             results[at] = tensor.contiguous()

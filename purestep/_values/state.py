@@ -29,7 +29,8 @@ class TrainState:
     """All that training changes, as one immutable pytree of tensors.
 
     Attributes:
-        params: Parameters by the module's names. Tied parameters appear once.
+        params: Parameters by the module's names. Tied parameters appear once, and frozen ones
+            share the module's memory.
         buffers: Buffers, likewise.
         ema: The moving average of both; empty without one.
         opt_state: The optimizer's state; with named phases, a dict of them.
@@ -104,11 +105,14 @@ class TrainState:
         if isinstance(device, torch.dtype):
             raise TypeError("state.to() takes a device. For a dtype, use precision=ps.Precision().")
         moving = {name: getattr(self, name) for name in FIELDS if name not in HOST_FIELDS}
-        return self.replace(**tree.map_tensors(lambda leaf: leaf.to(device), moving))
+        frozen = {id(leaf): _moved_once(leaf, device) for leaf in frozen_tensors(self)}
+        moved = tree.map_tensors(lambda leaf: frozen.get(id(leaf), leaf).to(device), moving)
+        return self.replace(**moved)
 
     def clone(self) -> TrainState:
-        """A copy that shares no memory with this state, and so outlives its donation."""
-        return tree.map_tensors(torch.clone, self)
+        """A copy that outlives this state's donation. Only the frozen weights are shared."""
+        frozen = set(map(id, frozen_tensors(self)))
+        return tree.map_tensors(lambda leaf: leaf if id(leaf) in frozen else leaf.clone(), self)
 
     def __getattr__(self, name: str) -> Any:
         # Reached only when a field is absent: the state is packed or parked, or it was donated.
@@ -154,6 +158,31 @@ _all_fields = operator.attrgetter(*FIELDS)
 def counter(value: int = 0) -> Tensor:
     """A count that stays on the host."""
     return torch.full((), value, dtype=torch.int64, device="cpu")
+
+
+def frozen_tensors(values: Tree) -> list[Any]:
+    """The frozen weights of each state in a tree, in ``params`` and in ``ema``, each once."""
+    parts = tree.flatten(values, lambda part: type(part) is TrainState)[0]
+    found = (
+        weights[name]
+        for state in parts
+        if type(state) is TrainState
+        for weights in (state.params, state.ema)
+        for name in state._frozen or ()
+        if name in weights
+    )
+    return list({id(leaf): leaf for leaf in found}.values())
+
+
+def is_repeated(tensor: Tensor) -> bool:
+    """Whether all members of a population have this weight from the same memory."""
+    return tensor.layout is torch.strided and tensor.stride()[:1] == (0,)
+
+
+def _moved_once(tensor: Tensor, device: Any) -> Tensor:
+    if not is_repeated(tensor):
+        return tensor.to(device)
+    return tensor[0].to(device).expand_as(tensor)
 
 
 def _normalized(fields: dict[str, Any]) -> dict[str, Any]:

@@ -13,10 +13,11 @@ from torch import Tensor
 from purestep import _torch
 from purestep._module.layout import ModuleLayout
 from purestep._module.lookups import sparse_tables
-from purestep._values import checks, tree
+from purestep._values import checks, seals, tree
 from purestep._values.meters import Mean, is_additive
 from purestep._values.pending import Pending
 from purestep._values.ranks import Ranks, Shard
+from purestep._values.roles import frozen_names
 from purestep._values.rows import times, times_each
 from purestep._values.scalars import divisor, widen
 from purestep._values.selection import zero_unless
@@ -73,21 +74,27 @@ class _Replica(Strategy):
         self._check_names = SameNames(parallel.rank, parallel.size)
 
     def place(self, state: TrainState) -> TrainState:
-        """Every rank starts from rank 0's weights and seed."""
+        """Every rank starts from rank 0's weights and seed. Equal frozen weights do not travel."""
         weights, rank, size = state.params | state.buffers, self._parallel.rank, self._parallel.size
         shapes = {(name, (*value.shape, value.dtype)) for name, value in weights.items()}
         everyone: list[Any] = [None] * size
-        torch.distributed.all_gather_object(everyone, (shapes, int(state.seed)))
-        for other, (theirs, _) in enumerate(everyone):
+        digests = {name: seals.digest(weights[name]) for name in frozen_names(state)}
+        torch.distributed.all_gather_object(everyone, (shapes, int(state.seed), digests))
+        for other, (theirs, *_) in enumerate(everyone):
             if odd := sorted({name for name, _ in theirs ^ everyone[0][0]}):
                 raise ValueError(f"Ranks 0 and {other} have other models: see {tree.listing(odd)}.")
-        for tensor in weights.values():  # fresh copies, so ours to fill
+        (_, seed, firsts), params = everyone[0], dict(state.params)
+        for name, tensor in weights.items():
+            if firsts.get(name) and all(own.get(name) == firsts[name] for *_, own in everyone):
+                continue
+            if digests.get(name):  # the module's own memory, where the others are fresh copies
+                tensor = params[name] = tensor.clone()
             whole = tensor.contiguous()
             # As bytes, since a back end knows only some dtypes.
             torch.distributed.broadcast(whole.as_strided([whole.numel()], [1]).view(torch.uint8), 0)
             tensor.copy_(whole)
         active = torch.ones((), dtype=torch.bool, device=state.device)
-        return state.replace(seed=everyone[0][1], ranks=Ranks(active, rank, size))
+        return state.replace(params=params, seed=seed, ranks=Ranks(active, rank, size))
 
     def place_optimizer(self, opt_state: Tree, params: Mapping[str, Tensor]) -> Tree:
         if not self._parallel.shard_optimizer:

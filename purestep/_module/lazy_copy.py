@@ -1,0 +1,140 @@
+"""Copies of frozen weights that take no memory until something writes to them."""
+
+from __future__ import annotations
+
+import copy
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from purestep import _torch
+from purestep._values import seals
+
+_WRITING_OPERATORS = {"__setitem__", "__set__", "__array__", "__dlpack__", "numpy"} | {
+    f"__i{name}__"
+    for name in "add sub mul div truediv floordiv mod pow and or xor lshift rshift".split()  # noqa: SIM905
+}
+_WRITING_OPTIONS = ("out", "inplace", "max_norm")
+_TENSOR: Any = Tensor
+_SETS_REQUIRES_GRAD = (_TENSOR.requires_grad.__set__, Tensor.requires_grad_)
+
+
+def lazy_copy(tensor: Tensor) -> Tensor:
+    """torch's own copy on write where that works. It does not for a file that is mapped."""
+    with _torch.outside_func_transforms():
+        if seals.can_share(tensor) and not _torch.owns_memory(tensor):
+            return _Memory(tensor).guard(tensor.data)  # .data has a version of its own
+    return _torch.copy_on_write(tensor.detach())
+
+
+def lazy_copies(frozen: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """For those that are plain values. A trace needs none: it drops a copy that stays unwritten."""
+    if not frozen or _torch.under_dispatch_mode():
+        return {}
+    seals.warn_of_writes(frozen.values())
+    return {
+        name: lazy_copy(weight)
+        for name, weight in frozen.items()
+        if not weight.requires_grad and _torch.unwrap_func_tensor(weight) is weight
+    }
+
+
+def is_unwritten(lazy: Tensor) -> bool:
+    return type(lazy) is CopiedOnWrite or _torch.is_unwritten_copy(_torch.unwrap_func_tensor(lazy))
+
+
+def for_reading(tensor: Tensor) -> Tensor:
+    """A plain tensor in the same memory."""
+    return (tensor._plain if type(tensor) is CopiedOnWrite else tensor).detach()
+
+
+class _Memory:
+    """A weight that is not ours to write to, and the lazy copies that look into it."""
+
+    def __init__(self, source: Tensor) -> None:
+        self.source = source
+        self._guarded: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+    def guard(self, value: Any) -> Any:
+        if type(value) in (tuple, list):
+            return type(value)(map(self.guard, value))
+        is_dense = type(value) is Tensor and value.layout is torch.strided
+        if not is_dense or not _torch.shares_storage(value, self.source):
+            return value
+        guarded: Any = value.detach()
+        guarded.__class__, guarded._plain, guarded._memory = CopiedOnWrite, value, self
+        self._guarded[id(guarded)] = guarded
+        return guarded
+
+    def copy(self) -> None:
+        """Moves every lazy copy to new memory, as an ordinary tensor."""
+        own, start = self.source.clone(), self.source.storage_offset() * self.source.itemsize
+        for tensor in list(self._guarded.values()):
+            plain, _ = map(vars(tensor).pop, ("_plain", "_memory"))
+            tensor.__class__ = nn.Parameter if _torch.unmark_parameter(tensor) else Tensor
+            offset = plain.storage_offset() - start // plain.itemsize
+            place = own.untyped_storage(), offset, plain.shape, plain.stride()
+            tensor.data = plain.new_empty(0).set_(*place)
+        self._guarded.clear()
+
+
+class CopiedOnWrite(Tensor):
+    """Reads a frozen weight where it lies. A write first gives it, and its views, a real copy."""
+
+    _plain: Tensor
+    _memory: _Memory
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, memories = kwargs or {}, []
+        if func in _SETS_REQUIRES_GRAD and not all([*args[1:], *kwargs.values()]):
+            return args[0]
+        if torch.compiler.is_compiling():
+            with _torch.without_subclass_functions():
+                return func(*args, **kwargs)
+
+        def plain(value: Any) -> Any:
+            if type(value) in (tuple, list):
+                return type(value)(map(plain, value))
+            if type(value) is not cls:
+                return value
+            memories.append(value._memory)
+            return value._plain
+
+        plain_args, plain_kwargs = plain(args), {key: plain(x) for key, x in kwargs.items()}
+        if not memories:  # in a container of another kind
+            with _torch.without_subclass_functions():
+                return func(*args, **kwargs)
+        if _writes(func, kwargs) and _is_target(args, kwargs):
+            for memory in set(memories):
+                memory.copy()
+            return func(*args, **kwargs)
+        seals.warn_of_writes(memory.source for memory in memories)
+        return memories[0].guard(func(*plain_args, **plain_kwargs))
+
+    def _ordinary(self) -> Tensor:
+        is_parameter = isinstance(self, nn.Parameter)
+        return nn.Parameter(self._plain, requires_grad=False) if is_parameter else self._plain
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._ordinary().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return copy.deepcopy(self._ordinary(), memo)
+
+
+def _writes(func: Callable[..., Any], kwargs: dict[str, Any]) -> bool:
+    """By torch's conventions. A write that breaks them is left to the seal."""
+    name = getattr(func, "__name__", "").partition(".")[0]
+    if name in _WRITING_OPERATORS or (name.endswith("_") and not name.endswith("__")):
+        return True
+    return any(x is not None and x is not False for x in map(kwargs.get, _WRITING_OPTIONS))
+
+
+def _is_target(args: Any, kwargs: dict[str, Any]) -> bool:
+    """Not if the write is plainly to another tensor, as in ``output += bias``."""
+    names_another = any(option in kwargs for option in _WRITING_OPTIONS)
+    return names_another or not args or type(args[0]) not in (Tensor, nn.Parameter)

@@ -1,0 +1,94 @@
+"""Noticing a write to a frozen weight, whose memory a state shares with the user's module."""
+
+from __future__ import annotations
+
+import hashlib
+import weakref
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from purestep import _torch
+from purestep._values import checks, tree
+from purestep._values.bundles import bits_of
+
+_SAMPLED = 64  # elements of each tensor
+_BLOCK = 1024  # elements in each sum
+
+
+class _Seal:
+    """What a tensor held: a sample of its bits, and a sum of each block of them."""
+
+    def __init__(self, name: str, tensor: Tensor) -> None:
+        self.name, self._version, self._is_new = name, _torch.version(tensor), True
+        # Not a view of the tensor itself, which would keep that, and so this seal, alive.
+        flat = tensor.detach().as_strided([tensor.numel()], [1])
+        self._bits = flat.view(torch.int64 if flat.itemsize > 8 else bits_of(flat.dtype))
+        self._sampled = self._bits[:: len(self._bits) // _SAMPLED | 1]
+        self._sample, self._sums = self._sampled.clone(), self._summed()
+
+    def _summed(self) -> Tensor:
+        bits, whole = self._bits, len(self._bits) // _BLOCK * _BLOCK
+        # In the same dtype, where they wrap around. A wider one would need a copy.
+        return torch.cat([bits[:whole].view(-1, _BLOCK).sum(1, dtype=bits.dtype), bits[whole:]])
+
+    def is_broken(self, thorough: bool) -> bool:
+        """True once for each change. A write through ``.data`` leaves the version as it was."""
+        version, is_free = _torch.version(self._bits), self._bits.is_cpu
+        thorough = thorough or version != self._version or (is_free and self._is_new)
+        if not thorough and (not is_free or torch.equal(self._sampled, self._sample)):
+            return False
+        before = torch.cat([self._sample, self._sums])
+        self._version, self._is_new = version, False
+        self._sample, self._sums = self._sampled.clone(), self._summed()
+        return not torch.equal(before, torch.cat([self._sample, self._sums]))
+
+    def digest(self) -> str:
+        return hashlib.sha256(torch.cat([self._sample, self._sums]).cpu().numpy().data).hexdigest()
+
+
+_SEALS: dict[int, _Seal] = {}
+
+
+def can_share(tensor: Tensor) -> bool:
+    """Whether a tensor is one plain stretch of memory, whose writes can be noticed."""
+    if type(tensor) is not Tensor or tensor.layout is not torch.strided or _torch.is_observed():
+        return False
+    if tensor.is_meta or tensor.is_quantized or tensor.is_inference() or tensor.is_conj():
+        return False
+    return tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)
+
+
+def sealed(name: str, tensor: Tensor) -> Tensor:
+    """A tensor in the same memory, for which `warn_of_writes` works. So it does for its views."""
+    alias = tensor.detach()
+    _SEALS[id(alias)] = _Seal(name, alias)
+    weakref.finalize(alias, _SEALS.pop, id(alias))
+    return alias
+
+
+def _seal_of(tensor: Tensor) -> _Seal | None:
+    return _SEALS.get(id(tensor)) or _SEALS.get(id(_torch.base_of(tensor)))
+
+
+def digest(tensor: Tensor) -> str | None:
+    """Tells apart the values that tensors were sealed with. None for one that has no seal."""
+    seal = _seal_of(tensor)
+    return seal and seal.digest()
+
+
+def warn_of_writes(tensors: Iterable[Tensor], *, thorough: bool = False) -> None:
+    """With ``thorough`` it reads every element, and waits for a device. Otherwise it is quick."""
+    if not _SEALS or _torch.under_dispatch_mode():
+        return
+    with _torch.outside_func_transforms():
+        seals = filter(None, map(_seal_of, tensors))
+        names = [seal.name for seal in seals if seal.is_broken(thorough)]
+    if names:
+        checks.warn(
+            f"Something wrote to the frozen {tree.listing(names)} after init. A state shares the "
+            "module's frozen weights, so every state from that init now has the new values. To "
+            "merge an adapter or edit weights, do so on ps.to_module(model, state). To keep a "
+            "state apart from its module, use copy.deepcopy(state)."
+        )
