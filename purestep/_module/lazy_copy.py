@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from purestep import _torch
 from purestep._values import seals
 
-_WRITING_OPERATORS = {"__setitem__", "__set__", "__array__", "__dlpack__", "numpy"} | {
+_WRITING_OPERATORS = {"__setitem__", "__array__", "__dlpack__", "numpy"} | {
     f"__i{name}__"
     for name in "add sub mul div truediv floordiv mod pow and or xor lshift rshift".split()  # noqa: SIM905
 }
@@ -109,8 +109,9 @@ class CopiedOnWrite(Tensor):
             with _torch.without_subclass_functions():
                 return func(*args, **kwargs)
         if _writes(func, kwargs) and _is_target(args, kwargs):
-            for memory in set(memories):
-                memory.copy()
+            with _torch.without_modes(), _torch.outside_func_transforms():
+                for memory in set(memories):
+                    memory.copy()
             return func(*args, **kwargs)
         seals.warn_of_writes(memory.source for memory in memories)
         return memories[0].guard(func(*plain_args, **plain_kwargs))
@@ -128,6 +129,8 @@ class CopiedOnWrite(Tensor):
 
 def _writes(func: Callable[..., Any], kwargs: dict[str, Any]) -> bool:
     """By torch's conventions. A write that breaks them is left to the seal."""
+    if func in (_TENSOR.data.__set__, *_SETS_REQUIRES_GRAD):
+        return True
     name = getattr(func, "__name__", "").partition(".")[0]
     if name in _WRITING_OPERATORS or (name.endswith("_") and not name.endswith("__")):
         return True

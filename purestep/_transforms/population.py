@@ -23,7 +23,7 @@ from purestep._values.state import (
 from purestep.optim._hyperparams import hyperparams_in
 
 _SHARED = ("step", "epoch", "counters")  # the host decides by them, once for all members
-_WRITES_TO_SHARED = ("vmap: inplace", "mutate a captured Tensor")
+_WRITES_TO_SHARED = ("not being vmapped over", "mutate a captured Tensor")
 
 
 def _own(state: TrainState) -> dict[str, tree.Tree]:

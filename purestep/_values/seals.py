@@ -53,7 +53,9 @@ _SEALS: dict[int, _Seal] = {}
 
 def can_share(tensor: Tensor) -> bool:
     """Whether a tensor is one plain stretch of memory, whose writes can be noticed."""
-    if type(tensor) is not Tensor or tensor.layout is not torch.strided or _torch.is_observed():
+    if type(tensor) is not Tensor or tensor.layout is not torch.strided:
+        return False
+    if _torch.under_dispatch_mode() or _torch.unwrap_func_tensor(tensor) is not tensor:
         return False
     if tensor.is_meta or tensor.is_quantized or tensor.is_inference() or tensor.is_conj():
         return False
