@@ -160,7 +160,7 @@ def plateau(
     value ← max(value·factor, floor), and ``cooldown`` readings are not held against it.
 
     The signal is each update's training loss; or ``monitor``, a name in the history such as
-    ``"val/loss"``, which `fit` reports at the end of each epoch.
+    ``"val/loss"``, which `fit` reports after each validation.
 
     >>> lr = optim.schedules.plateau(1e-3, monitor="val/accuracy", mode="max", patience=2)
     """
@@ -192,7 +192,7 @@ def monitored_names(state: Tree) -> list[str]:
 def report(state: T, metrics: Mapping[str, float]) -> T:
     """A state whose plateau schedules have seen the metrics that they monitor.
 
-    `fit` calls it after each epoch. Call it yourself in a loop of your own.
+    `fit` calls it after each validation. Call it yourself in a loop of your own.
 
     >>> lr = optim.schedules.plateau(0.1, monitor="val/loss")
     >>> state = ps.init_state(nn.Linear(1, 1), optim.sgd(lr))
