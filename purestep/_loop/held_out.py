@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 from purestep._loop.evaluate import EvalFn, tally_of
 from purestep._loop.tally import Tally
 from purestep._values import checks
+from purestep._values.meters import Meter
 from purestep._values.state import TrainState
 from purestep._values.tree import Tree
 from purestep.data import _Batches, _Wrapper
@@ -47,7 +48,7 @@ class HeldOut:
             )
 
     def tally(self, state: TrainState) -> Tally:
-        meters = {}
+        meters: dict[str, Meter] = {}
         for name, (prefix, data) in self.sets.items():
             found = tally_of(self._eval_step, state, data, name, self._batches).meters
             meters |= {prefix + metric: meter for metric, meter in found.items()}

@@ -135,6 +135,8 @@ class KeepBest(_Monitor):
     >>> hook = ps.hooks.KeepBest("val/accuracy", mode="max", keep=3)
     """
 
+    _keep = 1  # for a hook that an earlier release pickled
+
     def __init__(
         self,
         monitor: str = "val/loss",
