@@ -91,7 +91,9 @@ class ModuleLayout:
         return self._trainable[1]
 
     def frozen(self) -> set[str]:
-        return {place.name for place in self.params}.difference(self.trainable())
+        """Without those that ``train()`` or ``eval()`` rewrites: a state cannot share them."""
+        rewritten = (self.own_train.effects(training).rewritten for training in (True, False))
+        return {place.name for place in self.params}.difference(self.trainable(), *rewritten)
 
     def non_persistent(self) -> set[str]:
         """The buffers that ``state_dict`` leaves out."""
@@ -157,7 +159,7 @@ def copy_tensors(layout: ModuleLayout) -> tuple[FrozenMap, FrozenMap]:
     frozen = layout.frozen()
 
     def copied(name: str, own: Tensor) -> tuple[str, Tensor]:
-        if name in frozen and name not in rewritten and seals.can_share(for_reading(own)):
+        if name in frozen and seals.can_share(for_reading(own)):
             return name, seals.sealed(name, for_reading(own))
         # In 16 bits, small updates would round to nothing.
         dtype = torch.float32 if name in trainable and own.itemsize < 4 else own.dtype

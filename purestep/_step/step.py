@@ -124,7 +124,7 @@ class Step:
         return stages.finish(self._plans[0], state, *outcomes)
 
     def init(self, seed: int = 0) -> TrainState:
-        """The first state, with copies of the module's current weights."""
+        """The first state, with the module's current weights. All but frozen ones are copied."""
         return first_state(self._plans, seed)
 
     def accumulating(self, calls: int) -> tuple[Callable[..., TrainState], Step]:

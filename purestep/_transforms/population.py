@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -23,7 +24,6 @@ from purestep._values.state import (
 from purestep.optim._hyperparams import hyperparams_in
 
 _SHARED = ("step", "epoch", "counters")  # the host decides by them, once for all members
-_WRITES_TO_SHARED = ("not being vmapped over", "mutate a captured Tensor")
 
 
 def _own(state: TrainState) -> dict[str, tree.Tree]:
@@ -137,11 +137,9 @@ class Vmapped:
             )
         run = functools.partial(self._mapped, state, inputs, batch, options)
         if shared := _repeated(state):
-            try:
+            # It fails if each member writes to a frozen weight. Any other error will come again.
+            with contextlib.suppress(RuntimeError):
                 return run(shared)
-            except RuntimeError as error:  # each member writes to a frozen weight in its own way
-                if not any(words in str(error) for words in _WRITES_TO_SHARED):
-                    raise
         return run({})
 
     def _mapped(
