@@ -56,6 +56,18 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def write_whole(path: Path, content: bytes) -> None:
+    """A reader finds the earlier file or the new one, also after a kill."""
+    partial = path.with_name(f"{uuid.uuid4().hex[:12]}.partial")
+    try:
+        partial.write_bytes(content)
+        _sync(partial)
+        os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+    _sync(path.parent)
+
+
 def _body_checksum(manifest: Mapping[str, Any]) -> int:
     return zlib.crc32(json.dumps([manifest["files"], manifest["values"]]).encode())
 

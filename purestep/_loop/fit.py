@@ -19,6 +19,7 @@ from purestep._checkpoint.checkpoint import PathLike
 from purestep._checkpoint.handover import Handover
 from purestep._checkpoint.run_directory import RunDirectory
 from purestep._jit.jit import Jitted, jit
+from purestep._loop.config import share_config
 from purestep._loop.evaluate import EvalFn
 from purestep._loop.feed import Bookmark, Feed
 from purestep._loop.held_out import HeldOut, ValData
@@ -37,6 +38,7 @@ from purestep._loop.observers.validation import Validation, ValidationClock
 from purestep._loop.progress import Progress, StepFn
 from purestep._loop.ranks import SharedFeed, check_orders, check_ranks
 from purestep._values import checks, randomness, tree
+from purestep._values.plain import plain_config
 from purestep._values.state import TrainState, counter, first_seed, require_state
 from purestep._values.tree import Tree
 from purestep.data._sources import require_batches
@@ -63,6 +65,7 @@ def fit(
     hooks: Sequence[Hook | Callable[[Run], object]] = (),
     loggers: Sequence[Logger] | None = None,
     log_every: Every | int = 50,
+    config: object = None,
     max_nonfinite: int | None = 10,
     compile: bool | None = None,
 ) -> tuple[TrainState, list[dict[str, float]]]:
@@ -94,6 +97,8 @@ def fit(
         hooks: `Hook` objects, or functions of the `Run` to call after each step.
         loggers: In place of the default `Console` and, with a ``run_dir``, `TensorBoard`.
         log_every: The interval of the default loggers, in steps, or an `Every`.
+        config: The run's settings, for the record: a dict, a dataclass or a namespace. They go to
+            ``config.json`` in ``run_dir``, to TensorBoard's HParams, to W&B and to ``run.config``.
         max_nonfinite: Raise FloatingPointError after this many non-finite steps in a row.
         compile: Whether to `jit` the step, with donation. By default only on CUDA.
 
@@ -123,6 +128,7 @@ def fit(
     saves = None if checkpoint_every is None else Cadence(checkpoint_every, "checkpoint_every")
     divergence = Divergence(_limit("max_nonfinite", max_nonfinite))
     keep = keep if keep is None else checks.whole_number("keep", keep)
+    settings = None if config is None else plain_config(config)
     hosts = hosts_of(state)
     check_ranks(hosts, state, data, run_dir)
     for batches in (data, *(one for _, one in held_out.sets.values())):
@@ -161,7 +167,7 @@ def fit(
             agenda,  # after the hooks, which may ask to stop
             metrics,
             divergence,
-            Validation(progress, held_out, feed.position, metrics, users, observers),
+            Validation(progress, held_out, feed.position, metrics, users, channels, observers),
             Bookmark(progress, feed),  # ends before any that might read the same data
         ]
         if directory is not None:  # last, so that it saves what all others have done
@@ -177,6 +183,7 @@ def fit(
         if progress.is_finished() and hosts.is_first:
             place = f"step {run.step} and has finished {run.epoch} epochs"
             _say(loggers, f"Nothing to do: epochs and steps are totals, and the run is at {place}.")
+        share_config(progress, settings, functools.partial(_say, loggers))
         progress.keeps_last_batch = users.needs_last_batch
         step = functools.partial(step, observe=True) if users.needs_last_batch else step
         train(progress, progress.exchanging(stopwatch.timed(step, progress)), feed, observers)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -18,6 +18,7 @@ from purestep.data import _Batches, _Wrapper
 from purestep.data._sources import has_own_state, length_of, parts_of, require_batches
 
 ValData = Iterable[Tree] | Mapping[str, Iterable[Tree]]
+Show = Callable[[str, int, int | None], None]
 
 
 class HeldOut:
@@ -47,12 +48,26 @@ class HeldOut:
                 "With a hand-written step, val_data needs eval_step=ps.make_eval(...)."
             )
 
-    def tally(self, state: TrainState) -> Tally:
+    def tally(self, state: TrainState, show: Show) -> Tally:
+        """``show`` is told each set's name, the batches done, and their total if that is known."""
         meters: dict[str, Meter] = {}
         for name, (prefix, data) in self.sets.items():
-            found = tally_of(self._eval_step, state, data, name, self._batches).meters
+            eval_step = self._counting(prefix.removesuffix("/"), data, show)
+            found = tally_of(eval_step, state, data, name, self._batches).meters
             meters |= {prefix + metric: meter for metric, meter in found.items()}
         return Tally(meters)
+
+    def _counting(self, name: str, data: Iterable[Tree], show: Show) -> EvalFn:
+        limits = (limit for limit in (length_of(data), self._batches) if limit is not None)
+        total, done = min(limits, default=None), itertools.count(1)
+
+        def eval_step(state: TrainState, batch: Tree) -> Any:
+            metrics = self._eval_step(state, batch)
+            show(name, next(done), total)
+            return metrics
+
+        show(name, 0, total)
+        return eval_step
 
 
 def _named(data: ValData) -> list[tuple[str, str, Any]]:

@@ -13,6 +13,7 @@ from torch import Tensor
 from purestep._checkpoint.checkpoint import PathLike
 from purestep._values import checks
 from purestep._values.meters import Meter
+from purestep._values.plain import flattened
 from purestep._values.state import CURSOR, TrainState, counter
 from purestep._values.tree import Tree
 
@@ -52,6 +53,7 @@ class Run:
         meters: The meters of the latest validation or epoch.
         last_batch: A `LastBatch`, if a hook has asked for it.
         run_dir: The run's folder, or None.
+        config: The ``config`` of `fit`, as dicts, lists, text and numbers. Empty without one.
         total_steps: The step at which the run will end, if that is known.
     """
 
@@ -72,6 +74,7 @@ class Run:
         self.meters: Mapping[str, Meter] = {}
         self.last_batch: LastBatch | None = None
         self.run_dir = run_dir
+        self.config: Mapping[str, Any] = {}
         self.total_steps: int | None = None
 
     @property
@@ -87,8 +90,14 @@ class Run:
         """End the run before its next step. It is saved as usual."""
         self._stopping = True
 
-    def log(self, values: Mapping[str, float | str | Tensor]) -> None:
-        """Send every logger numbers, text, or images of [C, H, W] or [N, C, H, W] in [0, 1]."""
+    def log(self, values: Mapping[str, Any]) -> None:
+        """Send every logger numbers, text, or images of [C, H, W] or [N, C, H, W] in [0, 1].
+
+        Dicts may be nested: ``{"norm": {"head": 2.0}}`` is logged as ``norm/head``.
+        """
+        if not isinstance(values, Mapping):
+            raise TypeError(f"run.log takes {{name: value}}, not a {type(values).__name__}.")
+        values = flattened(values, "The dict given to run.log")
         for write in self._loggers:
             write(self.step, values)
 

@@ -40,6 +40,8 @@ def _fields(values: Mapping[str, float]) -> list[str]:
 class Console(Logger):
     """A progress bar on a terminal; elsewhere, a line for each interval. A line for each epoch.
 
+    The bar shows the metrics that fit beside it, losses first, and each validation set's progress.
+
     Trainers in several processes can share a console: give each a ``trainer`` id for its lines,
     and all the same ``lock``, such as a ``multiprocessing.Lock``. They print lines, not bars.
 
@@ -68,36 +70,69 @@ class Console(Logger):
                 self._bar.clear()
             stream.write(f"{self._prefix}{line}\n")
             stream.flush()
+            if self._bar is not None:
+                self._bar.refresh()
 
     def open(self, run: Run, saved: dict[str, Any] | None) -> None:
         self._run: Run | None = run
+        self._first_step = run.step
+        self._in_bar: dict[str, float] = {}
+        self._last_interval: tuple[int, list[str]] | None = None
         stream = self._stream or sys.stdout
         if stream.isatty() and not self._prefix and self._lock is None:
-            from tqdm import tqdm
+            from purestep.loggers._bar import Bar
 
-            looks: dict[str, Any] = {"unit": "step", "dynamic_ncols": True, "leave": False}
-            self._bar = tqdm(total=run.total_steps, initial=run.step, file=stream, **looks)
+            self._bar = Bar(stream, run.step, run.total_steps)
 
     def on_step(self, run: Run) -> None:
         if self._bar is not None:
             self._bar.update()
 
+    def _show_validation(self, name: str | None, done: int, total: int | None) -> None:
+        if self._bar is not None:
+            self._bar.show_validation(name, done, total)
+
     def write(self, step: int, values: Mapping[str, float]) -> None:
-        assert self._run is not None
+        run = self._run
+        assert run is not None
         if self._bar is not None and all(name.startswith("train/") for name in values):
-            self._bar.set_postfix_str(", ".join(_fields(values)[:4]), refresh=False)
+            self._in_bar |= values
+            losses = {name: value for name, value in self._in_bar.items() if name.endswith("/loss")}
+            self._bar.fields = _fields(losses | self._in_bar)
             return
-        place = f"epoch {self._run.epoch} batch {self._run.batch} " if self._run.batch else ""
-        self.say("  ".join([f"{place}step {step}:", *_fields(values)]))
+        fields = _fields(values)
+        if "train/step_time" in values:  # an interval, and not a hook's log
+            if run.batch == 0 or step == self._first_step:
+                return  # the epoch's line has these steps, or the call before this one had
+            self._last_interval = step, fields
+        place = f"epoch {run.epoch} batch {run.batch} " if run.batch else ""
+        self._say_fields(f"{place}step {step}", fields)
 
     def write_media(self, step: int, name: str, value: str | Tensor) -> None:
         if isinstance(value, str):
             self.say(f"step {step}:  {name}: {value}")
 
+    def write_validation(self, run: Run, values: Mapping[str, float]) -> None:
+        if not (run._is_final and run.step == self._first_step and run._is_resumed):
+            self.write(run.step, values)  # or else the call that took the steps has shown it
+
     def write_epoch(self, run: Run, values: Mapping[str, float]) -> None:
         validation = {name: value for name, value in values.items() if name.startswith("val/")}
-        fields = _fields({**validation, **values})  # validation first
-        self.say("  ".join([f"epoch {run.epoch - 1} done, step {run.step}:", *fields]))
+        training = _fields({name: v for name, v in values.items() if name not in validation})
+        if self._last_interval == (run.step, training):  # the interval was the whole epoch
+            training = []
+        fields = _fields(validation) + training
+        self._say_fields(f"epoch {run.epoch - 1} done, step {run.step}", fields)
+
+    def _say_fields(self, place: str, fields: list[str]) -> None:
+        lines = [f"{place}:" if fields else place]
+        for field in fields:
+            # A terminal would break the line within a number.
+            if self._bar is None or self._bar.fits(f"{lines[-1]}  {field}"):
+                lines[-1] += f"  {field}"
+            else:
+                lines.append(f"    {field}")
+        self.say("\n".join(lines))
 
     def close(self) -> None:
         if self._bar is not None:

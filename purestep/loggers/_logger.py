@@ -32,7 +32,10 @@ class Logger:
         self.every = Cadence(every).every
 
     def open(self, run: Run, saved: dict[str, Any] | None) -> None:
-        """When `fit` begins. ``saved`` is from `state_dict`, if the run is resuming."""
+        """When `fit` begins. ``saved`` is from `state_dict`, if the run is resuming.
+
+        The run's settings are in ``run.config``.
+        """
 
     def write(self, step: int, values: Mapping[str, float]) -> None:
         """Record numbers."""
@@ -51,6 +54,9 @@ class Logger:
 
     def on_step(self, run: Run) -> None:
         """After each step. It must not read from the device."""
+
+    def _show_validation(self, name: str | None, done: int, total: int | None) -> None:
+        """Before a set's first batch and after each. The name is None once all sets are done."""
 
     def state_dict(self) -> dict[str, Any]:
         """Make all that was written durable, and say where the log stands."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import os
 import struct
@@ -16,12 +17,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from purestep._checkpoint.checkpoint import PathLike
+from purestep._checkpoint.storage import write_whole
 from purestep._values import globs
+from purestep._values.plain import flattened
 from purestep.hooks._hook import Cadence, Every, Run
 from purestep.loggers._logger import FileLogger
+from purestep.loggers._tags import Tags
 from purestep.metrics import BinnedAUC, ExactAUC
 
 _SUFFIX = ".purestep"
+# Readers keep the first HParams that they meet. So these have a file that a resume can replace.
+_HPARAMS = "events.out.tfevents.0.purestep-hparams"
 _THRESHOLDS = 127  # TensorBoard's own limit for a precision-recall curve
 
 
@@ -47,8 +53,18 @@ def _png(pixels: Tensor) -> bytes:
     return b"\x89PNG\r\n\x1a\n" + chunks
 
 
+def _hparam(value: Any) -> tuple[str, Any]:
+    if isinstance(value, bool):
+        return "bool_value", value
+    if isinstance(value, float) or (isinstance(value, int) and abs(value) <= 2**53):
+        return "number_value", value  # a double, which would round a larger seed
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return "string_value", text
+
+
 def _tensorboardx() -> Any:
     environment = set(os.environ)
+    import tensorboardX.proto.plugin_hparams_pb2
     import tensorboardX.record_writer
     import tensorboardX.summary
 
@@ -60,6 +76,7 @@ def _tensorboardx() -> Any:
 class TensorBoard(FileLogger):
     """Scalars, images and text; a precision-recall curve for each ROC-AUC meter, each epoch.
 
+    The ``config`` of `fit` is the run's row in the HParams tab, beside its latest scalars.
     On resume the log is cut back to the checkpoint, so that each step has one value.
 
     Args:
@@ -83,6 +100,7 @@ class TensorBoard(FileLogger):
         self._exclude = globs.as_globs(exclude)
         self._histograms = None if histograms is None else Cadence(histograms, "histograms")
         self._file: Any = None
+        self._tags = Tags()
 
     def open(self, run: Run, saved: dict[str, Any] | None) -> None:
         self._folder = Path(self._given_path or str(run.run_dir))
@@ -98,6 +116,8 @@ class TensorBoard(FileLogger):
         later = [int(file.name.split(".")[3]) + 1 for file in self._files()]
         stamp = max([int(time.time()), *later])
         self._library = _tensorboardx()
+        if run.config:
+            self._write_hparams(run.config)
         self._file = (self._folder / f"events.out.tfevents.{stamp}{_SUFFIX}").open("wb")
         self._event(0, file_version="brain.Event:2")
         # Tells a TensorBoard that is already running to forget what came after this step.
@@ -107,21 +127,37 @@ class TensorBoard(FileLogger):
     def _files(self) -> list[Path]:
         return sorted(self._folder.glob(f"events.out.tfevents.[0-9]*{_SUFFIX}"))
 
-    def _event(self, step: int, **content: Any) -> None:
+    def _record(self, step: int, **content: Any) -> bytes:
         event = self._library.proto.event_pb2.Event(wall_time=time.time(), step=step, **content)
         # tensorboardX's own writer would wait for the disk on each flush.
         record, checksum = event.SerializeToString(), self._library.record_writer.masked_crc32c
-        for part in (struct.pack("<Q", len(record)), record):
-            self._file.write(part + struct.pack("<I", checksum(part)))
+        parts = struct.pack("<Q", len(record)), record
+        return b"".join(part + struct.pack("<I", checksum(part)) for part in parts)
+
+    def _event(self, step: int, **content: Any) -> None:
+        self._file.write(self._record(step, **content))
         self._file.flush()
+
+    def _write_hparams(self, config: Mapping[str, Any]) -> None:
+        # With no "experiment" record, TensorBoard finds all runs' settings and scalars by itself.
+        data = self._library.proto.plugin_hparams_pb2.HParamsPluginData()
+        data.session_start_info.start_time_secs = time.time()
+        for name, value in flattened(config, "config").items():
+            setattr(data.session_start_info.hparams[name], *_hparam(value))
+        plugin = {"plugin_name": "hparams", "content": data.SerializeToString()}
+        entry = {"tag": "_hparams_/session_start_info", "metadata": {"plugin_data": plugin}}
+        summary = {"value": [entry | {"tensor": {"dtype": "DT_FLOAT", "float_val": [0]}}]}
+        records = self._record(0, file_version="brain.Event:2"), self._record(0, summary=summary)
+        write_whole(self._folder / _HPARAMS, b"".join(records))
 
     def _summary(self, step: int, values: list[dict[str, Any]]) -> None:
         self._event(step, summary=self._library.summary.Summary(value=values))
 
     def write(self, step: int, values: Mapping[str, float]) -> None:
-        self._summary(step, [{"tag": name, "simple_value": v} for name, v in values.items()])
+        self._summary(step, [{"tag": t, "simple_value": v} for t, v in self._tags(values).items()])
 
     def write_media(self, step: int, name: str, value: str | Tensor) -> None:
+        (name,) = self._tags({name: value})
         if isinstance(value, str):
             self._event(step, summary=self._library.summary.text(name, value))
             return

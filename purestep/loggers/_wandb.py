@@ -10,17 +10,20 @@ from torch import Tensor
 
 from purestep.hooks._hook import Every, Run
 from purestep.loggers._logger import Logger
+from purestep.loggers._tags import Tags
 from purestep.loggers._tensorboard import image_grid
 
 
 class WandB(Logger):
     """Scalars, images and text in a Weights & Biases run. ``options`` go to ``wandb.init``.
 
+    The ``config`` of `fit` is added to the W&B run's.
+
     A resumed run goes on under the same id. Charts use the metric ``step`` as their axis, since
     the client's own step cannot go back to a checkpoint's; steps after it appear twice.
     A run that an error or a signal ends is marked as failed.
 
-    >>> logger = ps.loggers.WandB(project="digits", config={"lr": 1e-3})  # doctest: +SKIP
+    >>> logger = ps.loggers.WandB(project="digits")  # doctest: +SKIP
     """
 
     _fit: Any = None
@@ -29,7 +32,7 @@ class WandB(Logger):
         if importlib.util.find_spec("wandb") is None:
             raise ImportError("The WandB logger needs its client: pip install wandb pillow.")
         super().__init__(every)
-        self._options = options
+        self._options, self._tags = options, Tags()
         self._run: Any = None
         self._saved: dict[str, Any] = {}
 
@@ -45,9 +48,11 @@ class WandB(Logger):
         self._run = wandb.init(**options | self._options)
         self._run.define_metric("*", step_metric="step")
         self._saved = {"id": self._run.id}
+        if run.config:  # beside any in the options. A resumed run may have had other values.
+            self._run.config.update(dict(run.config), allow_val_change=True)
 
     def write(self, step: int, values: Mapping[str, Any]) -> None:
-        self._run.log({**values, "step": step})
+        self._run.log({**self._tags(values), "step": step})
 
     def write_media(self, step: int, name: str, value: str | Tensor) -> None:
         import wandb

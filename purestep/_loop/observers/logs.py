@@ -64,6 +64,9 @@ class Channel(Hook):
     def on_end(self, run: Run) -> None:
         self._attempt(self.logger.close)
 
+    def show_validation(self, name: str | None, done: int, total: int | None) -> None:
+        self._attempt(self.logger._show_validation, name, done, total)
+
     def write_interval(self, step: int) -> None:
         if self.interval.meters:
             values, self.interval = self.interval.values(self._members), Tally()
@@ -78,7 +81,7 @@ class Channel(Hook):
             elif isinstance(value, Tensor) and value.numel() != 1:
                 self._attempt(self.logger.write_media, step, name, _images(name, value))
             else:
-                numbers[name] = float(value.detach() if isinstance(value, Tensor) else value)  # type: ignore[arg-type]
+                numbers[name] = _number(name, value)
         if numbers:
             self._attempt(self.logger.write, step, numbers)
 
@@ -89,6 +92,16 @@ class Channel(Hook):
     def restore(self, saved: dict[str, Any]) -> None:
         self.interval, self.cadence.samples = Tally(saved["window"]), saved["samples"]
         self._saved = saved["own"]
+
+
+def _number(name: str, value: Any) -> float:
+    try:
+        return float(value.detach() if isinstance(value, Tensor) else value)
+    except TypeError:
+        raise TypeError(
+            f"run.log got a {type(value).__name__} for {name!r}. Give it a number, text, images "
+            "as a tensor, or a dict of those."
+        ) from None
 
 
 def _images(name: str, tensor: Tensor) -> Tensor:

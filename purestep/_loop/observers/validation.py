@@ -9,6 +9,7 @@ from purestep import optim
 from purestep._loop import waits
 from purestep._loop.held_out import HeldOut, shared_parts
 from purestep._loop.observers import Observers
+from purestep._loop.observers.logs import Channel
 from purestep._loop.observers.metrics import Metrics
 from purestep._loop.observers.users import UserHooks
 from purestep._loop.position import Position
@@ -69,11 +70,12 @@ class Validation(Hook):
         position: Position,
         metrics: Metrics,
         users: UserHooks,
+        channels: list[Channel],
         observers: Observers,
     ) -> None:
         self._progress, self._held_out, self._position = progress, held_out, position
         self._metrics, self._users, self._observers = metrics, users, observers
-        self._warn_once = checks.WarnOnce()
+        self._channels, self._warn_once = channels, checks.WarnOnce()
         readers: Mapping[str, object] = {
             **{name: data for name, (_, data) in held_out.sets.items()},
             **users.validation_data(),
@@ -141,8 +143,13 @@ class Validation(Hook):
 
     @waits.interrupted_after(waits.DATA)
     def _evaluated(self, state: TrainState) -> TrainState:
-        self._progress.validation = self._held_out.tally(state)
+        self._progress.validation = self._held_out.tally(state, self._show)
+        self._show(None, 0, None)
         return state
+
+    def _show(self, name: str | None, done: int, total: int | None) -> None:
+        for channel in self._channels:
+            channel.show_validation(name, done, total)
 
     def _reported(self, state: TrainState) -> TrainState:
         if not (monitored := monitored_names(state)):
