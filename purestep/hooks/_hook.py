@@ -8,8 +8,6 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
 from purestep._checkpoint.checkpoint import PathLike
 from purestep._values import checks
 from purestep._values.meters import Meter
