@@ -50,7 +50,7 @@ SUBJECTS = {
     "augment": Subject("Augmentation", "step.md#augmentation", "augment"),
     "data": Subject("Data", "loop.md#data", "data"),
     "hooks": Subject("Hooks", "loop.md#hooks", "hooks"),
-    "loggers": Subject("Loggers", "loop.md#loggers", "loggers"),
+    "loggers": Subject("Loggers", "logging.md", "loggers"),
     "parallel": Subject("Several devices", "parallel.md", "parallel"),
     "debug": Subject("Debugging", "faq.md#the-loss-is-nan", "debug"),
     "testing": Subject("Testing", "testing.md", "testing"),

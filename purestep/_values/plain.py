@@ -101,9 +101,9 @@ def _numbers(array: Any) -> Any:
     if math.prod(array.shape) > _MOST_ELEMENTS:
         return f"{type(array).__name__} of shape {list(array.shape)}"
     # Through text, so that a float32 of 0.1 is not kept as 0.10000000149011612.
-    if str(array.dtype).endswith(("float16", "float32", "longdouble", "float128")):
+    if str(array.dtype).endswith(("float16", "float32")):
         return np.array(array.tolist(), np.float32).astype(str).astype(float).tolist()
-    return array.tolist()
+    return (array.astype(float) if array.dtype == np.longdouble else array).tolist()
 
 
 def _text(value: Any) -> str:

@@ -10,7 +10,7 @@ from typing import Any, TextIO
 from tqdm import tqdm
 from tqdm.utils import disp_len, disp_trim
 
-_NARROWEST_BAR = 10
+_NARROWEST_BAR, _SHORTEST_FIELD = 10, 20
 _SIZED = "{desc}{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{elapsed}<{remaining}, {rate_fmt}]"
 _UNSIZED = "{desc}{unit} {n_fmt} [{elapsed}, {rate_fmt}]"
 
@@ -65,7 +65,9 @@ class Bar(tqdm):  # type: ignore[type-arg]
         room, text = columns - disp_len(self.format_meter(**bare)), ""
         if name:
             meter["prefix"] = _shortened(" ".join(name.split()), room - 1) + " "
-        for field in () if name else self.fields:
+        for number, field in enumerate(() if name else self.fields):
+            if number == 0 and room > _SHORTEST_FIELD:  # the loss, however long its name
+                field = _shortened(field, room - 2)
             if disp_len(longer := f"{text}  {' '.join(field.split())}") <= room:
                 text = longer
         meter |= {"ncols": max(columns - disp_len(text), 1), "bar_format": form}
