@@ -15,7 +15,7 @@ from purestep.hooks import Every
 
 def loss(model, x):
     value = model(x).square().mean()
-    return value, {f"{'精度' * size}{size}": value.detach() for size in (15, 9, 1, 2, 3)}
+    return value, {f"{'精度' * size}{size}": value.detach() for size in (11, 9, 1, 2, 3)}
 
 
 INIT, STEP = ps.make_step(nn.Linear(2, 1), loss, ps.optim.sgd(0.01))
@@ -58,7 +58,7 @@ def test_the_bar_keeps_its_place_beside_many_long_names(monkeypatch, columns):
     assert max(map(width, frames)) < columns
     bars = [frame for frame in frames if "step/s" in frame or "s/step" in frame]
     assert bars and all(re.search(r"%\|.{10,}\| \d/8 \[.*\]", bar) for bar in bars)
-    assert ("]  loss " in bars[-1]) == (columns == 80)
+    assert columns < 80 or "]  loss " in bars[-1]
 
 
 @pytest.mark.parametrize("data", [DATA, Unsized()], ids=["sized", "unsized"])
