@@ -63,7 +63,8 @@ def stack(states: Iterable[TrainState]) -> TrainState:
             )
     frozen = frozen_tensors(states)
     seals.warn_of_writes(frozen, thorough=True)
-    may_repeat, repeats = set(map(id, frozen)), {}
+    may_repeat = set(map(id, frozen))
+    repeats: dict[int, Tensor] = {}
 
     def stacked(first: Tensor, *others: Tensor) -> Tensor:
         if id(first) in may_repeat and all(_is_same(first, other) for other in others):

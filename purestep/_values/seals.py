@@ -77,7 +77,7 @@ def _seal_of(tensor: Tensor) -> _Seal | None:
 def digest(tensor: Tensor) -> str | None:
     """Tells apart the values that tensors were sealed with. None for one that has no seal."""
     seal = _seal_of(tensor)
-    return seal and seal.digest()
+    return None if seal is None else seal.digest()
 
 
 def warn_of_writes(tensors: Iterable[Tensor], *, thorough: bool = False) -> None:

@@ -106,7 +106,9 @@ class TrainState:
             raise TypeError("state.to() takes a device. For a dtype, use precision=ps.Precision().")
         moving = {name: getattr(self, name) for name in FIELDS if name not in HOST_FIELDS}
         frozen = {id(leaf): _moved_once(leaf, device) for leaf in frozen_tensors(self)}
-        moved = tree.map_tensors(lambda leaf: frozen.get(id(leaf), leaf).to(device), moving)
+        moved = tree.map_tensors(
+            lambda leaf: frozen[id(leaf)] if id(leaf) in frozen else leaf.to(device), moving
+        )
         return self.replace(**moved)
 
     def clone(self) -> TrainState:
@@ -163,15 +165,12 @@ def counter(value: int = 0) -> Tensor:
 def frozen_tensors(values: Tree) -> list[Any]:
     """The frozen weights of each state in a tree, in ``params`` and in ``ema``, each once."""
     parts = tree.flatten(values, lambda part: type(part) is TrainState)[0]
-    found = (
-        weights[name]
-        for state in parts
-        if type(state) is TrainState
-        for weights in (state.params, state.ema)
-        for name in state._frozen or ()
-        if name in weights
-    )
-    return list({id(leaf): leaf for leaf in found}.values())
+    found = {}
+    for state in (part for part in parts if type(part) is TrainState):
+        names: Iterable[str] = state._frozen or ()
+        for weights in (state.params, state.ema):
+            found.update({id(weights[name]): weights[name] for name in names if name in weights})
+    return list(found.values())
 
 
 def is_repeated(tensor: Tensor) -> bool:
