@@ -60,7 +60,8 @@ from purestep._values.selection import (
 )
 from purestep._values.state import TrainState, counter
 from purestep._values.tree import Tree
-from purestep.optim import apply_updates, global_norm, hyperparams
+from purestep.optim import apply_updates, global_norm
+from purestep.optim._hyperparams import reported
 from purestep.parallel._strategy import Share
 
 
@@ -284,9 +285,9 @@ def _restarted(plan: Plan, state: TrainState) -> Counts | None:
 
 def _report(part: Part, norm: Tensor, skipped: Flag, bad: Flag) -> Metrics:
     # Copies, as metrics must outlive a state that is donated later.
-    applied = hyperparams(part.opt_state).items()
-    rates = {name: rate.clone() for name, rate in applied if name.partition("/")[0] == "lr"}
-    metrics = {"grad_norm": norm.detach(), **(rates or {"lr": torch.full_like(norm, torch.nan)})}
+    applied = {name: value.clone() for name, value in reported(part.opt_state).items()}
+    no_rate = {} if "lr" in applied else {"lr": torch.full_like(norm, torch.nan)}
+    metrics = {"grad_norm": norm.detach(), **no_rate, **applied}
     metrics |= {"skipped": as_flag(skipped, norm.device), "nonfinite": as_flag(bad, norm.device)}
     return metrics if part.scaler is None else metrics | {"loss_scale": part.scaler.scale.clone()}
 

@@ -5,6 +5,7 @@ Any numeric hyperparameter takes a number or a schedule from `purestep.optim.sch
 
 from purestep._values.rows import Rows
 from purestep.optim import schedules
+from purestep.optim._custom import custom
 from purestep.optim._from_torch import from_torch
 from purestep.optim._hyperparams import hyperparams, with_hyperparams
 from purestep.optim._optimizers import (
@@ -16,9 +17,15 @@ from purestep.optim._optimizers import (
     sgd,
     sparse_adam,
 )
-from purestep.optim._scaling import clip_by_global_norm, global_norm, scale
+from purestep.optim._pieces import (
+    add_decayed_weights,
+    momentum,
+    scale_by_adam,
+    scale_by_trust_ratio,
+)
+from purestep.optim._scaling import clip_by_global_norm, global_norm, scale, scale_by_learning_rate
 from purestep.optim._stateful_schedules import report
-from purestep.optim._transform import Transform, apply_updates, chain, partition
+from purestep.optim._transform import Transform, apply_updates, chain, masked, partition
 
 __all__ = [
     "Rows",
@@ -26,17 +33,24 @@ __all__ = [
     "adagrad",
     "adam",
     "adamw",
+    "add_decayed_weights",
     "apply_updates",
     "chain",
     "clip_by_global_norm",
+    "custom",
     "from_torch",
     "global_norm",
     "hyperparams",
+    "masked",
+    "momentum",
     "norms_and_biases",
     "partition",
     "report",
     "rmsprop",
     "scale",
+    "scale_by_adam",
+    "scale_by_learning_rate",
+    "scale_by_trust_ratio",
     "schedules",
     "sgd",
     "sparse_adam",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -30,6 +30,12 @@ class Counts:
         self._before: Any = state.counts
         self.after: Any = None if state.counts is None else self._advanced(moving)
         self._factors: dict[str, Factors] = {}
+
+    @staticmethod
+    def first(params: Mapping[str, Tensor]) -> Tensor | None:
+        if not params:
+            return None
+        return next(iter(params.values())).new_zeros(len(params), dtype=torch.int64)
 
     def _advanced(self, moving: Collection[str]) -> Tensor:
         moved, pieces, start = self._before + 1, [], 0

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -33,18 +34,34 @@ _RANGES = {
     "rate": (0.0, 1.0, True),
     "max_norm": (0.0, math.inf, False),
     "factor": (-math.inf, math.inf, True),
+    "beta2_decay": (-math.inf, 0.0, False),
+    "d": (1.0, math.inf, True),
 }
+_USERS = "(custom)"
+"""An empty entry in the ``memory`` of a transform whose hyperparameters a user has named."""
 
 
-def _checked(name: str, value: object, label: str = "") -> float:
+def _checked(name: str, value: object, label: str = "", *, is_users: bool = False) -> float:
+    if is_users and name != "lr":  # we cannot know what the name means
+        return checks.finite_number(label or name, value, -sys.float_info.max)
     least, most, below = _RANGES.get(name, (0.0, math.inf, True))
     return checks.real_number(label or name, value, least, most, below=below)
 
 
-def _check_if_known(name: str, values: Tensor, label: str = "") -> None:
+def _check_if_known(name: str, values: Tensor, label: str = "", *, is_users: bool) -> None:
     numbers = known(values.flatten())
     for number in numbers if isinstance(numbers, list) else ():
-        _checked(name, number, label)
+        _checked(name, number, label, is_users=is_users)
+
+
+def named_betas(betas: tuple[Setting, Setting]) -> dict[str, Setting]:
+    if not isinstance(betas, tuple | list) or len(betas) != 2:
+        raise TypeError(f"betas must be a pair such as (0.9, 0.999), but is {betas!r}.")
+    return {"beta1": betas[0], "beta2": betas[1]}
+
+
+def is_zero(setting: Setting) -> bool:
+    return isinstance(setting, int | float) and setting == 0
 
 
 def _has_users_code(value: Any) -> bool:
@@ -62,14 +79,16 @@ def _has_users_code(value: Any) -> bool:
 class Settings:
     """The numbers and schedules that a transform was built with."""
 
-    def __init__(self, **settings: Setting) -> None:
+    is_users = False
+
+    def __init__(self, /, **settings: Setting) -> None:
         self.schedules: dict[str, Any] = {
             name: value
             for name, value in settings.items()
             if callable(value) or isinstance(value, StatefulSchedule)
         }
         self.constants = {
-            name: _checked(name, value)
+            name: _checked(name, value, is_users=self.is_users)
             for name, value in settings.items()
             if name not in self.schedules
         }
@@ -78,14 +97,16 @@ class Settings:
     def init(self, params: Mapping[str, Tensor]) -> Hyperparams:
         device = next(iter(params.values())).device if params else torch.device("cpu")
         zero = torch.zeros((), dtype=wide_float(device), device=device)
-        scheduled, memory = {}, {}
+        scheduled = {}
+        memory: dict[str, Tree] = {_USERS: {}} if self.is_users else {}
         for name, schedule in self.schedules.items():
             if isinstance(schedule, StatefulSchedule):
                 value, memory[name] = schedule.init(zero)
             else:
                 value = schedule(zero)
             scheduled[name] = _like(zero, value)
-            _check_if_known(name, scheduled[name], f"The first value of the schedule for {name}")
+            label = f"The first value of the schedule for {name}"
+            _check_if_known(name, scheduled[name], label, is_users=self.is_users)
         constants = {
             name: remembered(zero + value, value) for name, value in self.constants.items()
         }
@@ -97,7 +118,7 @@ class Settings:
         """The values for one update, and the state after it."""
         if state.count is not None:
             count = state.count.to(wide_float(state.count.device))
-            scheduled, memory = {}, {}
+            scheduled, memory = {}, dict(state.memory)
             for name, schedule in self.schedules.items():
                 if not isinstance(schedule, StatefulSchedule):
                     tracer().watch_function(schedule)
@@ -113,6 +134,12 @@ class Settings:
             state = Hyperparams(state.constants, scheduled, memory, state.count + 1)
         values = state.constants | state.scheduled
         return {name: known(value) for name, value in values.items()}, state
+
+
+class UsersSettings(Settings):
+    """Those of `optim.custom`. They may be any finite numbers, and a step reports them all."""
+
+    is_users = True
 
 
 def _like(example: Tensor, value: Tensor | float) -> Tensor:
@@ -157,6 +184,19 @@ def hyperparams(state: TrainState | Tree) -> dict[str, Tensor]:
             values.setdefault(name, value)
             if group:
                 values.setdefault(f"{name}/{group}", value)
+    return values
+
+
+def reported(opt_state: Tree) -> dict[str, Tensor]:
+    """For a step's metrics: the rates, and under ``optim/`` a user's other hyperparameters."""
+    values: dict[str, Tensor] = {}
+    for group, part in _transform_states(opt_state):
+        for name, value in (part.hyper.constants | part.hyper.scheduled).items():
+            if name == "lr" or _USERS in part.hyper.memory:
+                key = name if name == "lr" else f"optim/{name}"
+                values.setdefault(key, value)
+                if group:
+                    values.setdefault(f"{key}/{group}", value)
     return values
 
 
@@ -210,11 +250,12 @@ def _check_change(name: str, value: object, hypers: list[Hyperparams]) -> None:
         raise ValueError(f"This optimizer has no {name!r}; it has {', '.join(known)}.{hint}")
     if isinstance(value, list) and olds[0].ndim:
         raise TypeError(f"For a value for each member, pass {name}=torch.tensor({value!r:.40}).")
+    is_users = all(_USERS in hyper.memory for hyper in hypers if name in hyper.constants)
     if not isinstance(value, Tensor):
-        _checked(name, value)
+        _checked(name, value, is_users=is_users)
         return
     if value.ndim and value.shape != olds[0].shape:
         raise ValueError(
             f"{name} must have the shape {list(olds[0].shape)}, not {list(value.shape)}."
         )
-    _check_if_known(name, value)
+    _check_if_known(name, value, is_users=is_users)

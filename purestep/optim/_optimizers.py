@@ -12,19 +12,9 @@ from purestep import _torch
 from purestep._values import bundles, checks
 from purestep.optim._counts import Factors
 from purestep.optim._formula import Formula, Moved, Slot, add_scaled, blend, blend_square, root
-from purestep.optim._hyperparams import Scalar, Setting, Settings
+from purestep.optim._hyperparams import Scalar, Setting, Settings, is_zero, named_betas
 from purestep.optim._per_parameter import PerParameter
 from purestep.optim._transform import Transform
-
-
-def _is_zero(setting: Setting) -> bool:
-    return isinstance(setting, int | float) and setting == 0
-
-
-def _betas(betas: tuple[Setting, Setting]) -> dict[str, Setting]:
-    if not isinstance(betas, tuple | list) or len(betas) != 2:
-        raise TypeError(f"betas must be a pair such as (0.9, 0.999), but is {betas!r}.")
-    return {"beta1": betas[0], "beta2": betas[1]}
 
 
 def sgd(
@@ -44,8 +34,8 @@ def sgd(
     >>> optimizer.update({"w": torch.ones(1)}, optimizer.init(params), params)[0]
     {'w': tensor([-0.5000])}
     """
-    heavy = not _is_zero(momentum)
-    if nesterov and not (heavy and _is_zero(dampening)):
+    heavy = not is_zero(momentum)
+    if nesterov and not (heavy and is_zero(dampening)):
         raise ValueError("nesterov=True needs a momentum above 0 and no dampening.")
     inertia = {"momentum": momentum, "dampening": dampening}
     Settings(**inertia)  # checks them even where they are unused
@@ -70,13 +60,13 @@ def sgd(
         {"velocity": 0.0} if heavy else {},
         formula_for,
         factors_for=_gradient_share if heavy else None,
-        sparse="rows" if not heavy and _is_zero(weight_decay) else "densify",
+        sparse="rows" if not heavy and is_zero(weight_decay) else "densify",
     ).transform()
 
 
 def _gradient_share(h: dict[str, Scalar], count: Scalar) -> Factors:
     """The first gradient enters the velocity undamped."""
-    if _is_zero(h["dampening"]):
+    if is_zero(h["dampening"]):
         return (1,)
     # Not count > 0, as a number times booleans would be float32.
     started = count.clamp(max=1) if isinstance(count, Tensor) else min(count, 1)
@@ -124,7 +114,7 @@ def adam(
         return formula
 
     moments = ["exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * amsgrad
-    settings = Settings(lr=lr, **_betas(betas), eps=eps, weight_decay=weight_decay)
+    settings = Settings(lr=lr, **named_betas(betas), eps=eps, weight_decay=weight_decay)
     title = "adamw" if decoupled_weight_decay else "adam"
     kernel = functools.partial(_fused_adam, decoupled_weight_decay, maximize)
     zeros = dict.fromkeys(moments, 0.0)
@@ -217,7 +207,7 @@ def sparse_adam(
 
         return formula
 
-    settings = Settings(lr=lr, **_betas(betas), eps=eps)
+    settings = Settings(lr=lr, **named_betas(betas), eps=eps)
     moments = {"exp_avg": 0.0, "exp_avg_sq": 0.0}
     return PerParameter(
         "sparse_adam", settings, moments, formula_for, factors_for=_bias_corrected, sparse="only"
@@ -255,12 +245,12 @@ def adagrad(
         {"sum": checks.finite_number("initial_accumulator_value", initial_accumulator_value)},
         formula_for,
         factors_for=_decayed_rate,
-        sparse="rows" if _is_zero(weight_decay) else "densify",
+        sparse="rows" if is_zero(weight_decay) else "densify",
     ).transform()
 
 
 def _decayed_rate(h: dict[str, Scalar], count: Scalar) -> Factors:
-    return (-h["lr"] if _is_zero(h["lr_decay"]) else -h["lr"] / (1 + count * h["lr_decay"]),)
+    return (-h["lr"] if is_zero(h["lr_decay"]) else -h["lr"] / (1 + count * h["lr_decay"]),)
 
 
 def rmsprop(
@@ -281,7 +271,7 @@ def rmsprop(
     >>> optimizer.update({"w": torch.tensor([3.0])}, optimizer.init(params), params)[0]
     {'w': tensor([-1.])}
     """
-    heavy = not _is_zero(momentum)
+    heavy = not is_zero(momentum)
 
     def formula_for(h: dict[str, Scalar]) -> Formula:
         rate, descent = 1 - h["alpha"], -h["lr"]

@@ -54,19 +54,13 @@ class PerParameter:
             name: {key: torch.full_like(_as_real(param), at) for key, at in self.moments.items()}
             for name, param in params.items()
         }
-        counts = None
-        if self.factors_for and params:
-            counts = next(iter(params.values())).new_zeros(len(params), dtype=torch.int64)
+        counts = Counts.first(params) if self.factors_for else None
         return TransformState(self.settings.init(params), slots, counts)
 
     def _update(
         self, grads: Named, state: TransformState, params: Named, context: Context | None
     ) -> tuple[Named, TransformState]:
-        if strangers := [name for name in grads if name not in state.slots]:
-            raise ValueError(
-                f"{self.title} has no state for {strangers[0]!r}. Give init() every trainable "
-                "parameter."
-            )
+        require_slots(self.title, grads, state)
         h, hyper = self.settings.advance(state.hyper, context)
         counts, slots = Counts(state, grads, self.factors_for), state.slots
         if on_gpu := bundles.has_foreach_kernels(next(iter(params.values()), None)):
@@ -126,14 +120,25 @@ class PerParameter:
                 f"{self.title} got a dense gradient for {name!r}. Give it only tables built with "
                 "sparse=True and used nowhere else, and the rest to optim.adam, with partition."
             )
-        if not isinstance(grad, Rows):
-            return grad
-        self.warn_once(
-            f"{self.title} updates every row of a sparse table on every step. For a cost that "
-            "follows the batch, give tables to sparse_adam, or to adagrad or sgd without "
-            "momentum and weight decay, with optim.partition."
+        return densified(self.title, grad, self.warn_once)
+
+
+def require_slots(title: str, grads: Named, state: TransformState) -> None:
+    if strangers := [name for name in grads if name not in state.slots]:
+        raise ValueError(
+            f"{title} has no state for {strangers[0]!r}. Give init() every trainable parameter."
         )
-        return grad.to_dense()
+
+
+def densified(title: str, grad: Gradient, warn_once: WarnOnce) -> Tensor:
+    if not isinstance(grad, Rows):
+        return grad
+    warn_once(
+        f"{title} updates every row of a sparse table on every step. For a cost that "
+        "follows the batch, give tables to sparse_adam, or to adagrad or sgd without "
+        "momentum and weight decay, with optim.partition."
+    )
+    return grad.to_dense()
 
 
 def _as_real(tensor: Tensor) -> Tensor:

@@ -89,3 +89,13 @@ def scale(factor: Setting) -> Transform:
     >>> optimizer = optim.chain(optim.adamw(optim.schedules.cosine(1, steps=99)), optim.scale(1e-3))
     """
     return _scaling(Settings(factor=factor), lambda h, grads, context: h["factor"])
+
+
+def scale_by_learning_rate(lr: Setting) -> Transform:
+    """u ← −lr·u. It ends a chain of pieces, and turns their direction into a step downhill.
+
+    >>> sgd, params = optim.scale_by_learning_rate(0.5), {"w": torch.zeros(1)}
+    >>> sgd.update({"w": torch.ones(1)}, sgd.init(params), params)[0]
+    {'w': tensor([-0.5000])}
+    """
+    return _scaling(Settings(lr=lr), lambda h, grads, context: -h["lr"])

@@ -209,6 +209,38 @@ def partition(groups: Mapping[Any, Transform]) -> Transform:
     return named_transform(init, update, draws=any(map(may_draw, transforms.values())))
 
 
+def masked(transform: Transform, mask: Any) -> Transform:
+    """A transform for some parameters only. The updates of the others pass through unchanged.
+
+    ``mask`` is a glob, a tuple of globs, or a function ``(name, param) -> bool``.
+
+    >>> decay = optim.masked(optim.add_decayed_weights(0.1), lambda name, param: param.ndim > 1)
+    >>> adamw = optim.chain(optim.scale_by_adam(), decay, optim.scale_by_learning_rate(1e-3))
+    """
+    require_transform(transform, "The first argument of masked")
+    label, takes = _label(mask), _taker(mask)
+
+    def chosen(params: Named) -> dict[str, Tensor]:
+        return {name: param for name, param in params.items() if takes(name, param)}
+
+    def init(params: Named) -> Tree:
+        if not callable(mask) and mask != "*":
+            globs.matching(mask, params, "masked")
+        return {label: transform.init(chosen(params))}
+
+    def update(
+        grads: Named, state: Tree, params: Named, context: Context | None
+    ) -> tuple[Named, Tree]:
+        part = chosen(params)
+        own = {name: grad for name, grad in grads.items() if name in part}
+        own, inner = transform.update(own, state[label], part, context)
+        return {name: grad for name, grad in grads.items() if name not in part} | own, {
+            label: inner
+        }
+
+    return named_transform(init, update, draws=may_draw(transform))
+
+
 def _label(key: Any) -> str:
     return getattr(key, "__name__", "group") if callable(key) else ",".join(globs.as_globs(key))
 

@@ -1,0 +1,154 @@
+"""Turns a function of whole tensors into a transform, for users and for purestep's own."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from purestep._tracing.context import tracer
+from purestep._values import tree
+from purestep._values.checks import WarnOnce
+from purestep._values.context import Context
+from purestep._values.ranks import is_shard
+from purestep._values.scalars import wide_float
+from purestep._values.transform_state import TransformState
+from purestep.optim._counts import Counts
+from purestep.optim._formula import Slot
+from purestep.optim._hyperparams import Settings, UsersSettings, named_betas
+from purestep.optim._per_parameter import densified, require_slots
+from purestep.optim._transform import Named, Transform, named_transform
+from purestep.parallel._collectives import gathered
+
+Tensors = dict[str, Tensor]
+Rule = Callable[
+    [Tensors, dict[str, Slot], Tensors, Tensors, Tensors], tuple[Tensors, dict[str, Slot]]
+]
+"""(gradients, slots, parameters, hyperparameters, counts) -> (updates, next slots)"""
+
+
+def custom(
+    update: Rule, init: Callable[[Tensor], Slot] | None = None, **hyperparams: Any
+) -> Transform:
+    """Your own transform, with hyperparameters and counts of updates as the built-in ones have.
+
+    ``init(param)`` gives one parameter's slot: a dict of the tensors that it needs to keep.
+    ``update(grads, slots, params, h, counts)`` gives ``(updates, slots)``. All but ``h`` are dicts
+    by name, of only the parameters that have a gradient. ``counts[name]`` is the number of that
+    parameter's earlier updates. ``h`` has this update's hyperparameters. Both hold scalar tensors.
+
+    Each keyword is a number or a schedule, which `with_hyperparams` can change and a step reports.
+    ``betas`` arrives as ``beta1`` and ``beta2``. Draw random numbers from torch as usual: the step
+    seeds them from the state.
+
+    >>> def update(grads, slots, params, h, counts):
+    ...     return {n: -h["lr"] * g.sign() / (1 + counts[n]) for n, g in grads.items()}, slots
+    >>> sign_descent, params = optim.custom(update, lr=0.5), {"w": torch.zeros(1)}
+    >>> sign_descent.update({"w": torch.tensor([3.0])}, sign_descent.init(params), params)[0]
+    {'w': tensor([-0.5000])}
+    """
+    if not callable(update) or not (init is None or callable(init)):
+        raise TypeError(
+            "custom takes the functions update and init, and then hyperparameters by keyword, "
+            "as in optim.custom(update, init, lr=1e-3)."
+        )
+    if "group" in hyperparams:
+        raise ValueError("with_hyperparams has its own group=, so give that number another name.")
+    if "betas" in hyperparams:
+        hyperparams |= named_betas(hyperparams.pop("betas"))
+    return WholeTensors("custom", UsersSettings(**hyperparams), update, init).transform()
+
+
+@dataclasses.dataclass(frozen=True)
+class WholeTensors:
+    """A transform that is not elementwise. `custom` says what ``rule`` and ``first_slot`` get.
+
+    The rule sees dense gradients and whole slots, even where ranks keep shards of them.
+    """
+
+    title: str
+    settings: Settings
+    rule: Rule
+    first_slot: Callable[[Tensor], Slot] | None = None
+    warn_once: WarnOnce = dataclasses.field(default_factory=WarnOnce)
+
+    def transform(self) -> Transform:
+        draws = self.settings.is_users or self.settings.may_draw
+        return named_transform(self._init, self._update, draws=draws)
+
+    def _init(self, params: Named) -> TransformState:
+        slots = {name: self._first_slot(name, param) for name, param in params.items()}
+        return TransformState(self.settings.init(params), slots, Counts.first(params))
+
+    def _first_slot(self, name: str, param: Tensor) -> Slot:
+        slot = {} if self.first_slot is None else self.first_slot(param)
+        if not isinstance(slot, Mapping) or not all(isinstance(v, Tensor) for v in slot.values()):
+            raise TypeError(
+                f"The init of {self.title} must give a dict of tensors, such as "
+                f"{{'mean': torch.zeros_like(param)}}, but gave {slot!r:.60} for {name}."
+            )
+        # Copies, as a donated state may not hold one tensor twice.
+        return {key: value.clone() for key, value in slot.items()}
+
+    def _update(
+        self, grads: Named, state: TransformState, params: Named, context: Context | None
+    ) -> tuple[Named, TransformState]:
+        require_slots(self.title, grads, state)
+        _, hyper = self.settings.advance(state.hyper, context)
+        if not grads:
+            return {}, dataclasses.replace(state, hyper=hyper)
+        assert state.counts is not None
+        each = state.counts.to(wide_float(state.counts.device)).unbind()
+        counts = dict(zip(sorted(state.slots), each, strict=True))
+        dense = {name: densified(self.title, grad, self.warn_once) for name, grad in grads.items()}
+        old = _whole({name: state.slots[name] for name in grads})
+        if self.settings.is_users:
+            tracer().watch_function(self.rule)
+        result = self.rule(
+            dict(dense),  # dicts of its own, so that it may assign to them
+            {name: dict(slot) for name, slot in old.items()},
+            {name: params[name] for name in grads},
+            hyper.constants | hyper.scheduled,
+            {name: counts[name] for name in grads},
+        )
+        if not (isinstance(result, tuple) and len(result) == 2):
+            raise TypeError(f"The update of {self.title} must return (updates, slots).")
+        updates, new = self._like(dense, result[0], "updates"), self._like(old, result[1], "slots")
+        slots = state.slots | {name: _cut_like(state.slots[name], new[name]) for name in grads}
+        return updates, TransformState(hyper, slots, Counts(state, grads, None).after)
+
+    def _like(self, old: Any, new: Any, path: str) -> Any:
+        """``new`` in the dtypes of ``old``. Against a scalar, a hyperparameter sets the dtype."""
+        if isinstance(old, Tensor):
+            if isinstance(new, Tensor) and new.shape == old.shape:
+                return new.to(old.dtype)
+            expected, found = tree.describe(old), tree.describe(new)
+        elif isinstance(new, Mapping) and new.keys() == old.keys():
+            return {key: self._like(old[key], new[key], f"{path}[{key!r}]") for key in old}
+        else:
+            expected = f"a dict of {list(old)!r:.200}"
+            found = f"one of {list(new)!r:.200}" if isinstance(new, Mapping) else tree.describe(new)
+        raise ValueError(f"The update of {self.title} gave {found} as {path}. Give {expected}.")
+
+
+def _whole(slots: dict[str, Any]) -> dict[str, Slot]:
+    shards = [value for slot in slots.values() for value in slot.values() if is_shard(value)]
+    if not shards:
+        return slots
+    flat = gathered([shard.values for shard in shards], shards[0].size)
+    wholes = {
+        id(shard): values[: torch.Size(shard.shape).numel()].view(shard.shape)
+        for shard, values in zip(shards, flat, strict=True)
+    }
+    return {n: {k: wholes.get(id(v), v) for k, v in slot.items()} for n, slot in slots.items()}
+
+
+def _cut_like(old: dict[str, Any], new: Slot) -> dict[str, Any]:
+    # A copy, as a view would keep the whole alive.
+    return {
+        key: was.holding(was.cut(new[key]).clone()) if is_shard(was) else new[key]
+        for key, was in old.items()
+    }

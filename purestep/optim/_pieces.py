@@ -1,0 +1,120 @@
+"""Parts of optimizers, to chain. They keep the gradient's sign: a learning rate comes last."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from purestep.optim._counts import Factors
+from purestep.optim._custom import Tensors, WholeTensors
+from purestep.optim._formula import Formula, Moved, Slot, add_scaled, blend, blend_square, root
+from purestep.optim._hyperparams import Scalar, Setting, Settings, is_zero, named_betas
+from purestep.optim._per_parameter import PerParameter
+from purestep.optim._transform import Transform
+
+
+def momentum(
+    momentum: Setting = 0.9, nesterov: bool = False, *, average: bool = False
+) -> Transform:
+    """b ← momentum·b + u, and u ← b. With ``nesterov``, u ← u + momentum·b.
+
+    With ``average``, each u on the right is multiplied by 1 − momentum, so b is a moving average.
+
+    >>> sgd = optim.chain(optim.momentum(0.9, nesterov=True), optim.scale_by_learning_rate(0.1))
+    """
+
+    def formula_for(h: dict[str, Scalar]) -> Formula:
+        kept, rate = h["momentum"], 1 - h["momentum"]
+
+        def advanced(velocity: Tensor, grad: Tensor) -> Tensor:
+            return blend(velocity, grad, rate) if average else add_scaled(grad, kept, velocity)
+
+        def formula(grad: Tensor, param: Tensor, slot: Slot, factors: Factors) -> Moved:
+            velocity = advanced(slot["velocity"], grad)
+            return advanced(velocity, grad) if nesterov else velocity, {"velocity": velocity}
+
+        return formula
+
+    settings = Settings(momentum=momentum)
+    return PerParameter("momentum", settings, {"velocity": 0.0}, formula_for).transform()
+
+
+def scale_by_adam(betas: tuple[Setting, Setting] = (0.9, 0.999), eps: Setting = 1e-8) -> Transform:
+    """u ← m̂/(√v̂ + eps), where m̂ and v̂ are moving averages of u and u², divided by 1 − βᵗ.
+
+    If the first of ``betas`` is 0, then m̂ is u, and takes no memory.
+
+    >>> adam = optim.chain(optim.scale_by_adam(), optim.scale_by_learning_rate(1e-3))
+    """
+    rates = named_betas(betas)
+    if not (has_mean := not is_zero(rates["beta1"])):
+        del rates["beta1"]
+
+    def factors_for(h: dict[str, Scalar], count: Scalar) -> Factors:
+        correction = (1 - h["beta2"] ** (count + 1)) ** 0.5
+        size = correction / (1 - h["beta1"] ** (count + 1)) if has_mean else correction
+        return size, h["eps"] * correction
+
+    def formula_for(h: dict[str, Scalar]) -> Formula:
+        rate1, rate2 = 1 - h.get("beta1", 0), 1 - h["beta2"]
+
+        def formula(grad: Tensor, param: Tensor, slot: Slot, factors: Factors) -> Moved:
+            new = {"exp_avg": blend(slot["exp_avg"], grad, rate1)} if has_mean else {}
+            new["exp_avg_sq"] = blend_square(slot["exp_avg_sq"], grad, rate2)
+            size, eps = factors
+            return new.get("exp_avg", grad) / (root(new["exp_avg_sq"]) + eps) * size, new
+
+        return formula
+
+    moments = dict.fromkeys(["exp_avg"] * has_mean + ["exp_avg_sq"], 0.0)
+    settings = Settings(**rates, eps=eps)
+    return PerParameter("scale_by_adam", settings, moments, formula_for, factors_for).transform()
+
+
+def add_decayed_weights(weight_decay: Setting) -> Transform:
+    """u ← u + weight_decay·θ. It is an L2 penalty before `scale_by_adam`, and decoupled after it.
+
+    >>> adamw = optim.chain(
+    ...     optim.scale_by_adam(), optim.add_decayed_weights(0.1), optim.scale_by_learning_rate(0.1)
+    ... )
+    """
+
+    def formula_for(h: dict[str, Scalar]) -> Formula:
+        return lambda grad, param, slot, _: (add_scaled(grad, h["weight_decay"], param), slot)
+
+    return PerParameter(
+        "add_decayed_weights",
+        Settings(weight_decay=weight_decay),
+        {},
+        formula_for,
+        sparse="rows" if is_zero(weight_decay) else "densify",
+    ).transform()
+
+
+def scale_by_trust_ratio(trust_coefficient: Setting = 1.0) -> Transform:
+    """u ← trust_coefficient·‖θ‖/‖u‖·u for each parameter, as in LARS and LAMB.
+
+    If either norm is 0, then u stays as it is.
+
+    >>> lamb = optim.chain(
+    ...     optim.scale_by_adam(), optim.scale_by_trust_ratio(), optim.scale_by_learning_rate(1e-3)
+    ... )
+    """
+
+    def rule(
+        grads: Tensors, slots: dict[str, Slot], params: Tensors, h: Tensors, counts: Tensors
+    ) -> tuple[Tensors, dict[str, Slot]]:
+        # As vectors, so that the ratios take the same few operations for any number of tensors.
+        sizes, lengths = (torch.stack([norm(t[name]) for name in grads]) for t in (params, grads))
+        is_defined = (sizes > 0) & (lengths > 0)
+        ratios = h["trust_coefficient"] * sizes / torch.where(is_defined, lengths, 1)
+        each = torch.where(is_defined, ratios, 1).unbind()
+        return {name: grads[name] * ratio for name, ratio in zip(grads, each, strict=True)}, slots
+
+    settings = Settings(trust_coefficient=trust_coefficient)
+    return WholeTensors("scale_by_trust_ratio", settings, rule).transform()
+
+
+def norm(tensor: Tensor) -> Tensor:
+    """In float32 or better."""
+    return torch.linalg.vector_norm(tensor.float() if tensor.itemsize < 4 else tensor)
