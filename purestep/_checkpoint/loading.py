@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,6 +19,7 @@ from purestep._values import tree
 from purestep._values.ranks import Shard
 from purestep._values.roles import non_persistent
 from purestep._values.state import TrainState, require_state
+from purestep._values.transform_state import EVALUATED, evaluated_params
 from purestep.parallel._hosts import ALONE, hosts_of
 
 T = TypeVar("T")
@@ -68,7 +70,7 @@ def load(path: PathLike, like: T, *, weights_only: bool = False) -> T:
     ``like`` gives the structure and the devices; a fresh ``init()`` will do. With ``weights_only``,
     only the parameters, the buffers and their average are read, and the rest stays as in ``like``.
     So do non-persistent buffers, as with ``load_state_dict``. An average that the checkpoint lacks
-    starts from the loaded weights.
+    starts from the loaded weights. Of a schedule-free run, the averaged parameters are read.
 
     >>> model = nn.Linear(2, 1)
     >>> ps.save(folder / "weights", ps.init_state(model, optim.adam()).replace(step=5))
@@ -89,6 +91,12 @@ def load(path: PathLike, like: T, *, weights_only: bool = False) -> T:
     return _with_weights(folder, saved, like)  # type: ignore[arg-type, return-value]
 
 
+def _evaluated(leaves: Mapping[str, Any]) -> dict[str, Any]:
+    """The weights that the saved optimizer evaluates with, under the names of the parameters."""
+    found = (re.fullmatch(f"opt_state/(?:.*/)?slots/(.*)/{EVALUATED}", name) for name in leaves)
+    return {f"params/{match[1]}": leaves[match[0]] for match in found if match}
+
+
 def _with_weights(folder: Path, saved: Saved, like: TrainState) -> TrainState:
     """Overwrites ``like``. Every rank gets the weights of rank 0."""
     leaves, known = saved.leaves(ALONE), non_persistent(like)
@@ -103,8 +111,11 @@ def _with_weights(folder: Path, saved: Saved, like: TrainState) -> TrainState:
             converts = name in wanted and leaf.dtype.is_floating_point
             forms[name] = _form(leaf._replace(dtype=wanted[name].dtype) if converts else leaf)
     _require_fit(folder, forms, wanted)
+    sources = leaves | _evaluated(leaves)
     for name, own in wanted.items():
-        fill(own, [leaves[name]])
+        fill(own, [sources[name]])
+    for name, own in evaluated_params(like.opt_state).items():
+        own.copy_(like.params[name])
     live = like.params | buffers
     for name, own in like.ema.items():
         if name in live and f"ema/{name}" in leaves:

@@ -30,6 +30,7 @@ class Role(enum.StrEnum):
     LOSS = "loss"
     GRAD_NORM = "grad_norm"
     LR = "lr"
+    HYPERPARAMS = "hyperparams"
     LOSS_SCALE = "loss_scale"
     CURVATURE_FAILURES = "curvature_failures"
     SKIPPED = "skipped"
@@ -247,7 +248,8 @@ class Block:
         if isinstance(values, Tensor):
             if last in _COUNTED:
                 return Stacked(Sum(values))
-            if last in _LATEST or Role.LR in name.split("/")[:2]:  # a group's is "lr/<group>"
+            # A group's rate is "lr/<group>".
+            if last in _LATEST or {Role.LR, Role.HYPERPARAMS} & set(name.split("/")[:2]):
                 return [Last(values[-1])]
             if last == Role.GRAD_NORM:  # of updates only
                 weights = self._applied(prefix, steps, values)

@@ -28,7 +28,7 @@ from purestep._values.state import TrainState, counter, require_state
 from purestep._values.transform_state import TransformState
 from purestep._values.tree import Tree
 from purestep.optim import Transform, hyperparams
-from purestep.optim._transform import may_draw, require_transform
+from purestep.optim._transform import may_draw, require_transform, uphill
 from purestep.parallel._strategy import Strategy
 
 SINCE_AVERAGE = "since_ema"
@@ -242,6 +242,12 @@ def _first_part(plan: Plan, params: dict[str, Tensor]) -> Part:
     opt_state = plan.parallel.place_optimizer(plan.optimizer.init(params), params)
     if isinstance(opt_state, TransformState) and "max_norm" in hyperparams(opt_state):
         raise ValueError("Clipping alone would climb the loss. Chain an optimizer after it.")
+    if climbing := uphill(plan.optimizer, params):
+        raise ValueError(
+            f"The optimizer would climb the loss for {tree.listing(sorted(climbing))}. End its "
+            "chain with optim.scale_by_learning_rate(lr). optim.masked passes other parameters' "
+            "gradients through: to train those otherwise, use optim.partition."
+        )
     scaler = plan.precision.init(next(iter(params.values())).device)
     pending = no_sums(plan, params, maker.zero_statistics(own)) if plan.accumulate > 1 else None
     return Part(opt_state, scaler, pending, own)

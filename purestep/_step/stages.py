@@ -59,6 +59,7 @@ from purestep._values.selection import (
     zero_unless,
 )
 from purestep._values.state import TrainState, counter
+from purestep._values.transform_state import evaluated_params, with_evaluated
 from purestep._values.tree import Tree
 from purestep.optim import apply_updates, global_norm
 from purestep.optim._hyperparams import reported
@@ -232,7 +233,11 @@ def optimize(plan: Plan, state: TrainState, total: Total) -> Proposal:
 def _after_update(plan: Plan, proposal: Proposal) -> Proposal:
     if plan.after_update is None:
         return proposal
-    return proposal.replace(params=revised(plan.after_update, proposal.state, plan.name))
+    state = proposal.state
+    if evaluated := evaluated_params(state.opt_state):  # they must meet the constraint too
+        own = revised(plan.after_update, state.replace(params=state.params | evaluated), plan.name)
+        proposal = proposal.replace(opt_state=with_evaluated(state.opt_state, own))
+    return proposal.replace(params=revised(plan.after_update, state, plan.name))
 
 
 def _require(stage: str, value: object, kind: type, source: str) -> None:

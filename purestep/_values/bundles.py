@@ -94,6 +94,9 @@ class Bundle:
     def maximum(self, other: Bundle) -> Bundle:
         return self._each("maximum", other)
 
+    def sign(self) -> Bundle:
+        return self._each("sign")
+
     def sqrt(self) -> Bundle:
         return self._each("sqrt")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -59,6 +60,20 @@ def evaluated_params(opt_state: Tree) -> dict[str, Tensor]:
         for name, slot in part.slots.items()
         if EVALUATED in slot
     }
+
+
+def with_evaluated(opt_state: Tree, params: Mapping[str, Tensor]) -> Tree:
+    """A state that evaluates with ``params`` wherever it has weights to evaluate with."""
+
+    def changed(part: Any) -> Any:
+        if not is_transform_state(part):
+            return part
+        slots = part.slots.items()
+        new = {name: slot | {EVALUATED: params[name]} for name, slot in slots if EVALUATED in slot}
+        return dataclasses.replace(part, slots=part.slots | new)
+
+    parts, structure = tree.flatten(opt_state, is_transform_state)
+    return structure.unflatten(map(changed, parts))
 
 
 def is_transform_state(value: object) -> bool:

@@ -5,9 +5,12 @@ Any numeric hyperparameter takes a number or a schedule from `purestep.optim.sch
 
 from purestep._values.rows import Rows
 from purestep.optim import schedules
+from purestep.optim._adafactor import adafactor
 from purestep.optim._custom import custom
 from purestep.optim._from_torch import from_torch
 from purestep.optim._hyperparams import hyperparams, with_hyperparams
+from purestep.optim._lion import lion
+from purestep.optim._masks import masked, unfreeze
 from purestep.optim._optimizers import (
     adagrad,
     adam,
@@ -24,12 +27,14 @@ from purestep.optim._pieces import (
     scale_by_trust_ratio,
 )
 from purestep.optim._scaling import clip_by_global_norm, global_norm, scale, scale_by_learning_rate
+from purestep.optim._schedule_free import schedule_free_adamw
 from purestep.optim._stateful_schedules import report
-from purestep.optim._transform import Transform, apply_updates, chain, masked, partition
+from purestep.optim._transform import Transform, apply_updates, chain, partition
 
 __all__ = [
     "Rows",
     "Transform",
+    "adafactor",
     "adagrad",
     "adam",
     "adamw",
@@ -41,6 +46,7 @@ __all__ = [
     "from_torch",
     "global_norm",
     "hyperparams",
+    "lion",
     "masked",
     "momentum",
     "norms_and_biases",
@@ -51,8 +57,10 @@ __all__ = [
     "scale_by_adam",
     "scale_by_learning_rate",
     "scale_by_trust_ratio",
+    "schedule_free_adamw",
     "schedules",
     "sgd",
     "sparse_adam",
+    "unfreeze",
     "with_hyperparams",
 ]

@@ -35,7 +35,6 @@ _RANGES = {
     "max_norm": (0.0, math.inf, False),
     "factor": (-math.inf, math.inf, True),
     "beta2_decay": (-math.inf, 0.0, False),
-    "d": (1.0, math.inf, True),
 }
 _USERS = "(custom)"
 """An empty entry in the ``memory`` of a transform whose hyperparameters a user has named."""
@@ -188,12 +187,12 @@ def hyperparams(state: TrainState | Tree) -> dict[str, Tensor]:
 
 
 def reported(opt_state: Tree) -> dict[str, Tensor]:
-    """For a step's metrics: the rates, and under ``optim/`` a user's other hyperparameters."""
+    """For a step's metrics: the rates, and under ``hyperparams/`` a user's other numbers."""
     values: dict[str, Tensor] = {}
     for group, part in _transform_states(opt_state):
         for name, value in (part.hyper.constants | part.hyper.scheduled).items():
             if name == "lr" or _USERS in part.hyper.memory:
-                key = name if name == "lr" else f"optim/{name}"
+                key = name if name == "lr" else f"hyperparams/{name}"
                 values.setdefault(key, value)
                 if group:
                     values.setdefault(f"{key}/{group}", value)

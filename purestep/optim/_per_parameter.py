@@ -32,14 +32,15 @@ Done = dict[str, tuple[Any, Any]]
 class PerParameter:
     """An optimizer whose state for a parameter is ``moments``, which start at these values.
 
-    ``formula_for`` gets the hyperparameters once an update. With ``factors_for``, the state also
-    counts each parameter's updates. ``sparse`` says what to do with `Rows`: make them dense, or
-    apply the formula to those rows alone, or accept nothing else.
+    A moment with None starts as the parameter. ``formula_for`` gets the hyperparameters once an
+    update. With ``factors_for``, the state also counts each parameter's updates. ``sparse`` says
+    what to do with `Rows`: make them dense, or apply the formula to those rows alone, or accept
+    nothing else.
     """
 
     title: str
     settings: Settings
-    moments: Mapping[str, float]
+    moments: Mapping[str, float | None]
     formula_for: Callable[[dict[str, Scalar]], Formula]
     factors_for: FactorsFor | None = None
     sparse: Literal["densify", "rows", "only"] = "densify"
@@ -51,7 +52,7 @@ class PerParameter:
 
     def _init(self, params: Named) -> TransformState:
         slots = {
-            name: {key: torch.full_like(_as_real(param), at) for key, at in self.moments.items()}
+            name: {key: _first_moment(_as_real(param), at) for key, at in self.moments.items()}
             for name, param in params.items()
         }
         counts = Counts.first(params) if self.factors_for else None
@@ -139,6 +140,10 @@ def densified(title: str, grad: Gradient, warn_once: WarnOnce) -> Tensor:
         "momentum and weight decay, with optim.partition."
     )
     return grad.to_dense()
+
+
+def _first_moment(param: Tensor, value: float | None) -> Tensor:
+    return param.clone() if value is None else torch.full_like(param, value)
 
 
 def _as_real(tensor: Tensor) -> Tensor:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
 import torch
 from torch import Tensor
 
@@ -10,7 +12,7 @@ from purestep.optim._custom import Tensors, WholeTensors
 from purestep.optim._formula import Formula, Moved, Slot, add_scaled, blend, blend_square, root
 from purestep.optim._hyperparams import Scalar, Setting, Settings, is_zero, named_betas
 from purestep.optim._per_parameter import PerParameter
-from purestep.optim._transform import Transform
+from purestep.optim._transform import Transform, keeping_sign
 
 
 def momentum(
@@ -36,7 +38,8 @@ def momentum(
         return formula
 
     settings = Settings(momentum=momentum)
-    return PerParameter("momentum", settings, {"velocity": 0.0}, formula_for).transform()
+    piece = PerParameter("momentum", settings, {"velocity": 0.0}, formula_for)
+    return keeping_sign(piece.transform())
 
 
 def scale_by_adam(betas: tuple[Setting, Setting] = (0.9, 0.999), eps: Setting = 1e-8) -> Transform:
@@ -68,7 +71,8 @@ def scale_by_adam(betas: tuple[Setting, Setting] = (0.9, 0.999), eps: Setting = 
 
     moments = dict.fromkeys(["exp_avg"] * has_mean + ["exp_avg_sq"], 0.0)
     settings = Settings(**rates, eps=eps)
-    return PerParameter("scale_by_adam", settings, moments, formula_for, factors_for).transform()
+    piece = PerParameter("scale_by_adam", settings, moments, formula_for, factors_for)
+    return keeping_sign(piece.transform())
 
 
 def add_decayed_weights(weight_decay: Setting) -> Transform:
@@ -82,13 +86,10 @@ def add_decayed_weights(weight_decay: Setting) -> Transform:
     def formula_for(h: dict[str, Scalar]) -> Formula:
         return lambda grad, param, slot, _: (add_scaled(grad, h["weight_decay"], param), slot)
 
-    return PerParameter(
-        "add_decayed_weights",
-        Settings(weight_decay=weight_decay),
-        {},
-        formula_for,
-        sparse="rows" if is_zero(weight_decay) else "densify",
-    ).transform()
+    settings = Settings(weight_decay=weight_decay)
+    sparse: Literal["rows", "densify"] = "rows" if is_zero(weight_decay) else "densify"
+    piece = PerParameter("add_decayed_weights", settings, {}, formula_for, sparse=sparse)
+    return keeping_sign(piece.transform())
 
 
 def scale_by_trust_ratio(trust_coefficient: Setting = 1.0) -> Transform:
@@ -112,7 +113,7 @@ def scale_by_trust_ratio(trust_coefficient: Setting = 1.0) -> Transform:
         return {name: grads[name] * ratio for name, ratio in zip(grads, each, strict=True)}, slots
 
     settings = Settings(trust_coefficient=trust_coefficient)
-    return WholeTensors("scale_by_trust_ratio", settings, rule).transform()
+    return keeping_sign(WholeTensors("scale_by_trust_ratio", settings, rule).transform())
 
 
 def norm(tensor: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from purestep._values.transform_state import TransformState
 from purestep._values.tree import Tree
 from purestep._values.window import Window
 from purestep.optim._hyperparams import Scalar, Setting, Settings
-from purestep.optim._transform import Named, Transform, by_name, named_transform
+from purestep.optim._transform import Named, Transform, by_name, keeping_sign, named_transform
 
 
 def global_norm(grads: Tree) -> Tensor:
@@ -80,7 +80,7 @@ def clip_by_global_norm(max_norm: Setting, *, window: Window | None = None) -> T
             return torch.where(inside, factor, 1.0)
         return factor if inside else 1.0
 
-    return _scaling(Settings(max_norm=max_norm), factor_for)
+    return keeping_sign(_scaling(Settings(max_norm=max_norm), factor_for))
 
 
 def scale(factor: Setting) -> Transform:

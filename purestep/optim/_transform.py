@@ -6,6 +6,7 @@ import functools
 import itertools
 import weakref
 from collections.abc import Callable, Mapping
+from types import FunctionType
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 from purestep._values import bundles, globs, tree
 from purestep._values.context import Context
 from purestep._values.rows import Gradient, Rows, is_rows
+from purestep._values.transform_state import evaluated_params
 from purestep._values.tree import FrozenMap, Tree
 
 T = TypeVar("T")
@@ -57,6 +59,21 @@ def _declared(transform: Transform, draws: bool) -> Transform:
     return transform
 
 
+_UPHILL: weakref.WeakKeyDictionary[Any, Callable[[Named], set[str]]] = weakref.WeakKeyDictionary()
+
+
+def uphill(transform: Transform, params: Named) -> set[str]:
+    """The parameters whose update surely has the gradient's sign, and so would raise the loss."""
+    is_known = isinstance(transform.update, FunctionType) and transform.update in _UPHILL
+    return _UPHILL[transform.update](params) if is_known else set()
+
+
+def keeping_sign(transform: Transform, where: Callable[[Named], set[str]] = set) -> Transform:
+    """Tells `uphill` of a transform: by default, it holds for all of its parameters."""
+    _UPHILL[transform.update] = where
+    return transform
+
+
 def require_transform(value: object, name: str) -> None:
     if isinstance(value, torch.optim.Optimizer):
         raise TypeError(
@@ -87,9 +104,9 @@ def by_name(values: Tree) -> Named:
 
 
 def shaped_like(template: Tree, named: Named) -> Tree:
-    """Undo `by_name`, for a tree that it had to flatten."""
+    """Undo `by_name`, for a tree that it had to flatten. A name that is gone becomes None."""
     _, structure = tree.flatten(template, is_rows)
-    return structure.unflatten(named[name] for name in tree.path_names(structure))
+    return structure.unflatten(named.get(name) for name in tree.path_names(structure))
 
 
 def named_transform(
@@ -147,8 +164,20 @@ def chain(*transforms: Transform) -> Transform:
             states.append(part)
         return grads, tuple(states)
 
-    joined = Transform(lambda params: tuple(t.init(params) for t in transforms), update)
-    return _declared(joined, any(map(may_draw, transforms)))
+    def init(params: Tree) -> Tree:
+        states = tuple(transform.init(params) for transform in transforms)
+        if evaluated_params(states[:-1]):
+            raise ValueError(
+                "A schedule-free optimizer must come last in its chain, or its average would miss "
+                "what follows. Change its lr instead, or give groups their own with partition."
+            )
+        return states
+
+    def all_keep_sign(params: Named) -> set[str]:
+        return set(params).intersection(*(uphill(transform, params) for transform in transforms))
+
+    joined = _declared(Transform(init, update), any(map(may_draw, transforms)))
+    return keeping_sign(joined, all_keep_sign)
 
 
 def partition(groups: Mapping[Any, Transform]) -> Transform:
@@ -162,12 +191,12 @@ def partition(groups: Mapping[Any, Transform]) -> Transform:
     if not isinstance(groups, Mapping):
         raise TypeError(f"partition takes a dict of globs and transforms, not {groups!r:.80}.")
     groups = dict(groups)
-    labels = [_label(key) for key in groups]
+    labels = [label_of(key) for key in groups]
     labels = [f"{x}#{i}" if labels.count(x) > 1 else x for i, x in enumerate(labels)]
     transforms = dict(zip(labels, groups.values(), strict=True))
     for label, transform in transforms.items():
         require_transform(transform, f"The group {label!r} of partition")
-    takers = {label: _taker(key) for label, key in zip(labels, groups, strict=True)}
+    takers = {label: taker_of(key) for label, key in zip(labels, groups, strict=True)}
 
     def split(params: Named) -> dict[str, dict[str, Tensor]]:
         parts: dict[str, dict[str, Tensor]] = {label: {} for label in labels}
@@ -206,46 +235,19 @@ def partition(groups: Mapping[Any, Transform]) -> Transform:
             updates |= own
         return updates, states
 
-    return named_transform(init, update, draws=any(map(may_draw, transforms.values())))
+    def own_keeps_sign(params: Named) -> set[str]:
+        parts = split(params).items()
+        return {name for label, part in parts for name in uphill(transforms[label], part)}
+
+    joined = named_transform(init, update, draws=any(map(may_draw, transforms.values())))
+    return keeping_sign(joined, own_keeps_sign)
 
 
-def masked(transform: Transform, mask: Any) -> Transform:
-    """A transform for some parameters only. The updates of the others pass through unchanged.
-
-    ``mask`` is a glob, a tuple of globs, or a function ``(name, param) -> bool``.
-
-    >>> decay = optim.masked(optim.add_decayed_weights(0.1), lambda name, param: param.ndim > 1)
-    >>> adamw = optim.chain(optim.scale_by_adam(), decay, optim.scale_by_learning_rate(1e-3))
-    """
-    require_transform(transform, "The first argument of masked")
-    label, takes = _label(mask), _taker(mask)
-
-    def chosen(params: Named) -> dict[str, Tensor]:
-        return {name: param for name, param in params.items() if takes(name, param)}
-
-    def init(params: Named) -> Tree:
-        if not callable(mask) and mask != "*":
-            globs.matching(mask, params, "masked")
-        return {label: transform.init(chosen(params))}
-
-    def update(
-        grads: Named, state: Tree, params: Named, context: Context | None
-    ) -> tuple[Named, Tree]:
-        part = chosen(params)
-        own = {name: grad for name, grad in grads.items() if name in part}
-        own, inner = transform.update(own, state[label], part, context)
-        return {name: grad for name, grad in grads.items() if name not in part} | own, {
-            label: inner
-        }
-
-    return named_transform(init, update, draws=may_draw(transform))
-
-
-def _label(key: Any) -> str:
+def label_of(key: Any) -> str:
     return getattr(key, "__name__", "group") if callable(key) else ",".join(globs.as_globs(key))
 
 
-def _taker(key: Any) -> Callable[[str, Tensor], bool]:
+def taker_of(key: Any) -> Callable[[str, Tensor], bool]:
     if callable(key):
         return key
     matches = functools.cache(lambda name: globs.matches(name, key))

@@ -21,7 +21,7 @@ from purestep._values.rows import times, times_each
 from purestep._values.scalars import divisor, widen
 from purestep._values.selection import zero_unless
 from purestep._values.state import TrainState
-from purestep._values.transform_state import is_transform_state
+from purestep._values.transform_state import EVALUATED, is_transform_state
 from purestep._values.tree import FrozenMap, Tree
 from purestep.parallel._batch_norm import SharedBatchNorm
 from purestep.parallel._collectives import as_bits, from_bits, summed, summed_exactly
@@ -101,7 +101,8 @@ class _Replica(Strategy):
         if whole := [name for name, leaf in left if isinstance(leaf, Tensor) and leaf.ndim]:
             checks.warn(
                 f"Every rank keeps the whole of {tree.listing(whole, 3)}. shard_optimizer splits "
-                "the state of purestep.optim's own optimizers, except for sparse tables."
+                "the state of purestep.optim's own optimizers, except for sparse tables, factored "
+                "moments and averaged weights."
             )
         return opt_state
 
@@ -109,6 +110,8 @@ class _Replica(Strategy):
         """A formula works element by element if all its moments are shaped like the parameter."""
         shape = params[name].shape if name in params and name not in self._tables else ()
         if not shape or any(moment.shape != shape for moment in slot.values()):
+            return slot
+        if EVALUATED in slot:  # one rank may evaluate or export without the others
             return slot
         rank, size = self._parallel.rank, self._parallel.size
         return {key: Shard.of(moment, rank, size) for key, moment in slot.items()}
