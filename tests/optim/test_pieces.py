@@ -162,7 +162,7 @@ def test_a_sparse_table_gets_the_dense_update_and_a_warning(name):
 )
 def test_an_optimizer_that_would_climb_is_refused(transform, names):
     with pytest.raises(ValueError, match=f"climb the loss.*{names}"):
-        ps.init_state(kit.mlp(), transform)
+        ps.make_step(kit.mlp(), kit.cross_entropy, transform)[0]()
 
 
 def test_masks_that_cover_everything_are_a_partition():

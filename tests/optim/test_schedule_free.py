@@ -55,7 +55,7 @@ def test_both_sets_of_weights_equal_the_authors(options, wrap):
     live, averaged = by_hand(model, **options)
     kit.assert_matches(state, live)
     assert_exports(model, state, averaged)
-    loss = ps.evaluate(wrap(step), state, DATA[:1])["loss"]
+    loss = ps.evaluate(wrap(step.evaluate), state, DATA[:1])["loss"]
     assert loss == pytest.approx(kit.cross_entropy(averaged, DATA[0]).item(), rel=1e-12)
 
 
