@@ -15,8 +15,8 @@ def noisy_adam(lr=0.1, betas=(0.8, 0.9), noise=0.0):
 
     def update(grads, slots, params, h, counts):
         for name, grad in grads.items():
-            m = slots[name]["m"] = slots[name]["m"].lerp(grad, 1 - h["beta1"])
-            v = slots[name]["v"] = slots[name]["v"].lerp(grad * grad, 1 - h["beta2"])
+            m = slots[name]["m"] = slots[name]["m"] * h["beta1"] + grad * (1 - h["beta1"])
+            v = slots[name]["v"] = slots[name]["v"] * h["beta2"] + grad**2 * (1 - h["beta2"])
             t = counts[name] + 1
             adam = m / (1 - h["beta1"] ** t) / ((v / (1 - h["beta2"] ** t)).sqrt() + 1e-8)
             grads[name] = -h["lr"] * (adam + h["noise"] * torch.randn_like(grad))
@@ -29,7 +29,7 @@ def test_it_keeps_the_contract():
     check_transform(noisy_adam(optim.schedules.cosine(0.1, steps=9), noise=0.1))
 
 
-@pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.parametrize(("accumulate", "wrap"), [(1, kit.traced), (2, lambda step: step)])
 def test_it_equals_torch_with_a_parameter_that_is_sometimes_unused(accumulate, wrap):
     model = kit.mlp()
     model.extra = torch.nn.Parameter(torch.ones((), dtype=torch.float64))
@@ -84,6 +84,17 @@ def test_members_have_their_own_numbers_and_noise(wrap):
     still, one, other = after.params["0.bias"] - members.params["0.bias"]
     assert not still.any() and one.all() and not torch.allclose(one, other)
     assert metrics["hyperparams/size"].tolist() == [0, 1, 1]
+
+
+@pytest.mark.parametrize(
+    "make", [noisy_adam, optim.lion, optim.adafactor, optim.schedule_free_adamw]
+)
+def test_a_float32_population_equals_single_runs(make):
+    model, data = kit.mlp(torch.float32), kit.batches(3, dtype=torch.float32)
+    init, step = ps.make_step(model, kit.cross_entropy, make(0.01))
+    singles = [optim.with_hyperparams(init(), lr=lr) for lr in (0.01, 0.03)]
+    members = ps.unstack(kit.run(ps.vmap(step), ps.stack(singles), data))
+    kit.assert_trees_close(members, [kit.run(step, one, data) for one in singles], atol=1e-5)
 
 
 def test_a_slot_may_hold_the_parameter_itself_in_a_donated_state():

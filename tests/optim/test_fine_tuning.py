@@ -40,7 +40,7 @@ def adamw(*after):
     return optim.chain(clip, optim.adamw(COSINE, weight_decay=0.5), *after)
 
 
-@pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.parametrize(("accumulate", "wrap"), [(1, kit.traced), (2, lambda step: step)])
 def test_unfreezing_equals_switching_requires_grad(accumulate, wrap):
     model, starts = deep(), {"0.*": 4 * accumulate, "1.*": 2 * accumulate}
     optimizer = optim.unfreeze(adamw(), starts)
@@ -62,6 +62,7 @@ def test_unfreezing_by_epoch_resumes_a_run_without_it_and_compiles_once_a_stage(
     kit.assert_matches(state, by_hand(model, starts=(3, 1, 0)))
 
 
+@pytest.mark.slow
 def test_members_of_a_population_unfreeze_together():
     model = deep()
     init, step = ps.make_step(model, kit.cross_entropy, optim.unfreeze(adamw(), {"0.*": 3}))
