@@ -103,6 +103,14 @@ CASES = {
         {},
         1e-8,
     ),
+    "ekfac": (single(optimizer=SGD, grads=ps.curvature.ekfac(0.1, 2, "empirical")), {}, 1e-8),
+    "natural gradient": (
+        single(
+            optimizer=SGD, grads=ps.curvature.natural_gradient(0.1, 2, "exact", structure="full")
+        ),
+        {},
+        1e-8,
+    ),
     "seng": (single(optimizer=SGD, grads=ps.curvature.seng(every=2, examples=12)), {}, 1e-8),
     "sharded": (single(accumulate=2), {"shard_optimizer": True}, 1e-9),
     "batch norm": (single(normalised, SGD), {"sync_batch_norm": True}, 1e-8),

@@ -82,6 +82,9 @@ class GradientMaker:
 
     _may_draw = True
 
+    def _check_plan(self, plan: Any) -> None:
+        """Refuses, in ``make_step``, a plan that this maker cannot serve."""
+
     def init(self, model: nn.Module, params: Mapping[str, Tensor]) -> Tree:
         """The maker's first state, for the parameters that it will get."""
         return None

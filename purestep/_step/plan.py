@@ -109,6 +109,8 @@ class Plan:
         self.counters = {
             kind: f"{kind}/{name}" if name else kind for kind, needed in needs if needed
         }
+        if self.maker is not None:
+            self.maker._check_plan(self)
 
 
 def trained(plan: Plan, params: Mapping[str, Tensor]) -> dict[str, Tensor]:

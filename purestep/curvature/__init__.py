@@ -1,12 +1,16 @@
 """Second-order methods, as values for ``make_step(grads=...)``.
 
-Each refreshes its curvature on updates t with t < ``warmup`` or (t − ``warmup``) % ``every`` == 0.
+All but `newton` keep a curvature, and refresh it on updates t with t < ``warmup`` or
+(t − ``warmup``) % ``every`` == 0.
 """
 
+from purestep.curvature._ekfac import ekfac
 from purestep.curvature._kbfgs import kbfgs
 from purestep.curvature._kfac import kfac
+from purestep.curvature._natural_gradient import natural_gradient
+from purestep.curvature._newton import newton
 from purestep.curvature._psgd import psgd
 from purestep.curvature._seng import seng
 from purestep.curvature._shampoo import shampoo
 
-__all__ = ["kbfgs", "kfac", "psgd", "seng", "shampoo"]
+__all__ = ["ekfac", "kbfgs", "kfac", "natural_gradient", "newton", "psgd", "seng", "shampoo"]

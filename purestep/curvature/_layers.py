@@ -1,4 +1,4 @@
-"""Linear and Conv2d layers as matrices, and capturing what flows through them."""
+"""Layers as matrices, and capturing what flows through them."""
 
 from __future__ import annotations
 
@@ -19,6 +19,20 @@ from purestep._values import tree
 from purestep.curvature._linalg import working
 
 Statistics = Callable[..., tree.Tree]
+# Each normalises its input x, and then has a unit for each feature: weight·x + bias.
+_NORMALISED: dict[type, Callable[[Any, Tensor], Tensor]] = {
+    nn.LayerNorm: lambda m, x: F.layer_norm(x, m.normalized_shape, eps=m.eps),
+    nn.RMSNorm: lambda m, x: F.rms_norm(x, m.normalized_shape, eps=m.eps),
+    nn.GroupNorm: lambda m, x: F.group_norm(x, m.num_groups, eps=m.eps),
+    **dict.fromkeys(
+        (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d),
+        lambda m, x: (
+            F.batch_norm(x, None, None, training=True, eps=m.eps)
+            if m.training or m.running_mean is None
+            else F.batch_norm(x, m.running_mean, m.running_var, eps=m.eps)
+        ),
+    ),
+}
 
 
 @tree.node
@@ -35,7 +49,8 @@ class Layer:
         return (self.weight,) if self.bias is None else (self.weight, self.bias)
 
     def matrix(self, values: Mapping[str, Tensor]) -> Tensor:
-        weight = values[self.weight].flatten(1)
+        weight = values[self.weight]
+        weight = weight.flatten(1) if weight.ndim > 1 else weight[:, None]
         return weight if self.bias is None else torch.cat([weight, values[self.bias][:, None]], 1)
 
     def between(self, left: Tensor, grads: dict[str, Tensor], right: Tensor) -> dict[str, Tensor]:
@@ -59,7 +74,13 @@ class Layer:
         return {self.weight: matrix[:, :-1].reshape(shape), self.bias: matrix[:, -1]}
 
 
-def find_layers(model: nn.Module, params: Mapping[str, Tensor]) -> list[Layer]:
+def _is_layer(module: Any, norms: bool) -> bool:
+    if type(module) in _NORMALISED:  # and no subclass, which may have its features elsewhere
+        return norms and len(getattr(module, "normalized_shape", ())) < 2
+    return isinstance(module, nn.Linear) or (isinstance(module, nn.Conv2d) and module.groups == 1)
+
+
+def find_layers(model: nn.Module, params: Mapping[str, Tensor], norms: bool = False) -> list[Layer]:
     """The layers whose weight is trained, real, and not tied to another module's."""
     layout = ModuleLayout(model)
     owners = [place.name for place in layout.params]
@@ -68,7 +89,7 @@ def find_layers(model: nn.Module, params: Mapping[str, Tensor]) -> list[Layer]:
     return [
         Layer(name, weight, own.get((id(module), "bias")), isinstance(module, nn.Conv2d))
         for name, module in layout.modules.items()
-        if isinstance(module, nn.Linear) or (isinstance(module, nn.Conv2d) and module.groups == 1)
+        if _is_layer(module, norms)
         if (weight := own.get((id(module), "weight"))) and not params[weight].is_complex()
     ]
 
@@ -84,10 +105,12 @@ def _patches(module: Any, images: Tensor) -> Tensor:
     return F.unfold(padded, module.kernel_size, module.dilation, 0, module.stride).mT
 
 
-def _by_position(layer: Layer, values: Tensor) -> Tensor:
-    """A layer's outputs, or a Linear's inputs, as [examples, positions, features]."""
-    if layer.convolves:
+def _by_position(module: nn.Module, values: Tensor) -> Tensor:
+    """A layer's outputs, or inputs that are shaped like them, as [examples, positions, features]."""
+    if isinstance(module, nn.Conv2d):
         return (values if values.ndim == 4 else values[None]).flatten(2).mT
+    if type(module) in _NORMALISED and not hasattr(module, "normalized_shape"):
+        return values.unsqueeze(-1).flatten(2).mT
     return values.flatten(1, -2) if values.ndim > 2 else values.reshape(-1, 1, values.shape[-1])
 
 
@@ -100,9 +123,9 @@ def _side_by_side(calls: list[Tensor]) -> Tensor:
     return torch.cat([call.flatten(0, 1) for call in calls])[:, None]
 
 
-def _joined(layer: Layer, calls: Iterable[Tensor]) -> Tensor:
+def _joined(module: nn.Module, calls: Iterable[Tensor]) -> Tensor:
     """The outputs of a layer's calls, or their gradients, as [examples, positions, features]."""
-    return working(_side_by_side([_by_position(layer, call.detach()) for call in calls]))
+    return working(_side_by_side([_by_position(module, call.detach()) for call in calls]))
 
 
 class Tapping(NamedTuple):
@@ -122,10 +145,10 @@ class Capture:
 
     def run(self, objective: Objective, statistics: Statistics, params: Any = None) -> Gradients:
         """One pass, with ``statistics(loss, weight, params, scale)`` of what the layers saw."""
-        return objective(params, _tap=Tapping(self._recording, statistics))
+        return objective(params, _tap=Tapping(self.recording, statistics))
 
     @contextlib.contextmanager
-    def _recording(self, modules: Mapping[str, nn.Module]) -> Iterator[None]:
+    def recording(self, modules: Mapping[str, nn.Module]) -> Iterator[None]:
         self._modules = modules
         # Under each layer's weight, a tensor for each call.
         self._inputs: dict[str, list[Tensor]] = {}
@@ -151,8 +174,12 @@ class Capture:
     def _record(self, name: str, module: Any, args: Any, kwargs: Any, output: Tensor) -> Tensor:
         if not output.requires_grad:
             return output
-        self.ends_in_convolution = isinstance(module, nn.Conv2d)
-        self._inputs.setdefault(name, []).append((args[0] if args else kwargs["input"]).detach())
+        given = (args[0] if args else kwargs.get("input", kwargs.get("x"))).detach()
+        if normalised := _NORMALISED.get(type(module)):  # here, where ranks may share BatchNorm
+            given = normalised(module, given)
+        else:
+            self.ends_in_convolution = isinstance(module, nn.Conv2d)
+        self._inputs.setdefault(name, []).append(given)
         self._outputs.setdefault(name, []).append(output)
         return output.clone()  # an activation may overwrite it
 
@@ -171,12 +198,15 @@ class Capture:
     def inputs(self, layer: Layer, *, ones: bool = True) -> Tensor:
         """[examples, positions, features], with a last feature of 1 for a bias."""
         module, calls = self._modules[layer.module], self._inputs[layer.weight]
-        shaped = [_patches(module, x) if layer.convolves else _by_position(layer, x) for x in calls]
-        inputs = working(_side_by_side(shaped))
+        shaped = _patches if layer.convolves else _by_position
+        inputs = working(_side_by_side([shaped(module, call) for call in calls]))
         return F.pad(inputs, (0, 1), value=1.0) if layer.bias and ones else inputs
 
     def outputs(self, layer: Layer) -> Tensor:
-        return _joined(layer, self._outputs[layer.weight])
+        return _joined(self._modules[layer.module], self._outputs[layer.weight])
+
+    def normalises(self, layer: Layer) -> bool:
+        return type(self._modules[layer.module]) in _NORMALISED
 
     def precision(self, layer: Layer) -> float:
         """The relative rounding error of the layer's arithmetic."""
@@ -195,7 +225,7 @@ class Capture:
             if all(grad is None for _, grad in calls):
                 self.unreached.append(layer.weight)
             filled = [torch.zeros_like(out) if grad is None else grad for out, grad in calls]
-            pulled[layer.weight] = _joined(layer, filled)
+            pulled[layer.weight] = _joined(self._modules[layer.module], filled)
         return pulled
 
     def deltas(self, loss: Tensor, weight: Tensor, scale: Tensor | None) -> dict[str, Tensor]:

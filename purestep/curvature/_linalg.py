@@ -7,6 +7,8 @@ from torch import Tensor
 
 from purestep._tracing.opaque import call_opaque
 
+_FORMED_AT_ONCE = 2**18  # elements of each example's gradient
+
 
 def working(tensor: Tensor) -> Tensor:
     """In float32 or better."""
@@ -28,16 +30,24 @@ def second_moment(inputs: Tensor) -> Tensor:
     return gram(inputs) / (inputs.shape[0] * inputs.shape[1])
 
 
+def squared_gradients(deltas: Tensor, inputs: Tensor) -> Tensor:
+    """Σ(δᵀa)² over examples, element by element, from two of [examples, positions, features]."""
+    if inputs.shape[1] == 1:
+        return deltas[:, 0].square().T @ inputs[:, 0].square()
+    rows = max(1, _FORMED_AT_ONCE // inputs.shape[2])
+    return torch.cat([(some.mT @ inputs).square().sum(0) for some in deltas.split(rows, 2)])
+
+
 def running_mean(old: Tensor, new: Tensor, decay: Tensor | float, started: Tensor) -> Tensor:
     """decay·old + (1 − decay)·new, and just ``new`` the first time."""
     return new + (old - new) * (started.to(old.dtype) * decay)
 
 
 def damped_inverse(matrix: Tensor, damping: Tensor | float) -> Tensor:
-    """(matrix + damping·I)⁻¹, for a positive semi-definite matrix."""
-    eye = identity(len(matrix), matrix)
+    """(matrix + damping·I)⁻¹, for a positive semi-definite matrix or a stack of them."""
+    eye = identity(matrix.shape[-1], matrix)
     factor, info = torch.linalg.cholesky_ex(matrix + eye * damping)
-    failed = (info != 0) | ~factor.diagonal().isfinite().all()
+    failed = (info != 0).any() | ~factor.diagonal(0, -2, -1).isfinite().all()
     return torch.cholesky_inverse(torch.where(failed, eye, factor)).masked_fill(failed, torch.nan)
 
 
@@ -48,12 +58,24 @@ def _eigen(_: object, matrix: Tensor) -> tuple[Tensor, Tensor]:
         return torch.full_like(matrix[0], torch.nan), matrix
 
 
-def inverse_root(matrix: Tensor, damping: Tensor | float, degree: int) -> Tensor:
-    """(matrix + damping·eigmax·I)^(−1/degree); the identity for a matrix of zeros."""
+def _unit_eigen(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The eigenpairs of matrix/size, or of I if that is not usable; the size; and whether it is."""
     size = matrix.diagonal().amax()
     usable = size.isfinite() & (size > 0)
     unit = torch.where(usable, matrix / size, identity(len(matrix), matrix))
     values, vectors = call_opaque("eigh", _eigen, (unit.diagonal().clone(), unit), unit)
+    return values, vectors, size, usable
+
+
+def eigen(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """The rising eigenvalues of a positive semi-definite matrix, and its eigenvectors as columns."""
+    values, vectors, size, _ = _unit_eigen(matrix)
+    return values.clamp(min=0) * size, vectors
+
+
+def inverse_root(matrix: Tensor, damping: Tensor | float, degree: int) -> Tensor:
+    """(matrix + damping·eigmax·I)^(−1/degree); the identity for a matrix of zeros."""
+    values, vectors, size, usable = _unit_eigen(matrix)
     damped = values.clamp(min=0) + damping * values[-1]
     # Below the rounding error of the largest, an eigenvalue is noise.
     values = damped.maximum(values[-1] * torch.finfo(values.dtype).eps)

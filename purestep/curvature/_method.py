@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -70,7 +70,8 @@ class Evidence(NamedTuple):
     """What a layer learns from in one update.
 
     Attributes:
-        statistics: The layer's own, averaged. Empty if the update gathered none.
+        statistics: The layer's own, averaged over the micro-batches in which it ran, whose share
+            of the update is under ``"seen"``. Empty if the update gathered none.
         grads: The averaged gradients of all layers.
         numbers: The method's settings, as they are at this update.
     """
@@ -96,6 +97,10 @@ class Method(GradientMaker):
     def layers_of(self, model: nn.Module, params: Mapping[str, Tensor]) -> list[Layer]:
         return find_layers(model, params)
 
+    def blocks_of(self, layers: Sequence[Layer]) -> Sequence[Layer]:
+        """What has a slot of its own."""
+        return layers
+
     def first_slot(self, layer: Layer, params: Mapping[str, Tensor]) -> Slot:
         """A layer's state, such that it gets the plain gradient until the first refresh."""
         raise NotImplementedError
@@ -107,6 +112,10 @@ class Method(GradientMaker):
     def measure(self, objective: Objective, state: CurvatureState) -> Gradients:
         """The gradient, with the statistics of each layer that has any."""
         raise NotImplementedError
+
+    def called(self, measured: Mapping[str, Slot]) -> Collection[str]:
+        """The weights of the layers from which `measure` took these statistics."""
+        return measured
 
     def advanced(self, layer: Layer, slot: Slot, seen: Evidence) -> Slot:
         """A layer's next state, on an update that gathers or refreshes."""
@@ -122,7 +131,7 @@ class Method(GradientMaker):
             raise ValueError(f"{self.title} finds no layer of this model that it can precondition.")
         covered = {name for layer in layers for name in layer.names}
         self.announce_plain([name for name in params if name not in covered])
-        slots = {layer.weight: self.first_slot(layer, params) for layer in layers}
+        slots = {layer.weight: self.first_slot(layer, params) for layer in self.blocks_of(layers)}
         failures = torch.zeros((), dtype=torch.int64, device=next(iter(params.values())).device)
         own = TransformState(self.settings.init(params), slots)
         return CurvatureState(own, tuple(layers), failures)
@@ -130,6 +139,13 @@ class Method(GradientMaker):
     def announce_plain(self, names: list[str]) -> None:
         if names:
             self.warn_once(f"{self.title} leaves the plain gradient to {tree.listing(names, 20)}.")
+
+    def check_first_axis(self, layer: Layer, values: Tensor, examples: int) -> None:
+        if values.shape[0] != examples:
+            self.warn_once(
+                f"{self.title} takes the first axis at {layer.weight} for the examples, but its "
+                "length is not the batch's. Keep the batch first, as with batch_first=True."
+            )
 
     def zero_statistics(self, state: CurvatureState) -> Tree:
         # "seen" averages to the share of the accumulation in which the layer ran.
@@ -145,11 +161,12 @@ class Method(GradientMaker):
         found = self.measure(objective, state)
         measured, statistics = found.statistics or {}, self.zero_statistics(state)
         # As in attention, which uses its output layer's weight without calling the layer.
-        missed = [x for x in state.layers if x.weight in found.grads and x.weight not in measured]
+        called = self.called(measured)
+        missed = [x for x in state.layers if x.weight in found.grads and x.weight not in called]
         self.announce_plain([name for layer in missed for name in layer.names])
         for name, own in measured.items():
             zeros = statistics[name]
-            own = own | {"seen": torch.ones_like(zeros["seen"])}
+            own = zeros | own | {"seen": torch.ones_like(zeros["seen"])}
             statistics[name] = {key: own[key].to(zero.dtype) for key, zero in zeros.items()}
         return dataclasses.replace(found, statistics=statistics)
 
@@ -159,7 +176,7 @@ class Method(GradientMaker):
         numbers, hyper = self.settings.advance(state.own.hyper, context)
         slots, failures, shaped = dict(state.own.slots), state.failures, dict(grads)
         changes = self.timing.gathers(context) or self.timing.refreshes(context)
-        for layer in state.layers:
+        for layer in self.blocks_of(state.layers):
             name, old = layer.weight, slots[layer.weight]
             if not all(isinstance(grads.get(part), Tensor) for part in layer.names):
                 continue
@@ -189,4 +206,5 @@ def _of_layer(statistics: Tree, name: str, like: Tensor) -> tuple[Slot, Tensor]:
         return {}, torch.ones_like(like, dtype=torch.bool)
     seen = statistics[name]["seen"]
     share = torch.where(seen == 0, 1, seen)
-    return {key: value / share for key, value in statistics[name].items()}, seen != 0
+    means = {key: value / share for key, value in statistics[name].items()}
+    return means | {"seen": seen}, seen != 0

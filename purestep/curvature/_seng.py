@@ -99,11 +99,7 @@ class _SENG(Method):
                         "seng keeps rank 1 of a Linear's gradient on a sequence. Raise rank= "
                         "for more."
                     )
-                if inputs.shape[0] != tree.count_examples(objective._batch):
-                    self.warn_once(
-                        f"seng takes the first axis at {layer.weight} for the examples, but its "
-                        "length is not the batch's. Keep the batch first, as with batch_first=True."
-                    )
+                self.check_first_axis(layer, inputs, tree.count_examples(objective._batch))
                 # Each micro-batch and rank fills rows of its own, so their sum is all of them.
                 source = objective._example_numbers(self.examples)
                 present = (source >= 0) & (source < inputs.shape[0])

@@ -14,6 +14,9 @@ from purestep.examples._shared import History, argument_parser, fit, load_digits
 METHODS = {
     "plain": ps.GradientMaker,
     "kfac": curvature.kfac,
+    "ekfac": curvature.ekfac,
+    "natural_gradient": curvature.natural_gradient,
+    "newton": curvature.newton,
     "shampoo": curvature.shampoo,
     "psgd": curvature.psgd,
     "seng": curvature.seng,

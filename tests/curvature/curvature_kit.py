@@ -49,3 +49,47 @@ def loss_of(model):
 
 def params_of(model):
     return {name: param.detach() for name, param in model.named_parameters()}
+
+
+def flat(named):
+    """Layer after layer, and in each, every output's weights and then its bias."""
+    columns = {name: value.reshape(len(value), -1) for name, value in named.items()}
+    return torch.cat([matrix.flatten() for matrix in matrices(columns).values()])
+
+
+def example_gradients(model, params, batch, fisher):
+    """Rows, in the order of `flat`, whose Σggᵀ/n is the Fisher matrix. By brute force."""
+    params = {name: param.clone().requires_grad_() for name, param in params.items()}
+    rows = []
+    for logs, label in zip(functional_call(model, params, batch[0]).log_softmax(1), batch[1]):  # noqa: B905
+        for chosen in [label] if fisher == "empirical" else range(len(logs)):
+            grads = torch.autograd.grad(logs[chosen], list(params.values()), retain_graph=True)
+            weight = 1 if fisher == "empirical" else logs[chosen].exp().sqrt().item()
+            rows.append(flat(dict(zip(params, grads, strict=True))) * weight)
+    return torch.stack(rows)
+
+
+def unflat(vector, like):
+    order = flat(numbered(like)).long()
+    parts = vector[order.argsort()].split([value.numel() for value in like.values()])
+    return {name: part.view_as(like[name]) for name, part in zip(like, parts, strict=True)}
+
+
+def numbered(like):
+    sizes = [value.numel() for value in like.values()]
+    parts = torch.arange(sum(sizes)).split(sizes)
+    return {name: part.view_as(like[name]) for name, part in zip(like, parts, strict=True)}
+
+
+def descended(model, data, rate, direction):
+    """The parameters after θ ← θ − rate·direction(t, θ, batch, g), with g in the order of `flat`."""
+    params = params_of(model)
+    for number, one in enumerate(data):
+        slope = flat(torch.func.grad(loss_of(model))(params, *one))
+        params = unflat(flat(params) - rate * direction(number, params, one, slope), params)
+    return params
+
+
+def trained(model, maker, data, rate=0.1, loss_fn=cross_entropy, wrap=lambda step: step, **options):
+    init, step = ps.make_step(model, loss_fn, optim.sgd(rate), grads=maker, **options)
+    return dict(run(wrap(step), init(), data).params)

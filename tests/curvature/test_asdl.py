@@ -1,4 +1,4 @@
-"""K-FAC and Shampoo against ASDL's."""
+"""K-FAC, the natural gradient and Shampoo against ASDL's."""
 
 import copy
 import importlib
@@ -70,6 +70,29 @@ def test_kfac_matches_asdl(asdl, make, fisher, likelihood):
         with_asdl(model, theirs, data, half_squares if gaussian else F.cross_entropy),
         atol=1e-7,
     )
+
+
+@pytest.mark.parametrize("fisher", ["empirical", "exact"])
+@pytest.mark.parametrize(
+    ("structure", "shape"),
+    [("full", "full"), ("layer", "layer_wise"), ("unit", "unit_wise"), ("diagonal", "diag")],
+)
+def test_natural_gradient_matches_asdl(asdl, structure, shape, fisher):
+    model, data = mlp(), batches(5)
+    maker = curvature.natural_gradient(0.05, 2, fisher, structure=structure)
+    init, step = ps.make_step(model, cross_entropy, optim.sgd(0.02), grads=maker)
+    state = run(step, init(), data)
+    # With an ema_decay of 1 it keeps no old statistics, but inverts after dividing by data_size.
+    config = asdl.PreconditioningConfig(
+        data_size=8,
+        damping=0.05,
+        preconditioner_upd_interval=2,
+        curvature_upd_interval=2,
+        ema_decay=1,
+    )
+    kind = asdl.FISHER_EMP if fisher == "empirical" else asdl.FISHER_EXACT
+    theirs = asdl.NaturalGradientMaker(model, config, kind, shape)
+    assert_matches(state, with_asdl(model, theirs, data, F.cross_entropy), atol=1e-7)
 
 
 @pytest.mark.parametrize("make", [mlp, cnn])

@@ -8,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import kit
 import purestep as ps
-from curvature_kit import F32, cnn, loss_of, params_of
+from curvature_kit import F32, cnn, loss_of, params_of, trained
 from kit import assert_trees_close, assert_trees_equal, batch, batches, cross_entropy, mlp, run
 from purestep import curvature, optim
 from purestep.testing import check_step
@@ -21,6 +21,13 @@ pytestmark = pytest.mark.filterwarnings(
 METHODS = {
     "kfac": lambda: curvature.kfac(every=2, fisher="exact", decay=0.5),
     "kfac empirical": lambda: curvature.kfac(every=2, fisher="empirical"),
+    "ekfac": lambda: curvature.ekfac(every=2, fisher="exact", statistics_every=1, decay=0.5),
+    "full": lambda: curvature.natural_gradient(every=2, fisher="empirical", structure="full"),
+    "layer": lambda: curvature.natural_gradient(every=2, fisher="empirical", structure="layer"),
+    "unit": lambda: curvature.natural_gradient(
+        every=2, fisher="exact", structure="unit", decay=0.5
+    ),
+    "diagonal": lambda: curvature.natural_gradient(every=2, fisher="empirical"),
     "shampoo": lambda: curvature.shampoo(every=2, graft=True),
     "psgd": lambda: curvature.psgd(every=2),
     "seng": lambda: curvature.seng(every=2, examples=7, sketch=6),
@@ -53,6 +60,49 @@ def test_accumulation_short_batches_loss_scaling_and_resume_change_nothing(name,
         state, history = ps.fit(step, init(), parts, steps=stop, run_dir=tmp_path, loggers=[])
     assert_trees_close(state.params, expected.params, atol=1e-7)
     assert history[-1]["curvature_failures"] == 0
+
+
+BY_EXAMPLE = {name: METHODS[name] for name in ("ekfac", "full", "layer", "unit", "diagonal")} | {
+    "hessian": lambda: curvature.newton(iterations=3),
+    "gauss_newton": lambda: curvature.newton(iterations=3, matrix="gauss_newton"),
+}
+
+
+@pytest.mark.parametrize("name", BY_EXAMPLE)
+def test_each_member_of_a_population_has_its_own_curvature(name):
+    init, step = ps.make_step(mlp(), cross_entropy, optim.sgd(0.02), grads=BY_EXAMPLE[name]())
+    members = [optim.with_hyperparams(init(), damping=damping) for damping in (0.1, 2.0)]
+    together = run(ps.vmap(step), ps.stack(members), batches(3))
+    for at, member in enumerate(members):
+        own = {name: param[at] for name, param in together.params.items()}
+        assert_trees_close(own, dict(run(step, member, batches(3)).params))
+
+
+@pytest.mark.parametrize("name", BY_EXAMPLE)
+def test_a_frozen_layer_is_as_good_as_a_change_of_the_inputs(name):
+    model, data = nn.Sequential(nn.Linear(4, 4).requires_grad_(False), mlp()).double(), batches(2)
+    model[1][2].bias.requires_grad_(False)
+    found = trained(model, BY_EXAMPLE[name](), data)
+    body = trained(model[1], BY_EXAMPLE[name](), [(model[0](x), y) for x, y in data])
+    assert_trees_close(found, params_of(model) | {f"1.{key}": p for key, p in body.items()})
+    assert torch.equal(found["1.2.bias"], model[1][2].bias)
+
+
+@pytest.mark.parametrize("name", BY_EXAMPLE)
+def test_float16_under_a_loss_scale_moves_as_float32_does(name):
+    model, data = mlp(F32), batches(2, size=16, dtype=F32)
+    half = ps.Precision(torch.float16, init_scale=256.0)
+    found = trained(model, BY_EXAMPLE[name](), data, 0.01, precision=half)
+    for key, expected in trained(model, BY_EXAMPLE[name](), data, 0.01).items():
+        assert (found[key] - expected).norm() < 0.03 * (expected - params_of(model)[key]).norm()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["ekfac", "gauss_newton"])
+def test_inductor_gives_the_eager_result(name):
+    model, maker = mlp(), BY_EXAMPLE[name]()
+    found = trained(model, maker, batches(1), wrap=lambda step: ps.jit(step, strict=True))
+    assert_trees_close(found, trained(model, maker, batches(1)))
 
 
 def test_phases_keep_their_own_curvature_and_count():
