@@ -106,7 +106,7 @@ def _patches(module: Any, images: Tensor) -> Tensor:
 
 
 def _by_position(module: nn.Module, values: Tensor) -> Tensor:
-    """A layer's outputs, or inputs that are shaped like them, as [examples, positions, features]."""
+    """A layer's outputs, or inputs of their form, as [examples, positions, features]."""
     if isinstance(module, nn.Conv2d):
         return (values if values.ndim == 4 else values[None]).flatten(2).mT
     if type(module) in _NORMALISED and not hasattr(module, "normalized_shape"):

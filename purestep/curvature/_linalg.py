@@ -68,7 +68,7 @@ def _unit_eigen(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
 
 
 def eigen(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """The rising eigenvalues of a positive semi-definite matrix, and its eigenvectors as columns."""
+    """Of a positive semi-definite matrix: the eigenvalues, rising, and the vectors as columns."""
     values, vectors, size, _ = _unit_eigen(matrix)
     return values.clamp(min=0) * size, vectors
 

@@ -34,7 +34,7 @@ def matrices(named, lead=0):
     return {
         layer: torch.cat(
             [
-                named[layer + "weight"].flatten(lead + 1),
+                named[layer + "weight"][..., None].flatten(lead + 1),
                 *([named[layer + "bias"][..., None]] if layer + "bias" in named else []),
             ],
             -1,
@@ -53,15 +53,14 @@ def params_of(model):
 
 def flat(named):
     """Layer after layer, and in each, every output's weights and then its bias."""
-    columns = {name: value.reshape(len(value), -1) for name, value in named.items()}
-    return torch.cat([matrix.flatten() for matrix in matrices(columns).values()])
+    return torch.cat([matrix.flatten() for matrix in matrices(named).values()])
 
 
 def example_gradients(model, params, batch, fisher):
     """Rows, in the order of `flat`, whose Σggᵀ/n is the Fisher matrix. By brute force."""
     params = {name: param.clone().requires_grad_() for name, param in params.items()}
-    rows = []
-    for logs, label in zip(functional_call(model, params, batch[0]).log_softmax(1), batch[1]):  # noqa: B905
+    rows, logits = [], functional_call(model, params, batch[0])
+    for logs, label in zip(logits.log_softmax(1), batch[1], strict=True):
         for chosen in [label] if fisher == "empirical" else range(len(logs)):
             grads = torch.autograd.grad(logs[chosen], list(params.values()), retain_graph=True)
             weight = 1 if fisher == "empirical" else logs[chosen].exp().sqrt().item()
@@ -82,7 +81,7 @@ def numbered(like):
 
 
 def descended(model, data, rate, direction):
-    """The parameters after θ ← θ − rate·direction(t, θ, batch, g), with g in the order of `flat`."""
+    """θ ← θ − rate·direction(t, θ, batch, g) for each batch, with g in the order of `flat`."""
     params = params_of(model)
     for number, one in enumerate(data):
         slope = flat(torch.func.grad(loss_of(model))(params, *one))

@@ -25,6 +25,8 @@ def squared_error(model, batch):
 def asdl(monkeypatch):
     # It decorates some helpers with TorchScript, which newer releases of torch lack.
     monkeypatch.setattr(torch.jit, "script", lambda function: function, raising=False)
+    for name in ("range_push", "range_pop"):  # its marks for a profiler need a CUDA build
+        monkeypatch.setattr(torch.cuda.nvtx, name, lambda *_: None)
     return importlib.import_module("asdl")
 
 

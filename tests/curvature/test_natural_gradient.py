@@ -33,9 +33,8 @@ def normalised():
 
 def kept(structure, params):
     """The entries of the whole matrix that a structure has."""
-    columns = {name: value.reshape(len(value), -1) for name, value in params.items()}
     sizes = []
-    for units, width in (matrix.shape for matrix in matrices(columns).values()):
+    for units, width in (matrix.shape for matrix in matrices(params).values()):
         sizes += {"unit": [width] * units, "diagonal": [1] * units * width}.get(
             structure, [units * width]
         )
@@ -43,7 +42,6 @@ def kept(structure, params):
     return torch.block_diag(*(torch.ones(size, size) for size in sizes))
 
 
-@pytest.mark.filterwarnings("ignore:.*eval")
 @pytest.mark.parametrize("structure", STRUCTURES)
 @pytest.mark.parametrize(
     ("make", "fisher"), [(mlp, "exact"), (cnn, "empirical"), (normalised, "exact")]

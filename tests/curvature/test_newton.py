@@ -99,7 +99,7 @@ def test_the_laws_hold(matrix):
     init, step = ps.make_step(mlp(), cross_entropy, optim.sgd(0.5), grads=maker)
     check_step(init, step, batches(3), compiled="eager")
     init, step = ps.make_step(kit.noisy_mlp(F64), cross_entropy, optim.sgd(0.5), grads=maker)
-    check_step(init, step, ps.testing.batches_like(batch(), non_finite=True), examples=3)
+    check_step(init, step, [batch(), kit.poisoned(batch()), batch(5)])
 
 
 @pytest.mark.parametrize("matrix", MATRICES)
