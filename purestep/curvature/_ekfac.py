@@ -111,7 +111,7 @@ class _EKFAC(FisherMethod):
         damping, ready = seen.numbers["damping"], slot["ready"]
         if new := seen.statistics:
             # Where the layer did not run, its examples' gradients were zeros.
-            scales = _pooled(_pooled(new["S"], slot["U_ties"]).T, slot["V_ties"]).T
+            scales = _pooled(_pooled(new["S"].T, slot["V_ties"]).T, slot["U_ties"])
             whole = {"S": scales * new["seen"], "B": new["B"] * new["seen"]}
             slot = moving_means(slot, seen._replace(statistics=new | whole), "A", "B", "S")
             slot = select(ready, _in_use(slot, damping), slot)

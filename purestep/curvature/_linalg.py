@@ -70,7 +70,8 @@ def _unit_eigen(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
 def eigen(matrix: Tensor) -> tuple[Tensor, Tensor]:
     """Of a positive semi-definite matrix: the eigenvalues, rising, and the vectors as columns."""
     values, vectors, size, _ = _unit_eigen(matrix)
-    return values.clamp(min=0) * size, vectors
+    # In the layout that a loaded state has, since a product's rounding depends on it.
+    return values.clamp(min=0) * size, vectors.contiguous()
 
 
 def inverse_root(matrix: Tensor, damping: Tensor | float, degree: int) -> Tensor:

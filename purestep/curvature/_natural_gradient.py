@@ -175,7 +175,7 @@ class _Blocks(FisherMethod):
     def _inverse(self, layer: Layer, slot: Slot, damping: Tensor | float) -> Tensor:
         if self.structure == "diagonal":
             return (slot["F"] + damping).reciprocal()
-        return linalg.damped_inverse(slot["F"], damping)
+        return linalg.damped_inverse(slot["F"], damping).contiguous()  # as a loaded one is
 
     def applied(self, layer: Layer, slot: Slot, grads: dict[str, Tensor]) -> dict[str, Tensor]:
         matrix, inverse = layer.matrix(grads), slot["inverse"]

@@ -79,7 +79,9 @@ def test_kfac_matches_asdl(asdl, make, fisher, likelihood):
     ("structure", "shape"),
     [("full", "full"), ("layer", "layer_wise"), ("unit", "unit_wise"), ("diagonal", "diag")],
 )
-def test_natural_gradient_matches_asdl(asdl, structure, shape, fisher):
+def test_natural_gradient_matches_asdl(asdl, structure, shape, fisher, monkeypatch):
+    # Its layer-wise matrices lack an attribute that it asks them for.
+    monkeypatch.setattr(asdl.SymMatrix, "has_inv", True, raising=False)
     model, data = mlp(), batches(5)
     maker = curvature.natural_gradient(0.05, 2, fisher, structure=structure)
     init, step = ps.make_step(model, cross_entropy, optim.sgd(0.02), grads=maker)

@@ -33,9 +33,13 @@ METHODS = {
     "seng": lambda: curvature.seng(every=2, examples=7, sketch=6),
     "kbfgs": lambda: curvature.kbfgs(every=2),
 }
+NAMES = [
+    pytest.param(name, marks=[pytest.mark.slow] if name in ("full", "layer", "unit") else [])
+    for name in METHODS
+]
 
 
-@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize("name", NAMES)
 def test_the_laws_hold(name):
     init, step = ps.make_step(mlp(), cross_entropy, optim.sgd(0.05), grads=METHODS[name]())
     check_step(init, step, batches(3), compiled="eager")
@@ -47,7 +51,7 @@ def test_the_laws_hold(name):
 
 
 @pytest.mark.parametrize("make", [mlp, cnn])
-@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize("name", NAMES)
 def test_accumulation_short_batches_loss_scaling_and_resume_change_nothing(name, make, tmp_path):
     model, parts = make(), [batch(size, seed) for seed, size in enumerate((5, 1, 2, 4, 3))]
     init, whole = ps.make_step(model, cross_entropy, optim.sgd(0.05), grads=METHODS[name]())
