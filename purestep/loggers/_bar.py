@@ -61,7 +61,8 @@ class Bar(tqdm):  # type: ignore[type-arg]
         meter: dict[str, Any] = {**self.format_dict, **self._validation, "ncols": None}
         form = _SIZED if meter["total"] and meter["n"] <= meter["total"] else _UNSIZED
         columns, name = _columns(self._stream), meter["prefix"]
-        bare = meter | {"prefix": "", "bar_format": form.replace("{bar}", " " * _NARROWEST_BAR)}
+        narrowest = form.replace("{bar}", " " * _NARROWEST_BAR)
+        bare: dict[str, Any] = {**meter, "prefix": "", "bar_format": narrowest}
         room, text = columns - disp_len(self.format_meter(**bare)), ""
         if name:
             meter["prefix"] = _shortened(" ".join(name.split()), room - 1) + " "

@@ -100,7 +100,6 @@ class TensorBoard(FileLogger):
         self._exclude = globs.as_globs(exclude)
         self._histograms = None if histograms is None else Cadence(histograms, "histograms")
         self._file: Any = None
-        self._tags = Tags()
 
     def open(self, run: Run, saved: dict[str, Any] | None) -> None:
         self._folder = Path(self._given_path or str(run.run_dir))
@@ -115,7 +114,7 @@ class TensorBoard(FileLogger):
         # Readers take files in the order of their names, and clocks can stand still or go back.
         later = [int(file.name.split(".")[3]) + 1 for file in self._files()]
         stamp = max([int(time.time()), *later])
-        self._library = _tensorboardx()
+        self._library, self._tags = _tensorboardx(), Tags()
         if run.config:
             self._write_hparams(run.config)
         self._file = (self._folder / f"events.out.tfevents.{stamp}{_SUFFIX}").open("wb")

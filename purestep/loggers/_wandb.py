@@ -32,7 +32,7 @@ class WandB(Logger):
         if importlib.util.find_spec("wandb") is None:
             raise ImportError("The WandB logger needs its client: pip install wandb pillow.")
         super().__init__(every)
-        self._options, self._tags = options, Tags()
+        self._options = options
         self._run: Any = None
         self._saved: dict[str, Any] = {}
 
@@ -42,7 +42,7 @@ class WandB(Logger):
         # By default the client would take over the process's stdout and its global run.
         apart = {"settings": {"console": "off"}, "reinit": "create_new"}
         options: dict[str, Any] = {**apart, "dir": run.run_dir}
-        self._saved, self._fit = saved or {}, run
+        self._saved, self._fit, self._tags = saved or {}, run, Tags()
         if saved:
             options |= {"id": saved["id"], "resume": "allow"}
         self._run = wandb.init(**options | self._options)
