@@ -23,7 +23,7 @@ from purestep._loop.fit import fit
 from purestep._module.export import to_module
 from purestep._module.generators import randomness
 from purestep._step.ema import EMA
-from purestep._step.evaluation import make_eval
+from purestep._step.evaluation import make_apply, make_eval
 from purestep._step.gradient import value_and_grad
 from purestep._step.makers import GradientMaker
 from purestep._step.phases import Phase
@@ -65,6 +65,7 @@ __all__ = [
     "jit",
     "load",
     "loggers",
+    "make_apply",
     "make_eval",
     "make_step",
     "metrics",

@@ -1,8 +1,10 @@
-"""The evaluation step."""
+"""The evaluation step, and `make_apply`: the model in eval mode, with a state's weights."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import functools
+import operator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -17,13 +19,48 @@ from purestep._module.plain_layers import layers_for
 from purestep._step.loss import Loss, LossFn
 from purestep._step.phases import Phase, checked_phases, prefixed
 from purestep._step.precision import Precision, as_precision
+from purestep._tracing.context import tracer
 from purestep._values.context import Context
 from purestep._values.state import TrainState, require_state
 from purestep._values.tree import Tree
 from purestep.parallel._strategy import Strategy
 
+ApplyFn = Callable[[Any, Tree], Any]
+Pass = Callable[[nn.Module, Tree, bool], Any]
+"""A function of the model, the batch, and whether the caller differentiates through it."""
 
-class EvalStep:
+
+class _Evaluating:
+    """What `EvalStep` and `Apply` share: a state's weights in the module, in eval mode."""
+
+    def __init__(
+        self, module: PureModule, precision: Precision, parallel: Strategy, ema: bool
+    ) -> None:
+        if not isinstance(ema, bool):
+            raise TypeError(
+                f"ema must be True or False here, but is {ema!r}. make_step takes the decay."
+            )
+        self._module, self._precision, self._parallel, self._ema = module, precision, parallel, ema
+
+    def _run(self, state: TrainState, batch: Tree, passes: Mapping[str, Pass]) -> list[Any]:
+        """Each pass's result. Its key names its stream of random numbers."""
+        params, buffers = weights(state, self._ema)
+        params = self._parallel.gather(params)
+        keep_graph, results = is_differentiated(params), []
+        timeless = state.replace(step=0)  # the same noise at any step, so that results compare
+        for stream, run in passes.items():
+            with (
+                randomness(timeless, stream),  # holds the lock
+                torch.set_grad_enabled(keep_graph),
+                Loan(self._module, params, buffers, None, keep_graph) as model,
+                self._precision.autocast(state.device),
+                layers_for(keep_graph),
+            ):
+                results.append(run(model, private_batch(batch, state.device), keep_graph))
+        return results
+
+
+class EvalStep(_Evaluating):
     """``eval_step(state, batch) -> metrics``"""
 
     def __init__(
@@ -34,32 +71,49 @@ class EvalStep:
         parallel: Strategy,
         ema: bool,
     ) -> None:
-        self._module, self._losses, self._precision = module, losses, precision
-        self._parallel, self._ema = parallel, ema
+        super().__init__(module, precision, parallel, ema)
+        self._losses = losses
 
     @_torch.outside_dynamo
     @leaves_no_trace
     def __call__(self, state: TrainState, batch: Tree) -> dict[str, Any]:
         require_state(state, "eval_step(state, batch)")
-        params, buffers = weights(state, self._ema)
-        params = self._parallel.gather(params)
-        keep_graph = is_differentiated(params)
-        metrics: dict[str, Any] = {}
-        timeless = state.replace(step=0)  # the same noise at any step, so that losses compare
-        for name, loss in self._losses.items():
+
+        def measure(name: str | None, model: nn.Module, own: Tree, keep_graph: bool) -> Any:
             context = Context(state.step, state.epoch, name, training=False)
-            with (
-                randomness(timeless, f"eval/{name}" if name else "eval"),  # holds the lock
-                torch.set_grad_enabled(keep_graph),
-                Loan(self._module, params, buffers, None, keep_graph) as model,
-                self._precision.autocast(state.device),
-                layers_for(keep_graph),
-            ):
-                _, mean, meters = loss(
-                    model, private_batch(batch, state.device), context, keep_graph
-                )
-            metrics |= prefixed(name, {"loss": mean, **meters})
-        return metrics
+            _, mean, meters = self._losses[name](model, own, context, keep_graph)
+            return prefixed(name, {"loss": mean, **meters})
+
+        passes = {f"eval/{n}" if n else "eval": functools.partial(measure, n) for n in self._losses}
+        return functools.reduce(operator.or_, self._run(state, batch, passes))
+
+
+class Apply(_Evaluating):
+    """``apply(state, batch) -> outputs``"""
+
+    def __init__(
+        self, module: PureModule, function: ApplyFn | None, precision: Precision, ema: bool
+    ) -> None:
+        super().__init__(module, precision, Strategy(), ema)
+        self._function = function
+
+    @_torch.outside_dynamo
+    @leaves_no_trace
+    def __call__(self, state: TrainState, batch: Tree) -> Any:
+        require_state(state, "apply(state, batch)")
+        return self._run(state, batch, {"apply": self._outputs})[0]
+
+    def _outputs(self, model: nn.Module, batch: Tree, keep_graph: bool) -> Any:
+        if self._function is None:
+            return model(batch)
+        tracer().watch_function(self._function)
+        outputs = self._function(model, batch)
+        if isinstance(outputs, Iterator):
+            raise TypeError(
+                "fn returned an iterator, which would run after the model has its own weights "
+                "back. Return list(...) of it."
+            )
+        return outputs
 
 
 def make_eval(
@@ -82,13 +136,38 @@ def make_eval(
     """
     if (loss_fn is None) == (phases is None):
         raise TypeError("make_eval needs either loss_fn or phases=.")
-    if not isinstance(ema, bool):
-        raise TypeError(
-            f"ema must be True or False here, but is {ema!r}. make_step takes the decay."
-        )
     losses: dict[str | None, Loss]
     if loss_fn is not None:
         losses = {None: Loss(loss_fn)}
     else:
         losses = {name: Loss(phase.loss_fn) for name, phase in checked_phases(phases).items()}
     return EvalStep(PureModule(model), losses, as_precision(precision), Strategy(), ema)
+
+
+def make_apply(
+    model: nn.Module,
+    fn: ApplyFn | None = None,
+    *,
+    precision: Precision | None = None,
+    ema: bool = False,
+) -> Callable[[TrainState, Tree], Any]:
+    """The pure function ``apply(state, batch) -> outputs``, in eval mode, without gradients.
+
+    The outputs are ``fn(model, batch)``, or ``model(batch)``, with the state's weights in the
+    model; ``ema=True`` uses their averages. Nothing is copied, so ``fn`` may be a long loop, such
+    as text generation. Random numbers follow from the state's seed, and not from its step: for
+    other samples, pass ``state.replace(seed=...)``.
+
+    >>> model = nn.Linear(2, 3)
+    >>> classify = ps.make_apply(model, lambda model, x: model(x).argmax(-1))
+    >>> classify(ps.init_state(model, optim.sgd()), torch.ones(4, 2)).shape
+    torch.Size([4])
+    """
+    if fn is not None and not callable(fn):
+        raise TypeError(f"fn must be a function of (model, batch), not {fn!r:.60}.")
+    if getattr(fn, "__self__", None) is model:
+        raise TypeError(
+            "fn gets (model, batch), so it cannot be the model's own method. Write: "
+            f"lambda model, batch: model.{getattr(fn, '__name__', 'method')}(batch)."
+        )
+    return Apply(PureModule(model), fn, as_precision(precision), ema)
