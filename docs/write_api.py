@@ -42,7 +42,7 @@ SUBJECTS = {
     "compiling": Subject("Compiling", "compiling.md", "jit TraceError"),
     "transforms": Subject("Transforms of a step", "transforms.md", "vmap stack unstack scan"),
     "loop": Subject("The loop", "loop.md", "fit evaluate"),
-    "outputs": Subject("Outputs", "outputs.md", "make_apply"),
+    "outputs": Subject("Outputs", "outputs.md", "make_apply predict"),
     "checkpoints": Subject("Checkpoints", "checkpoints.md", "save load CheckpointError"),
     "optim": Subject("Optimizers", "optimizers.md", "optim"),
     "schedules": Subject("Schedules", "optimizers.md#schedules", "optim.schedules"),

@@ -20,6 +20,7 @@ from purestep._checkpoint.storage import CheckpointError
 from purestep._jit.jit import jit
 from purestep._loop.evaluate import evaluate
 from purestep._loop.fit import fit
+from purestep._loop.predict import predict
 from purestep._module.export import to_module
 from purestep._module.generators import randomness
 from purestep._step.ema import EMA
@@ -71,6 +72,7 @@ __all__ = [
     "metrics",
     "optim",
     "parallel",
+    "predict",
     "randomness",
     "save",
     "scan",

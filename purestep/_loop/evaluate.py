@@ -26,12 +26,34 @@ def tally_of(eval_step: EvalFn, state: TrainState, data: Iterable[Tree], name: s
     hosts, tally = hosts_of(state), Tally()
     parts = hosts.attempt(lambda: _own_meters(eval_step, state, data, name))
     if not any(count for count, _ in parts):
-        empty = f"{name} is empty: it gave no batches."
-        hint = " An iterator can be read only once; pass a list."
-        raise ValueError(empty + hint if isinstance(data, Iterator) else empty)
+        raise no_batches(data, name)
     for _, meters in parts:
         tally.add({key: [meter] for key, meter in meters.items()})
     return tally
+
+
+def no_batches(data: object, name: str) -> ValueError:
+    empty = f"{name} is empty: it gave no batches."
+    hint = " An iterator can be read only once; pass a list."
+    return ValueError(empty + hint if isinstance(data, Iterator) else empty)
+
+
+@contextlib.contextmanager
+def each_batch(
+    state: TrainState, data: Iterable[Tree], limit: int | None = None
+) -> Iterator[Iterator[tuple[TrainState, Tree]]]:
+    """One pass beside training: the batches on the state's device, each with a state for it."""
+
+    def seeded(number: int, batch: Tree) -> tuple[TrainState, Tree]:
+        # A seed for each batch. It is an input of a compiled step, so nothing compiles again.
+        seed = state.seed ^ randomness.derive_key(0, number, "batch") if number else state.seed
+        return state.replace(seed=seed), tree.to_device(batch, device)
+
+    device, key = state.device, randomness.derive_key(first_seed(state), 0, "val")
+    with randomness.Seeded(key, device), borrowed(data, 0), _unpadded(data):
+        # A rank's share of a batch may be empty.
+        batches = filter(tree.count_examples, itertools.islice(data, limit))
+        yield itertools.starmap(seeded, enumerate(batches))
 
 
 @contextlib.contextmanager
@@ -54,12 +76,10 @@ def _unpadded(data: object) -> Iterator[None]:
 def _own_meters(
     eval_step: EvalFn, state: TrainState, data: Iterable[Tree], name: str
 ) -> tuple[int, dict[str, Meter]]:
-    device, members, tally = state.device, population_size(state), Tally()
+    members, tally = population_size(state), Tally()
 
-    def one(number: int, batch: Tree) -> tuple[Mapping[str, Any], int]:
-        # A seed for each batch. It is an input of a compiled step, so nothing compiles again.
-        seed = state.seed ^ randomness.derive_key(0, number, "batch") if number else state.seed
-        metrics = eval_step(state.replace(seed=seed), tree.to_device(batch, device))
+    def one(seeded: TrainState, batch: Tree) -> tuple[Mapping[str, Any], int]:
+        metrics = eval_step(seeded, batch)
         if not isinstance(metrics, Mapping):
             raise TypeError(
                 "eval_step must return a dict of metrics. Make it with ps.make_eval, or pass "
@@ -68,10 +88,8 @@ def _own_meters(
         return metrics, tree.count_examples(batch)
 
     done = 0
-    key = randomness.derive_key(first_seed(state), 0, "val")
-    with randomness.Seeded(key, device), borrowed(data, 0), _unpadded(data):
-        batches = filter(tree.count_examples, data)  # a rank's share may be empty
-        results = itertools.starmap(one, enumerate(batches))
+    with each_batch(state, data) as batches:
+        results = itertools.starmap(one, batches)
         while some := list(itertools.islice(results, _BLOCK)):
             block = Block(some, members, keep_bad=True)
             for prefix, phase in block.phases.items():
@@ -87,11 +105,11 @@ def _own_meters(
     return done, tally.meters
 
 
-def evaluate(eval_step: EvalFn, state: TrainState, data: Iterable[Tree]) -> dict[str, float]:
+def evaluate(eval_step: EvalFn, state: TrainState, data: Iterable[Tree]) -> dict[str, Any]:
     """The metrics of all of ``data`` together: exact, whatever the sizes of its batches.
 
     Each batch draws its own random numbers, and the same ones at every call. Raises
-    FloatingPointError if a loss is not finite.
+    FloatingPointError if a loss is not finite. A metric by class, or a matrix, is a tensor.
 
     >>> eval_step = ps.make_eval(nn.Identity(), lambda model, x: model(x).mean())
     >>> ps.evaluate(eval_step, ps.TrainState({}), [torch.ones(4), torch.tensor([3.0])])
@@ -99,4 +117,4 @@ def evaluate(eval_step: EvalFn, state: TrainState, data: Iterable[Tree]) -> dict
     """
     require_state(state, "evaluate(eval_step, state, data)")
     require_batches(data, "data")
-    return tally_of(eval_step, state, data, "data").values(population_size(state))
+    return tally_of(eval_step, state, data, "data").results(population_size(state))

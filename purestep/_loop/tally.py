@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from purestep._values import tree
-from purestep._values.meters import Mean, Meter, is_additive
+from purestep._values.meters import Mean, Meter, elements, is_additive, results
 from purestep._values.scalars import widen
 from purestep.metrics import ExactAUC
 from purestep.parallel._hosts import ALONE, Hosts
@@ -338,17 +338,34 @@ class Tally:
                     parts[:] = [_merged(parts)]
                     self._room[name] = _size(parts[0])
 
-    def values(self, members: int | None = None) -> dict[str, float]:
-        """Each meter as a number. Of a population: the mean, and ``"<name>/<i>"`` for each."""
-        values: dict[str, float] = {}
+    def results(self, members: int | None = None) -> dict[str, Any]:
+        """Each meter's value. Of a population: the mean, and ``"<name>/<i>"`` for each member."""
+        values: dict[str, Any] = {}
         for name, meter in self.meters.items():
             if members is None or any(leaf.ndim == 0 for leaf in tree.tensors(meter)):
-                values[name] = float(meter)
-                continue
-            each = [float(tree.map_tensors(operator.itemgetter(i), meter)) for i in range(members)]
-            values[name] = float(torch.tensor(each, dtype=torch.float64).nanmean())
-            values |= {f"{name}/{i}": value for i, value in enumerate(each)}
+                values |= results(name, meter)
+            else:
+                own = (tree.map_tensors(operator.itemgetter(i), meter) for i in range(members))
+                values |= _of_members([results(name, one) for one in own])
         examples, seconds = values.pop(_EXAMPLES, None), values.get(_TOTAL_TIME)
         if examples is not None and seconds:
             values[_RATE] = examples / seconds
         return values
+
+    def values(self, members: int | None = None) -> dict[str, float]:
+        """`results` as numbers, for the history and the logs."""
+        return elements(self.results(members))
+
+
+def _of_members(members: list[dict[str, Any]]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for name in dict.fromkeys(itertools.chain(*members)):
+        each = {f"{name}/{i}": own[name] for i, own in enumerate(members) if name in own}
+        tensors = [torch.as_tensor(v, dtype=torch.float64, device="cpu") for v in each.values()]
+        # A member without examples is one NaN, and curves may differ in length.
+        shaped = [tensor for tensor in tensors if tensor.ndim] or tensors
+        if len({tensor.shape for tensor in shaped}) == 1:
+            mean = torch.stack(shaped).nanmean(0)
+            values[name] = mean if mean.ndim else float(mean)
+        values |= each
+    return values

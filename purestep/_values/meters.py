@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Self, dataclass_transform
+import itertools
+from collections.abc import Mapping
+from typing import Any, Self, dataclass_transform
 
 import torch
 from torch import Tensor
@@ -10,6 +12,8 @@ from torch import Tensor
 from purestep._values import tree
 from purestep._values.scalars import as_scalar, wide_float, widen
 from purestep._values.selection import known_float
+
+MOST_ELEMENTS = 1024
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(tree.static,))
@@ -33,7 +37,7 @@ class Meter:
         tree.node(cls)
 
     def compute(self) -> Tensor:
-        """The value, as a scalar tensor."""
+        """The value, as a tensor: a scalar, or one with an element for each class, say."""
         raise NotImplementedError(f"{type(self).__name__} must define compute().")
 
     def merge(self, other: Self) -> Self:
@@ -41,13 +45,13 @@ class Meter:
         return tree.map_tensors(lambda a, b: widen(a) + widen(b), self, other)
 
     def __float__(self) -> float:
-        value = self.compute().detach()
-        if value.numel() != 1:
+        value = self.compute()
+        if not _is_number(value):
             raise ValueError(
                 f"This {type(self).__name__} holds {tree.describe(value)}, not one number. "
-                "Use .compute() for all of them, and give fit one meter for each."
+                "Use .compute() for all of them."
             )
-        return float(value)
+        return _as_float(value)
 
     def item(self) -> float:
         """The value as a Python number, as for a tensor."""
@@ -55,6 +59,37 @@ class Meter:
 
     def __format__(self, specification: str) -> str:
         return format(float(self), specification) if specification else str(self)
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) or (isinstance(value, Tensor) and value.numel() == 1)
+
+
+def _as_float(number: Any) -> float:
+    return float(number.detach() if isinstance(number, Tensor) else number)
+
+
+def results(name: str, meter: Meter) -> dict[str, float | Tensor]:
+    """A meter's value by name, as a number if it is one. A dict gives ``<name>/<key>`` for each."""
+    value = meter.compute()
+    parts = {"": value} if isinstance(value, Tensor) else tree.named_leaves(value)
+    return {
+        f"{name}/{path}" if path else name: _as_float(part) if _is_number(part) else part
+        for path, part in parts.items()
+    }
+
+
+def elements(values: Mapping[str, float | Tensor]) -> dict[str, float]:
+    """Numbers alone, with ``<name>[i]`` for a tensor's. One too large for a log is left out."""
+    numbers: dict[str, float] = {}
+    for name, value in values.items():
+        if not isinstance(value, Tensor):
+            numbers[name] = value
+        elif value.numel() <= MOST_ELEMENTS:
+            places = itertools.product(*([f"[{i}]" for i in range(n)] for n in value.shape))
+            names = (name + "".join(place) for place in places)
+            numbers.update(zip(names, map(float, value.flatten().tolist()), strict=True))
+    return numbers
 
 
 def is_additive(meter: object) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import sys
 from collections.abc import Mapping
@@ -14,15 +15,19 @@ from purestep.loggers._logger import Logger
 
 _QUIET_IF_ZERO = ("skipped",)
 _NEVER_SHOWN = ("nonfinite", "updated")
+_MOST_ELEMENTS = 10  # of one metric by class
 
 
 def _fields(values: Mapping[str, float]) -> list[str]:
     fields = []
+    sizes = collections.Counter(name.partition("[")[0] for name in values if name.endswith("]"))
     for tagged, value in values.items():
         name = tagged.removeprefix("train/").removeprefix("epoch/")
         last = name.rpartition("/")[2]
         is_member = last.isdigit() and tagged.rpartition("/")[0] in values
         if is_member or last in _NEVER_SHOWN or (last in _QUIET_IF_ZERO and not value):
+            continue
+        if name.endswith("]") and sizes[tagged.partition("[")[0]] > _MOST_ELEMENTS:
             continue
         if name in ("data_time", "step_time"):
             fields.append(f"{name} {value * 1000:.3g}ms" if value < 1 else f"{name} {value:.3g}s")

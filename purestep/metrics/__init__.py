@@ -6,7 +6,7 @@ host, so they compile with the step.
 
 from __future__ import annotations
 
-from typing import Self
+from typing import Literal, Self
 
 import torch
 import torch.nn.functional as F
@@ -14,18 +14,26 @@ from torch import Tensor
 
 from purestep._values import checks, tree
 from purestep._values.meters import Mean, Meter
-from purestep._values.scalars import wide_float, widen
+from purestep._values.scalars import divisor, wide_float, widen
 from purestep._values.selection import surely
+from purestep.metrics._torchmetrics import from_torchmetrics
 
 __all__ = [
     "Meter",
     "accuracy",
+    "confusion_matrix",
+    "f1",
+    "from_torchmetrics",
     "normalized_entropy",
+    "perplexity",
+    "precision",
     "precision_at_k",
+    "recall",
     "recall_at_k",
     "roc_auc",
     "weighted_mean",
 ]
+Average = Literal["macro", "micro"] | None
 
 
 def weighted_mean(values: Tensor, weights: Tensor | None = None) -> Mean:
@@ -114,6 +122,156 @@ def recall_at_k(scores: Tensor, target: Tensor, k: int, *, ignore_index: int = -
     0.5
     """
     return Mean(*_hits(scores, target, k, ignore_index)[:2])
+
+
+def _classes(scores: Tensor, target: Tensor, ignore_index: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The target as flat classes, which of them count, and how many are no class at all."""
+    if _is_soft(scores, target):
+        raise ValueError(
+            f"The target must be one class for each row of scores, not {tree.describe(target)}. "
+            "Pass target.argmax(-1); or, for several labels, use from_torchmetrics."
+        )
+    target = target.flatten().long()
+    counted, last = target != ignore_index, scores.shape[-1] - 1
+    wrong = counted & ((target < 0) | (target > last))
+    if surely(wrong.any()):
+        raise ValueError(
+            f"The target must be from 0 to {last}, or {ignore_index} to be ignored, "
+            f"not {int(target[wrong][0])}."
+        )
+    return target.clamp(0, last), counted, wrong.sum()
+
+
+def _counts(index: Tensor, counted: Tensor, bins: int) -> Tensor:
+    # bincount would wait for the device, to learn its shape.
+    return index.new_zeros(bins).scatter_add(0, index, counted.long())
+
+
+def _unless(is_void: Tensor, value: Tensor) -> Tensor:
+    """NaN where a meter has no examples, or had a target that it could not raise an error for."""
+    is_void = is_void.reshape(is_void.shape + (1,) * (value.ndim - is_void.ndim))
+    return torch.where(is_void, torch.nan, value.to(wide_float(value.device)))
+
+
+class ConfusionMatrix(Meter):
+    counts: Tensor
+    wrong: Tensor
+
+    def compute(self) -> Tensor:
+        return _unless(self.wrong > 0, self.counts)
+
+
+def confusion_matrix(scores: Tensor, target: Tensor, *, ignore_index: int = -100) -> Meter:
+    """At ``[i, j]``, the number of examples of class i whose highest score is for class j.
+
+    >>> scores = torch.tensor([[0.9, 0.1], [0.2, 0.8], [0.6, 0.4]])
+    >>> ps.metrics.confusion_matrix(scores, torch.tensor([0, 1, 1])).compute().tolist()
+    [[1.0, 0.0], [1.0, 1.0]]
+    """
+    chosen, size = _top(scores, 1).flatten(), scores.shape[-1]
+    target, counted, wrong = _classes(scores, target, ignore_index)
+    counts = _counts(target * size + chosen, counted, size * size)
+    return ConfusionMatrix(counts.view(size, size), wrong)
+
+
+class ClassScore(Meter):
+    """For each class, the examples that were rightly given it, over a weight of all that count.
+
+    ``chosen`` and ``actual`` are the examples that were given a class and that have it, and
+    ``lean`` is the share of the weight that comes from the second: 0 for precision, 1 for recall.
+    """
+
+    hits: Tensor
+    chosen: Tensor
+    actual: Tensor
+    wrong: Tensor
+    lean: float = tree.static()
+    average: Average = tree.static()
+
+    def compute(self) -> Tensor:
+        dtype = wide_float(self.hits.device)
+        weight = (1 - self.lean) * self.chosen.to(dtype) + self.lean * self.actual.to(dtype)
+        score = self.hits / divisor(weight)
+        if self.average == "micro":
+            score = self.hits.sum(-1) / weight.sum(-1)
+        elif self.average == "macro":
+            score = score.sum(-1) / (self.chosen + self.actual > 0).sum(-1)
+        return _unless((self.wrong > 0) | (self.actual.sum(-1) == 0), score)
+
+
+def _class_score(
+    scores: Tensor, target: Tensor, average: Average, ignore_index: int, lean: float
+) -> Meter:
+    if average not in ("macro", "micro", None):
+        raise ValueError(f"average must be 'macro', 'micro' or None (by class), not {average!r}.")
+    chosen, size = _top(scores, 1).flatten(), scores.shape[-1]
+    target, counted, wrong = _classes(scores, target, ignore_index)
+    hits = _counts(chosen, counted & (chosen == target), size)
+    sides = _counts(chosen, counted, size), _counts(target, counted, size)
+    return ClassScore(hits, *sides, wrong, lean, average)
+
+
+def precision(
+    scores: Tensor, target: Tensor, average: Average = "macro", *, ignore_index: int = -100
+) -> Meter:
+    """Of the examples whose highest score is for a class, the share that have that class.
+
+    ``"macro"`` is the mean over the classes that occur as a target or as a prediction,
+    ``"micro"`` pools all examples, and None gives a value for each class. A share of none is 0.
+
+    >>> scores = torch.tensor([[0.9, 0.1], [0.2, 0.8], [0.6, 0.4]])
+    >>> ps.metrics.precision(scores, torch.tensor([0, 1, 1]), None).compute().tolist()
+    [0.5, 1.0]
+    """
+    return _class_score(scores, target, average, ignore_index, 0.0)
+
+
+def recall(
+    scores: Tensor, target: Tensor, average: Average = "macro", *, ignore_index: int = -100
+) -> Meter:
+    """Of the examples of a class, the share whose highest score is for it. See `precision`.
+
+    >>> scores = torch.tensor([[0.9, 0.1], [0.2, 0.8], [0.6, 0.4]])
+    >>> float(ps.metrics.recall(scores, torch.tensor([0, 1, 1])))
+    0.75
+    """
+    return _class_score(scores, target, average, ignore_index, 1.0)
+
+
+def f1(
+    scores: Tensor, target: Tensor, average: Average = "macro", *, ignore_index: int = -100
+) -> Meter:
+    """For each class, 2·precision·recall / (precision + recall), averaged as in `precision`.
+
+    >>> scores = torch.tensor([[0.9, 0.1], [0.2, 0.8], [0.6, 0.4]])
+    >>> round(float(ps.metrics.f1(scores, torch.tensor([0, 1, 1]))), 3)
+    0.667
+    """
+    return _class_score(scores, target, average, ignore_index, 0.5)
+
+
+class Perplexity(Meter):
+    loss: Tensor
+    tokens: Tensor
+    wrong: Tensor
+
+    def compute(self) -> Tensor:
+        return _unless(self.wrong > 0, (self.loss / self.tokens).exp())
+
+
+def perplexity(logits: Tensor, target: Tensor, *, ignore_index: int = -100) -> Meter:
+    """exp(Σ cross-entropy / tokens), over all tokens together. Classes come last.
+
+    It shifts nothing. For a causal model, pass ``logits[:, :-1]`` and ``labels[:, 1:]``.
+
+    >>> round(float(ps.metrics.perplexity(torch.zeros(2, 3, 5), torch.ones(2, 3).long())), 4)
+    5.0
+    """
+    target, counted, wrong = _classes(logits, target, ignore_index)
+    logits = logits.detach().to(torch.promote_types(logits.dtype, torch.float32))
+    right = logits.gather(-1, target.view(*logits.shape[:-1], 1)).squeeze(-1)
+    losses = torch.where(counted, (logits.logsumexp(-1) - right).flatten(), 0)
+    return Perplexity(widen(losses).sum(), counted.sum(), wrong)
 
 
 class BinnedAUC(Meter):
