@@ -7,6 +7,7 @@ import functools
 import hashlib
 import math
 import operator
+import sys
 import types
 from collections.abc import Callable, Mapping
 from typing import Any, Self
@@ -22,6 +23,7 @@ from purestep._values.scalars import widen
 
 _METRICS: dict[str, Any] = {}
 """By `_key`. A meter holds only the key, so that a checkpoint can store it without pickle."""
+_DEVICE = Tensor.device.__get__  # type: ignore[attr-defined]
 
 
 class Summed(Meter):
@@ -64,45 +66,49 @@ class Torchmetric(Meter):
     key: str = tree.static()
 
     def compute(self) -> Any:
-        first = next(iter(self.states.values()))
-        if first.count.ndim > isinstance(first, Kept):  # an axis of members or of steps
-            each = (operator.itemgetter(at) for at in range(len(first.count)))
-            values = [tree.map_tensors(pick, self).compute() for pick in each]
-            is_empty = (
-                (first.count == 0).flatten(1).all(1) if first.count.ndim > 1 else first.count == 0
-            )
-            like = values[int(is_empty.int().argmin())]
-            blank = tree.map_tensors(lambda leaf: leaf * math.nan, like)
-            values = [blank if empty else one for one, empty in zip(values, is_empty, strict=True)]
-            return tree.map_tensors(lambda *leaves: torch.stack(leaves), *values)
-        if not first.count.any():
-            return torch.full((), math.nan, device=first.count.device)
+        first = next(iter(self.states.values()), None)
+        if first is not None and first.count.ndim > isinstance(first, Kept):
+            return self._each(first.count)
+        if first is None or not first.count.any():
+            return torch.tensor(math.nan)
         if self.key not in _METRICS:
             raise ValueError(
                 f"This meter is of {self.key}, but from_torchmetrics has not been given that "
                 "metric with those settings here. To resume within an epoch, keep its settings."
             )
         metric = _copy(_METRICS[self.key], first.count.device)
-        for name, state in self.states.items():
-            default = metric._defaults[name]
+        for name, default in metric._defaults.items():
+            state = self.states.get(name)
+            value = [] if isinstance(default, list) else default.to(metric.device)
             if isinstance(state, Kept):
                 rows = state.value.movedim(-1, 0)[state.count]
-                setattr(metric, name, [rows] if isinstance(default, list) else rows)
-            else:
-                start = default.to(state.value.device) if isinstance(state, Summed) else 0
-                setattr(metric, name, state.value + start)
+                value = [rows] if isinstance(value, list) else torch.cat([value, rows])
+            elif state is not None:
+                value = state.value + value if isinstance(state, Summed) else state.value
+            setattr(metric, name, value)
         metric._update_count = 1
         return metric.compute()
 
+    def _each(self, counts: Tensor) -> Any:
+        """The values along a first axis, which is of members or of steps."""
+        picks = map(operator.itemgetter, range(len(counts)))
+        values = [tree.map_tensors(pick, self).compute() for pick in picks]
+        filled = [bool(count.any()) for count in counts]
+        like = values[filled.index(True) if any(filled) else 0]
+        blank = tree.map_tensors(lambda leaf: leaf * math.nan, like)
+        values = [one if has else blank for one, has in zip(values, filled, strict=True)]
+        return tree.map_tensors(lambda *leaves: torch.stack(leaves), *values)
+
 
 class MergedTorchmetric(Torchmetric):
-    """The states of a metric that keeps examples or extremes."""
+    """The states of a metric that keeps examples or extremes. One without rows is left out."""
 
     def merge(self, other: Self) -> Self:
         if other.key != self.key:
             raise ValueError(f"A meter of {self.key} cannot merge with one of {other.key}.")
-        states = {name: state.merge(other.states[name]) for name, state in self.states.items()}
-        return type(self)(states, self.key)
+        both = self.states.keys() & other.states.keys()
+        merged = {name: self.states[name].merge(other.states[name]) for name in both}
+        return type(self)(self.states | other.states | merged, self.key)
 
 
 def _copy(metric: Any, device: torch.device) -> Any:
@@ -188,12 +194,15 @@ def _kinds(metric: Any) -> dict[str, str]:
     return kinds
 
 
-class _FixedBincount(TorchFunctionMode):
-    """torchmetrics counts into a known number of bins, but bincount's shape depends on values."""
+class _WithoutReads(TorchFunctionMode):
+    """Keeps the host from reading values in the two places that most metrics share."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if func == _DEVICE and sys._getframe(1).f_code.co_name == "normalize_logits_if_needed":
+            return torch.device("meta")  # on a CPU it takes an `if`, and elsewhere torch.where
+        # The number of bins is known, but bincount's shape depends on the values.
         if func is not torch.bincount or len(args) != 1 or set(kwargs or ()) != {"minlength"}:
             return func(*args, **(kwargs or {}))
         index = args[0].long()
@@ -224,7 +233,7 @@ class _Converted:
             if kind != "mean"
         }
         states = {name: state for name, state in states.items() if state is not None}
-        adds_up = all(isinstance(state, Summed) for state in states.values())
+        adds_up = {"sum", "mean"}.issuperset(self._kinds.values())
         return (Torchmetric if adds_up else MergedTorchmetric)(states, self._key)
 
     def _update(self, metric: Any, args: Any, kwargs: Any) -> None:
@@ -234,7 +243,7 @@ class _Converted:
         with _torch.without_autocast():
             if _torch.is_observed():
                 metric.validate_args = False  # it reads values on the host
-                with _FixedBincount():
+                with _WithoutReads():
                     metric.update(*args, **kwargs)
             else:
                 metric.update(*args, **kwargs)

@@ -13,6 +13,9 @@ from purestep._values import checks
 from purestep.hooks import Run
 from purestep.hooks._hook import Cadence, Hook
 from purestep.loggers import Logger
+from purestep.metrics import ConfusionMatrix
+
+_PICTURE_SIZE = 256
 
 
 class Channel(Hook):
@@ -56,9 +59,16 @@ class Channel(Hook):
             if name not in ("epoch", "step")
         }
         self._attempt(self.logger.write_epoch, run, tagged)
+        self._draw_matrices(run)
 
     def on_end(self, run: Run) -> None:
         self._attempt(self.logger.close)
+
+    def _draw_matrices(self, run: Run) -> None:
+        for name, meter in run.meters.items():
+            if isinstance(meter, ConfusionMatrix):
+                tag = name if name.startswith("val/") else f"epoch/{name}"
+                self._attempt(self.logger.write_media, run.step, tag, _picture(meter.counts))
 
     def write_interval(self, step: int) -> None:
         if self.interval.meters:
@@ -85,6 +95,14 @@ class Channel(Hook):
     def restore(self, saved: dict[str, Any]) -> None:
         self.interval, self.cadence.samples = Tally(saved["window"]), saved["samples"]
         self._saved = saved["own"]
+
+
+def _picture(counts: Tensor) -> Tensor:
+    """An image for each member, in which a cell is as bright as its share of its row."""
+    size = counts.shape[-1]
+    shares = (counts / counts.sum(-1, keepdim=True).clamp(min=1)).reshape(-1, 1, size, size)
+    pixels = max(1, _PICTURE_SIZE // size)
+    return shares.repeat_interleave(pixels, -1).repeat_interleave(pixels, -2)
 
 
 def _images(name: str, tensor: Tensor) -> Tensor:
