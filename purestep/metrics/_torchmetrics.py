@@ -23,7 +23,6 @@ from purestep._values.scalars import widen
 
 _METRICS: dict[str, Any] = {}
 """By `_key`. A meter holds only the key, so that a checkpoint can store it without pickle."""
-_DEVICE = Tensor.device.__get__  # type: ignore[attr-defined]
 
 
 class Summed(Meter):
@@ -200,8 +199,8 @@ class _WithoutReads(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if func == _DEVICE and sys._getframe(1).f_code.co_name == "normalize_logits_if_needed":
-            return torch.device("meta")  # on a CPU it takes an `if`, and elsewhere torch.where
+        if func is torch.device and sys._getframe(1).f_code.co_name == "normalize_logits_if_needed":
+            return None  # it compares with the CPU to take an `if`, and else uses torch.where
         # The number of bins is known, but bincount's shape depends on the values.
         if func is not torch.bincount or len(args) != 1 or set(kwargs or ()) != {"minlength"}:
             return func(*args, **(kwargs or {}))

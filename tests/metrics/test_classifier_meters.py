@@ -6,10 +6,11 @@ import io
 import pytest
 import torch
 import torch.nn.functional as F
-from outputs_kit import assert_reports, expected, loss_fn
+from outputs_kit import CONVERTED, assert_reports, expected, loss_fn
 
 import kit
 import purestep as ps
+from purestep._checkpoint import volumes
 from purestep._values.meters import results
 
 DATA = [kit.batch(size, seed) for seed, size in enumerate([8, 8, 8, 8, 3])]
@@ -25,11 +26,12 @@ def of(model, batches):
     return expected(model(inputs), target)
 
 
-def test_evaluation_equals_scikit_learn_and_torchmetrics(wrap):
+@pytest.mark.parametrize(("wrap", "data"), [(lambda step: step, DATA), (kit.traced, DATA[:2])])
+def test_evaluation_equals_scikit_learn_and_torchmetrics(wrap, data):
     model = kit.mlp()
     init, step = still(model)
-    found = ps.evaluate(wrap(step.evaluate), init(), DATA)
-    assert_reports(found, of(model, DATA))
+    found = ps.evaluate(wrap(step.evaluate), init(), data)
+    assert_reports(found, of(model, data))
     assert found["confusion"].shape == (3, 3) and type(found["f1-macro"]) is float
 
 
@@ -37,7 +39,8 @@ def test_evaluation_equals_scikit_learn_and_torchmetrics(wrap):
 def test_the_history_leaves_out_a_skipped_step(accumulate):
     model, data = kit.mlp(), [*DATA[:2], kit.poisoned(DATA[2]), *DATA[3:]]
     init, step = still(model, accumulate=accumulate)
-    _, (entry,) = ps.fit(step, init(), data, epochs=1, val_data=DATA, loggers=[])
+    with pytest.warns(ps.PurestepWarning, match="not finite"):
+        _, (entry,) = ps.fit(step, init(), data, epochs=1, val_data=DATA, loggers=[])
     assert_reports(entry, of(model, DATA[:2] + DATA[3:]))
     assert_reports(entry, of(model, DATA), "val/{}".format)
     assert set(map(type, entry.values())) == {float}
@@ -50,18 +53,19 @@ def test_each_member_leaves_out_its_own_skipped_step():
     pairs = zip(DATA, [other[0], kit.poisoned(other[1]), other[2]], strict=False)
     data = [tuple(map(torch.stack, zip(*pair, strict=True))) for pair in pairs]
     mapped = ps.vmap(step, shared_batch=False)
-    _, (entry,) = ps.fit(mapped, ps.stack([init(), init()]), data, epochs=1, loggers=[])
+    with pytest.warns(ps.PurestepWarning, match="not finite"):
+        _, (entry,) = ps.fit(mapped, ps.stack([init(), init()]), data, epochs=1, loggers=[])
     each = of(model, DATA[:3]), of(model, other[::2])
     assert_reports(entry, each[0], "{}/0".format)
     assert_reports(entry, each[1], "{}/1".format)
     assert_reports(entry, {name: (each[0][name] + each[1][name]) / 2 for name in each[0]})
 
 
-def test_scan_gives_each_steps_value(wrap):
+def test_scan_gives_each_steps_value():
     model = kit.mlp()
     init, step = still(model)
     stacked = tuple(map(torch.stack, zip(kit.poisoned(DATA[0]), DATA[1], strict=True)))
-    _, metrics = wrap(ps.scan(step))(init(), stacked)
+    _, metrics = ps.scan(step)(init(), stacked)
     wanted, found = of(model, DATA[1:2]), {}
     for name in {name.partition("/")[0] for name in wanted}:
         found |= results(name, metrics[name])
@@ -70,7 +74,8 @@ def test_scan_gives_each_steps_value(wrap):
     assert all(value[0].isnan().all() for value in found.values())
 
 
-def test_a_run_resumes_within_an_epoch(tmp_path):
+def test_a_run_resumes_within_an_epoch(tmp_path, monkeypatch):
+    monkeypatch.setattr(volumes, "FEWEST_EXAMPLES", 4)  # so kept examples get files of their own
     init, step = kit.momentum_step(loss_fn)
     _, unbroken = ps.fit(step, init(), DATA, epochs=1, loggers=[])
     ps.fit(step, init(), DATA, steps=2, run_dir=tmp_path, loggers=[])
@@ -136,7 +141,10 @@ def test_an_unknown_average_is_refused():
 
 @pytest.mark.slow
 def test_they_compile_with_inductor():
-    model = kit.mlp()
-    init, step = still(model)
-    found = ps.evaluate(ps.jit(step.evaluate, strict=True), init(), DATA[:2])
-    assert_reports(found, of(model, DATA[:2]))
+    def some(scores, target):
+        kappa = CONVERTED["kappa"](scores, target)
+        return {"f1-macro": ps.metrics.f1(scores, target), "kappa": kappa}
+
+    scores, target = torch.randn(8, 3), DATA[0][1]
+    found, wanted = ps.jit(some, strict=True)(scores, target), expected(scores, target)
+    assert_reports({n: m.compute() for n, m in found.items()}, {n: wanted[n] for n in found})

@@ -39,7 +39,7 @@ def test_merged_meters_equal_the_metric(wrap, make, arguments):
     meter = wrap(from_torchmetrics(metric))
     found = meter(*one).merge(meter(*other)).compute()
     metric.update(*other)
-    kit.assert_trees_close(found, metric.compute(), check_dtype=False, rtol=1e-5, atol=1e-6)
+    torch.testing.assert_close(found, metric.compute(), check_dtype=False, rtol=1e-5, atol=1e-6)
 
 
 def test_a_batch_may_add_no_rows():
