@@ -78,7 +78,7 @@ class Torchmetric(Meter):
         metric = _copy(_METRICS[self.key], first.count.device)
         for name, default in metric._defaults.items():
             state = self.states.get(name)
-            value = [] if isinstance(default, list) else default.to(metric.device)
+            value: Any = [] if isinstance(default, list) else default.to(metric.device)
             if isinstance(state, Kept):
                 rows = state.value.movedim(-1, 0)[state.count]
                 value = [rows] if isinstance(value, list) else torch.cat([value, rows])
