@@ -53,7 +53,7 @@ class Channel(Hook):
     def on_validation(self, run: Run) -> None:
         if values := {n: v for n, v in run.history[-1].items() if n.startswith("val/")}:
             self._attempt(self.logger.write_validation, run, values)
-            self._draw_matrices(run)
+            self._draw_matrices(run, "val/")
 
     def on_epoch_end(self, run: Run) -> None:
         if self.cadence.after_epoch(run):
@@ -69,9 +69,9 @@ class Channel(Hook):
     def on_end(self, run: Run) -> None:
         self._attempt(self.logger.close)
 
-    def _draw_matrices(self, run: Run) -> None:
+    def _draw_matrices(self, run: Run, prefix: str = "") -> None:
         for name, meter in run.meters.items():
-            if isinstance(meter, ConfusionMatrix):
+            if isinstance(meter, ConfusionMatrix) and name.startswith(prefix):
                 tag = name if name.startswith("val/") else f"epoch/{name}"
                 self._attempt(self.logger.write_media, run.step, tag, _picture(meter.counts))
 
