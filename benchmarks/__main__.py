@@ -18,6 +18,7 @@ BENCHMARKS = {name: ("steps", "main", name) for name in CPU} | {
     "loop": ("loops", "main", "mlp"),
     **({"gpu_loop": ("loops", "main", "gpu_mlp")} if ON_GPU else {}),
     "population": ("population", "main"),
+    "per_example": ("per_example", "main"),
     "first_step": ("processes", "first_steps", "gpt"),
     **{name: ("cold_starts", name) for name in ("depth", "finetune_start")},
     "memory": ("processes", "memory"),

@@ -46,6 +46,7 @@ SUBJECTS = {
     "optim": Subject("Optimizers", "optimizers.md", "optim"),
     "schedules": Subject("Schedules", "optimizers.md#schedules", "optim.schedules"),
     "curvature": Subject("Second-order methods", "curvature.md", "curvature GradientMaker"),
+    "per-example": Subject("Per-example clipping", "per-example.md", "per_example"),
     "metrics": Subject("Metrics", "step.md#metrics", "metrics"),
     "augment": Subject("Augmentation", "step.md#augmentation", "augment"),
     "data": Subject("Data", "loop.md#data", "data"),

@@ -26,6 +26,7 @@ from purestep._step.ema import EMA
 from purestep._step.evaluation import make_eval
 from purestep._step.gradient import value_and_grad
 from purestep._step.makers import GradientMaker
+from purestep._step.per_example import per_example
 from purestep._step.phases import Phase
 from purestep._step.precision import Precision
 from purestep._step.step import init_state, make_step
@@ -70,6 +71,7 @@ __all__ = [
     "metrics",
     "optim",
     "parallel",
+    "per_example",
     "randomness",
     "save",
     "scan",

@@ -54,6 +54,12 @@ class Objective:
         )
         return numbers if self._examples_before is None else numbers - self._examples_before
 
+    def _taken_over(self) -> tuple[Differentiator, Pass]:
+        """For a maker that runs passes of its own, and draws no numbers besides theirs."""
+        if self._draws is not None:
+            self._draws.close()
+        return self._run, self._call
+
     def __call__(
         self, params: Mapping[str, Tensor] | None = None, *, _tap: Tap | None = None
     ) -> Gradients:

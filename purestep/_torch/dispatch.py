@@ -77,6 +77,16 @@ def under_func_grad() -> bool:
     return any(layer.key() in kinds for layer in _functorch.get_interpreter_stack() or ())
 
 
+def func_level() -> int | None:
+    """Identifies the innermost ``torch.func`` transform that is running."""
+    return _functorch.maybe_current_level()
+
+
+def is_mapped(tensor: Tensor) -> bool:
+    """Directly inside ``vmap``: whether a tensor may differ along that ``vmap``'s own axis."""
+    return _functorch.maybe_get_level(tensor) == func_level()
+
+
 def unwrap_func_tensor(tensor: Tensor) -> Tensor:
     """The plain tensor behind ``torch.func``'s wrappers, with its ``vmap`` axes showing."""
     while _functorch.is_functorch_wrapped_tensor(tensor):

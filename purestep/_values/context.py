@@ -51,3 +51,8 @@ class Context:
     _seed: Tensor | None = dataclasses.field(default=None, repr=False)
     # A gradient and its norm, so that clipping need not measure it again.
     _measured: tuple[Tree, Tensor] | None = dataclasses.field(default=None, repr=False)
+
+    @property
+    def _weight(self) -> Tensor:
+        """For an optimizer or a gradient maker, the weight of all batches behind this update."""
+        return vars(self)["loss"].weight

@@ -1,0 +1,305 @@
+"""`per_example`: clip each example's gradient, and add noise to their sum."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from purestep import _torch
+from purestep._module.lending import is_differentiated
+from purestep._step.example_gradients import (
+    DifferentiatedTwiceError,
+    ExampleGradients,
+    Factoring,
+    embedding_tables,
+)
+from purestep._step.examples import Alone, Examples
+from purestep._step.gradient import Differentiator, Gradients, Pass, like_parameter
+from purestep._step.makers import GradientMaker, Objective
+from purestep._tracing.context import TraceError, tracer
+from purestep._values import checks, tree
+from purestep._values.context import Context
+from purestep._values.meters import Mean
+from purestep._values.randomness import derive_key
+from purestep._values.rows import Rows, times_each
+from purestep._values.scalars import as_scalar, divisor
+from purestep._values.selection import is_finite
+from purestep._values.tree import Tree
+from purestep.parallel._strategy import Strategy
+
+_MOST_NUMBERS = 2**27  # in the gradients of a default chunk, if all had to be formed
+_MOST_TRACED_CHUNKS = 16
+_NEXT_TO_NOTHING = 2.0**-40  # the weight of an empty batch that must still lead to an update
+
+
+def per_example(
+    clip: float, noise: float = 0.0, *, batch_size: float | None = None, chunk: int | None = None
+) -> GradientMaker:
+    """The gradient of DP-SGD: (Σᵢ gᵢ·min(1, clip / ‖gᵢ‖) + noise·clip·z) / n, with z ~ N(0, I).
+
+    gᵢ is the gradient of the loss on example i alone, as a batch of one. The sum runs over all
+    micro-batches and ranks of an update, and z is drawn once for it. Sampling the batches and
+    accounting for privacy are yours to do, and the step's metrics are not private.
+
+    Args:
+        clip: The largest norm of one example's gradient, over all trained parameters together.
+        noise: The noise's deviation, as a multiple of ``clip``.
+        batch_size: A fixed n, in place of the update's number of examples. With Poisson sampling,
+            pass the expected number. An empty batch then gives an update of noise alone.
+        chunk: The most examples to differentiate at once. By default, as many as have 2²⁷ numbers
+            in their gradients. With 1, the loss does not run under ``torch.func.vmap``.
+
+    >>> model, grads = nn.Linear(1, 1, bias=False), ps.per_example(clip=2.0)
+    >>> init, step = ps.make_step(model, lambda m, x: m(x).mean(), optim.sgd(), grads=grads)
+    >>> state, metrics = step(init(), torch.tensor([[1.0], [100.0]]))
+    >>> float(metrics["grad_norm"])  # (1 + 2) / 2
+    1.5
+    """
+    sizes = {"clip": clip} | ({} if batch_size is None else {"batch_size": batch_size})
+    for name, value in sizes.items():
+        if checks.finite_number(name, value) == 0:
+            raise ValueError(f"{name} must be above 0.")
+    return PerExample(
+        float(clip),
+        checks.finite_number("noise", noise),
+        None if batch_size is None else float(batch_size),
+        None if chunk is None else checks.whole_number("chunk", chunk),
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class PerExample(GradientMaker):
+    clip: float
+    noise: float
+    batch_size: float | None
+    chunk: int | None
+
+    def gradients(self, objective: Objective, state: Tree) -> Gradients:
+        run, call = objective._taken_over()
+        examples, params = Examples(call.batch), objective.params
+        _refuse_unsupported(run, call)
+        found = self._clipped_sum(run, call, examples, params)
+        run.reach.note(found.grads, call.state.step)
+
+        weight = as_scalar(examples.count, call.state.device).to(found.loss.total.dtype)
+        grads = times_each(found.grads, divisor(weight).reciprocal())
+        grads = {
+            # Noise goes to all of them, or those that stood still would tell of the batch.
+            name: like_parameter(grads[name], param) if name in grads else torch.zeros_like(param)
+            for name, param in params.items()
+            if name in grads or self.noise
+        }
+        if examples.count == 0:
+            grads = {name: torch.zeros_like(grad) for name, grad in grads.items()}
+            if self.noise and self.batch_size is None:
+                run.module.warn_once(
+                    "per_example got an empty batch, and an update of no examples is skipped, "
+                    "which shows. With Poisson sampling, pass the expected size as batch_size=."
+                )
+            elif self.batch_size is not None:
+                weight = weight + _NEXT_TO_NOTHING
+        loss, _ = Strategy().weighed(call.state, Mean(found.loss.total, weight), None)
+        return dataclasses.replace(found, loss=loss, grads=grads)
+
+    def _clipped_sum(
+        self, run: Differentiator, call: Pass, examples: Examples, params: Mapping[str, Tensor]
+    ) -> Gradients:
+        """By the quickest way that the loss allows. Passes are pure, so one can be tried first."""
+        most = self.chunk or max(1, _MOST_NUMBERS // sum(map(Tensor.numel, params.values())))
+        passes = _Passes(run, call, examples, self.clip)
+        if self.chunk == 1:
+            return passes.in_chunks(1, passes.one)
+        try:
+            with contextlib.suppress(DifferentiatedTwiceError):
+                return passes.in_chunks(most, passes.factored)
+            return passes.in_chunks(most, passes.mapped)
+        except (TraceError, torch.OutOfMemoryError):
+            raise
+        except RuntimeError as error:
+            cause = str(error).partition(". ")[0]
+        found = passes.in_chunks(1, passes.one)  # if the fault is not vmap's, this raises it again
+        run.module.warn_once(
+            "per_example takes one example at a time, which is slow, because the loss cannot run "
+            f"under torch.func.vmap ({cause}). Pass chunk=1 to accept that."
+        )
+        return found
+
+    def precondition(
+        self, grads: dict[str, Any], statistics: Tree, state: Tree, context: Context
+    ) -> tuple[dict[str, Any], Tree]:
+        count = context._weight
+        if self.batch_size is not None:
+            grads = times_each(grads, count / self.batch_size)
+        if not self.noise:
+            return grads, state
+        deviation = self.noise * self.clip / (self.batch_size or divisor(count))
+        dense = {
+            n: grad.to_dense() if isinstance(grad, Rows) else grad for n, grad in grads.items()
+        }
+        # In a fixed order, as the sums of an accumulation may come in another.
+        draws = times_each({name: _normal_like(dense[name]) for name in sorted(dense)}, deviation)
+        return {name: grad + draws[name] for name, grad in dense.items()}, state
+
+
+def _normal_like(grad: Tensor) -> Tensor:
+    """Of deviation 1 in each real number, whatever the gradient's layout."""
+    if grad.is_complex():
+        return torch.complex(_normal_like(grad.real), _normal_like(grad.imag))
+    return torch.randn(grad.shape, dtype=grad.dtype, device=grad.device)
+
+
+def _refuse_unsupported(run: Differentiator, call: Pass) -> None:
+    if is_differentiated(call.state.params):
+        raise ValueError("A step with per_example cannot be differentiated. Detach the state.")
+    if run.parallel.gather(call.state.params) is not call.state.params:
+        raise ValueError("per_example needs whole parameters. Use ps.parallel.data_parallel().")
+
+
+class _Chunk(NamedTuple):
+    """What some examples give, with a first axis of examples; but all share the ``buffers``."""
+
+    grads: dict[str, Any]
+    calls: dict[str, list[Any]]
+    reports: Tree
+    buffers: Any
+
+
+class _Passes:
+    """The forward and backward passes over one batch's examples."""
+
+    def __init__(self, run: Differentiator, call: Pass, examples: Examples, clip: float) -> None:
+        # The strategy has nothing to do for one example, and no example has a weight of its own.
+        self._run = copy.copy(run)
+        self._run.parallel, self._run.loss = Strategy(), copy.copy(run.loss)
+        self._run.loss.is_joined = False
+        self._call, self._examples, self._clip = call, examples, clip
+        self._weight: Any = None
+
+    def in_chunks(
+        self, most: int, differentiate: Callable[[Pass, Sequence[Tensor]], _Chunk]
+    ) -> Gradients:
+        """``grads`` is the sum of the clipped gradients, and the loss's total that of the means."""
+        examples, state = self._examples, self._call.state
+        chunks = -(-examples.size // most)
+        if chunks > _MOST_TRACED_CHUNKS and tracer().makes_graph:
+            raise TraceError(
+                f"per_example would put {chunks} chunks into one graph, each with a copy of the "
+                "model; pass a larger chunk=, or smaller batches with accumulate="
+            )
+        sums: dict[str, Tensor] = {}
+        reports, size = [], -(-examples.size // chunks)  # even, so that they share their kernels
+        for start in range(0, examples.size, size):
+            seed = derive_key(state.seed, start, "chunk") if start else state.seed  # for dropout
+            call = self._call._replace(state=state.replace(seed=seed))
+            chunk = differentiate(call, [c[start : start + size] for c in examples.columns])
+            for name, total in self._clipped(chunk, start).items():
+                sums[name] = sums[name] + total if name in sums else total
+            reports.append(chunk.reports)
+            buffers = chunk.buffers
+            del chunk  # before the next one is made
+        meters, output = tree.map_tensors(lambda *parts: torch.cat(parts), *reports)
+        metrics = examples.joined_meters(meters)
+        loss: Any = metrics.pop("loss")
+        output = tree.map_tensors(examples.joined_output, output)
+        return Gradients(loss, metrics, sums, state.params, buffers, output)  # type: ignore[arg-type]
+
+    def _clipped(self, chunk: _Chunk, start: int) -> dict[str, Tensor]:
+        each, params, scale = {}, self._call.state.params, self._call.scale
+        for name in self._run.trained:
+            calls = [call for call in chunk.calls.get(name, ()) if call.deltas]
+            if scale is not None:
+                calls = [
+                    dataclasses.replace(c, deltas=[c.deltas[0].float() / scale]) for c in calls
+                ]
+            if calls or name in chunk.grads:
+                each[name] = ExampleGradients(params[name], chunk.grads.get(name), calls)
+        norms = torch.stack([one.squared_norms() for one in each.values()]).sum(0).sqrt()
+        # A norm that overflows must skip the update, and not drop the example.
+        factors = torch.where(is_finite(norms), self._clip / norms.clamp(min=self._clip), torch.nan)
+        if self._examples.has_fillers:
+            factors = factors * self._examples.are_real(start, start + len(norms), norms.device)
+        return {name: one.weighted_sum(factors) for name, one in each.items()}
+
+    def factored(self, call: Pass, columns: Sequence[Tensor]) -> _Chunk:
+        run, layout = copy.copy(self._run), self._run.module.layout
+        run.tables = run.tables | (embedding_tables(layout) & run.trained.keys())
+        return self._mapped(
+            run, call._replace(tap=_Guarded(Factoring(layout, run.trained))), columns
+        )
+
+    def mapped(self, call: Pass, columns: Sequence[Tensor]) -> _Chunk:
+        return self._mapped(self._run, call._replace(tap=_Guarded()), columns)
+
+    def _mapped(self, run: Differentiator, call: Pass, columns: Sequence[Tensor]) -> _Chunk:
+        shared: list[Any] = []  # vmap passes only tensors, and gives each an axis of examples
+
+        def example(*rows: Tensor) -> list[Tensor]:
+            found = run(call._replace(batch=self._examples.batch_of_one(rows)))
+            _refuse_writes(
+                [n for n, x in (found.params | found.buffers).items() if _torch.is_mapped(x)]
+            )
+            if _torch.is_mapped(found.loss.weight):
+                raise ValueError(_WEIGHTED)
+            values, structure = tree.flatten((found.grads, found.statistics or {}, _reports(found)))
+            shared.extend((structure, found.buffers))
+            return values
+
+        values = torch.func.vmap(example, randomness="different")(*columns)
+        return _Chunk(*shared[0].unflatten(values), shared[1])
+
+    def one(self, call: Pass, columns: Sequence[Tensor]) -> _Chunk:
+        batch = self._examples.batch_of_one([column[0] for column in columns])
+        found, state = self._run(call._replace(batch=batch, tap=_Guarded())), call.state
+        before, after = state.params | state.buffers, found.params | found.buffers
+        _refuse_writes([name for name, old in before.items() if _was_changed(old, after[name])])
+        if (weight := tracer().peek(found.loss.weight)) is not None:
+            self._weight = weight if self._weight is None else self._weight
+            if weight != self._weight:
+                raise ValueError(_WEIGHTED)
+        grads, reports = tree.map_tensors(lambda x: x[None], (found.grads, _reports(found)))
+        return _Chunk(grads, {}, reports, state.buffers)
+
+
+class _Guarded(NamedTuple):
+    """The `Tap` of an example's pass."""
+
+    inner: Factoring | None = None
+
+    @contextlib.contextmanager
+    def recording(self, modules: Mapping[str, nn.Module]) -> Iterator[None]:
+        with self.inner.recording(modules) if self.inner else contextlib.nullcontext(), Alone():
+            yield
+
+    def statistics(self, *_: object) -> Tree:
+        return self.inner and self.inner.statistics()
+
+
+_WEIGHTED = (
+    "per_example counts each example once, but the weight of this loss depends on the example, as "
+    "a number of tokens does. Return a scalar: the mean of each example's own loss, or a Hugging "
+    "Face output's .loss."
+)
+
+
+def _reports(found: Gradients) -> Tree:
+    loss = Mean(found.loss.total / divisor(found.loss.weight), 1)
+    return {"loss": loss, **found.metrics}, found.output
+
+
+def _was_changed(old: Tensor, new: Tensor) -> bool:
+    # Under a dispatch mode, a loan takes every tensor for written.
+    return new is not old and (tracer().makes_graph or not torch.equal(new, old))
+
+
+def _refuse_writes(names: list[str]) -> None:
+    if names:
+        raise ValueError(
+            f"The model writes to {tree.listing(names)} as it reads an example, which no clipping "
+            "or noise would hide. With per_example, turn off running statistics and the like."
+        )
