@@ -142,7 +142,9 @@ def mix(
             share = torch.where(cut, outside, share)
         return inputs, target.roll(1, 0).lerp(target, share[:, None].to(target.dtype))
 
-    return _on_pair(change, classes, smoothing, keys)
+    augment = _on_pair(change, classes, smoothing, keys)
+    vars(augment)["_mixes_examples"] = True  # which per_example's noise would not cover
+    return augment
 
 
 def mixup(classes: int, alpha: float = 0.2, **options: Any) -> Augment:

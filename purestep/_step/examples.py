@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from purestep import _torch
 from purestep._module.plain_layers import batch_norm_arguments
 from purestep._values import counting, tree
 from purestep._values.meters import Meter, is_additive
@@ -19,6 +20,7 @@ from purestep._values.selection import zero_unless
 from purestep._values.tree import Tree
 
 _SHARED = (bool, int, float, str, torch.dtype, torch.device, type(None))
+_RECURRENT = (torch.lstm, torch.gru, torch.lstm_cell, torch.gru_cell)
 
 
 class Examples:
@@ -61,6 +63,12 @@ class Examples:
             return column.new_zeros(1, *column.shape[1:])
         # Repeats, as zeros may give a NaN that no factor of 0 would undo.
         return column[torch.arange(self.size, device=column.device).clamp(max=self.count - 1)]
+
+    def fix_other_sizes(self) -> bool:
+        """Ties a trace to the sizes of an example. Whether any was free."""
+        was_free = any(type(size) is not int for c in self.columns for size in c.shape[1:])
+        self.columns = [c.new_empty([*map(int, c.shape)]).copy_(c) for c in self.columns]
+        return was_free
 
     def are_real(self, start: int, stop: int, device: torch.device) -> Tensor:
         return torch.arange(start, stop, device=device) < self.count
@@ -111,7 +119,10 @@ def _merged(meters: Meter, count: int) -> Meter:
 
 
 class Alone(TorchFunctionMode):
-    """Refuses the calls that mean something else on a batch of one, or that keep a trace of it."""
+    """The context of one example's forward pass.
+
+    It refuses the calls that mean something else on a batch of one, or that keep a record of it.
+    """
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -119,6 +130,10 @@ class Alone(TorchFunctionMode):
         kwargs = kwargs or {}
         if problem := _problem_of(func, args, kwargs):
             raise ValueError(f"per_example cannot train with {problem}.")
+        if func in _RECURRENT and len(args) > 1 and _torch.under_func_transform():
+            # These add to their first state in place, so under vmap each example needs its own.
+            zero = args[0].new_zeros(())
+            args = args[0], tree.map_tensors(lambda h: h + zero.to(h.dtype), args[1]), *args[2:]
         return func(*args, **kwargs)
 
 

@@ -122,7 +122,9 @@ class PerExample(GradientMaker):
         except (TraceError, torch.OutOfMemoryError):
             raise
         except RuntimeError as error:
-            cause = str(error).partition(". ")[0]
+            if examples.fix_other_sizes():  # under vmap, dropout takes no free size
+                return self._clipped_sum(run, call, examples, params)
+            cause = str(error).partition("\n")[0].partition(". ")[0]
         found = passes.in_chunks(1, passes.one)  # if the fault is not vmap's, this raises it again
         run.module.warn_once(
             "per_example takes one example at a time, which is slow, because the loss cannot run "
@@ -152,6 +154,15 @@ def _normal_like(grad: Tensor) -> Tensor:
     if grad.is_complex():
         return torch.complex(_normal_like(grad.real), _normal_like(grad.imag))
     return torch.randn(grad.shape, dtype=grad.dtype, device=grad.device)
+
+
+def refuse_mixing(augment: object, makers: Sequence[object]) -> None:
+    is_private = any(isinstance(maker, PerExample) and maker.noise for maker in makers)
+    if is_private and getattr(augment, "_mixes_examples", False):
+        raise ValueError(
+            "This augment mixes examples, so each would reach two gradients, and per_example's "
+            "noise covers one. Augment each example alone."
+        )
 
 
 def _refuse_unsupported(run: Differentiator, call: Pass) -> None:

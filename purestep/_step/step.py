@@ -21,6 +21,7 @@ from purestep._step.ema import EMA
 from purestep._step.evaluation import EvalStep
 from purestep._step.loss import LossFn, takes_context
 from purestep._step.makers import GradientMaker, require_maker
+from purestep._step.per_example import refuse_mixing
 from purestep._step.phases import Phase, checked_phases
 from purestep._step.plan import Plan, first_state, warn_of_the_untrained
 from purestep._step.precision import Precision, as_precision
@@ -79,6 +80,7 @@ class Step:
             plan(p.loss_fn, p.optimizer, name=name, params=p.params, grads=p.grads or grads)
             for name, p in phases.items()
         ]
+        refuse_mixing(augment, [plan.maker for plan in self._plans])
         self._windows = [phase.window for phase in phases.values()]
         first = self._plans[0]
         losses = {plan.name: plan.differentiator.loss for plan in self._plans}
