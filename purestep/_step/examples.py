@@ -20,7 +20,11 @@ from purestep._values.selection import zero_unless
 from purestep._values.tree import Tree
 
 _SHARED = (bool, int, float, str, torch.dtype, torch.device, type(None))
-_RECURRENT = (torch.lstm, torch.gru, torch.lstm_cell, torch.gru_cell)
+_RECURRENT = {
+    getattr(torch, kind + form)
+    for kind in ("lstm", "gru", "rnn_tanh", "rnn_relu")
+    for form in ("", "_cell")
+}
 
 
 class Examples:
