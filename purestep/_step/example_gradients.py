@@ -85,7 +85,7 @@ class ExampleGradients:
         if calls:
             parts = zip(*(call.factors() for call in calls), strict=True)
             deltas, inputs = (torch.cat(part, 1) if len(part) > 1 else part[0] for part in parts)
-            positions, outs, ins = *deltas.shape[1:], inputs.shape[2]
+            positions, outs, ins = deltas.shape[1], deltas.shape[2], inputs.shape[2]
             if found is None and positions * (outs + ins) < outs * ins:
                 self._factors = deltas, inputs
             elif found is None:  # small beside its factors, so cheaper to form

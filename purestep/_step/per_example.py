@@ -30,6 +30,7 @@ from purestep._values.randomness import derive_key
 from purestep._values.rows import Rows, times_each
 from purestep._values.scalars import as_scalar, divisor
 from purestep._values.selection import is_finite
+from purestep._values.state import counter
 from purestep._values.tree import Tree
 from purestep.parallel._strategy import Strategy
 
@@ -88,7 +89,7 @@ class PerExample(GradientMaker):
         run.reach.note(found.grads, call.state.step)
 
         weight = as_scalar(examples.count, call.state.device).to(found.loss.total.dtype)
-        grads = times_each(found.grads, divisor(weight).reciprocal())
+        grads: dict[str, Any] = times_each(found.grads, divisor(weight).reciprocal())
         grads = {
             # Noise goes to all of them, or those that stood still would tell of the batch.
             name: like_parameter(grads[name], param) if name in grads else torch.zeros_like(param)
@@ -206,7 +207,8 @@ class _Passes:
         sums: dict[str, Tensor] = {}
         reports, size = [], -(-examples.size // chunks)  # even, so that they share their kernels
         for start in range(0, examples.size, size):
-            seed = derive_key(state.seed, start, "chunk") if start else state.seed  # for dropout
+            # Or each chunk would repeat the first one's dropout.
+            seed = derive_key(state.seed, counter(start), "chunk") if start else state.seed
             call = self._call._replace(state=state.replace(seed=seed))
             chunk = differentiate(call, [c[start : start + size] for c in examples.columns])
             for name, total in self._clipped(chunk, start).items():
@@ -262,7 +264,8 @@ class _Passes:
             return values
 
         values = torch.func.vmap(example, randomness="different")(*columns)
-        return _Chunk(*shared[0].unflatten(values), shared[1])
+        grads, calls, reports = shared[0].unflatten(values)
+        return _Chunk(grads, calls, reports, shared[1])
 
     def one(self, call: Pass, columns: Sequence[Tensor]) -> _Chunk:
         batch = self._examples.batch_of_one([column[0] for column in columns])

@@ -4,9 +4,9 @@ import copy
 import sys
 from pathlib import Path
 
-import kit
 import torch
 
+import kit
 import purestep as ps
 
 CLIP, LR = 0.7, 0.5

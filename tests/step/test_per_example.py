@@ -3,7 +3,6 @@
 import copy
 
 import example_loop
-import kit
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,6 +10,7 @@ from example_loop import CLIP, LR, by_loop, private_step
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import kit
 import purestep as ps
 
 WRAPS = pytest.mark.parametrize("wrap", [lambda step: step, kit.traced], ids=["eager", "traced"])
@@ -204,6 +204,7 @@ def test_a_flush_adds_noise_to_all_rows_of_a_sparse_table():
     assert (state.params["table.weight"] != init().params["table.weight"]).all()
 
 
+@pytest.mark.slow
 def test_poisson_batches_share_a_graph_and_an_empty_one_updates():
     traces, model = [], kit.mlp()
     data = [kit.batch(size, size) for size in (11, 13, 0, 9, 15)]

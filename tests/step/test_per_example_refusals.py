@@ -1,12 +1,12 @@
 """What per_example refuses, because it would be wrong or would leak."""
 
-import kit
 import pytest
 import torch
 import torch.nn.functional as F
 from example_loop import private_step
 from torch import nn
 
+import kit
 import purestep as ps
 
 X, Y = kit.batch()
