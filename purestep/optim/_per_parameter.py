@@ -32,14 +32,15 @@ Done = dict[str, tuple[Any, Any]]
 class PerParameter:
     """An optimizer whose state for a parameter is ``moments``, which start at these values.
 
-    ``formula_for`` gets the hyperparameters once an update. With ``factors_for``, the state also
-    counts each parameter's updates. ``sparse`` says what to do with `Rows`: make them dense, or
-    apply the formula to those rows alone, or accept nothing else.
+    A moment with None starts as the parameter. ``formula_for`` gets the hyperparameters once an
+    update. With ``factors_for``, the state also counts each parameter's updates. ``sparse`` says
+    what to do with `Rows`: make them dense, or apply the formula to those rows alone, or accept
+    nothing else.
     """
 
     title: str
     settings: Settings
-    moments: Mapping[str, float]
+    moments: Mapping[str, float | None]
     formula_for: Callable[[dict[str, Scalar]], Formula]
     factors_for: FactorsFor | None = None
     sparse: Literal["densify", "rows", "only"] = "densify"
@@ -51,22 +52,16 @@ class PerParameter:
 
     def _init(self, params: Named) -> TransformState:
         slots = {
-            name: {key: torch.full_like(_as_real(param), at) for key, at in self.moments.items()}
+            name: {key: _first_moment(_as_real(param), at) for key, at in self.moments.items()}
             for name, param in params.items()
         }
-        counts = None
-        if self.factors_for and params:
-            counts = next(iter(params.values())).new_zeros(len(params), dtype=torch.int64)
+        counts = Counts.first(params) if self.factors_for else None
         return TransformState(self.settings.init(params), slots, counts)
 
     def _update(
         self, grads: Named, state: TransformState, params: Named, context: Context | None
     ) -> tuple[Named, TransformState]:
-        if strangers := [name for name in grads if name not in state.slots]:
-            raise ValueError(
-                f"{self.title} has no state for {strangers[0]!r}. Give init() every trainable "
-                "parameter."
-            )
+        require_slots(self.title, grads, state)
         h, hyper = self.settings.advance(state.hyper, context)
         counts, slots = Counts(state, grads, self.factors_for), state.slots
         if on_gpu := bundles.has_foreach_kernels(next(iter(params.values()), None)):
@@ -126,14 +121,29 @@ class PerParameter:
                 f"{self.title} got a dense gradient for {name!r}. Give it only tables built with "
                 "sparse=True and used nowhere else, and the rest to optim.adam, with partition."
             )
-        if not isinstance(grad, Rows):
-            return grad
-        self.warn_once(
-            f"{self.title} updates every row of a sparse table on every step. For a cost that "
-            "follows the batch, give tables to sparse_adam, or to adagrad or sgd without "
-            "momentum and weight decay, with optim.partition."
+        return densified(self.title, grad, self.warn_once)
+
+
+def require_slots(title: str, grads: Named, state: TransformState) -> None:
+    if strangers := [name for name in grads if name not in state.slots]:
+        raise ValueError(
+            f"{title} has no state for {strangers[0]!r}. Give init() every trainable parameter."
         )
-        return grad.to_dense()
+
+
+def densified(title: str, grad: Gradient, warn_once: WarnOnce) -> Tensor:
+    if not isinstance(grad, Rows):
+        return grad
+    warn_once(
+        f"{title} updates every row of a sparse table on every step. For a cost that "
+        "follows the batch, give tables to sparse_adam, or to adagrad or sgd without "
+        "momentum and weight decay, with optim.partition."
+    )
+    return grad.to_dense()
+
+
+def _first_moment(param: Tensor, value: float | None) -> Tensor:
+    return param.clone() if value is None else torch.full_like(param, value)
 
 
 def _as_real(tensor: Tensor) -> Tensor:
