@@ -8,19 +8,24 @@ import re
 from pathlib import Path
 from typing import Any
 
-from purestep._checkpoint import codec, migration, pieces, storage, volumes
-from purestep._checkpoint.pieces import Saved
+from purestep._checkpoint import codec, migration, pieces, storage, store, volumes
+from purestep._checkpoint.frozen import Digests, digests_in, put_back
+from purestep._checkpoint.pieces import Part, Saved
 from purestep._checkpoint.storage import CheckpointError, DamagedCheckpointError
-from purestep._values import checks
+from purestep._values import checks, tree
+from purestep._values.state import TrainState
 from purestep._values.tree import Tree
-from purestep.parallel._hosts import hosts_of
+from purestep.parallel._hosts import Hosts, hosts_of
 
 PathLike = str | os.PathLike[str]
 CHECKPOINTS = "checkpoints"
 
 
-def save(path: PathLike, state: Tree) -> None:
+def save(path: PathLike, state: Tree, *, frozen: bool = True) -> None:
     """Write a state to the folder ``path``, as safetensors and JSON, all at once or not at all.
+
+    With ``frozen=False``, it records only a digest of each frozen weight. `load` then takes them
+    from ``like``, and refuses others than those that were left out.
 
     With several ranks, all must call it, and the folder must be one that they share.
 
@@ -31,25 +36,43 @@ def save(path: PathLike, state: Tree) -> None:
     """
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"save takes the path first: ps.save(path, state). It got {path!r:.60}.")
-    write(Path(path), state, None)
+    parts = tree.flatten(state, lambda part: isinstance(part, TrainState))[0]
+    if not frozen and not any(isinstance(part, TrainState) for part in parts):
+        raise TypeError(
+            f"frozen=False needs a TrainState, which knows what is frozen, but got a "
+            f"{type(state).__name__}. Pass the state itself."
+        )
+    part = pieces.own_part(state, hosts_of(state), None if frozen else Digests())
+    write_part(Path(path), hosts_of(state), part, None)
 
 
-def write(folder: Path, state: Tree, run: Any, earlier: volumes.Volumes | None = None) -> None:
-    """Save a state, with whatever else the loop needs to go on. That is rank 0's ``run``."""
-    hosts = hosts_of(state)
-    tensors, values = pieces.own_part(state, hosts)
+def write(folder: Path, state: Tree, run: Any) -> None:
+    """Save a whole state, with whatever else is needed to go on. That is rank 0's ``run``."""
+    write_part(folder, hosts_of(state), pieces.own_part(state, hosts_of(state)), run)
+
+
+def add_run(folder: Path, part: Part, run: Any, earlier: volumes.Volumes | None) -> dict[str, Any]:
+    """Puts ``run`` in rank 0's part, and in volumes. Returns the entries of the volumes' files."""
+    rest, files = (run, {}) if earlier is None else earlier.put(folder, run)
+    part.values["run"] = codec.encode(rest, part.tensors, "run")
+    return files
+
+
+def write_part(
+    folder: Path, hosts: Hosts, part: Part, run: Any, earlier: volumes.Volumes | None = None
+) -> None:
+    """Returns when the checkpoint is whole, with the parts of all ranks."""
 
     def own_files() -> dict[str, Any]:
         if not hosts.is_first:
-            return storage.write_tensors(folder, tensors) if tensors else {}
-        rest, files = (run, {}) if earlier is None else earlier.put(folder, run)
-        values["run"] = codec.encode(rest, tensors, "run")
-        return storage.write_tensors(folder, tensors) | files
+            return storage.write_tensors(folder, part.tensors) if part.tensors else {}
+        files = add_run(folder, part, run, earlier)
+        return storage.write_tensors(folder, part.tensors) | files
 
     with contextlib.ExitStack() as stack:
         hosts.on_first(lambda: stack.enter_context(storage.writing(folder)))
         files = {name: entry for own in hosts.attempt(own_files) for name, entry in own.items()}
-        hosts.on_first(lambda: storage.write_manifest(folder, files, values))
+        hosts.on_first(lambda: storage.write_manifest(folder, files, part.values))
         hosts.on_first(stack.close)
 
 
@@ -57,13 +80,17 @@ def read(folder: Path) -> Saved:
     tensors, values, version = storage.read(folder)
     try:
         (shared, own), run = pieces.leaves_from(tensors, values), values["run"]
+        weights = store.around(folder, needed := digests_in(values))
+        if len(weights) < len(needed) and not (folder / storage.MANIFEST).exists():
+            raise ValueError("it has been removed")  # by a live run, and then its store has too
+        put_back([shared, *own], values.get("frozen", {}), weights, folder)
         return Saved(
             migration.upgraded(shared, version),
             own,
             values.get("non_persistent", []),
             lambda: volumes.joined(codec.decode(run, tensors), tensors),
         )
-    except (KeyError, TypeError, ValueError, IndexError) as error:
+    except (AttributeError, KeyError, TypeError, ValueError, IndexError) as error:
         raise DamagedCheckpointError(f"The checkpoint {folder} is damaged: {error!r}.") from None
 
 

@@ -6,14 +6,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
-from purestep._checkpoint import pieces, storage
+from purestep._checkpoint import frozen, pieces, storage
 from purestep._checkpoint.checkpoint import PathLike, read, read_newest, saved_steps
 from purestep._checkpoint.handover import Handover
 from purestep._checkpoint.pieces import Saved, Sharded
 from purestep._checkpoint.storage import CheckpointError
-from purestep._checkpoint.tensor_file import Stored, fill
+from purestep._checkpoint.tensor_file import Stored
 from purestep._values import tree
 from purestep._values.ranks import Shard
 from purestep._values.roles import non_persistent
@@ -34,7 +35,12 @@ def restore(folder: Path, found: Saved, like: T, *, overwrite: bool = False) -> 
             f"The checkpoint {folder} holds {there}, but this state is {here}. "
             "Stack as many members as it has, or use a new run_dir."
         )
-    _require_fit(folder, {name: _form(leaf) for name, leaf in saved.items()}, wanted)
+    forms = {name: _form(leaf) for name, leaf in saved.items()}
+    # Formats 1 and 2 have the average of a frozen weight in float32, whatever the weight's dtype.
+    for name in map(frozen.average_of, frozen.paths(like)):
+        if name in saved and name in wanted:
+            forms[name] = _form(saved[name], wanted[name].dtype)
+    _require_fit(folder, forms, wanted)
     return pieces.filled(like if overwrite else Handover(like).take(), found)
 
 
@@ -55,10 +61,12 @@ def _require_fit(folder: Path, forms: Mapping[str, str], wanted: Mapping[str, An
         )
 
 
-def _form(leaf: Any) -> str:
-    if not isinstance(leaf, Tensor | Shard | Stored | Sharded):
+def _form(leaf: Any, as_float: torch.dtype | None = None) -> str:
+    """A leaf's dtype and shape. Any float may be read as ``as_float``."""
+    if not isinstance(leaf, Tensor | Shard | Stored | Sharded | frozen.LeftOut):
         return "not a tensor"
     dtype = leaf.values.dtype if isinstance(leaf, Shard) else leaf.dtype
+    dtype = as_float if as_float and dtype.is_floating_point else dtype
     return f"{str(dtype).removeprefix('torch.')}{list(leaf.shape)}"
 
 
@@ -68,7 +76,7 @@ def load(path: PathLike, like: T, *, weights_only: bool = False) -> T:
     ``like`` gives the structure and the devices; a fresh ``init()`` will do. With ``weights_only``,
     only the parameters, the buffers and their average are read, and the rest stays as in ``like``.
     So do non-persistent buffers, as with ``load_state_dict``. An average that the checkpoint lacks
-    starts from the loaded weights.
+    starts from the loaded weights. A frozen weight that has the saved values is taken as it is.
 
     >>> model = nn.Linear(2, 1)
     >>> ps.save(folder / "weights", ps.init_state(model, optim.adam()).replace(step=5))
@@ -100,15 +108,17 @@ def _with_weights(folder: Path, saved: Saved, like: TrainState) -> TrainState:
     for name, leaf in leaves.items():
         if name.startswith(("params/", "buffers/")) and name not in left_out:
             # A weight that was frozen then may be trained now, and so be in another float type.
-            converts = name in wanted and leaf.dtype.is_floating_point
-            forms[name] = _form(leaf._replace(dtype=wanted[name].dtype) if converts else leaf)
+            forms[name] = _form(leaf, wanted[name].dtype if name in wanted else None)
     _require_fit(folder, forms, wanted)
-    for name, own in wanted.items():
-        fill(own, [leaves[name]])
-    live = like.params | buffers
-    for name, own in like.ema.items():
-        if name in live and f"ema/{name}" in leaves:
-            fill(own, [leaves[f"ema/{name}"]])
-        elif name in live:
-            own.copy_(live[name])
-    return tree.map_tensors(Tensor.detach, like)
+    chosen = {name: leaves[name] for name in wanted}
+    named, frozen_here = tree.named_leaves(like), frozen.paths(like)
+    averages = {f"ema/{name.partition('/')[2]}": name for name in wanted}
+    averages = {name: live for name, live in averages.items() if name in named}
+    chosen |= {name: leaves[name] for name in averages if name in leaves}
+    loaded = frozen.restored(like, named, chosen)
+    loaded |= {n: pieces.leaf_from(named[n], leaf) for n, leaf in chosen.items() if n not in loaded}
+    for name, live in averages.items():
+        if name not in chosen:
+            own, value = named[name], loaded[live]
+            loaded[name] = value.to(own.dtype) if live in frozen_here else own.copy_(value)
+    return tree.flatten(like)[1].unflatten((named | loaded).values())  # type: ignore[return-value]

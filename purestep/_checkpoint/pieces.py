@@ -11,10 +11,10 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
-import torch
 from torch import Tensor
 
-from purestep._checkpoint import codec, tensor_file
+from purestep._checkpoint import codec, frozen, tensor_file
+from purestep._checkpoint.tensor_file import Sharded as Sharded
 from purestep._checkpoint.tensor_file import Stored, fill
 from purestep._values import checks, tree
 from purestep._values.ranks import Shard, is_shard
@@ -25,13 +25,18 @@ from purestep.parallel._hosts import Hosts, hosts_of
 T = TypeVar("T")
 
 
-class Sharded(NamedTuple):
-    parts: list[Stored]
-    shape: tuple[int, ...]
+class Part(NamedTuple):
+    """What one rank has for a checkpoint.
 
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.parts[0].dtype
+    Attributes:
+        tensors: Those that it writes.
+        values: The manifest's, if it is rank 0.
+        left_out: The frozen weights that are not among the tensors, by digest.
+    """
+
+    tensors: dict[str, Tensor]
+    values: dict[str, Any]
+    left_out: dict[str, Tensor]
 
 
 class Saved(NamedTuple):
@@ -64,9 +69,12 @@ def saved_leaves(state: tree.Tree) -> dict[str, Any]:
     return named
 
 
-def own_part(state: tree.Tree, hosts: Hosts) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """The tensors that this rank writes; and the manifest's values, which rank 0's are."""
+def own_part(state: tree.Tree, hosts: Hosts, digests: frozen.Digests | None = None) -> Part:
+    """With ``digests``, the frozen weights are left out, but for any in which the ranks differ."""
     named = saved_leaves(state)
+    first, *others = hosts.attempt(lambda: frozen.described(state, named, digests))
+    entries = {n: entry for n, entry in first.items() if all(o.get(n) == entry for o in others)}
+    left_out = frozen.set_aside(named, entries)
     spread = _spread(named, state, hosts)
     tensors: dict[str, Tensor] = {}
     shared, own = {}, {}
@@ -82,11 +90,11 @@ def own_part(state: tree.Tree, hosts: Hosts) -> tuple[dict[str, Tensor], dict[st
             shared[name] = leaf
     if own:
         tensors |= codec.packed(own, f"own/{hosts.rank}/", "state")
-    values: dict[str, Any] = {"ranks": hosts.size, "spread": spread}
+    values: dict[str, Any] = {"ranks": hosts.size, "spread": spread, "frozen": entries}
     values["non_persistent"] = list(non_persistent(state) or ())
     if hosts.is_first:
         values["state"] = codec.encode(shared, tensors, "state")
-    return tensors, values
+    return Part(tensors, values, left_out)
 
 
 def _spread(named: Mapping[str, Any], state: Any, hosts: Hosts) -> dict[str, Any]:
@@ -141,7 +149,7 @@ def leaves_from(
     return shared, own
 
 
-def _leaf(like: Any, saved: Any) -> Any:
+def leaf_from(like: Any, saved: Any) -> Any:
     if not isinstance(like, Tensor | Shard):
         return saved
     parts = saved.parts if isinstance(saved, Sharded) else [saved]
@@ -159,7 +167,7 @@ def _all_sums(like: Tensor, parts: list[Stored], hosts: Hosts) -> Tensor:
 
 
 def filled(like: T, saved: Saved) -> T:
-    """``like``, with the saved values written over its own."""
+    """``like``, with the saved values written over its own, but never over a frozen weight."""
     hosts, ranks = hosts_of(like), len(saved.own)
     leaves, is_moved = saved.leaves(hosts), ranks != hosts.size
     # Buffers are rank 0's after an update anyway, or are not meant to last.
@@ -171,12 +179,16 @@ def filled(like: T, saved: Saved) -> T:
             f"read here. Load it on {ranks} ranks, or pass ps.load weights_only=True."
         )
 
+    named = tree.named_leaves(like, is_shard)
+    settled = frozen.restored(like, named, leaves)
+
     def restored(name: str, leaf: Any) -> Any:
+        if name in settled:
+            return settled[name]
         if is_moved and name.startswith("pending/") and isinstance(leaf, Tensor):
             return _all_sums(leaf, saved.parts(name), hosts)
-        return _leaf(leaf, leaves[name]) if name in leaves else leaf
+        return leaf_from(leaf, leaves[name]) if name in leaves else leaf
 
-    named = tree.named_leaves(like, is_shard)
     state: Any = tree.flatten(like, is_shard)[1].unflatten(map(restored, named, named.values()))
     if isinstance(state, TrainState) and (ranks == 1) != (hosts.size == 1):
         # One process counts examples as they come; several, when they update.

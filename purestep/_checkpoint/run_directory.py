@@ -6,11 +6,12 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from purestep._checkpoint import checkpoint, loading, storage
+from purestep._checkpoint import checkpoint, loading, pieces, storage
 from purestep._checkpoint.locks import locked as locked
+from purestep._checkpoint.store import Store
 from purestep._checkpoint.volumes import Volumes
 from purestep._values.state import TrainState
-from purestep.parallel._hosts import Hosts
+from purestep.parallel._hosts import Hosts, hosts_of
 
 NONFINITE = "nonfinite"
 
@@ -18,7 +19,7 @@ NONFINITE = "nonfinite"
 class RunDirectory:
     def __init__(self, path: Path, keep: int | None, hosts: Hosts) -> None:
         self.path, self._keep, self._hosts = path, keep, hosts
-        self._volumes = Volumes(keep)
+        self._volumes, self._store = Volumes(keep), Store(path)
 
     def has_checkpoint(self) -> bool:
         return bool(checkpoint.saved_steps(self.path))
@@ -41,9 +42,22 @@ class RunDirectory:
 
     def save(self, state: TrainState, run: Any) -> Path:
         folder = self.path / checkpoint.CHECKPOINTS / f"step-{int(state.step):08d}"
-        checkpoint.write(folder, state, run, self._volumes)
+        self._write(folder, state, run, self._volumes)
         self._hosts.on_first(self._prune)
         return folder
+
+    def write(self, folder: Path, state: TrainState, run: Any) -> None:
+        """As `checkpoint.write`. In the run's folder, the frozen weights go in the run's store."""
+        if self.path.resolve() in folder.resolve().parents:
+            self._write(folder, state, run, None)
+        else:
+            checkpoint.write(folder, state, run)
+
+    def _write(self, folder: Path, state: TrainState, run: Any, volumes: Volumes | None) -> None:
+        hosts = hosts_of(state)
+        part = pieces.own_part(state, hosts, self._store.digests)
+        hosts.on_first(lambda: self._store.add(part.left_out))
+        checkpoint.write_part(folder, hosts, part, run, volumes)
 
     def _prune(self) -> None:
         if self._keep is not None:
@@ -52,3 +66,4 @@ class RunDirectory:
         for folder in (self.path / checkpoint.CHECKPOINTS).glob("step-*"):
             if folder.name[5:].isdigit() and not (folder / storage.MANIFEST).exists():
                 shutil.rmtree(folder, ignore_errors=True)
+        self._store.prune(reversed(checkpoint.saved_steps(self.path)))

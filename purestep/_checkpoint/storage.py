@@ -24,7 +24,7 @@ from purestep._checkpoint import locks, tensor_file
 from purestep._checkpoint.tensor_file import Stored
 
 FORMAT = "purestep-checkpoint"
-VERSION = 2
+VERSION = 3
 MANIFEST = "manifest.json"
 LARGEST_MANIFEST = 64 * 2**20
 DEEPEST_MANIFEST = 128
@@ -83,15 +83,28 @@ def writing(folder: Path) -> Iterator[None]:
                 folder.rmdir()  # only if the write failed and left nothing
 
 
-def write_tensors(folder: Path, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
-    """Write one file, and return its entry for the manifest."""
-    path = folder / f"tensors-{uuid.uuid4().hex[:12]}.safetensors"
+def write_file(path: Path, tensors: Mapping[str, Tensor]) -> int:
+    """Returns the file's checksum, once it is on the disk."""
     try:
         checksum = tensor_file.write(path, tensors)
     except OSError as error:
         error.filename = error.filename or str(path)  # a full disk names none
         raise
     _sync(path)
+    return checksum
+
+
+def publish(partial: Path, path: Path) -> None:
+    """Gives a whole file its name, for good."""
+    os.replace(partial, path)
+    _sync(path.parent)
+    _sync(path.parent.parent)
+
+
+def write_tensors(folder: Path, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+    """Write one file, and return its entry for the manifest."""
+    path = folder / f"tensors-{uuid.uuid4().hex[:12]}.safetensors"
+    checksum = write_file(path, tensors)
     complex_keys = [key for key, tensor in tensors.items() if tensor.is_complex()]
     return {path.name: {"bytes": path.stat().st_size, "crc32": checksum, "complex": complex_keys}}
 
@@ -104,9 +117,7 @@ def write_manifest(folder: Path, files: Mapping[str, Any], values: Mapping[str, 
     partial = folder / f"manifest-{uuid.uuid4().hex[:12]}.partial"
     partial.write_text(text, encoding="ascii")
     _sync(partial)
-    os.replace(partial, folder / MANIFEST)
-    _sync(folder)
-    _sync(folder.parent)
+    publish(partial, folder / MANIFEST)
 
 
 def _too_big(text: str) -> str | None:

@@ -60,16 +60,16 @@ def _bytes_of(flat: Tensor) -> memoryview:
     return flat.view(torch.uint8).numpy().data
 
 
-def _contents(tensor: Tensor) -> Iterator[memoryview]:
+def contents(tensor: Tensor, dtype: torch.dtype | None = None) -> Iterator[memoryview]:
     for block in _blocks(tensor.detach()):
-        flat = torch.empty(block.numel(), dtype=block.dtype, device="cpu")
+        flat = torch.empty(block.numel(), dtype=dtype or block.dtype, device="cpu")
         flat.view(block.shape).copy_(block)
         yield _bytes_of(flat)
 
 
 def checksum(tensor: Tensor) -> int:
     total = 0
-    for content in _contents(tensor):
+    for content in contents(tensor):
         total = zlib.crc32(content, total)
     return total
 
@@ -94,7 +94,7 @@ def write(path: Path, tensors: Mapping[str, Tensor]) -> int:
         file.write(header)
         total = zlib.crc32(header)
         for key in keys:
-            for content in _contents(tensors[key]):
+            for content in contents(tensors[key]):
                 file.write(content)
                 total = zlib.crc32(content, total)
     return total
@@ -110,7 +110,7 @@ class Stored(NamedTuple):
 
     @staticmethod
     def of(tensor: Tensor) -> Stored:
-        return Stored(io.BytesIO(b"".join(_contents(tensor))), 0, tensor.dtype, tensor.shape)
+        return Stored(io.BytesIO(b"".join(contents(tensor))), 0, tensor.dtype, tensor.shape)
 
     def load(self) -> Tensor:
         return fill(torch.empty(self.shape, dtype=self.dtype, device="cpu"), [self])
@@ -121,9 +121,35 @@ class Stored(NamedTuple):
             raise OSError("A checkpoint's file was cut short while it was being read.")
 
 
+class Sharded(NamedTuple):
+    """A tensor whose elements are those of its parts, one after the other."""
+
+    parts: list[Stored]
+    shape: tuple[int, ...]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.parts[0].dtype
+
+
 def fill(tensor: Tensor, parts: Sequence[Stored], start: int = 0) -> Tensor:
     """Overwrites a tensor with the joined parts from element ``start`` on, and then with zeros."""
     tensor = tensor.detach()
+    for block, flat in _beside(tensor, parts, start):
+        block.copy_(flat.view(block.shape))
+    return tensor
+
+
+def holds(tensor: Tensor, parts: Sequence[Stored]) -> bool:
+    """Whether `fill` would leave every bit of a tensor as it is."""
+    return all(
+        bytes(next(contents(block))) == bytes(_bytes_of(flat.to(block.dtype)))
+        for block, flat in _beside(tensor.detach(), parts, 0)
+    )
+
+
+def _beside(tensor: Tensor, parts: Sequence[Stored], start: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each block of a tensor, with the stored values for it."""
     for block in _blocks(tensor):
         flat, offset = torch.zeros(block.numel(), dtype=parts[0].dtype, device="cpu"), 0
         for part in parts:
@@ -132,9 +158,8 @@ def fill(tensor: Tensor, parts: Sequence[Stored], start: int = 0) -> Tensor:
             if first < last:
                 part.read(flat[first - start : last - start], first - offset)
             offset = end
-        block.copy_(flat.view(block.shape))
+        yield block, flat
         start += len(flat)
-    return tensor
 
 
 def opened(path: Path) -> io.BufferedReader:

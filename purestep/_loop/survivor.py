@@ -6,7 +6,8 @@ import time
 
 import torch
 
-from purestep._checkpoint import checkpoint
+from purestep._checkpoint import checkpoint, frozen
+from purestep._checkpoint.run_directory import RunDirectory
 from purestep._values import tree
 from purestep._values.ranks import is_shard
 from purestep._values.selection import all_finite
@@ -17,13 +18,12 @@ _WRITERS = 2  # one of them outlives any single failure, and more would only fil
 _DEVICE_PATIENCE = 10.0
 
 
-def save_alone(run: Run, rank: int, device: torch.device) -> str:
+def save_alone(run: Run, directory: RunDirectory, rank: int, device: torch.device) -> str:
     """Saves what this rank has, and returns a note on what is kept and what is lost.
 
     It is not one of the run's checkpoints: those need every rank's place in its data.
     """
-    assert run.run_dir is not None
-    newest = checkpoint.saved_steps(run.run_dir)[-1:]
+    newest = checkpoint.saved_steps(directory.path)[-1:]
     restart = f"from {newest[0]}" if newest else "from the start, as it has no checkpoint"
     note = f"A checkpoint takes all ranks, so this run, now at step {run.step}, restarts {restart}."
     if rank >= _WRITERS or not run.step:
@@ -32,17 +32,18 @@ def save_alone(run: Run, rank: int, device: torch.device) -> str:
         return f"{note} Rank {rank}'s state is lost: it was donated to the step that failed."
     if not _finishes(device):
         return f"{note} Rank {rank}'s state is lost: its GPU is still waiting for the others."
-    state, folder = run.state.replace(ranks=None), run.run_dir / f"rescued-rank-{rank}"
-    if not all_finite(state.params):
+    state, folder = run.state.replace(ranks=None), directory.path / f"rescued-rank-{rank}"
+    if not all_finite(frozen.trainable(state)):
         return note
     if is_accumulating(state) or any(map(is_shard, tree.flatten(state, is_shard)[0])):
         # Other ranks hold the rest of the pending gradients, or of the moments.
-        checkpoint.save(folder, state.replace(opt_state=None, pending=None, grads_state=None))
+        weights = state.replace(opt_state=None, pending=None, grads_state=None)
+        directory.write(folder, weights, None)
         return (
             f"{note} The latest weights are kept, without the optimizer's state: "
             f"ps.load({str(folder)!r}, like=init(), weights_only=True)"
         )
-    checkpoint.save(folder, state)
+    directory.write(folder, state, None)
     return f"{note} The latest state is kept: ps.load({str(folder)!r}, like=init())"
 
 

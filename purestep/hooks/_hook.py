@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from purestep._checkpoint import checkpoint
 from purestep._checkpoint.checkpoint import PathLike
 from purestep._values import checks
 from purestep._values.meters import Meter
@@ -60,6 +61,7 @@ class Run:
         self._stopping = self._has_failed = False
         self._validate_every = 1
         self._claimed: set[Path] = set()
+        self._write = checkpoint.write  # with a run_dir, that of its `RunDirectory`
         self.step, self.epoch = int(state.step), int(state.epoch)
         self.batch = int(state.counters.get(CURSOR, 0))
         self.examples = 0

@@ -1,7 +1,6 @@
 """Runs written in each format version still open and finish. The fixtures must never change.
 
-A new version's were written by: python tests/checkpoint/test_formats.py FOLDER/alone, and by
-torchrun --standalone --nproc-per-node=2 tests/checkpoint/test_formats.py FOLDER/sharded.
+A new version's are written by tests/checkpoint/write_fixtures.sh, which runs this file.
 format-1/end is the state and history of the unbroken run, as commit abdd3c3 saved them.
 """
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 
-from purestep._checkpoint import checkpoint
+from purestep._checkpoint import frozen
 from purestep._checkpoint.run_directory import NONFINITE, RunDirectory
 from purestep._loop.observers import Observers
 from purestep._loop.observers.agenda import Agenda
@@ -32,6 +32,7 @@ class Saving(Hook):
     ) -> None:
         self._progress, self._directory, self._observers = progress, directory, observers
         self._agenda, self._metrics, self._divergence = agenda, metrics, divergence
+        progress.run._write = directory.write
 
     def on_start(self, run: Run) -> None:
         self._saved_at = self._progress.place
@@ -68,7 +69,8 @@ class Saving(Hook):
             return
         try:
             if not self._progress.is_united:  # a checkpoint takes all processes
-                error.add_note(save_alone(run, self._progress.hosts.rank, self._progress.device))
+                rank, device = self._progress.hosts.rank, self._progress.device
+                error.add_note(save_alone(run, self._directory, rank, device))
             elif not is_donated(self._progress.current):
                 self._save_if_sound(run, error)
         except Exception as failure:
@@ -80,7 +82,7 @@ class Saving(Hook):
     def _save_if_sound(self, run: Run, error: BaseException) -> None:
         with contextlib.suppress(FloatingPointError):
             self._metrics.read()
-        if not all_finite(self._progress.current.params):
+        if not all_finite(frozen.trainable(self._progress.current)):
             return  # a hand-written step that keeps bad updates
         self._save(run)
         if run.step:
@@ -89,7 +91,7 @@ class Saving(Hook):
             folder, batch = self._directory.path / NONFINITE, self._progress.latest_batch
             # The step changed no weights, so only its randomness needs winding back.
             before = run.state.replace(step=run.step - 1)
-            checkpoint.write(folder, before, {"batch": batch, "leaves": tree.leaves(batch)})
+            self._directory.write(folder, before, {"batch": batch, "leaves": tree.leaves(batch)})
             error.add_note(
                 f"To find the cause: ps.debug.explain(step, *ps.debug.load({str(folder)!r}, "
                 "like=state))"

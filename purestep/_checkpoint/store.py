@@ -1,0 +1,91 @@
+"""A run's one copy of its frozen weights, which its checkpoints leave out.
+
+It is a folder of safetensors files whose keys are digests. A file gets its name only when it is
+whole, before any checkpoint refers to it, and it is never changed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import uuid
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+
+from torch import Tensor
+
+from purestep._checkpoint import frozen, locks, storage, tensor_file
+from purestep._checkpoint.tensor_file import Stored
+
+FOLDER = "frozen"
+_FILES = "frozen-" + "[0-9a-f]" * 12
+
+
+def _files(folder: Path) -> dict[Path, dict[str, Stored]]:
+    """What each holds. One that cannot be read counts as absent, so a save writes it again."""
+    found = {}
+    for path in sorted(folder.glob(f"{_FILES}.safetensors")):
+        with contextlib.suppress(OSError, AttributeError, KeyError, TypeError, ValueError):
+            if path.is_file():
+                found[path] = tensor_file.stored_in(tensor_file.opened(path), ())
+    return found
+
+
+def around(checkpoint: Path, digests: Collection[str]) -> dict[str, Stored]:
+    """What the store of the run that a checkpoint lies in has of some weights."""
+    found: dict[str, Stored] = {}
+    for parent in dict.fromkeys([*checkpoint.absolute().parents, *checkpoint.resolve().parents]):
+        if len(found) == len(digests):
+            break
+        with contextlib.suppress(OSError):
+            for held in _files(parent / FOLDER).values():
+                found = {digest: held[digest] for digest in held if digest in digests} | found
+    return found
+
+
+class Store:
+    def __init__(self, run_dir: Path) -> None:
+        self._run_dir, self._folder, self.digests = run_dir, run_dir / FOLDER, frozen.Digests()
+
+    def add(self, weights: Mapping[str, Tensor]) -> None:
+        """Writes those of some weights, by digest, that it does not have yet."""
+        if not weights:
+            return
+        self._folder.mkdir(exist_ok=True)
+        with locks.in_turn(self._folder):  # two ranks that outlive a third both come here
+            held = {digest for file in _files(self._folder).values() for digest in file}
+            if missing := {digest: t for digest, t in weights.items() if digest not in held}:
+                self._write(missing)
+
+    def _write(self, weights: Mapping[str, Tensor]) -> None:
+        partial = self._folder / f"frozen-{uuid.uuid4().hex[:12]}.partial"
+        try:
+            storage.write_file(partial, weights)
+            if any(self.digests.of(weight) != digest for digest, weight in weights.items()):
+                raise RuntimeError(
+                    f"A frozen weight was changed while it was being written to {self._folder}. "
+                    "Change a run's weights only in a hook's revise, with state.replace."
+                )
+            storage.publish(partial, partial.with_suffix(".safetensors"))
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def prune(self, checkpoints: Iterable[Path]) -> None:
+        """Removes the files that no checkpoint in the run's folder refers to."""
+        for partial in self._folder.glob(f"{_FILES}.partial"):  # of a run that was killed
+            partial.unlink()
+        unused = {path: set(held) for path, held in _files(self._folder).items()}
+        others = (Path(at) for at, _, names in os.walk(self._run_dir) if storage.MANIFEST in names)
+        # The run's own come first, as they usually account for every file.
+        for folders in (checkpoints, others):
+            for folder in folders if unused else ():
+                try:
+                    needed = frozen.digests_in(storage.read_manifest(folder)["values"])
+                except storage.CheckpointError:
+                    continue
+                except OSError:
+                    return  # it may need any of them
+                if not (unused := {p: held for p, held in unused.items() if not held & needed}):
+                    return
+        for path in unused:
+            path.unlink()

@@ -1,0 +1,12 @@
+#!/bin/sh
+# Writes the runs of a format that is not released yet. From the project's root:
+#   tests/checkpoint/write_fixtures.sh tests/fixtures/format-3
+set -eu
+folder=$1 python=${PYTHON:-.venv/bin/python} scripts=tests/checkpoint
+mkdir "$folder"  # fails if it exists, as a released fixture must never change
+export PYTHONPATH=.:tests
+"$python" $scripts/test_formats.py "$folder/alone"
+"$python" $scripts/test_frozen_fixture.py "$folder/frozen"
+"$python" -m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2 \
+    $scripts/test_formats.py "$folder/sharded"
+rm "$folder"/*/.lock
