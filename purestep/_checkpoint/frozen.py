@@ -8,7 +8,7 @@ from __future__ import annotations
 import hashlib
 import re
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,13 +19,13 @@ from purestep import _torch
 from purestep._checkpoint import tensor_file
 from purestep._checkpoint.storage import CheckpointError
 from purestep._checkpoint.tensor_file import Sharded, Stored, fill
-from purestep._values import tree
+from purestep._values import seals, tree
 from purestep._values.roles import frozen_names
-from purestep._values.state import TrainState, population_size
+from purestep._values.state import TrainState, is_repeated, population_size
 
 
 class Digests:
-    """Reads a tensor only once, for as long as it lives and torch sees no write to it."""
+    """Reads a tensor only once, for as long as it lives and no write to it is seen."""
 
     def __init__(self) -> None:
         self._known: weakref.WeakKeyDictionary[Any, dict[Any, str]] = weakref.WeakKeyDictionary()
@@ -34,7 +34,7 @@ class Digests:
         """Of the tensor's shape and values, as they would be in ``dtype``."""
         dtype = dtype or tensor.dtype
         known = self._known.setdefault(tensor.untyped_storage(), {})
-        key = _view(tensor), _torch.version_of(tensor), dtype
+        key = _view(tensor), dtype, _torch.version_of(tensor), seals.digest(tensor)
         if key not in known:
             total = hashlib.sha256(f"{_name(dtype)}{list(tensor.shape)}".encode())
             for content in tensor_file.contents(tensor, dtype):
@@ -71,7 +71,7 @@ def _view(tensor: Tensor) -> tuple[Any, ...]:
 
 
 def _is_same(one: Tensor, other: Tensor) -> bool:
-    return _torch.storage_id(one) == _torch.storage_id(other) and _view(one) == _view(other)
+    return _torch.shares_storage(one, other) and _view(one) == _view(other)
 
 
 def average_of(path: str) -> str:
@@ -95,11 +95,17 @@ def trainable(state: TrainState) -> list[Tensor]:
     return [param for name, param in state.params.items() if name not in names]
 
 
+def _each(weight: Tensor, members: int | None) -> Sequence[Tensor]:
+    if members is None:
+        return [weight]
+    return [weight[0]] if is_repeated(weight) else weight.unbind()
+
+
 def _distinct(
     weight: Tensor, members: int | None, digests: Digests, dtype: torch.dtype | None = None
 ) -> list[str]:
     """A weight's digest. Of a population, each member's, unless they are all equal."""
-    found = [digests.of(one, dtype) for one in ([weight] if members is None else weight.unbind())]
+    found = [digests.of(one, dtype) for one in _each(weight, members)]
     return found[:1] if len(set(found)) == 1 else found
 
 
@@ -116,9 +122,9 @@ def described(
         if digests is not None:
             found = _distinct(weight, members, digests)
             entry = {"dtype": _name(weight.dtype), "shape": list(weight.shape), "sha256": found}
-            if isinstance(average, Tensor) and average.dtype == weight.dtype:
+            if not is_own_average and isinstance(average, Tensor) and average.dtype == weight.dtype:
                 is_own_average = _distinct(average, members, digests) == found
-        if members is not None and (digests is not None or weight.stride(0) == 0):
+        if members is not None and (digests is not None or is_repeated(weight)):
             entry["members"] = members
         if is_own_average:
             entry["ema"] = True
@@ -134,8 +140,7 @@ def set_aside(named: dict[str, Any], entries: Mapping[str, Any]) -> dict[str, Te
         if "ema" in entry:
             del named[average_of(path)]
         if "sha256" in entry:
-            weight = named.pop(path)
-            each = weight.unbind() if "members" in entry else [weight]
+            each = _each(named.pop(path), entry.get("members"))
             left_out.update(zip(entry["sha256"], each, strict=False))
         elif "members" in entry:
             named[path] = named[path][0]
@@ -212,7 +217,7 @@ def restored(like: tree.Tree, named: Mapping[str, Any], saved: Mapping[str, Any]
 
 def _as(value: Tensor, dtype: torch.dtype) -> Tensor:
     """In another dtype, members that share their memory still do."""
-    if value.dtype != dtype and value.ndim and value.stride(0) == 0:
+    if value.dtype != dtype and is_repeated(value):
         return value[:1].to(dtype).expand_as(value)
     return value.to(dtype)
 

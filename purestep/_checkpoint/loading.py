@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from purestep._checkpoint import frozen, pieces, storage
+from purestep._checkpoint import background, frozen, pieces, storage
 from purestep._checkpoint.checkpoint import PathLike, read, read_newest, saved_steps
 from purestep._checkpoint.handover import Handover
 from purestep._checkpoint.pieces import Saved, Sharded
@@ -83,7 +83,7 @@ def load(path: PathLike, like: T, *, weights_only: bool = False) -> T:
     >>> int(ps.load(folder / "weights", ps.init_state(model, optim.sgd()), weights_only=True).step)
     0
     """
-    folder = Path(path)
+    background.wait_for(folder := Path(path))
     if saved_steps(folder) and not (folder / storage.MANIFEST).exists():
         folder, saved = read_newest(folder)
     else:
@@ -114,7 +114,8 @@ def _with_weights(folder: Path, saved: Saved, like: TrainState) -> TrainState:
     named, frozen_here = tree.named_leaves(like), frozen.paths(like)
     averages = {f"ema/{name.partition('/')[2]}": name for name in wanted}
     averages = {name: live for name, live in averages.items() if name in named}
-    chosen |= {name: leaves[name] for name in averages if name in leaves}
+    counts = [f"ema/{n}" for n in like.ema if n not in like.params and n not in like.buffers]
+    chosen |= {name: leaves[name] for name in (*averages, *counts) if name in leaves}
     loaded = frozen.restored(like, named, chosen)
     loaded |= {n: pieces.leaf_from(named[n], leaf) for n, leaf in chosen.items() if n not in loaded}
     for name, live in averages.items():

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import shutil
 from pathlib import Path
 from typing import Any
 
-from purestep._checkpoint import checkpoint, loading, pieces, storage
+from purestep._checkpoint import background, checkpoint, loading, pieces, storage
 from purestep._checkpoint.locks import locked as locked
+from purestep._checkpoint.pieces import Part
+from purestep._checkpoint.snapshot import Snapshots
 from purestep._checkpoint.store import Store
 from purestep._checkpoint.volumes import Volumes
+from purestep._values import checks
 from purestep._values.state import TrainState
 from purestep.parallel._hosts import Hosts, hosts_of
 
@@ -20,6 +24,8 @@ class RunDirectory:
     def __init__(self, path: Path, keep: int | None, hosts: Hosts) -> None:
         self.path, self._keep, self._hosts = path, keep, hosts
         self._volumes, self._store = Volumes(keep), Store(path)
+        self._snapshots, self._warn_once = Snapshots(), checks.WarnOnce()
+        self.in_flight: background.Write | None = None
 
     def has_checkpoint(self) -> bool:
         return bool(checkpoint.saved_steps(self.path))
@@ -40,24 +46,74 @@ class RunDirectory:
             shutil.rmtree(aside, ignore_errors=True)
             damaged.rename(aside)
 
-    def save(self, state: TrainState, run: Any) -> Path:
+    def save(self, state: TrainState, run: Any, *, wait: bool = True) -> Path:
+        """Without ``wait``, it waits only for the one before, and leaves this one `in_flight`."""
+        self.finish()
         folder = self.path / checkpoint.CHECKPOINTS / f"step-{int(state.step):08d}"
-        self._write(folder, state, run, self._volumes)
-        self._hosts.on_first(self._prune)
+        part = pieces.own_part(state, self._hosts, self._store.digests)
+        if wait or not self._have_room_for(part):
+            self._write(folder, self._hosts, part, run, self._volumes)
+            self._hosts.on_first(self._prune)
+        else:
+            self._begin(folder, part, run)
         return folder
 
     def write(self, folder: Path, state: TrainState, run: Any) -> None:
         """As `checkpoint.write`. In the run's folder, the frozen weights go in the run's store."""
-        if self.path.resolve() in folder.resolve().parents:
-            self._write(folder, state, run, None)
-        else:
-            checkpoint.write(folder, state, run)
+        if self.path.resolve() not in folder.resolve().parents:
+            return checkpoint.write(folder, state, run)
+        part = pieces.own_part(state, hosts_of(state), self._store.digests)
+        if part.left_out:  # the write in flight adds to the store, and prunes it
+            self.finish()
+        self._write(folder, hosts_of(state), part, run, None)
 
-    def _write(self, folder: Path, state: TrainState, run: Any, volumes: Volumes | None) -> None:
-        hosts = hosts_of(state)
-        part = pieces.own_part(state, hosts, self._store.digests)
+    def finish(self) -> None:
+        """On all ranks: waits for the checkpoint in flight, and raises if it has failed."""
+        if self.in_flight is not None:
+            self.in_flight.finish()
+            self.in_flight = None
+
+    def close(self, patience: float | None = None) -> None:
+        """Gives up the checkpoint in flight, and the memory for snapshots."""
+        write, self.in_flight = self.in_flight, None
+        self._snapshots.release()
+        if write is not None:
+            write.cancel(patience)
+
+    def _write(
+        self, folder: Path, hosts: Hosts, part: Part, run: Any, volumes: Volumes | None
+    ) -> None:
         hosts.on_first(lambda: self._store.add(part.left_out))
         checkpoint.write_part(folder, hosts, part, run, volumes)
+
+    def _have_room_for(self, part: Part) -> bool:
+        (lacks_room,) = self._hosts.agree(not self._snapshots.have_room_for(part.tensors))
+        if lacks_room and self._hosts.is_first:
+            self._warn_once(
+                "The host has too little free memory for a copy of the state, so training waits "
+                "while each checkpoint is written."
+            )
+        return not lacks_room
+
+    def _begin(self, folder: Path, part: Part, run: Any) -> None:
+        hosts, files, snapshots = self._hosts, {}, []
+        on_host = {digest: weight for digest, weight in part.left_out.items() if weight.is_cpu}
+
+        def take_snapshot() -> Path | None:
+            if hosts.is_first:
+                # Not in the thread, where a read of a GPU would break the capture of a CUDA graph.
+                self._store.add({d: w for d, w in part.left_out.items() if d not in on_host})
+                storage.prepare(folder)
+                files.update(checkpoint.add_run(folder, part, run, self._volumes))
+            snapshots.append(self._snapshots.take(part.tensors))
+            return storage.partial_manifest(folder) if part.tensors else None
+
+        named = enumerate(hosts.attempt(take_snapshot))
+        receipts = {rank: folder / path.name for rank, path in named if rank and path}
+        add = functools.partial(self._store.add, on_host)
+        job = background.Job(snapshots[0], receipts, files, part.values, add, self._prune)
+        self.in_flight = background.Write(folder, hosts, job)
+        self.in_flight.start()
 
     def _prune(self) -> None:
         if self._keep is not None:

@@ -60,9 +60,7 @@ def _body_checksum(manifest: Mapping[str, Any]) -> int:
     return zlib.crc32(json.dumps([manifest["files"], manifest["values"]]).encode())
 
 
-@contextlib.contextmanager
-def writing(folder: Path) -> Iterator[None]:
-    """Prepares a checkpoint's folder, and afterwards removes what its manifest does not list."""
+def prepare(folder: Path) -> None:
     if folder.is_file():
         raise FileExistsError(
             f"{folder} is a file, but a checkpoint is a folder. Choose another path."
@@ -71,6 +69,16 @@ def writing(folder: Path) -> Iterator[None]:
         with contextlib.suppress(DamagedCheckpointError):
             read_manifest(folder)  # never overwrite another program's, or a newer release's
     folder.mkdir(parents=True, exist_ok=True)
+
+
+def partial_manifest(folder: Path) -> Path:
+    return folder / f"manifest-{uuid.uuid4().hex[:12]}.partial"
+
+
+@contextlib.contextmanager
+def writing(folder: Path) -> Iterator[None]:
+    """Prepares a checkpoint's folder, and afterwards removes what its manifest does not list."""
+    prepare(folder)
     with locks.in_turn(folder):
         try:
             yield
@@ -114,7 +122,7 @@ def write_manifest(folder: Path, files: Mapping[str, Any], values: Mapping[str, 
     text = json.dumps(manifest | {"crc32": _body_checksum(manifest)}, allow_nan=False)
     if problem := _too_big(text):
         raise CheckpointError(f"The manifest of {folder} would be {problem}. Keep bulk in tensors.")
-    partial = folder / f"manifest-{uuid.uuid4().hex[:12]}.partial"
+    partial = partial_manifest(folder)
     partial.write_text(text, encoding="ascii")
     _sync(partial)
     publish(partial, folder / MANIFEST)

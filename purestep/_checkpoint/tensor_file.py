@@ -74,9 +74,31 @@ def checksum(tensor: Tensor) -> int:
     return total
 
 
+def in_order(tensors: Mapping[str, Tensor]) -> list[str]:
+    """That of a file, in which each tensor is aligned without padding."""
+    return sorted(tensors, key=lambda key: -tensors[key].itemsize)
+
+
+class Packed(dict[str, Tensor]):
+    """Tensors that lie `in_order` in one stretch of memory, which is written as it is."""
+
+    def __init__(self, tensors: Mapping[str, Tensor], memory: memoryview) -> None:
+        super().__init__(tensors)
+        self._memory, self.is_wanted = memory, True
+
+    def require_wanted(self) -> None:
+        if not self.is_wanted:
+            raise InterruptedError("The run ended before its checkpoint was whole.")
+
+    def contents(self) -> Iterator[memoryview]:
+        for start in range(0, len(self._memory), BLOCK_BYTES):
+            self.require_wanted()
+            yield self._memory[start : start + BLOCK_BYTES]
+
+
 def write(path: Path, tensors: Mapping[str, Tensor]) -> int:
     """Returns the file's checksum. A complex tensor is stored as pairs of reals."""
-    keys = sorted(tensors, key=lambda key: -tensors[key].itemsize)  # so that each is aligned
+    keys = in_order(tensors)
     entries, end = {}, 0
     for key in keys:
         tensor = tensors[key]
@@ -90,13 +112,13 @@ def write(path: Path, tensors: Mapping[str, Tensor]) -> int:
     if len(header) > _LARGEST_HEADER:
         raise ValueError(f"{len(keys):,} tensors are too many for a file. Join the small ones.")
     header = len(header).to_bytes(8, "little") + header
+    body = (content for key in keys for content in contents(tensors[key]))
     with path.open("xb") as file:
         file.write(header)
         total = zlib.crc32(header)
-        for key in keys:
-            for content in contents(tensors[key]):
-                file.write(content)
-                total = zlib.crc32(content, total)
+        for content in tensors.contents() if isinstance(tensors, Packed) else body:
+            file.write(content)
+            total = zlib.crc32(content, total)
     return total
 
 

@@ -17,9 +17,11 @@ from purestep._values.selection import all_finite
 from purestep._values.state import is_donated
 from purestep.hooks import Hook, Run
 
+_HURRIED = 1.0  # seconds in which a write that is given up may clear its files away
+
 
 class Saving(Hook):
-    """Saves the state, and what every observer keeps."""
+    """Saves the state, and what every observer keeps. A run that goes on does not wait for it."""
 
     def __init__(
         self,
@@ -39,14 +41,24 @@ class Saving(Hook):
 
     def on_step(self, run: Run) -> None:
         if self._agenda.saves and self._progress.epoch_goes_on:  # or else with the epoch's end
-            self._save(run)
+            self._save(run, wait=self._progress.should_stop())
+        else:
+            self._check()
 
     def on_epoch_end(self, run: Run) -> None:
         # Data without a length shows its end only after its last step has been saved.
         if self._agenda.saves or self._saved_at.step == run.step:
-            self._save(run)
+            self._save(run, wait=self._progress.should_stop())
+        else:
+            self._check()
 
     def on_end(self, run: Run) -> None:
+        try:
+            self._end(run)
+        finally:
+            self._directory.close(_HURRIED)
+
+    def _end(self, run: Run) -> None:
         if self._progress.error is not None:
             self._rescue(run, self._progress.error)
             return
@@ -57,10 +69,16 @@ class Saving(Hook):
             self._rescue(run, error)
             raise
 
-    def _save(self, run: Run) -> None:
+    def _check(self) -> None:
+        if self._directory.in_flight is not None:
+            self._directory.in_flight.check()
+
+    def _save(self, run: Run, wait: bool = True) -> None:
         self._metrics.read()
         if self._saved_at != self._progress.place:
-            self._directory.save(run.state, self._observers.state_dict())
+            self._directory.save(run.state, self._observers.state_dict(), wait=wait)
+        elif wait:
+            self._directory.finish()
         self._saved_at, self._agenda.saves = self._progress.place, False
 
     def _rescue(self, run: Run, error: BaseException) -> None:
@@ -68,6 +86,7 @@ class Saving(Hook):
         if not self._progress.outlives(error):
             return
         try:
+            self._land(error)
             if not self._progress.is_united:  # a checkpoint takes all processes
                 rank, device = self._progress.hosts.rank, self._progress.device
                 error.add_note(save_alone(run, self._directory, rank, device))
@@ -78,6 +97,22 @@ class Saving(Hook):
                 self._progress.hosts.fail(failure)  # or the others would wait for this one's part
             if type(failure) is not type(error):
                 error.add_note(f"Saving the run failed too: {type(failure).__name__}: {failure}")
+
+    def _land(self, error: BaseException) -> None:
+        """Ends the write in flight, which may be all that there is to resume from."""
+        if (write := self._directory.in_flight) is None:
+            return
+        try:
+            if self._progress.is_united:
+                self._directory.finish()
+            else:
+                write.wait_alone()
+                write.check()
+        except Exception as failure:
+            self._saved_at = self._saved_at._replace(step=-1)
+            if type(failure) is not type(error):
+                error.add_note(f"A checkpoint failed too: {type(failure).__name__}: {failure}")
+        self._directory.close()
 
     def _save_if_sound(self, run: Run, error: BaseException) -> None:
         with contextlib.suppress(FloatingPointError):

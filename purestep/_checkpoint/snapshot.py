@@ -1,0 +1,86 @@
+"""A copy of a checkpoint's tensors in the host's memory, so that training can overwrite them."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import mmap
+import re
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from purestep._checkpoint import tensor_file
+
+_WIPE_ON_FORK = 18  # Linux's MADV_WIPEONFORK, which Python does not name
+_SPARE = 2**24  # for what hooks keep. A page costs nothing until it is written to
+
+
+class Snapshots:
+    """They all use the same memory, as the first write to a page costs more than the copy."""
+
+    def __init__(self) -> None:
+        self._memory: mmap.mmap | None = None
+
+    def have_room_for(self, tensors: Mapping[str, Tensor]) -> bool:
+        size = _size(tensors)
+        if self._memory is not None and size <= len(self._memory):
+            return True
+        self._memory = None
+        if size < _available() / 2:  # other ranks, and the loader, need some too
+            with contextlib.suppress(OSError):
+                self._memory = _mapped(size + _SPARE)
+        return self._memory is not None
+
+    def take(self, tensors: Mapping[str, Tensor]) -> tensor_file.Packed:
+        """The one before it must no longer be in use."""
+        size = _size(tensors)
+        if self._memory is None or size > len(self._memory):
+            self._memory = _mapped(size + _SPARE)
+        everything, end = torch.frombuffer(self._memory, dtype=torch.uint8), 0
+        copies = {}
+        for key in tensor_file.in_order(tensors):
+            tensor, start = tensors[key].detach(), end
+            end += tensor.nbytes
+            copies[key] = everything[start:end].view(tensor.dtype).view(tensor.shape).copy_(tensor)
+        return tensor_file.Packed(copies, memoryview(self._memory)[:size])
+
+    def release(self) -> None:
+        self._memory = None
+
+
+def _size(tensors: Mapping[str, Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in tensors.values())
+
+
+def _mapped(size: int) -> mmap.mmap:
+    if sys.platform != "linux":
+        return mmap.mmap(-1, size)
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    # Large pages fault less often. And a loader's forked workers would hold on to the old pages.
+    for advice in (mmap.MADV_HUGEPAGE, _WIPE_ON_FORK):
+        with contextlib.suppress(OSError):
+            memory.madvise(advice)
+    return memory
+
+
+def _available() -> float:
+    """Bytes that the process can still take. Linux grants more, and ends it when they are used."""
+    machine = _number("/proc/meminfo", "MemAvailable:") * 1024
+    groups = Path("/sys/fs/cgroup")
+    with contextlib.suppress(OSError):
+        own = groups / Path("/proc/self/cgroup").read_text().rpartition("0::/")[2].strip()
+        for group in (own, *own.parents):  # a container's limit, or a scheduler's
+            if (used := _number(group / "memory.stat", "anon")) < math.inf:
+                machine = min(machine, _number(group / "memory.max", "") - used)
+    return machine
+
+
+def _number(path: Path | str, label: str) -> float:
+    with contextlib.suppress(OSError):
+        if found := re.search(rf"^{label}\s*(\d+)", Path(path).read_text(), re.MULTILINE):
+            return int(found[1])
+    return math.inf
