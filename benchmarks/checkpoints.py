@@ -13,6 +13,8 @@ import purestep as ps
 from purestep._checkpoint import background
 
 LAYERS, WIDTH, CHECKPOINTS = 20, 2048, 4
+FIRST_STEPS = 10.0
+"""Seconds of training before the first checkpoint, in which its memory is got ready."""
 
 
 def main() -> None:
@@ -33,6 +35,8 @@ def main() -> None:
                 started = time.perf_counter()
                 ps.save(folder / "saved", state)
                 waited.append(time.perf_counter() - started)
+            else:
+                time.sleep(FIRST_STEPS)
             left[0] = time.perf_counter()
             return state.replace(step=state.step + 1), {}
 

@@ -73,11 +73,14 @@ class Write:
             self._end(None)
 
     def _end(self, error: BaseException | None) -> None:
-        if error is not None:
-            error.add_note(f"This came from writing {self._folder} in the background.")
-        self._error = error
-        self._has_written.set()
+        self._report(error)
         self._has_ended.set()
+
+    def _report(self, error: BaseException | None) -> None:
+        if error is not None and self._error is None:
+            error.add_note(f"This came from writing {self._folder} in the background.")
+            self._error = error
+        self._has_written.set()
 
     def _follow(self) -> None:
         if self._job.tensors:
@@ -88,8 +91,13 @@ class Write:
         job = self._job
         job.before()
         with storage.writing(self._folder):
-            files = storage.write_tensors(self._folder, job.tensors) | dict(job.files)
-            self._has_written.set()
+            try:
+                files = storage.write_tensors(self._folder, job.tensors) | dict(job.files)
+            except OSError as error:
+                self._report(error)
+                self._others()  # to clear the folder now would give them another error
+                raise
+            self._report(None)
             for part in self._others():
                 files |= part
             job.tensors.require_wanted()

@@ -11,6 +11,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
 
 from purestep._checkpoint import codec, frozen, tensor_file
@@ -19,7 +20,7 @@ from purestep._checkpoint.tensor_file import Stored, fill
 from purestep._values import checks, tree
 from purestep._values.ranks import Shard, is_shard
 from purestep._values.roles import non_persistent
-from purestep._values.state import TrainState, is_accumulating
+from purestep._values.state import TrainState, frozen_tensors, is_accumulating
 from purestep.parallel._hosts import Hosts, hosts_of
 
 T = TypeVar("T")
@@ -95,6 +96,14 @@ def own_part(state: tree.Tree, hosts: Hosts, digests: frozen.Digests | None = No
     if hosts.is_first:
         values["state"] = codec.encode(shared, tensors, "state")
     return Part(tensors, values, left_out)
+
+
+def usual_bytes(state: TrainState, hosts: Hosts) -> int:
+    """About those of `own_part` without frozen weights, found without the other ranks."""
+    shards = list(filter(is_shard, tree.flatten(state, is_shard)[0]))
+    shared = set(map(id, frozen_tensors(state)))
+    own = tree.tensors(state if hosts.is_first else (shards, state.pending))
+    return sum(t.nbytes for t in own if id(t) not in shared and t.layout is torch.strided)
 
 
 def _spread(named: Mapping[str, Any], state: Any, hosts: Hosts) -> dict[str, Any]:

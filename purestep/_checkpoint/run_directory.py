@@ -10,7 +10,7 @@ from typing import Any
 from purestep._checkpoint import background, checkpoint, loading, pieces, storage
 from purestep._checkpoint.locks import locked as locked
 from purestep._checkpoint.pieces import Part
-from purestep._checkpoint.snapshot import Snapshots
+from purestep._checkpoint.snapshot import Snapshots, size_of
 from purestep._checkpoint.store import Store
 from purestep._checkpoint.volumes import Volumes
 from purestep._values import checks
@@ -45,6 +45,10 @@ class RunDirectory:
             aside = damaged.with_name(f"damaged-{damaged.name}")
             shutil.rmtree(aside, ignore_errors=True)
             damaged.rename(aside)
+
+    def expect(self, state: TrainState) -> None:
+        """Gets the memory for snapshots ready."""
+        self._snapshots.warm(pieces.usual_bytes(state, self._hosts))
 
     def save(self, state: TrainState, run: Any, *, wait: bool = True) -> Path:
         """Without ``wait``, it waits only for the one before, and leaves this one `in_flight`."""
@@ -87,7 +91,7 @@ class RunDirectory:
         checkpoint.write_part(folder, hosts, part, run, volumes)
 
     def _have_room_for(self, part: Part) -> bool:
-        (lacks_room,) = self._hosts.agree(not self._snapshots.have_room_for(part.tensors))
+        (lacks_room,) = self._hosts.agree(not self._snapshots.have_room_for(size_of(part.tensors)))
         if lacks_room and self._hosts.is_first:
             self._warn_once(
                 "The host has too little free memory for a copy of the state, so training waits "

@@ -7,6 +7,7 @@ import math
 import mmap
 import re
 import sys
+import threading
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -24,12 +25,31 @@ class Snapshots:
 
     def __init__(self) -> None:
         self._memory: mmap.mmap | None = None
+        self._warming: tuple[threading.Thread, threading.Event] | None = None
 
-    def have_room_for(self, tensors: Mapping[str, Tensor]) -> bool:
-        size = _size(tensors)
+    def warm(self, size: int) -> None:
+        """Has a thread make those first writes, while training goes on."""
+        if size > _SPARE and self.have_room_for(size):
+            pages, stop = self._bytes()[: size : mmap.PAGESIZE], threading.Event()
+            thread = threading.Thread(target=_touch, args=(pages, stop), name="purestep-snapshot")
+            with contextlib.suppress(RuntimeError):  # the system has no more threads
+                thread.start()
+                self._warming = thread, stop
+
+    def _stop_warming(self) -> None:
+        if self._warming is not None:
+            thread, stop = self._warming
+            stop.set()
+            thread.join()
+            self._warming = None
+
+    def _bytes(self) -> Tensor:
+        return torch.frombuffer(self._memory, dtype=torch.uint8)
+
+    def have_room_for(self, size: int) -> bool:
         if self._memory is not None and size <= len(self._memory):
             return True
-        self._memory = None
+        self.release()
         if size < _available() / 2:  # other ranks, and the loader, need some too
             with contextlib.suppress(OSError):
                 self._memory = _mapped(size + _SPARE)
@@ -37,10 +57,11 @@ class Snapshots:
 
     def take(self, tensors: Mapping[str, Tensor]) -> tensor_file.Packed:
         """The one before it must no longer be in use."""
-        size = _size(tensors)
+        self._stop_warming()
+        size = size_of(tensors)
         if self._memory is None or size > len(self._memory):
             self._memory = _mapped(size + _SPARE)
-        everything, end = torch.frombuffer(self._memory, dtype=torch.uint8), 0
+        everything, end = self._bytes(), 0
         copies = {}
         for key in tensor_file.in_order(tensors):
             tensor, start = tensors[key].detach(), end
@@ -49,11 +70,20 @@ class Snapshots:
         return tensor_file.Packed(copies, memoryview(self._memory)[:size])
 
     def release(self) -> None:
+        self._stop_warming()
         self._memory = None
 
 
-def _size(tensors: Mapping[str, Tensor]) -> int:
+def size_of(tensors: Mapping[str, Tensor]) -> int:
     return sum(tensor.nbytes for tensor in tensors.values())
+
+
+def _touch(pages: Tensor, stop: threading.Event) -> None:
+    with torch.inference_mode():  # under which fit may have made the tensor
+        for some in pages.split(_SPARE // mmap.PAGESIZE):
+            if stop.is_set():
+                return
+            some.zero_()
 
 
 def _mapped(size: int) -> mmap.mmap:

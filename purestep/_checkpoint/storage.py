@@ -96,7 +96,8 @@ def write_file(path: Path, tensors: Mapping[str, Tensor]) -> int:
     try:
         checksum = tensor_file.write(path, tensors)
     except OSError as error:
-        error.filename = error.filename or str(path)  # a full disk names none
+        if error.errno is not None:  # or else a name would replace its message
+            error.filename = error.filename or str(path)  # a full disk names none
         raise
     _sync(path)
     return checksum

@@ -38,6 +38,8 @@ class Saving(Hook):
 
     def on_start(self, run: Run) -> None:
         self._saved_at = self._progress.place
+        if not self._progress.should_stop():
+            self._directory.expect(self._progress.current)
 
     def on_step(self, run: Run) -> None:
         if self._agenda.saves and self._progress.epoch_goes_on:  # or else with the epoch's end
