@@ -126,9 +126,13 @@ class Write:
             self.check()
             return self._own
 
+        def whole() -> None:
+            self._has_ended.wait()
+            self.check()
+
         self._parts = self._hosts.attempt(own)
         self._has_news.set()
-        self._hosts.on_first(lambda: (self._has_ended.wait(), self.check()))
+        self._hosts.on_first(whole)
 
     def wait_alone(self) -> None:
         """Waits for this rank's files, and only so long for those of the others."""

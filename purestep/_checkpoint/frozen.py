@@ -135,7 +135,7 @@ def described(
 
 def set_aside(named: dict[str, Any], entries: Mapping[str, Any]) -> dict[str, Tensor]:
     """Removes from ``named`` what the entries stand for. Returns what is left out, by digest."""
-    left_out = {}
+    left_out: dict[str, Tensor] = {}
     for path, entry in entries.items():
         if "ema" in entry:
             del named[average_of(path)]
