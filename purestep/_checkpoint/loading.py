@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,6 +20,7 @@ from purestep._values import tree
 from purestep._values.ranks import Shard
 from purestep._values.roles import non_persistent
 from purestep._values.state import TrainState, require_state
+from purestep._values.transform_state import EVALUATED, evaluated_params
 from purestep.parallel._hosts import ALONE, hosts_of
 
 T = TypeVar("T")
@@ -77,6 +79,7 @@ def load(path: PathLike, like: T, *, weights_only: bool = False) -> T:
     only the parameters, the buffers and their average are read, and the rest stays as in ``like``.
     So do non-persistent buffers, as with ``load_state_dict``. An average that the checkpoint lacks
     starts from the loaded weights. A frozen weight that has the saved values is taken as it is.
+    Of a schedule-free run, the averaged parameters are read.
 
     >>> model = nn.Linear(2, 1)
     >>> ps.save(folder / "weights", ps.init_state(model, optim.adam()).replace(step=5))
@@ -97,6 +100,12 @@ def load(path: PathLike, like: T, *, weights_only: bool = False) -> T:
     return _with_weights(folder, saved, like)  # type: ignore[arg-type, return-value]
 
 
+def _evaluated(leaves: Mapping[str, Any]) -> dict[str, Any]:
+    """The weights that the saved optimizer evaluates with, under the names of the parameters."""
+    found = (re.fullmatch(f"opt_state/(?:.*/)?slots/(.*)/{EVALUATED}", name) for name in leaves)
+    return {f"params/{match[1]}": leaves[match[0]] for match in found if match}
+
+
 def _with_weights(folder: Path, saved: Saved, like: TrainState) -> TrainState:
     """Overwrites ``like``. Every rank gets the weights of rank 0."""
     leaves, known = saved.leaves(ALONE), non_persistent(like)
@@ -110,7 +119,8 @@ def _with_weights(folder: Path, saved: Saved, like: TrainState) -> TrainState:
             # A weight that was frozen then may be trained now, and so be in another float type.
             forms[name] = _form(leaf, wanted[name].dtype if name in wanted else None)
     _require_fit(folder, forms, wanted)
-    chosen = {name: leaves[name] for name in wanted}
+    sources = leaves | _evaluated(leaves)
+    chosen = {name: sources[name] for name in wanted}
     named, frozen_here = tree.named_leaves(like), frozen.paths(like)
     averages = {f"ema/{name.partition('/')[2]}": name for name in wanted}
     averages = {name: live for name, live in averages.items() if name in named}
@@ -118,6 +128,8 @@ def _with_weights(folder: Path, saved: Saved, like: TrainState) -> TrainState:
     chosen |= {name: leaves[name] for name in (*averages, *counts) if name in leaves}
     loaded = frozen.restored(like, named, chosen)
     loaded |= {n: pieces.leaf_from(named[n], leaf) for n, leaf in chosen.items() if n not in loaded}
+    for name, own in evaluated_params(like.opt_state).items():
+        own.copy_(loaded[f"params/{name}"])
     for name, live in averages.items():
         if name not in chosen:
             own, value = named[name], loaded[live]
