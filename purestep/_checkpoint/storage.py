@@ -24,7 +24,7 @@ from purestep._checkpoint import locks, tensor_file
 from purestep._checkpoint.tensor_file import Stored
 
 FORMAT = "purestep-checkpoint"
-VERSION = 2
+VERSION = 3
 MANIFEST = "manifest.json"
 LARGEST_MANIFEST = 64 * 2**20
 DEEPEST_MANIFEST = 128
@@ -60,9 +60,7 @@ def _body_checksum(manifest: Mapping[str, Any]) -> int:
     return zlib.crc32(json.dumps([manifest["files"], manifest["values"]]).encode())
 
 
-@contextlib.contextmanager
-def writing(folder: Path) -> Iterator[None]:
-    """Prepares a checkpoint's folder, and afterwards removes what its manifest does not list."""
+def prepare(folder: Path) -> None:
     if folder.is_file():
         raise FileExistsError(
             f"{folder} is a file, but a checkpoint is a folder. Choose another path."
@@ -71,6 +69,16 @@ def writing(folder: Path) -> Iterator[None]:
         with contextlib.suppress(DamagedCheckpointError):
             read_manifest(folder)  # never overwrite another program's, or a newer release's
     folder.mkdir(parents=True, exist_ok=True)
+
+
+def partial_manifest(folder: Path) -> Path:
+    return folder / f"manifest-{uuid.uuid4().hex[:12]}.partial"
+
+
+@contextlib.contextmanager
+def writing(folder: Path) -> Iterator[None]:
+    """Prepares a checkpoint's folder, and afterwards removes what its manifest does not list."""
+    prepare(folder)
     with locks.in_turn(folder):
         try:
             yield
@@ -83,15 +91,29 @@ def writing(folder: Path) -> Iterator[None]:
                 folder.rmdir()  # only if the write failed and left nothing
 
 
-def write_tensors(folder: Path, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
-    """Write one file, and return its entry for the manifest."""
-    path = folder / f"tensors-{uuid.uuid4().hex[:12]}.safetensors"
+def write_file(path: Path, tensors: Mapping[str, Tensor]) -> int:
+    """Returns the file's checksum, once it is on the disk."""
     try:
         checksum = tensor_file.write(path, tensors)
     except OSError as error:
-        error.filename = error.filename or str(path)  # a full disk names none
+        if error.errno is not None:  # or else a name would replace its message
+            error.filename = error.filename or str(path)  # a full disk names none
         raise
     _sync(path)
+    return checksum
+
+
+def publish(partial: Path, path: Path) -> None:
+    """Gives a whole file its name, for good."""
+    os.replace(partial, path)
+    _sync(path.parent)
+    _sync(path.parent.parent)
+
+
+def write_tensors(folder: Path, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+    """Write one file, and return its entry for the manifest."""
+    path = folder / f"tensors-{uuid.uuid4().hex[:12]}.safetensors"
+    checksum = write_file(path, tensors)
     complex_keys = [key for key, tensor in tensors.items() if tensor.is_complex()]
     return {path.name: {"bytes": path.stat().st_size, "crc32": checksum, "complex": complex_keys}}
 
@@ -101,12 +123,10 @@ def write_manifest(folder: Path, files: Mapping[str, Any], values: Mapping[str, 
     text = json.dumps(manifest | {"crc32": _body_checksum(manifest)}, allow_nan=False)
     if problem := _too_big(text):
         raise CheckpointError(f"The manifest of {folder} would be {problem}. Keep bulk in tensors.")
-    partial = folder / f"manifest-{uuid.uuid4().hex[:12]}.partial"
+    partial = partial_manifest(folder)
     partial.write_text(text, encoding="ascii")
     _sync(partial)
-    os.replace(partial, folder / MANIFEST)
-    _sync(folder)
-    _sync(folder.parent)
+    publish(partial, folder / MANIFEST)
 
 
 def _too_big(text: str) -> str | None:
