@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from purestep._checkpoint import checkpoint
 from purestep._checkpoint.checkpoint import PathLike
 from purestep._values import checks
 from purestep._values.meters import Meter
@@ -64,6 +65,7 @@ class Run:
         self._is_final = False  # in the validation at the run's end, which no checkpoint has
         self._last_epoch: Mapping[str, float] = {}
         self._claimed: set[Path] = set()
+        self._write = checkpoint.write  # with a run_dir, that of its `RunDirectory`
         self.step, self.epoch = int(state.step), int(state.epoch)
         self.batch = int(state.counters.get(CURSOR, 0))
         self.examples = 0
