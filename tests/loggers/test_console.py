@@ -15,7 +15,7 @@ from purestep.hooks import Every
 
 def loss(model, x):
     value = model(x).square().mean()
-    return value, {f"{'精度' * size}{size}": value.detach() for size in (11, 9, 1, 2, 3)}
+    return value, {f"{'精度' * size}{size}": value.detach() for size in (9, 8, 1, 2, 3)}
 
 
 INIT, STEP = ps.make_step(nn.Linear(2, 1), loss, ps.optim.sgd(0.01))
