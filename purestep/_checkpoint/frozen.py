@@ -21,7 +21,7 @@ from purestep._checkpoint.storage import CheckpointError
 from purestep._checkpoint.tensor_file import Sharded, Stored, fill
 from purestep._values import seals, tree
 from purestep._values.roles import frozen_names
-from purestep._values.state import TrainState, is_repeated, population_size
+from purestep._values.state import TrainState, frozen_tensors, is_repeated, population_size
 
 
 class Digests:
@@ -113,6 +113,7 @@ def described(
     state: tree.Tree, named: Mapping[str, Any], digests: Digests | None
 ) -> dict[str, dict[str, Any]]:
     """The manifest's entry for each frozen weight. With ``digests``, they are to be left out."""
+    seals.warn_of_writes(frozen_tensors(state), thorough=True)
     entries = {}
     for path, members in paths(state).items():
         weight, average = named[path], named.get(average_of(path))

@@ -7,7 +7,6 @@ import math
 from collections.abc import Callable
 from typing import Literal
 
-from purestep._checkpoint import checkpoint
 from purestep._checkpoint.best import BestStates, Score
 from purestep._checkpoint.checkpoint import PathLike
 from purestep._values import checks, tree
@@ -192,5 +191,5 @@ class KeepBest(_Monitor):
         if score.cost < bar:
             if score.is_final:
                 hosts_of(run.state).on_first(lambda: best.spare_rival(score))
-            checkpoint.write(best.folder(score), run.state, best.label(score))
+            run._write(best.folder(score), run.state, best.label(score))
             self._change(run, lambda: best.add(score))

@@ -12,7 +12,7 @@ import torch
 import kit
 import purestep as ps
 from kit import assert_trees_equal
-from purestep._checkpoint import checkpoint
+from purestep._checkpoint.run_directory import RunDirectory
 from purestep.hooks import Call, Every, KeepBest
 
 MODEL, DATA = kit.mlp(), kit.batches(2)
@@ -61,12 +61,12 @@ def test_a_hook_that_raises_after_the_best_epoch_does_not_lose_it(tmp_path, orde
 
 
 def test_a_best_that_could_not_be_written_is_written_on_resuming(tmp_path):
-    def write(folder, state, run, *rest, real=checkpoint.write):
+    def write(directory, folder, state, run, real=RunDirectory.write):
         if folder.name == "best" and state.epoch == 2:
             raise OSError("no space")
-        real(folder, state, run, *rest)
+        real(directory, folder, state, run)
 
-    with mock.patch.object(checkpoint, "write", write), pytest.raises(OSError, match="no space"):
+    with mock.patch.object(RunDirectory, "write", write), pytest.raises(OSError, match="no space"):
         fit([3, 1, 2], KeepBest(), run_dir=tmp_path)
     fit([3, 1, 2], KeepBest(), run_dir=tmp_path)
     assert_is_of(tmp_path / "best", 2)
@@ -175,3 +175,18 @@ def test_a_kill_at_any_change_to_the_folder_is_repaired(tmp_path, keep):
         ps.load(copy / "best", INIT())
         by_steps(losses, KeepBest(keep=keep), run_dir=copy)
         assert steps_in(copy / "best") == (4, [4, 6] if keep == 2 else []), copy
+
+
+def test_the_best_states_share_the_runs_frozen_weights(tmp_path):
+    def build(seed):
+        torch.manual_seed(seed)
+        base = torch.nn.Linear(4, 4096).requires_grad_(False)
+        model = torch.nn.Sequential(base, torch.nn.AdaptiveAvgPool1d(4), torch.nn.Linear(4, 3))
+        return ps.make_step(model.double(), kit.cross_entropy, ps.optim.sgd(0.1))
+
+    (init, step), data = build(0), kit.batches(2)
+    options = {"epochs": 4, "val_data": data, "hooks": [KeepBest(keep=2)], "loggers": []}
+    state, _ = ps.fit(step, init(), data, run_dir=tmp_path, **options)
+    large = [p for p in tmp_path.rglob("*") if p.stat().st_size > state.params["0.bias"].nbytes]
+    assert [path.parent.name for path in large] == ["frozen"]
+    kit.assert_trees_equal(ps.load(tmp_path / "best", like=build(1)[0]()).params, state.params)

@@ -126,6 +126,17 @@ def test_the_smallest_write_is_told_before_the_state_is_kept(model, use, tmp_pat
         uses[use]()
 
 
+@pytest.mark.parametrize("weights_only", [False, True])
+def test_a_loaded_state_shares_them_and_tells_of_a_write(model, tmp_path, weights_only):
+    init, step = ps.make_step(model, cross_entropy, optim.sgd(0.1), ema=0.5)
+    ps.fit(step, init(), batches(2), run_dir=tmp_path, loggers=[])
+    state = ps.load(tmp_path, like=init(), weights_only=weights_only)
+    assert_shared(state, model)
+    model[0].weight.add_(1)
+    with pytest.warns(ps.PurestepWarning, match=WRITTEN):
+        step(state, kit.batch())
+
+
 def test_writes_that_change_no_state_are_not_told(model):
     init, step = ps.make_step(model, cross_entropy, optim.sgd(0.1))
     state = run(step, init(), batches(2))
