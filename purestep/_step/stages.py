@@ -241,7 +241,7 @@ def _require(stage: str, value: object, kind: type, source: str) -> None:
 
 def _context(plan: Plan, state: TrainState, total: Total) -> Context:
     measured = total.mean, total.norm
-    return context_of(plan, state, loss=total.loss, _measured=measured)
+    return context_of(plan, state, loss=total.loss, _measured=measured, _used=total.unsure)
 
 
 def commit(

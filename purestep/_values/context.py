@@ -49,5 +49,7 @@ class Context:
     loss: Tensor | None = _Loss()  # type: ignore[assignment]
     updates: Tensor | None = None
     _seed: Tensor | None = dataclasses.field(default=None, repr=False)
+    # For a gradient that may be zeros in place of none, whether its parameter was used.
+    _used: dict[str, Tensor] | None = dataclasses.field(default=None, repr=False)
     # A gradient and its norm, so that clipping need not measure it again.
     _measured: tuple[Tree, Tensor] | None = dataclasses.field(default=None, repr=False)

@@ -3,70 +3,74 @@
 from __future__ import annotations
 
 import contextlib
-import copy
+import dataclasses
 import functools
 import hashlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from purestep import _torch
-from purestep._module.lock import LOCK
 from purestep._tracing.opaque import call_opaque
 from purestep._values import tree
+from purestep._values.checks import WarnOnce
 from purestep._values.context import Context
-from purestep._values.randomness import Seeded, derive_key, host_integer
+from purestep._values.randomness import derive_key, host_integer
 from purestep._values.rows import Rows
-from purestep._values.scalars import as_scalar
 from purestep._values.transform_state import TransformState
 from purestep.optim._hyperparams import Settings
 from purestep.optim._stateful_schedules import StatefulSchedule
+from purestep.optim._torch_inventory import UnstorableError, label
+from purestep.optim._torch_recipe import SOME_RATE, Recipe, seeded
+from purestep.optim._torch_slots import slots_of, with_slots
+from purestep.optim._torch_trial import Findings, examine
 from purestep.optim._transform import Named, Transform, named_transform
 
-_STARTED = "_started"  # torch builds a parameter's state on its first update, not before
 _NUMBERS = ("lr", "weight_decay", "momentum", "eps")
+_NAMESAKES: dict[str, list[Any]] = {}
+_OWN_WARM_UP = "Give it a constant lr, and chain optim.scale(schedule) after it."
 
 
 def from_torch(cls: Callable[..., torch.optim.Optimizer], **kwargs: Any) -> Transform:
     """The optimizer ``cls(params, **kwargs)`` as a transform, with the same numbers.
 
-    ``lr``, ``weight_decay``, ``momentum`` and ``eps`` live in the state, and any argument can be a
+    ``cls`` is an optimizer's class, or a function that makes one from a list of parameters. All
+    that the optimizer remembers goes into the state. If it has ``train()`` and ``eval()``,
+    evaluation and export use the weights of ``eval()``.
+
+    ``lr``, ``weight_decay``, ``momentum`` and ``eps`` live in the state, and any number can be a
     schedule. In a compiled step the optimizer is one operator that runs its own code on copies: it
     is not fused, it waits for the device, and the step cannot be a CUDA graph.
 
-    Optimizers that need a closure or sparse gradients, or that keep state outside
-    ``optimizer.state`` or change its shapes, are refused.
+    Optimizers that need a closure, the model, second derivatives or sparse gradients, or whose
+    state keeps growing, are refused.
 
     >>> optimizer, params = optim.from_torch(torch.optim.RAdam, lr=0.5), {"w": torch.zeros(1)}
     >>> optimizer.update({"w": torch.ones(1)}, optimizer.init(params), params)[0]
     {'w': tensor([-0.5000])}
     """
-    if not (isinstance(cls, type) and issubclass(cls, torch.optim.Optimizer)):
+    if not (issubclass(cls, torch.optim.Optimizer) if isinstance(cls, type) else callable(cls)):
         raise TypeError(
             "from_torch takes an optimizer's class, as in from_torch(torch.optim.RAdam, lr=1e-3), "
-            f"but got a {type(cls).__name__}."
+            f"or a function that makes an optimizer, but got a {type(cls).__name__}."
         )
     wrapped = _Wrapped(cls, kwargs)
     return named_transform(wrapped.init, wrapped.update, draws=wrapped.settings.may_draw)
 
 
 class _Wrapped:
-    def __init__(self, cls: type[torch.optim.Optimizer], kwargs: dict[str, Any]) -> None:
-        self.cls: Any = cls
-        closure = inspect.signature(cls.step).parameters.get("closure")
-        if closure is not None and closure.default is closure.empty:
-            raise self._refusal("it evaluates the loss again through a closure")
-        if issubclass(cls, torch.optim.SparseAdam):
-            raise self._refusal("it needs torch's sparse tensors; use optim.sparse_adam")
-        declared = inspect.signature(cls).parameters
-        defaults = {name: declared[name].default for name in _NUMBERS if name in declared}
+    def __init__(self, make: Callable[..., Any], kwargs: dict[str, Any]) -> None:
+        self.title = getattr(make, "__name__", type(make).__name__)
+        if isinstance(make, type) and (reason := _obstacle(make, kwargs)):
+            raise self._refusal(reason)
+        declared = {name: one.default for name, one in inspect.signature(make).parameters.items()}
+        defaults = {name: declared[name] for name in _NUMBERS if name in declared}
         numbers = {
             name: value
             for name, value in (defaults | kwargs).items()
-            if _is_schedule(value)
+            if (_is_schedule(value) and not _is_function(declared.get(name)))
             or (
                 name in _NUMBERS
                 and isinstance(value, int | float)
@@ -74,134 +78,137 @@ class _Wrapped:
             )
         }
         self.settings = Settings(**numbers)
-        self.options = {name: value for name, value in kwargs.items() if name not in numbers}
-        self.boxed: dict[str, type] = {}  # entries of the state that torch keeps as Python numbers
-        self.on_host: set[str] = set()  # and those that it keeps on the host
+        with seeded(0, {"": torch.empty(0, device="cpu")}):
+            hyper = self.settings.init({})
+            self.first = {n: float(v) for n, v in (hyper.constants | hyper.scheduled).items()}
+        options = {name: value for name, value in kwargs.items() if name not in numbers}
+        rate = (self.first["lr"] or SOME_RATE) if "lr" in numbers else None
+        self.recipe = Recipe(make, options, rate)
+        self.identity = _identity(make, repr((sorted(options.items()), self.first)))
+        self.findings: dict[Any, Findings] = {}
+        self.warn_once = WarnOnce()
 
     def _refusal(self, reason: str) -> ValueError:
-        return ValueError(f"from_torch cannot make {self.cls.__name__} pure: {reason}.")
+        return ValueError(f"from_torch cannot make {self.title} pure: {reason}.")
+
+    @contextlib.contextmanager
+    def _refusing(self, *, in_trial: bool) -> Iterator[None]:
+        try:
+            yield
+        except UnstorableError as error:
+            raise self._refusal(str(error)) from None
+        except Exception as error:
+            if not in_trial or isinstance(error, TypeError | torch.OutOfMemoryError):
+                raise
+            raise ValueError(
+                f"from_torch cannot run {self.title}: a trial of {self.title}(params).step() on a "
+                f"list of parameters raised {error!r}. If it needs parameter groups or another "
+                "optimizer, pass a function that builds it. If it takes only some shapes, give it "
+                "those with optim.partition."
+            ) from error
+
+    def _examined(self, params: Named) -> Findings:
+        key = tuple((name, p.shape, p.stride(), p.dtype, p.device) for name, p in params.items())
+        if key not in self.findings:
+            values = self.first | ({"lr": self.recipe.first_rate} if "lr" in self.first else {})
+            with self._refusing(in_trial=True):
+                found = examine(self.recipe, params, values)  # type: ignore[arg-type]
+            if found.keeps_rate and not self.first["lr"]:
+                raise ValueError(
+                    f"{self.title} keeps its first lr in {found.keeps_rate}, so that cannot be 0. "
+                    + _OWN_WARM_UP
+                )
+            self.findings[key] = found
+        return self.findings[key]
 
     def init(self, params: Named) -> TransformState:
-        hyper = self.settings.init(params)
-        if not params:
-            return TransformState(hyper, {})
-        # Two trial updates show what the state looks like, and whether it stays so.
-        trial = {name: torch.ones_like(param) for name, param in params.items()}
-        numbers = {name: float(v) for name, v in (hyper.constants | hyper.scheduled).items()}
-        optimizer = self.cls(list(trial.values()), **self.options, **numbers)
-        before = _outside_state(optimizer)
-        seen = []
-        for _ in range(2):
-            for param in trial.values():
-                param.grad = torch.ones_like(param)
-            with LOCK, Seeded(0, param.device):  # a trial must not move the generators
-                optimizer.step()
-            seen.append({name: self._blank(optimizer.state[p], p) for name, p in trial.items()})
-        after = _outside_state(optimizer)
-        if moved := [key for key in after if after[key] != before.get(key)]:
-            raise self._refusal(f"it keeps {tree.listing(moved)} outside optimizer.state")
-        shapes = [{k: v.shape for k, v in tree.named_leaves(slots).items()} for slots in seen]
-        if shapes[0] != shapes[1] or len(optimizer.state) > len(trial):
-            raise self._refusal("its state is not a fixed set of tensors for each parameter")
-        return TransformState(hyper, seen[0])
-
-    def _blank(self, own: dict[str, Any], param: Tensor) -> dict[str, Tensor]:
-        slot = {_STARTED: torch.zeros((), dtype=torch.bool, device=param.device)}
-        for key, value in own.items():
-            if isinstance(value, int | float):
-                self.boxed[key] = type(value)
-            elif not isinstance(value, Tensor):
-                raise self._refusal(f"its state {key!r} is a {type(value).__name__}, not a tensor")
-            elif value.device != param.device:
-                self.on_host.add(key)
-            slot[key] = torch.zeros_like(as_scalar(value, param.device), device=param.device)
-        return slot
+        state = TransformState(self.settings.init(params), {})
+        return with_slots(state, self._examined(params).blank(params)) if params else state
 
     def update(
         self, grads: Named, state: TransformState, params: Named, context: Context | None
     ) -> tuple[Named, TransformState]:
+        slots = slots_of(state)
         _, hyper = self.settings.advance(state.hyper, context)
-        if not grads:
-            return {}, TransformState(hyper, state.slots)
+        state = dataclasses.replace(state, hyper=hyper)
+        if not grads and None not in slots:  # else it may count this step too
+            return {}, state
         if _torch.under_func_transform() or any(
             t.requires_grad for t in tree.tensors((grads, hyper))
         ):
             raise ValueError(
-                f"{self.cls.__name__} runs outside autograd and torch.func, so its step cannot be "
+                f"{self.title} runs outside autograd and torch.func, so its step cannot be "
                 "vmapped or differentiated. Use one of purestep.optim's own optimizers."
             )
         dense = {name: g.to_dense() if isinstance(g, Rows) else g for name, g in grads.items()}
-        own_params = {name: params[name] for name in grads}
-        slots = {name: state.slots[name] for name in grads}
-        identity = repr((tree.stored_name(self.cls), sorted(self.options.items())))
-        name = f"from_torch({self.cls.__name__}) {_digest(identity)}"
         # It may draw random numbers, and no trace sees inside it, so it seeds the generators there.
-        stream = f"from_torch/{context and context.phase}/{self.cls.__name__}/{min(state.slots)}"
+        stream = f"from_torch/{context and context.phase}/{self.title}/{min(state.slots)}"
         key = () if context is None or context._seed is None else (context._seed, context.step)
-        updates, slots = call_opaque(
-            f"{name} {_digest(stream)}",
+        used = {n: flag for n, flag in (context and context._used or {}).items() if n in grads}
+        own = {name: param for name, param in params.items() if name in slots}
+        updates, (common, each) = call_opaque(
+            f"from_torch({self.title}) {self.identity} {_digest(stream)}",
             functools.partial(self._seeded_step, stream),
-            (own_params, slots),
-            (dense, hyper.constants | hyper.scheduled, key),
+            ({name: own[name] for name in grads}, (slots.get(None), state.slots)),
+            (own, dense, used, hyper.constants | hyper.scheduled, key),
         )
-        return updates, TransformState(hyper, state.slots | slots)
+        return updates, with_slots(state, {**each, None: common} if common else each)
 
-    def _seeded_step(self, stream: str, current: tuple[Named, Named], inputs: Any) -> Any:
-        (params, slots), (grads, numbers, key) = current, inputs
+    def _seeded_step(self, stream: str, current: Any, inputs: Any) -> Any:
+        (wanted, (common, each)), (params, grads, used, numbers, key) = current, inputs
+        found = self._examined(params)
+        values = {name: float(value) for name, value in numbers.items()}
+        grads = {name: grad for name, grad in grads.items() if used.get(name, True)}
+        if found.keeps_rate and "lr" in self.settings.schedules and values["lr"] > self.first["lr"]:
+            self.warn_once(
+                f"{self.title} keeps the schedule's first lr in {found.keeps_rate}, where a torch "
+                f"loop would have the peak. {_OWN_WARM_UP}"
+            )
         with contextlib.ExitStack() as stack:
             if key:
                 seed, step = map(host_integer, key)
-                device = next(iter(params.values())).device
-                stack.enter_context(LOCK)
-                stack.enter_context(_torch.without_modes())  # a replay's would replace the draws
-                stack.enter_context(Seeded(derive_key(seed, step, stream), device))
-            return self._step(params, slots, grads, numbers)
+                stack.enter_context(seeded(derive_key(seed, step, stream), params))
+            stack.enter_context(self._refusing(in_trial=False))
+            slots = {**each, None: common} if common else each
+            updates, slots = found.recipe.update(params, grads, slots, values)
+        if moved := [name for name in params if name not in grads and updates[name].any()]:
+            self.warn_once(
+                f"{self.title} moves {tree.listing(moved)} without a gradient, but in a step a "
+                "parameter that went unused stands still."
+            )
+        common = slots.pop(None, None)
+        return {name: updates[name] for name in wanted}, (common, slots)
 
-    def _step(self, params: Named, slots: Named, grads: Named, numbers: Named) -> Any:
-        copies = {name: param.detach().clone() for name, param in params.items()}
-        values = {name: float(value) for name, value in numbers.items()}
-        optimizer = self.cls(list(copies.values()), **self.options, **values)
-        for name, param in copies.items():
-            param.grad = grads[name].detach().to(param.dtype, copy=True)
-            if slots[name][_STARTED]:
-                optimizer.state[param] = {
-                    key: self._unboxed(key, value)
-                    for key, value in slots[name].items()
-                    if key != _STARTED
-                }
-        optimizer.step()
-        new_slots = {}
-        for name, param in copies.items():
-            own = optimizer.state[param] | {_STARTED: True}
-            if own.keys() != slots[name].keys():
-                raise self._refusal(f"its state for {name!r} changed to {sorted(own)}")
-            new_slots[name] = {
-                k: as_scalar(v, param.device).to(slots[name][k]) for k, v in own.items()
-            }
-        return {name: copies[name] - param for name, param in params.items()}, new_slots
 
-    def _unboxed(self, key: str, value: Tensor) -> Any:
-        if key in self.boxed:
-            return self.boxed[key](value.item())
-        return value.to("cpu" if key in self.on_host else value.device, copy=True)
+def _obstacle(cls: Any, kwargs: dict[str, Any]) -> str | None:
+    """What its signatures show that an optimizer needs, beyond parameters and their gradients."""
+    of_step = inspect.signature(cls.step).parameters
+    if "closure" in of_step and of_step["closure"].default is inspect.Parameter.empty:
+        return "it evaluates the loss again through a closure"
+    if "hessian" in of_step:
+        return "it differentiates the gradient again; see ps.curvature"
+    if issubclass(cls, torch.optim.SparseAdam):
+        return "it needs torch's sparse tensors; use optim.sparse_adam"
+    if next(iter(inspect.signature(cls).parameters), None) == "model" or "model" in kwargs:
+        return "it needs the model itself, whose own parameters a step never changes"
+    return None
 
 
 def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
+def _identity(make: Callable[..., Any], arguments: str) -> str:
+    """The same in every process, and yet different for two lambdas or classes of one name."""
+    namesakes = _NAMESAKES.setdefault(label(make), [])
+    if make not in namesakes:
+        namesakes.append(make)
+    return _digest(f"{label(make)} {namesakes.index(make)} {arguments}")
+
+
+def _is_function(value: object) -> bool:
+    return callable(value) and not isinstance(value, type)
+
+
 def _is_schedule(value: object) -> bool:
-    return isinstance(value, StatefulSchedule) or (callable(value) and not isinstance(value, type))
-
-
-def _outside_state(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-    """What an optimizer holds besides its state for each parameter, in a form that compares."""
-    values = {
-        f"param_groups[{k!r}]": v for k, v in optimizer.param_groups[0].items() if k != "params"
-    }
-    values |= {k: v for k, v in vars(optimizer).items() if k not in ("state", "param_groups")}
-    return {
-        key: value.tolist() if isinstance(value, Tensor) else copy.copy(value)
-        for key, value in values.items()
-        if isinstance(value, Tensor | int | float | list | tuple)
-    }
+    return isinstance(value, StatefulSchedule) or _is_function(value)

@@ -1,0 +1,300 @@
+"""Trial updates, which show what room an optimizer's state needs, and that it misses nothing.
+
+They run on made-up weights, so that the state's shape is the same for every ``init``.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from purestep._values.scalars import as_scalar, wide_float
+from purestep._values.transform_state import EVALUATED
+from purestep.optim._torch_inventory import (
+    NUMBERS,
+    STATE,
+    Entry,
+    Inventory,
+    Path,
+    UnstorableError,
+    is_direct,
+    owner,
+    spelled,
+)
+from purestep.optim._torch_recipe import Params, Recipe, has_modes, seeded, step
+from purestep.optim._torch_slots import NOTES, RATE, STARTED, Slots, cell_name
+
+_QUIET_UPDATES = 3  # with nothing new in so many, a state counts as complete
+_MOST_UPDATES = 32
+_MadeUp = Callable[[Tensor], Tensor]
+
+
+class Findings(NamedTuple):
+    """The recipe, completed; the slots, without memory; and where the first rate is kept."""
+
+    recipe: Recipe
+    slots: Slots
+    keeps_rate: str | None
+
+    def blank(self, params: Params) -> Slots:
+        device = next(iter(params.values())).device
+        return {
+            name: {
+                key: params[name].detach().clone()
+                if name is not None and key == EVALUATED
+                else torch.zeros_like(cell, device=device if name is None else params[name].device)
+                for key, cell in slot.items()
+            }
+            for name, slot in self.slots.items()
+        }
+
+
+def _noise(param: Tensor) -> Tensor:
+    return torch.randn_like(param) * 0.1
+
+
+def _steady(param: Tensor) -> Tensor:
+    """Some optimizers change course once the gradient settles, or choose the smallest weights."""
+    return torch.full_like(param, 1e-4)
+
+
+def _made_up(fill: _MadeUp, params: Params) -> dict[str, Tensor]:
+    return {name: fill(param.detach()) for name, param in params.items()}
+
+
+def examine(recipe: Recipe, params: Params, values: Mapping[str, float]) -> Findings:
+    recipe, keeps_rate = _rate_examined(
+        _constructor_examined(recipe, params, values), params, values
+    )
+    survey = _Survey(recipe, params, values)
+    count, expected = survey.run(_noise)
+    with contextlib.suppress(torch.linalg.LinAlgError):  # such gradients have rank one
+        survey.run(_steady)
+    findings = Findings(survey.completed(), survey.slots(), keeps_rate)
+
+    slots, weights = findings.blank(params), {}
+    for at in range(count):
+        with seeded(at, params):
+            grads = _made_up(_noise, params)
+            weights = weights or _made_up(_noise, params)
+            updates, slots = findings.recipe.update(weights, grads, slots, values)
+        weights = {name: weights[name] + update for name, update in updates.items()}
+    if not _agree(weights, expected):
+        raise UnstorableError(
+            "it remembers something that is not among its attributes, such as a global variable, a "
+            "closure's or a view of a tensor"
+        )
+    return findings
+
+
+def _agree(ours: Params, theirs: Params) -> bool:
+    def close(one: Tensor, other: Tensor) -> bool:
+        slack = 4 * torch.finfo(one.dtype).eps
+        return torch.allclose(one, other, rtol=slack, atol=slack / 10, equal_nan=True)
+
+    return all(close(ours[name], weight) for name, weight in theirs.items())
+
+
+def _new(
+    recipe: Recipe, params: Params, values: Mapping[str, float], fill: _MadeUp, seed: int = 0
+) -> Inventory:
+    with seeded(seed, params):
+        return recipe.inventory(*recipe.build(_made_up(fill, params), values))
+
+
+def _differences(one: Inventory, other: Inventory) -> list[Path]:
+    return [
+        path
+        for path in one.entries | other.entries
+        if one.entries.get(path) != other.entries.get(path)
+        or (path in one.tensors and not torch.equal(one.tensors[path], other.tensors[path]))
+    ]
+
+
+def _constructor_examined(recipe: Recipe, params: Params, values: Mapping[str, float]) -> Recipe:
+    """Finds what two new optimizers share, and what depends on their weights or on chance."""
+    with seeded(0, params):
+        pair = [recipe.build(params, values)[0] for _ in range(2)]
+    recipe = dataclasses.replace(recipe, outsiders=dict(_shared(*pair, set())))
+    del pair
+    varying = _differences(
+        _new(recipe, params, values, _noise), _new(recipe, params, values, _steady, 1)
+    )
+    return dataclasses.replace(recipe, always=frozenset(varying))
+
+
+def _shared(one: Any, other: Any, seen: set[int]) -> Iterable[tuple[int, Any]]:
+    if type(one) is not type(other) or id(one) in seen:
+        return
+    seen.add(id(one))
+    if one is other and not isinstance(one, tuple):
+        yield id(one), one
+    elif isinstance(one, list | tuple):
+        for pair in zip(one, other, strict=False):
+            yield from _shared(*pair, seen)
+    elif isinstance(one, dict):
+        for pair in zip(one.values(), other.values(), strict=False):
+            yield from _shared(*pair, seen)
+    elif hasattr(one, "__dict__"):
+        yield from _shared(vars(one), vars(other), seen)
+
+
+def _rate_examined(
+    recipe: Recipe, params: Params, values: Mapping[str, float]
+) -> tuple[Recipe, str | None]:
+    """Finds whether the constructor keeps lr outside ``param_groups``, and which of them counts."""
+    if recipe.first_rate is None:
+        return recipe, None
+    halved = dataclasses.replace(recipe, first_rate=recipe.first_rate / 2)
+    pair = [_new(one, params, values, _noise) for one in (recipe, halved)]
+    kept = [path for path in _differences(*pair) if not {"'param_groups'", "'defaults'"} & {*path}]
+    del pair
+    if not kept:
+        return recipe, None
+    ends = []
+    for rate in (recipe.first_rate, recipe.first_rate / 2):
+        with seeded(0, params):
+            optimizer, copies = recipe.build(_made_up(_noise, params), {**values, "lr": rate})
+            for _ in range(_QUIET_UPDATES):
+                step(optimizer, copies, _made_up(_noise, params))
+        ends.append(copies)
+    if all(torch.equal(ends[0][name], ends[1][name]) for name in params):
+        return dataclasses.replace(recipe, first_rate=None), None
+    return recipe, spelled(kept[0])
+
+
+class _Survey:
+    """All that an optimizer has held in some runs of its own loop."""
+
+    def __init__(self, recipe: Recipe, params: Params, values: Mapping[str, float]) -> None:
+        self._recipe, self._params, self._values = recipe, params, values
+        self._cells: dict[Path, Tensor] = {}
+        self._bytes: dict[Path, int] = {}
+        self._forms: list[dict[Path, Any]] = []
+        self._known: dict[str, Any] = {}
+        self._always, self._on_host = set(recipe.always), set[Path]()
+        self._has_modes = False
+        self._constructed: set[Path] = set()
+
+    def run(self, fill: _MadeUp) -> tuple[int, Params]:
+        """Steps until nothing new appears. Gives the number of updates, and the weights then."""
+        count, quiet = 0, 0
+        while quiet < _QUIET_UPDATES:
+            with seeded(count, self._params):
+                grads = _made_up(fill, self._params)
+                if not count:
+                    weights = _made_up(fill, self._params)
+                    optimizer, copies = self._recipe.build(weights, self._values)
+                    new = self._recipe.inventory(optimizer, copies)
+                    self._see(new)
+                step(optimizer, copies, grads)
+            for name, param in copies.items():  # rounds as adding an update does
+                weights[name] = weights[name] + (param.detach() - weights[name])
+                param.detach().copy_(weights[name])
+            now, count = self._recipe.inventory(optimizer, copies), count + 1
+            news = self._see(now)
+            quiet = 0 if news else quiet + 1
+            changes = now.changes_from(new).entries
+            self._forms.append({path: _form(entry) for path, entry in changes.items()})
+            self._always |= changes.keys() & new.entries.keys()
+            queues = [entry[2] or 0 for entry in now.entries.values() if entry[0] == "deque"]
+            if news and count > _MOST_UPDATES + max(queues, default=0):
+                raise UnstorableError(f"its state keeps growing, as at {spelled(news[-1])}")
+        self._has_modes = has_modes(optimizer)
+        self._constructed |= new.entries.keys()
+        return count, weights
+
+    def _see(self, now: Inventory) -> list[Path]:
+        """Gives the paths that need more room than before."""
+        self._known |= now.known
+        news = [path for path in now.entries if path not in self._bytes]
+        for path, entry in now.entries.items():
+            self._bytes[path] = max(self._bytes.get(path, 0), _most_bytes(path, entry))
+            if isinstance(value := now.values[path], Tensor) and value.is_cpu:
+                self._on_host.add(path)
+        for path, tensor in now.tensors.items():
+            old = self._cells.get(path)
+            if old is None or tensor.numel() > old.numel():
+                self._cells[path] = torch.empty_like(tensor, device="meta")
+                news.append(path)
+            dtype = torch.promote_types(tensor.dtype, (tensor if old is None else old).dtype)
+            self._cells[path] = self._cells[path].to(dtype)
+        return news
+
+    def _is_plain(self) -> bool:
+        first = self._forms[0]
+        simple = all(
+            form is not None
+            and (
+                (len(path) == 2 and path[0] == STATE and path[1][0] == "@" and form[0] == "dict")
+                or (is_direct(path) and form[0] in ("tensor", *NUMBERS))
+            )
+            for path, form in first.items()
+        )
+        # A plain slot holds a whole state or none, so a part that varies would be lost.
+        holds_first = not self._recipe.always or first.keys() <= self._constructed
+        return simple and holds_first and all(form == first for form in self._forms)
+
+    def _numbers(self) -> dict[Path, type]:
+        forms = self._forms[0].items() if self._is_plain() else ()
+        return {path: NUMBERS[form[0]] for path, form in forms if form[0] in NUMBERS}
+
+    def completed(self) -> Recipe:
+        return dataclasses.replace(
+            self._recipe,
+            known=self._known,
+            numbers={cell_name(path): kind for path, kind in self._numbers().items()},
+            always=frozenset(self._always),
+            on_host=frozenset(self._on_host),
+        )
+
+    def slots(self) -> Slots:
+        device, is_plain = next(iter(self._params.values())).device, self._is_plain()
+        names = [*self._params, *([] if is_plain else [None])]
+        slots: Slots = {name: {STARTED: _room((), torch.bool)} for name in names}
+        # How many weights a mask picks can change, so what follows it gets room for them all.
+        masks = self._recipe.always & self._cells.keys()
+        masked = {owner(path) for path in masks if not self._cells[path].is_floating_point()}
+        for path, cell in self._cells.items():
+            if (name := owner(path)) is not None and name in masked and cell.ndim == 1:
+                cell = _room((max(len(cell), self._params[name].numel()),), cell.dtype)
+            slots[name][cell_name(path)] = cell
+        for path, kind in self._numbers().items():
+            slots[owner(path)][cell_name(path)] = _room((), as_scalar(kind(), device).dtype)
+        for name, param in self._params.items() if self._has_modes else ():
+            slots[name][EVALUATED] = _room(param.shape, param.dtype)
+        if is_plain:
+            return slots
+        needs = dict.fromkeys(names, 0)
+        for path, size in self._bytes.items():
+            needs[owner(path)] += size
+        for name, need in needs.items():
+            # Few sizes, so that another release of the optimizer's library most likely has the same.
+            size = 4 ** math.ceil(math.log(max(2 * need, 12_000 if name is None else 3_000), 4))
+            slots[name][NOTES] = _room((size,), torch.uint8)
+        slots[None][RATE] = _room((), wide_float(device))
+        return slots
+
+
+def _room(shape: Iterable[int], dtype: torch.dtype) -> Tensor:
+    return torch.empty(tuple(shape), dtype=dtype, device="meta")
+
+
+def _form(entry: Entry) -> Any:
+    """An entry without its value."""
+    return entry and entry[: 1 if entry[0] in NUMBERS else 3]
+
+
+def _most_bytes(path: Path, entry: Entry) -> int:
+    """What an entry may take as JSON, whatever its numbers are."""
+    if entry[0] == "param":  # lists of the parameters stay as they were made
+        return 0
+    numbers = len(entry[4]) if entry[0] == "small" else 1
+    return len(json.dumps([path, _form(entry)])) + 26 * numbers
