@@ -18,6 +18,7 @@ from purestep.optim._optimizers import (
 )
 from purestep.optim._scaling import clip_by_global_norm, global_norm, scale
 from purestep.optim._stateful_schedules import report
+from purestep.optim._torch_exchange import export_state, import_state
 from purestep.optim._transform import Transform, apply_updates, chain, partition
 
 __all__ = [
@@ -29,9 +30,11 @@ __all__ = [
     "apply_updates",
     "chain",
     "clip_by_global_norm",
+    "export_state",
     "from_torch",
     "global_norm",
     "hyperparams",
+    "import_state",
     "norms_and_biases",
     "partition",
     "report",

@@ -118,7 +118,7 @@ class Recipe:
         slots = _torch_slots.written(slots, notes, copy=has_modes(optimizer))
         updates = {name: copies[name] - param for name, param in params.items()}
         if has_modes(optimizer):
-            quietly(optimizer.eval)
+            _evaluate(optimizer, [copies[name] for name in _torch_slots.by_owner(notes) if name])
             slots |= {name: slots[name] | {EVALUATED: p.detach()} for name, p in copies.items()}
         return updates, slots
 
@@ -128,3 +128,11 @@ def step(optimizer: Any, copies: Params, grads: Params) -> None:
     for name, grad in grads.items():
         copies[name].grad = grad.detach().to(copies[name].dtype, copy=True)
     optimizer.step()
+
+
+def _evaluate(optimizer: Any, started: list[Tensor]) -> None:
+    """Some ``eval()`` methods fail on a parameter that has had no gradient yet."""
+    known = set(started)
+    for group in optimizer.param_groups:
+        group["params"] = [param for param in group["params"] if param in known]
+    quietly(optimizer.eval)

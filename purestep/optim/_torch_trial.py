@@ -22,6 +22,7 @@ from purestep.optim._torch_inventory import (
     STATE,
     Entry,
     Inventory,
+    Notes,
     Path,
     UnstorableError,
     is_direct,
@@ -29,7 +30,7 @@ from purestep.optim._torch_inventory import (
     spelled,
 )
 from purestep.optim._torch_recipe import Params, Recipe, has_modes, seeded, step
-from purestep.optim._torch_slots import NOTES, RATE, STARTED, Slots, cell_name
+from purestep.optim._torch_slots import NOTES, RATE, STARTED, Slots, cell_name, written
 
 _QUIET_UPDATES = 3  # with nothing new in so many, a state counts as complete
 _MOST_UPDATES = 32
@@ -37,15 +38,16 @@ _MadeUp = Callable[[Tensor], Tensor]
 
 
 class Findings(NamedTuple):
-    """The recipe, completed; the slots, without memory; and where the first rate is kept."""
+    """The recipe, completed; the slots, without memory; where the first lr is kept; the class."""
 
     recipe: Recipe
     slots: Slots
     keeps_rate: str | None
+    root: Entry
 
     def blank(self, params: Params) -> Slots:
         device = next(iter(params.values())).device
-        return {
+        slots: Slots = {
             name: {
                 key: params[name].detach().clone()
                 if name is not None and key == EVALUATED
@@ -54,6 +56,10 @@ class Findings(NamedTuple):
             }
             for name, slot in self.slots.items()
         }
+        if None in slots:  # the class is noted from the start, for whoever imports into this state
+            named = written({None: slots[None]}, Notes({(): self.root}, {}), copy=False)
+            slots[None] |= {NOTES: named[None][NOTES]}
+        return slots
 
 
 def _noise(param: Tensor) -> Tensor:
@@ -77,7 +83,7 @@ def examine(recipe: Recipe, params: Params, values: Mapping[str, float]) -> Find
     count, expected = survey.run(_noise)
     with contextlib.suppress(torch.linalg.LinAlgError):  # such gradients have rank one
         survey.run(_steady)
-    findings = Findings(survey.completed(), survey.slots(), keeps_rate)
+    findings = Findings(survey.completed(), survey.slots(), keeps_rate, survey.root)
 
     slots, weights = findings.blank(params), {}
     for at in range(count):
@@ -181,6 +187,7 @@ class _Survey:
         self._known: dict[str, Any] = {}
         self._always, self._on_host = set(recipe.always), set[Path]()
         self._has_modes = False
+        self.root: Entry = None
         self._constructed: set[Path] = set()
 
     def run(self, fill: _MadeUp) -> tuple[int, Params]:
@@ -207,7 +214,7 @@ class _Survey:
             queues = [entry[2] or 0 for entry in now.entries.values() if entry[0] == "deque"]
             if news and count > _MOST_UPDATES + max(queues, default=0):
                 raise UnstorableError(f"its state keeps growing, as at {spelled(news[-1])}")
-        self._has_modes = has_modes(optimizer)
+        self._has_modes, self.root = has_modes(optimizer), now.entries[()]
         self._constructed |= new.entries.keys()
         return count, weights
 
