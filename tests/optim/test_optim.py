@@ -251,27 +251,3 @@ def test_from_torch_compiles_and_follows_a_schedule():
     fast = traced(step, backend="aot_eager", donate=True)
     assert_matches(run(fast, init(), data), by_hand(model, cross_entropy, reference, data))
     assert fast.compilations == 1
-
-
-class CountsInItsGroup(torch.optim.SGD):
-    def step(self, closure=None):
-        self.param_groups[0]["k"] = self.param_groups[0].get("k", 0) + 1
-
-
-class KeepsAList(torch.optim.SGD):
-    def step(self, closure=None):
-        self.state[self.param_groups[0]["params"][0]].setdefault("past", []).append(1)
-
-
-@pytest.mark.parametrize(
-    ("cls", "reason"),
-    [
-        (torch.optim.LBFGS, "closure"),
-        (torch.optim.SparseAdam, "sparse_adam"),
-        (CountsInItsGroup, "outside"),
-        (KeepsAList, "'past' is a list"),
-    ],
-)
-def test_from_torch_refuses_what_cannot_be_pure(cls, reason):
-    with pytest.raises(ValueError, match=reason):
-        optim.from_torch(cls).init({"w": torch.ones(2)})

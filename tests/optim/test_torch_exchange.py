@@ -155,8 +155,11 @@ def test_a_schedule_after_an_optimizer_without_a_count_needs_updates():
 
     make = over(torch.optim.SGD, lr=0.1, momentum=0.9)
     transform = optim.chain(optim.sgd(0.1, momentum=0.9), optim.scale(lambda n: 1 / (1 + n)))
-    with pytest.warns(ps.PurestepWarning, match="lr is 0.01 there"):
+    with pytest.warns(
+        ps.PurestepWarning, match="lr is 0.01 there|factor follows a schedule"
+    ) as told:
         there_and_back(make, transform, before_step, updates=10)
+    assert len(told) == 2
     model = Awkward()
     with pytest.warns(ps.PurestepWarning, match="Pass updates="):
         optim.import_state(ps.init_state(model, transform), model, make(model))
