@@ -310,7 +310,7 @@ class Restoration:
     def _empty(self, path: Path, cls: Any) -> Any:
         kind, _, *extra = self._entries[path]
         if kind == "object":
-            return object.__new__(cls)
+            return cls.__new__(cls)
         if kind == "deque":
             return cls(maxlen=extra[0])
         return cls(*(self._named(factory, path) for factory in extra))

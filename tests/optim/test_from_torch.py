@@ -61,6 +61,7 @@ def through_an_alias(self, group, state, count):
 
 
 def late_and_removed(self, group, state, count):
+    group["calls"] = group.get("calls", 0) + 1
     if count == 9:
         self.brake, group["tensor"] = 0.5, torch.tensor([0.25])
         vars(self).pop("boost", None)
