@@ -189,7 +189,8 @@ def _obstacle(cls: Any, kwargs: dict[str, Any]) -> str | None:
         return "it differentiates the gradient again; see ps.curvature"
     if issubclass(cls, torch.optim.SparseAdam):
         return "it needs torch's sparse tensors; use optim.sparse_adam"
-    if next(iter(inspect.signature(cls).parameters), None) == "model" or "model" in kwargs:
+    model = inspect.signature(cls).parameters.get("model")
+    if "model" in kwargs or (model is not None and model.default is model.empty):
         return "it needs the model itself, whose own parameters a step never changes"
     return None
 

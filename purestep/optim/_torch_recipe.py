@@ -17,7 +17,7 @@ from purestep._module.lock import LOCK
 from purestep._values.randomness import Seeded
 from purestep._values.transform_state import EVALUATED
 from purestep.optim import _torch_slots
-from purestep.optim._torch_inventory import Inventory, Path, Restoration
+from purestep.optim._torch_inventory import Inventory, Path, Restoration, UnstorableError
 from purestep.optim._torch_slots import RATE, STARTED, Slots
 
 Params = Mapping[str, Tensor]
@@ -83,7 +83,7 @@ class Recipe:
         first = {} if self.first_rate is None else {"lr": self.first_rate}
         optimizer = quietly(self.make, list(copies.values()), **self.options, **{**values, **first})
         if not hasattr(optimizer, "param_groups"):
-            raise TypeError(f"from_torch's function must give an optimizer, not {optimizer!r:.60}.")
+            raise UnstorableError(f"it gives a {type(optimizer).__name__}, with no param_groups")
         if first and values["lr"] != self.first_rate:
             for group in optimizer.param_groups:
                 group["lr"] = values["lr"] * (group.get("lr", first["lr"]) / first["lr"])

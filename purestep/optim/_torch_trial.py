@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import json
 import math
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ from purestep.optim._torch_inventory import (
     Inventory,
     Notes,
     Path,
+    Restoration,
     UnstorableError,
     is_direct,
     owner,
@@ -34,6 +36,7 @@ from purestep.optim._torch_slots import NOTES, RATE, STARTED, Slots, cell_name, 
 
 _QUIET_UPDATES = 3  # with nothing new in so many, a state counts as complete
 _MOST_UPDATES = 32
+_NAMES_A_STEP = re.compile("step|start|warm|freq|interval|period|gap|every|iter")
 _MadeUp = Callable[[Tensor], Tensor]
 
 
@@ -206,17 +209,40 @@ class _Survey:
                 weights[name] = weights[name] + (param.detach() - weights[name])
                 param.detach().copy_(weights[name])
             now, count = self._recipe.inventory(optimizer, copies), count + 1
-            news = self._see(now)
+            news = self._see_changes(now, new)
             quiet = 0 if news else quiet + 1
-            changes = now.changes_from(new).entries
-            self._forms.append({path: _form(entry) for path, entry in changes.items()})
-            self._always |= changes.keys() & new.entries.keys()
             queues = [entry[2] or 0 for entry in now.entries.values() if entry[0] == "deque"]
             if news and count > _MOST_UPDATES + max(queues, default=0):
                 raise UnstorableError(f"its state keeps growing, as at {spelled(news[-1])}")
         self._has_modes, self.root = has_modes(optimizer), now.entries[()]
         self._constructed |= new.entries.keys()
+        if fill is _noise:
+            with seeded(0, self._params), contextlib.suppress(Exception):  # counts may not jump
+                self._look_ahead(now, new, count)
         return count, weights
+
+    def _look_ahead(self, now: Inventory, new: Inventory, count: int) -> None:
+        """Jumps to each step that a setting names, as some state appears only after a warm-up."""
+        counters = [path for path, entry in now.entries.items() if entry == ["int", count]]
+        counters = [path for path in counters if new.entries.get(path) != ["int", count]]
+        settings = {
+            entry[1]
+            for path, entry in new.entries.items()
+            if entry[0] == "int" and entry[1] > count and _NAMES_A_STEP.search(path[-1])
+        }
+        optimizer, copies = now.values[()], now.params
+        for setting in sorted(settings) if counters else ():
+            jump = Notes(dict.fromkeys(counters, ["int", setting - 1]), {})
+            Restoration(now, jump, {}, ()).apply()
+            for _ in range(2):
+                step(optimizer, copies, _made_up(_noise, copies))
+                self._see_changes(now := self._recipe.inventory(optimizer, copies), new)
+
+    def _see_changes(self, now: Inventory, new: Inventory) -> list[Path]:
+        changes = now.changes_from(new).entries
+        self._forms.append({path: _form(entry) for path, entry in changes.items()})
+        self._always |= changes.keys() & new.entries.keys()
+        return self._see(now)
 
     def _see(self, now: Inventory) -> list[Path]:
         """Gives the paths that need more room than before."""

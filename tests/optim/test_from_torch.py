@@ -113,6 +113,7 @@ def with_lookahead(params, lr):
         (schedulefree.SGDScheduleFreeReference, {"lr": 0.1}),
         (pytorch_optimizer.SPAM, {"density": 0.5, "update_proj_gap": 9, "warmup_epoch": 4}),
         (pytorch_optimizer.AdaShift, {"reduce_func": torch.mean, "keep_num": 3}),
+        (pytorch_optimizer.DASH, {"start_preconditioning_step": 15, "precondition_frequency": 4}),
         (with_lookahead, {"lr": 0.01}),
     ],
 )
@@ -120,11 +121,14 @@ def test_installed_optimizers_equal_their_own_loops(make, options, tmp_path):
     compare(make, options, tmp_path, unused=UNUSED)
 
 
-@pytest.mark.parametrize("cls", [prodigyopt.Prodigy, schedulefree.AdamWScheduleFree])
+@pytest.mark.parametrize(
+    "cls",
+    [pytest.param(prodigyopt.Prodigy, marks=pytest.mark.slow), schedulefree.AdamWScheduleFree],
+)
 def test_the_laws_hold(cls):
     check_transform(optim.from_torch(cls))
     init, step = ps.make_step(mlp(), cross_entropy, optim.from_torch(cls))
-    check_step(step, init(), batches(1)[0], compiled="eager")
+    check_step(init, step, batches(3), compiled="eager")
 
 
 def test_a_constructor_greets_nobody(capsys):
@@ -216,6 +220,7 @@ def test_with_hyperparams_overrides_a_rate_that_the_optimizer_changes():
     assert moves == [0.5, 0.25, 2.0, 1.0]
 
 
+@pytest.mark.slow
 def test_a_parameter_that_only_the_device_knows_to_be_unused_has_no_say():
     def loss_fn(model, batch):
         return (model[0](batch[0]) if batch[1] else model[1](model[0](batch[0]))).square().mean()

@@ -25,6 +25,7 @@ REFUSED = {
     "LOMO": "needs the model",
     "DeMo": "einops|process group",
     "DistributedMuon": "process group",
+    "SafeFP16Optimizer": "no param_groups",
 }
 IN_GROUPS = ("AdaGO", "AdaMuon", "DistributedMuon", "Muon", "MuonClip", "NorMuon")
 WRAPPERS = ("Lookahead", "OrthoGrad", "PCGrad", "SafeFP16Optimizer", "ScheduleFreeWrapper", "TRAC")
