@@ -144,7 +144,8 @@ class _Wrapped:
         # It may draw random numbers, and no trace sees inside it, so it seeds the generators there.
         stream = f"from_torch/{context and context.phase}/{self.title}/{min(state.slots)}"
         key = () if context is None or context._seed is None else (context._seed, context.step)
-        used = {n: flag for n, flag in (context and context._used or {}).items() if n in grads}
+        doubts = {} if context is None else context._used or {}
+        used = {name: flag for name, flag in doubts.items() if name in grads}
         own = {name: param for name, param in params.items() if name in slots}
         updates, (common, each) = call_opaque(
             f"from_torch({self.title}) {self.identity} {_digest(stream)}",

@@ -275,7 +275,7 @@ class _Pairing:
         if lost := [
             n for n in frozen if (own := stepped.get(self._params[n])) and own.get("step", 1)
         ]:
-            yield f"The moments of {tree.listing(lost)} are dropped, as they are frozen in the state."
+            yield f"The moments of the frozen {tree.listing(lost)} are dropped."
 
     def unscheduled(self) -> Iterator[str]:
         keys = {

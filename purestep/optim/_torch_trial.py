@@ -232,7 +232,7 @@ class _Survey:
         }
         optimizer, copies = now.values[()], now.params
         for setting in sorted(settings) if counters else ():
-            jump = Notes(dict.fromkeys(counters, ["int", setting - 1]), {})
+            jump = Notes({path: ["int", setting - 1] for path in counters}, {})
             Restoration(now, jump, {}, ()).apply()
             for _ in range(2):
                 step(optimizer, copies, _made_up(_noise, copies))
@@ -309,7 +309,7 @@ class _Survey:
         for path, size in self._bytes.items():
             needs[owner(path)] += size
         for name, need in needs.items():
-            # Few sizes, so that another release of the optimizer's library most likely has the same.
+            # Few sizes, so that another release of the optimizer most likely has the same.
             size = 4 ** math.ceil(math.log(max(2 * need, 12_000 if name is None else 3_000), 4))
             slots[name][NOTES] = _room((size,), torch.uint8)
         slots[None][RATE] = _room((), wide_float(device))
