@@ -24,7 +24,7 @@ from purestep.optim._hyperparams import Settings
 from purestep.optim._stateful_schedules import StatefulSchedule
 from purestep.optim._torch_inventory import UnstorableError, label
 from purestep.optim._torch_recipe import SOME_RATE, Recipe, seeded
-from purestep.optim._torch_slots import slots_of, with_slots
+from purestep.optim._torch_slots import Slot, Slots, slots_of, with_slots
 from purestep.optim._torch_trial import Findings, examine
 from purestep.optim._transform import Named, Transform, named_transform
 
@@ -153,7 +153,7 @@ class _Wrapped:
             ({name: own[name] for name in grads}, (slots.get(None), state.slots)),
             (own, dense, used, hyper.constants | hyper.scheduled, key),
         )
-        return updates, with_slots(state, {**each, None: common} if common else each)
+        return updates, with_slots(state, _joined(common, each))
 
     def _seeded_step(self, stream: str, current: Any, inputs: Any) -> Any:
         (wanted, (common, each)), (params, grads, used, numbers, key) = current, inputs
@@ -170,8 +170,7 @@ class _Wrapped:
                 seed, step = map(host_integer, key)
                 stack.enter_context(seeded(derive_key(seed, step, stream), params))
             stack.enter_context(self._refusing(in_trial=False))
-            slots = {**each, None: common} if common else each
-            updates, slots = found.recipe.update(params, grads, slots, values)
+            updates, slots = found.recipe.update(params, grads, _joined(common, each), values)
         if moved := [name for name in params if name not in grads and updates[name].any()]:
             self.warn_once(
                 f"{self.title} moves {tree.listing(moved)} without a gradient, but in a step a "
@@ -179,6 +178,11 @@ class _Wrapped:
             )
         common = slots.pop(None, None)
         return {name: updates[name] for name in wanted}, (common, slots)
+
+
+def _joined(common: Slot | None, each: Any) -> Slots:
+    """They pass through the operator apart, as a tree sorts the keys of a dict."""
+    return {**each, None: common} if common else each
 
 
 def _obstacle(cls: Any, kwargs: dict[str, Any]) -> str | None:

@@ -27,7 +27,7 @@ from purestep.optim._torch_inventory import (
 )
 from purestep.optim._torch_moments import count_device
 from purestep.optim._torch_recipe import Params, has_modes, quietly
-from purestep.optim._torch_slots import RATE, STARTED, cells, slots_of, with_slots
+from purestep.optim._torch_slots import RATE, STARTED, Slot, cells, slots_of, with_slots
 
 _GROUP = repr("param_groups"), "0"
 _TORCHS = re.compile(r"'(defaults|_optimizer_\w+_hooks|_opt_called|_zero_grad_profile_name)'")
@@ -125,7 +125,7 @@ def put_states(optimizer: Any, states: Mapping[Tensor, Mapping[str, Any]]) -> No
             optimizer.state[param] = dict(own)
 
 
-def _plain(slot: Params, optimizer: Any, group: Any, param: Tensor) -> dict[str, Any]:
+def _plain(slot: Slot, optimizer: Any, group: Any, param: Tensor) -> dict[str, Any]:
     old = optimizer.state.get(param, {})
     if not slot[STARTED]:  # Adagrad relies on what its constructor made
         return old if not old.get("step", 1) else {}

@@ -82,7 +82,7 @@ def number_entry(value: bool | int | float) -> Entry:
 def tensor_entry(tensor: Tensor, kind: str = "tensor") -> Entry:
     # The order of the axes in memory decides which kernels run, and so how they round.
     axes = range(tensor.ndim)
-    order = axes if tensor.is_contiguous() else sorted(axes, key=lambda a: -tensor.stride(a))
+    order = axes if tensor.is_contiguous() else sorted(axes, key=lambda a: -tensor.stride()[a])
     return [kind, label(tensor.dtype), list(tensor.shape), list(order)]
 
 

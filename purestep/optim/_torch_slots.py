@@ -11,6 +11,7 @@ import dataclasses
 import json
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -46,7 +47,7 @@ _RESERVED = (STARTED, NOTES, RATE, EVALUATED)
 
 
 def slots_of(state: TransformState) -> Slots:
-    slots: Slots = {**state.slots}
+    slots: Any = state.slots
     return slots | ({None: state.hyper.memory[COMMON]} if COMMON in state.hyper.memory else {})
 
 

@@ -88,7 +88,8 @@ def examine(recipe: Recipe, params: Params, values: Mapping[str, float]) -> Find
         survey.run(_steady)
     findings = Findings(survey.completed(), survey.slots(), keeps_rate, survey.root)
 
-    slots, weights = findings.blank(params), {}
+    slots = findings.blank(params)
+    weights: Params = {}
     for at in range(count):
         with seeded(at, params):
             grads = _made_up(_noise, params)
@@ -131,7 +132,7 @@ def _constructor_examined(recipe: Recipe, params: Params, values: Mapping[str, f
     """Finds what two new optimizers share, and what depends on their weights or on chance."""
     with seeded(0, params):
         pair = [recipe.build(params, values)[0] for _ in range(2)]
-    recipe = dataclasses.replace(recipe, outsiders=dict(_shared(*pair, set())))
+    recipe = dataclasses.replace(recipe, outsiders=dict(_shared(pair[0], pair[1], set())))
     del pair
     varying = _differences(
         _new(recipe, params, values, _noise), _new(recipe, params, values, _steady, 1)
