@@ -60,8 +60,10 @@ from purestep._values.selection import (
     zero_unless,
 )
 from purestep._values.state import TrainState, counter
+from purestep._values.transform_state import evaluated_params, with_evaluated
 from purestep._values.tree import Tree
-from purestep.optim import apply_updates, global_norm, hyperparams
+from purestep.optim import apply_updates, global_norm
+from purestep.optim._hyperparams import reported
 from purestep.parallel._strategy import Share
 
 
@@ -232,7 +234,11 @@ def optimize(plan: Plan, state: TrainState, total: Total) -> Proposal:
 def _after_update(plan: Plan, proposal: Proposal) -> Proposal:
     if plan.after_update is None:
         return proposal
-    return proposal.replace(params=revised(plan.after_update, proposal.state, plan.name))
+    state = proposal.state
+    if evaluated := evaluated_params(state.opt_state):  # they must meet the constraint too
+        own = revised(plan.after_update, state.replace(params=state.params | evaluated), plan.name)
+        proposal = proposal.replace(opt_state=with_evaluated(state.opt_state, own))
+    return proposal.replace(params=revised(plan.after_update, state, plan.name))
 
 
 def _require(stage: str, value: object, kind: type, source: str) -> None:
@@ -285,9 +291,9 @@ def _restarted(plan: Plan, state: TrainState) -> Counts | None:
 
 def _report(part: Part, norm: Tensor, skipped: Flag, bad: Flag) -> Metrics:
     # Copies, as metrics must outlive a state that is donated later.
-    applied = hyperparams(part.opt_state).items()
-    rates = {name: rate.clone() for name, rate in applied if name.partition("/")[0] == "lr"}
-    metrics = {"grad_norm": norm.detach(), **(rates or {"lr": torch.full_like(norm, torch.nan)})}
+    applied = {name: value.clone() for name, value in reported(part.opt_state).items()}
+    no_rate = {} if "lr" in applied else {"lr": torch.full_like(norm, torch.nan)}
+    metrics = {"grad_norm": norm.detach(), **no_rate, **applied}
     metrics |= {"skipped": as_flag(skipped, norm.device), "nonfinite": as_flag(bad, norm.device)}
     return metrics if part.scaler is None else metrics | {"loss_scale": part.scaler.scale.clone()}
 
