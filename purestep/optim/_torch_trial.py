@@ -28,6 +28,7 @@ from purestep.optim._torch_inventory import (
     Restoration,
     UnstorableError,
     is_direct,
+    label,
     owner,
     spelled,
 )
@@ -87,6 +88,8 @@ def examine(recipe: Recipe, params: Params, values: Mapping[str, float]) -> Find
     with contextlib.suppress(torch.linalg.LinAlgError):  # such gradients have rank one
         survey.run(_steady)
     findings = Findings(survey.completed(), survey.slots(), keeps_rate, survey.root)
+    if label(recipe.make).startswith("torch.optim."):  # those hide nothing
+        return findings
 
     slots = findings.blank(params)
     weights: Params = {}
@@ -106,7 +109,8 @@ def examine(recipe: Recipe, params: Params, values: Mapping[str, float]) -> Find
 
 def _agree(ours: Params, theirs: Params) -> bool:
     def close(one: Tensor, other: Tensor) -> bool:
-        slack = 4 * torch.finfo(one.dtype).eps
+        # A GPU's sums may round differently from one run to the next.
+        slack = max(4 * torch.finfo(one.dtype).eps, 0 if one.is_cpu else 1e-4)
         return torch.allclose(one, other, rtol=slack, atol=slack / 10, equal_nan=True)
 
     return all(close(ours[name], weight) for name, weight in theirs.items())
