@@ -20,12 +20,14 @@ from purestep._checkpoint.storage import CheckpointError
 from purestep._jit.jit import jit
 from purestep._loop.evaluate import evaluate
 from purestep._loop.fit import fit
+from purestep._loop.predict import predict
 from purestep._module.export import to_module
 from purestep._module.generators import randomness
 from purestep._step.ema import EMA
-from purestep._step.evaluation import make_eval
+from purestep._step.evaluation import make_apply, make_eval
 from purestep._step.gradient import value_and_grad
 from purestep._step.makers import GradientMaker
+from purestep._step.per_example import per_example
 from purestep._step.phases import Phase
 from purestep._step.precision import Precision
 from purestep._step.step import init_state, make_step
@@ -65,11 +67,14 @@ __all__ = [
     "jit",
     "load",
     "loggers",
+    "make_apply",
     "make_eval",
     "make_step",
     "metrics",
     "optim",
     "parallel",
+    "per_example",
+    "predict",
     "randomness",
     "save",
     "scan",
