@@ -29,6 +29,7 @@ from purestep.optim._pieces import (
 from purestep.optim._scaling import clip_by_global_norm, global_norm, scale, scale_by_learning_rate
 from purestep.optim._schedule_free import schedule_free_adamw
 from purestep.optim._stateful_schedules import report
+from purestep.optim._torch_exchange import export_state, import_state
 from purestep.optim._transform import Transform, apply_updates, chain, partition
 
 __all__ = [
@@ -43,9 +44,11 @@ __all__ = [
     "chain",
     "clip_by_global_norm",
     "custom",
+    "export_state",
     "from_torch",
     "global_norm",
     "hyperparams",
+    "import_state",
     "lion",
     "masked",
     "momentum",
