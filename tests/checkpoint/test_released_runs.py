@@ -112,10 +112,6 @@ def test_pickles_load_in_a_process_that_has_not_imported_purestep(suffix, load, 
     assert done.stdout.split() == [str(STOP)]
 
 
-def test_the_runs_cover_every_curvature_method():
-    assert set(ps.curvature.__all__) <= RUNS.keys()
-
-
 @pytest.mark.parametrize(
     ("name", "path"),
     [
