@@ -18,7 +18,7 @@ import kit
 import purestep as ps
 from purestep import curvature, optim
 
-FIXTURES = kit.TESTS / "fixtures" / "format-3" / "runs"
+FIXTURES = kit.TESTS / "fixtures" / "format-3" / "features"
 
 
 def optimizers():

@@ -7,7 +7,7 @@ mkdir "$folder"  # fails if it exists, as a released fixture must never change
 export PYTHONPATH=.:tests
 "$python" $scripts/test_formats.py "$folder/alone"
 "$python" $scripts/test_frozen_fixture.py "$folder/frozen"
-"$python" $scripts/test_format_3_runs.py "$folder/runs"
+"$python" $scripts/test_format_3_runs.py "$folder/features"
 "$python" -m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2 \
     $scripts/test_formats.py "$folder/sharded"
 find "$folder" -name .lock -delete
