@@ -25,7 +25,7 @@ from purestep._values.context import Context
 from purestep._values.pending import Pending
 from purestep._values.roles import with_roles
 from purestep._values.state import TrainState, counter, require_state
-from purestep._values.transform_state import TransformState
+from purestep._values.transform_state import TransformState, has_refreshes
 from purestep._values.tree import Tree
 from purestep.optim import Transform, hyperparams
 from purestep.optim._transform import may_draw, require_transform
@@ -48,7 +48,7 @@ class Counts(NamedTuple):
 
     Attributes:
         accumulated: The calls whose gradients are pending.
-        updates: The updating calls so far, for a gradient maker.
+        updates: The updating calls so far, for a gradient maker or an optimizer that refreshes.
         gathered: 1 if any of the calls that are pending gave the maker statistics.
     """
 
@@ -106,9 +106,17 @@ class Plan:
         needs = zip(
             Counts._fields, (accumulates, has_maker, accumulates and has_maker), strict=True
         )
-        self.counters = {
-            kind: f"{kind}/{name}" if name else kind for kind, needed in needs if needed
-        }
+        self.counters = {kind: _counter_key(kind, name) for kind, needed in needs if needed}
+
+
+def _counter_key(kind: str, phase: str | None) -> str:
+    return f"{kind}/{phase}" if phase else kind
+
+
+def counters_of(plan: Plan, state: TrainState) -> dict[str, str]:
+    """The keys of a plan's counts. Only a state shows whether the optimizer needs the updates'."""
+    key = _counter_key("updates", plan.name)
+    return plan.counters | {"updates": key} if key in state.counters else plan.counters
 
 
 def trained(plan: Plan, params: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -141,8 +149,9 @@ def check_fit(plan: Plan, state: TrainState, part: Part) -> None:
 
 
 def counts_of(plan: Plan, state: TrainState) -> Counts:
+    keys = counters_of(plan, state)
     try:
-        return Counts(**{kind: state.counters[key] for kind, key in plan.counters.items()})
+        return Counts(**{kind: state.counters[key] for kind, key in keys.items()})
     except KeyError as missing:
         raise ValueError(
             f"This state has no counter {missing}, so it is another step's. Use this "
@@ -159,14 +168,14 @@ def with_part(
             changes[field] = (
                 (getattr(state, field) or {}) | {plan.name: value} if plan.name else value
             )
-    if counts is not None and plan.counters:
-        given = {key: getattr(counts, kind) for kind, key in plan.counters.items()}
+    if counts is not None and (keys := counters_of(plan, state)):
+        given = {key: getattr(counts, kind) for kind, key in keys.items()}
         changes["counters"] = state.counters | {k: v for k, v in given.items() if v is not None}
     return state.replace(**changes) if changes else state
 
 
 def context_of(plan: Plan, state: TrainState, **known: Any) -> Context:
-    updates = counts_of(plan, state).updates if plan.counters else None
+    updates = counts_of(plan, state).updates if counters_of(plan, state) else None
     return Context(state.step, state.epoch, plan.name, updates=updates, _seed=state.seed, **known)
 
 
@@ -213,6 +222,9 @@ def first_state(plans: Sequence[Plan], seed: int) -> TrainState:
     for plan in plans:
         with shared_draws(state, "init", plan.name):
             part = _first_part(plan, trained(plan, state.params))
+        if has_refreshes(part.opt_state):
+            updates = {_counter_key("updates", plan.name): counter()}
+            state = state.replace(counters=state.counters | updates)
         state = with_part(plan, state, part, Counts(counter(), counter(), counter()))
     if first.ema is None:
         return state

@@ -25,6 +25,7 @@ from purestep._step.plan import (
     Plan,
     check_fit,
     context_of,
+    counters_of,
     counts_of,
     no_sums,
     part_of,
@@ -276,7 +277,7 @@ def commit(
 
 
 def _restarted(plan: Plan, state: TrainState) -> Counts | None:
-    if not plan.counters:
+    if not counters_of(plan, state):
         return None
     updates = counts_of(plan, state).updates
     return Counts(counter(), None if updates is None else updates + 1, counter())

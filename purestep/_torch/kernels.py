@@ -48,6 +48,11 @@ def adam_in_place(
     torch._fused_adam_(params, grads, means, squares, largest, steps, **numbers, **plain)  # type: ignore[call-overload]
 
 
+def cpu_has_bfloat16() -> bool:
+    """Whether this processor has instructions for products of bfloat16 matrices."""
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
 def mkl_threads_setter() -> Callable[[int], int] | None:
     """MKL's function that sets the calling thread's number of threads and returns the old one."""
     return getattr(ctypes.PyDLL(torch._C.__file__), "MKL_Set_Num_Threads_Local", None)

@@ -35,7 +35,7 @@ class Context:
         phase: The phase's name; None without named phases.
         training: False in evaluation.
         loss: For an optimizer, the loss behind this update.
-        updates: With a gradient maker, the phase's updating calls so far, on the host.
+        updates: With a gradient maker or SOAP, the phase's updating calls so far, on the host.
 
     >>> def loss_fn(model, batch, context):
     ...     penalty = 0.1 if context.step >= 1000 else 0.0

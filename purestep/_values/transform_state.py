@@ -13,6 +13,8 @@ from purestep._values.tree import Tree
 
 EVALUATED = "evaluated"
 """The key in a slot for the weight to evaluate with, if that is not the one that is trained."""
+REFRESHED = "refreshed"
+"""The key in a slot that is refreshed now and then. A step then counts its updates on the host."""
 
 
 @tree.node
@@ -59,6 +61,11 @@ def evaluated_params(opt_state: Tree) -> dict[str, Tensor]:
         for name, slot in part.slots.items()
         if EVALUATED in slot
     }
+
+
+def has_refreshes(opt_state: Tree) -> bool:
+    parts = filter(is_transform_state, tree.flatten(opt_state, is_transform_state)[0])
+    return any(REFRESHED in slot for part in parts for slot in part.slots.values())
 
 
 def is_transform_state(value: object) -> bool:

@@ -7,6 +7,7 @@ from purestep._values.rows import Rows
 from purestep.optim import schedules
 from purestep.optim._from_torch import from_torch
 from purestep.optim._hyperparams import hyperparams, with_hyperparams
+from purestep.optim._muon import hidden_matrices, muon, orthogonalize
 from purestep.optim._optimizers import (
     adagrad,
     adam,
@@ -17,6 +18,7 @@ from purestep.optim._optimizers import (
     sparse_adam,
 )
 from purestep.optim._scaling import clip_by_global_norm, global_norm, scale
+from purestep.optim._soap import scale_by_soap, soap
 from purestep.optim._stateful_schedules import report
 from purestep.optim._transform import Transform, apply_updates, chain, partition
 
@@ -31,14 +33,19 @@ __all__ = [
     "clip_by_global_norm",
     "from_torch",
     "global_norm",
+    "hidden_matrices",
     "hyperparams",
+    "muon",
     "norms_and_biases",
+    "orthogonalize",
     "partition",
     "report",
     "rmsprop",
     "scale",
+    "scale_by_soap",
     "schedules",
     "sgd",
+    "soap",
     "sparse_adam",
     "with_hyperparams",
 ]
