@@ -13,13 +13,12 @@ from purestep import _torch
 from purestep._module.layout import ModuleLayout, held
 from purestep._values import checks, globs
 from purestep._values.context import Context
-from purestep._values.rows import is_rows
 from purestep._values.transform_state import TransformState
-from purestep.optim._counts import Factors
-from purestep.optim._formula import Formula, Moved, Slot, blend
+from purestep.optim import _pieces
+from purestep.optim._formula import Slot
 from purestep.optim._hyperparams import Scalar, Setting, Settings
-from purestep.optim._per_parameter import PerParameter
-from purestep.optim._pieces import add_decayed_weights, scale_by_learning_rate
+from purestep.optim._per_parameter import densified
+from purestep.optim._scaling import scale_by_learning_rate
 from purestep.optim._stacks import map_stacked, refuse
 from purestep.optim._transform import Named, Transform, chain, named_transform
 
@@ -54,29 +53,14 @@ def muon(
     >>> hidden = optim.hidden_matrices(model)
     >>> optimizer = optim.partition({hidden: optim.muon(0.02), "*": optim.adamw(1e-3)})
     """
+    if isinstance(momentum, int | float):
+        checks.real_number("momentum", momentum, most=1, below=True)
     return chain(
-        _moving_average(momentum, nesterov),
+        _pieces.momentum(momentum, nesterov, average=True),
         orthogonalize(ns_coefficients, eps, ns_steps, adjust_lr_fn, ns_dtype=ns_dtype),
-        add_decayed_weights(weight_decay),
+        _pieces.add_decayed_weights(weight_decay),
         scale_by_learning_rate(lr),
     )
-
-
-def _moving_average(momentum: Setting, nesterov: bool) -> Transform:
-    """Not SGD's sum, which weighs the past otherwise once the momentum follows a schedule."""
-
-    def formula_for(h: dict[str, Scalar]) -> Formula:
-        rate = 1 - h["momentum"]
-
-        def formula(grad: Tensor, param: Tensor, slot: Slot, factors: Factors) -> Moved:
-            mean = blend(slot["velocity"], grad, rate)
-            return blend(grad, mean, h["momentum"]) if nesterov else mean, {"velocity": mean}
-
-        return formula
-
-    settings = Settings(momentum=momentum)
-    checks.real_number("momentum", settings.constants.get("momentum", 0), most=1, below=True)
-    return PerParameter("muon", settings, {"velocity": 0.0}, formula_for).transform()
 
 
 def orthogonalize(
@@ -115,6 +99,7 @@ def orthogonalize(
     if ns_dtype not in (torch.bfloat16, torch.float32, torch.float64):
         raise ValueError(f"ns_dtype must be torch.bfloat16, float32 or float64, not {ns_dtype!r}.")
     settings, gain_for = Settings(eps=eps), _GAINS[adjust_lr_fn or "original"]
+    warn_once = checks.WarnOnce()
 
     def init(params: Named) -> TransformState:
         refuse("Muon", [n for n, p in params.items() if p.ndim < 2], "vectors or scalars", _RECIPE)
@@ -124,7 +109,6 @@ def orthogonalize(
     def update(
         grads: Named, state: TransformState, params: Named, context: Context | None
     ) -> tuple[Named, TransformState]:
-        refuse("Muon", [name for name in grads if is_rows(grads[name])], "sparse gradients")
         h, hyper = settings.advance(state.hyper, context)
 
         def iterated(stack: Slot) -> Slot:
@@ -133,7 +117,8 @@ def orthogonalize(
             x = _newton_schulz(grad.flatten(2), (a, b, c), ns_steps, h["eps"], ns_dtype)
             return {"grad": x.to(grad.dtype).reshape(grad.shape) * gain_for(rows, columns or 1)}
 
-        done = map_stacked(iterated, {name: {"grad": grad} for name, grad in grads.items()})
+        given = {n: {"grad": densified("Muon", grad, warn_once)} for n, grad in grads.items()}
+        done = map_stacked(iterated, given)
         return {name: slot["grad"] for name, slot in done.items()}, TransformState(hyper, {})
 
     return named_transform(init, update, draws=settings.may_draw)

@@ -13,14 +13,12 @@ from purestep._tracing.context import TraceError
 from purestep._tracing.opaque import call_opaque
 from purestep._values import checks
 from purestep._values.context import Context
-from purestep._values.rows import is_rows
 from purestep._values.scalars import wide_float
 from purestep._values.transform_state import REFRESHED, TransformState
 from purestep.optim._counts import Factors
 from purestep.optim._formula import Formula, Moved, Slot, add_scaled, blend, blend_square, root
-from purestep.optim._hyperparams import Scalar, Setting, Settings
-from purestep.optim._optimizers import _betas
-from purestep.optim._per_parameter import PerParameter
+from purestep.optim._hyperparams import Scalar, Setting, Settings, named_betas
+from purestep.optim._per_parameter import PerParameter, densified, require_slots
 from purestep.optim._stacks import map_stacked, refuse
 from purestep.optim._transform import Named, Transform, chain, named_transform
 
@@ -100,12 +98,15 @@ def scale_by_soap(
     checks.whole_number("precondition_frequency", precondition_frequency)
     checks.whole_number("max_precondition_dim", max_precondition_dim)
     own_decay = {} if shampoo_beta is None else {"shampoo_beta": shampoo_beta}
-    settings = Settings(**_betas(betas), eps=eps, **own_decay)
+    settings = Settings(**named_betas(betas), eps=eps, **own_decay)
+    warn_once = checks.WarnOnce()
 
     def init(params: Named) -> TransformState:
         refuse("SOAP", [n for n, p in params.items() if p.is_complex()], "complex parameters")
         slots = {
-            name: _first_slot(param, max_precondition_dim if precondition_1d or param.ndim > 1 else 0)
+            name: _first_slot(
+                param, max_precondition_dim if precondition_1d or param.ndim > 1 else 0
+            )
             for name, param in params.items()
         }
         return TransformState(settings.init(params), slots)
@@ -113,11 +114,12 @@ def scale_by_soap(
     def update(
         grads: Named, state: TransformState, params: Named, context: Context | None
     ) -> tuple[Named, TransformState]:
-        refuse("SOAP", [name for name in grads if is_rows(grads[name])], "sparse gradients")
-        strangers = [name for name in grads if name not in state.slots]
-        refuse("SOAP", strangers, "parameters without a state", "Give init() every one.")
+        require_slots("SOAP", grads, state)
         h, hyper = settings.advance(state.hyper, context)
-        given = {name: state.slots[name] | {"grad": grad} for name, grad in grads.items()}
+        given = {
+            name: state.slots[name] | {"grad": densified("SOAP", grad, warn_once)}
+            for name, grad in grads.items()
+        }
         moved = map_stacked(functools.partial(_advanced, h), given)
         updates = {name: new.pop("grad") for name, new in moved.items()}
         slots = state.slots | {name: state.slots[name] | new for name, new in moved.items()}
