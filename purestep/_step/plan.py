@@ -14,7 +14,7 @@ from purestep._module.lock import LOCK
 from purestep._step import reach
 from purestep._step.after_update import AfterUpdate, require_after_update
 from purestep._step.draws import shared_draws
-from purestep._step.ema import EMA
+from purestep._step.ema import EMA, Schedule, first_average
 from purestep._step.gradient import Differentiator
 from purestep._step.loss import LossFn, takes_context
 from purestep._step.makers import GradientMaker, require_maker
@@ -28,7 +28,7 @@ from purestep._values.state import TrainState, counter, require_state
 from purestep._values.transform_state import TransformState, has_refreshes
 from purestep._values.tree import Tree
 from purestep.optim import Transform, hyperparams
-from purestep.optim._transform import may_draw, require_transform
+from purestep.optim._transform import may_draw, require_transform, uphill
 from purestep.parallel._strategy import Strategy
 
 SINCE_AVERAGE = "since_ema"
@@ -74,7 +74,7 @@ class Plan:
         *,
         precision: Precision | None = None,
         accumulate: int = 1,
-        ema: EMA | float | None = None,
+        ema: EMA | float | Schedule | None = None,
         grads: GradientMaker | None = None,
         parallel: Strategy | None = None,
         name: str | None = None,
@@ -229,7 +229,7 @@ def first_state(plans: Sequence[Plan], seed: int) -> TrainState:
     if first.ema is None:
         return state
     counters = state.counters | ({SINCE_AVERAGE: counter()} if first.ema.every > 1 else {})
-    return state.replace(ema=first.ema.init(state.params | state.buffers), counters=counters)
+    return state.replace(ema=first_average(first.ema, state), counters=counters)
 
 
 def _weights(module: PureModule) -> dict[str, Any]:
@@ -254,6 +254,12 @@ def _first_part(plan: Plan, params: dict[str, Tensor]) -> Part:
     opt_state = plan.parallel.place_optimizer(plan.optimizer.init(params), params)
     if isinstance(opt_state, TransformState) and "max_norm" in hyperparams(opt_state):
         raise ValueError("Clipping alone would climb the loss. Chain an optimizer after it.")
+    if climbing := uphill(plan.optimizer, params):
+        raise ValueError(
+            f"The optimizer would climb the loss for {tree.listing(sorted(climbing))}. End its "
+            "chain with optim.scale_by_learning_rate(lr). optim.masked passes other parameters' "
+            "gradients through: to train those otherwise, use optim.partition."
+        )
     scaler = plan.precision.init(next(iter(params.values())).device)
     pending = no_sums(plan, params, maker.zero_statistics(own)) if plan.accumulate > 1 else None
     return Part(opt_state, scaler, pending, own)

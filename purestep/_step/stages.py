@@ -14,6 +14,7 @@ from torch import Tensor
 from purestep import _torch
 from purestep._step.after_update import revised
 from purestep._step.draws import shared_draws
+from purestep._step.ema import next_average
 from purestep._step.gradient import Gradients, Pass
 from purestep._step.loss import refuse_reserved
 from purestep._step.makers import Objective, checked_gradients, preconditioned
@@ -60,6 +61,7 @@ from purestep._values.selection import (
     zero_unless,
 )
 from purestep._values.state import TrainState, counter
+from purestep._values.transform_state import evaluated_params, with_evaluated
 from purestep._values.tree import Tree
 from purestep.optim import apply_updates, global_norm
 from purestep.optim._hyperparams import reported
@@ -233,7 +235,11 @@ def optimize(plan: Plan, state: TrainState, total: Total) -> Proposal:
 def _after_update(plan: Plan, proposal: Proposal) -> Proposal:
     if plan.after_update is None:
         return proposal
-    return proposal.replace(params=revised(plan.after_update, proposal.state, plan.name))
+    state = proposal.state
+    if evaluated := evaluated_params(state.opt_state):  # they must meet the constraint too
+        own = revised(plan.after_update, state.replace(params=state.params | evaluated), plan.name)
+        proposal = proposal.replace(opt_state=with_evaluated(state.opt_state, own))
+    return proposal.replace(params=revised(plan.after_update, state, plan.name))
 
 
 def _require(stage: str, value: object, kind: type, source: str) -> None:
@@ -312,8 +318,7 @@ def finish(plan: Plan, state: TrainState, *outcomes: Outcome) -> tuple[TrainStat
         state = state.replace(counters=state.counters | {SINCE_AVERAGE: since})
         if since != 0:
             return state, metrics
-    average = plan.ema.update(state.ema, state.params | state.buffers)
-    average = select(functools.reduce(operator.or_, tried), average, state.ema)
+    average = next_average(plan.ema, state, when=functools.reduce(operator.or_, tried))
     return state.replace(ema=average), metrics
 
 

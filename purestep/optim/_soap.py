@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import functools
-import math
+import dataclasses
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -13,12 +13,13 @@ from purestep._tracing.context import TraceError
 from purestep._tracing.opaque import call_opaque
 from purestep._values import checks
 from purestep._values.context import Context
-from purestep._values.scalars import wide_float
+from purestep._values.selection import known
 from purestep._values.transform_state import REFRESHED, TransformState
 from purestep.optim._counts import Factors
+from purestep.optim._custom import Tensors, WholeTensors
 from purestep.optim._formula import Formula, Moved, Slot, add_scaled, blend, blend_square, root
 from purestep.optim._hyperparams import Scalar, Setting, Settings, named_betas
-from purestep.optim._per_parameter import PerParameter, densified, require_slots
+from purestep.optim._per_parameter import PerParameter
 from purestep.optim._stacks import map_stacked, refuse
 from purestep.optim._transform import Named, Transform, chain, named_transform
 
@@ -99,48 +100,41 @@ def scale_by_soap(
     checks.whole_number("max_precondition_dim", max_precondition_dim)
     own_decay = {} if shampoo_beta is None else {"shampoo_beta": shampoo_beta}
     settings = Settings(**named_betas(betas), eps=eps, **own_decay)
-    warn_once = checks.WarnOnce()
+
+    def first_slot(param: Tensor) -> Slot:
+        return _first_slot(param, max_precondition_dim if precondition_1d or param.ndim > 1 else 0)
+
+    rotated_adam = WholeTensors("SOAP", settings, _rotated_adam, first_slot).transform()
 
     def init(params: Named) -> TransformState:
         refuse("SOAP", [n for n, p in params.items() if p.is_complex()], "complex parameters")
-        slots = {
-            name: _first_slot(
-                param, max_precondition_dim if precondition_1d or param.ndim > 1 else 0
-            )
-            for name, param in params.items()
-        }
-        return TransformState(settings.init(params), slots)
+        return rotated_adam.init(params)
 
     def update(
         grads: Named, state: TransformState, params: Named, context: Context | None
     ) -> tuple[Named, TransformState]:
-        require_slots("SOAP", grads, state)
-        h, hyper = settings.advance(state.hyper, context)
-        given = {
-            name: state.slots[name] | {"grad": densified("SOAP", grad, warn_once)}
-            for name, grad in grads.items()
+        updates, new = rotated_adam.update(grads, state, params, context)
+        rotated = {name: new.slots[name] for name in grads if REFRESHED in new.slots[name]}
+        if not rotated or _updates(context, state) % precondition_frequency != 0:
+            return updates, new
+        fresh = {
+            name: rotated[name] | {key: _copied(view) for key, view in views.items()}
+            for name, views in map_stacked(_refreshed, rotated).items()
         }
-        moved = map_stacked(functools.partial(_advanced, h), given)
-        updates = {name: new.pop("grad") for name, new in moved.items()}
-        slots = state.slots | {name: state.slots[name] | new for name, new in moved.items()}
-        rotated = {name: slots[name] for name in grads if REFRESHED in slots[name]}
-        if rotated and _updates(context, state) % precondition_frequency == 0:
-            fresh = map_stacked(_refreshed, rotated)
-            slots |= {name: slots[name] | new for name, new in fresh.items()}
-        return updates, TransformState(hyper, slots)
+        return updates, dataclasses.replace(new, slots=new.slots | fresh)
 
     return named_transform(init, update, draws=settings.may_draw)
 
 
 def _first_slot(param: Tensor, longest: int) -> Slot:
-    """Both moments are kept in the rotated space, which spares each update a third rotation."""
-    dtype, device = torch.promote_types(param.dtype, torch.float32), param.device
+    """A basis has its vectors as rows. Axes count from 1, as they do in a stack."""
+    dtype = torch.promote_types(param.dtype, torch.float32)
+    # Both moments are kept in the rotated space, which spares each update a third rotation.
     slot = {key: param.new_zeros(param.shape, dtype=dtype) for key in ("exp_avg", "exp_avg_sq")}
-    slot["count"] = param.new_zeros((), dtype=torch.int64)
-    for axis, size in enumerate(param.shape, 1):  # as in a stack
+    for axis, size in enumerate(param.shape, 1):
         if 1 < size <= longest and param.numel():
             slot[f"gram{axis}"] = param.new_zeros((size, size), dtype=dtype)
-            slot[f"basis{axis}"] = torch.eye(size, dtype=dtype, device=device)
+            slot[f"basis{axis}"] = torch.eye(size, dtype=dtype, device=param.device)
             slot[REFRESHED] = param.new_zeros((), dtype=torch.bool)
     return slot
 
@@ -154,86 +148,118 @@ def _updates(context: Context | None, state: TransformState) -> Tensor:
             "SOAP needs a fourth argument to update(), to know when to refresh: "
             "ps.Context(state.step, state.epoch)"
         )
-    return torch.stack([slot["count"] for slot in state.slots.values()]).max()
+    assert state.counts is not None
+    return state.counts.max()
 
 
-def _bases(stack: Slot) -> dict[int, Tensor]:
-    axes = range(1, stack["exp_avg"].ndim)
-    return {axis: stack[f"basis{axis}"] for axis in axes if f"basis{axis}" in stack}
+def _rotated_adam(
+    grads: Tensors, slots: dict[str, Slot], params: Tensors, h: Tensors, counts: Tensors
+) -> tuple[Tensors, dict[str, Slot]]:
+    """Only the products work on stacks. A compiler makes one pass of all else for each tensor."""
+    count = torch.stack(list(counts.values()))
+    step = count.clamp(min=1)
+    sizes = (1 - h["beta2"] ** step).sqrt() / (1 - h["beta1"] ** step)
+    factors = zip(count.clamp(max=1).unbind(), sizes.unbind(), strict=True)
+    rate1, rate2 = known(1 - h["beta1"]), known(1 - h["beta2"])
+    gram_rate = known(1 - h.get("shampoo_beta", h["beta2"]))
+    # With eps=0, the first gradient would give 0/0.
+    eps = known(h["eps"].clamp(min=torch.finfo(torch.float32).tiny))
+
+    wide = {name: grad.to(slots[name]["exp_avg"].dtype) for name, grad in grads.items()}
+    products, directions = _with_bases(_into_bases, wide, slots), {}
+    for name, (started, size) in zip(counts, factors, strict=True):
+        slot, seen = slots[name], products[name].pop("x") * started
+        slot["exp_avg"] = blend(slot["exp_avg"], seen, rate1)
+        slot["exp_avg_sq"] = blend_square(slot["exp_avg_sq"], seen, rate2)
+        slot |= {key: blend(slot[key], gram, gram_rate) for key, gram in products[name].items()}
+        directions[name] = slot["exp_avg"] / (root(slot["exp_avg_sq"]) + eps) * size
+    return {n: out["x"] for n, out in _with_bases(_out_of_bases, directions, slots).items()}, slots
+
+
+def _with_bases(
+    function: Callable[[Slot], Slot], tensors: Tensors, slots: dict[str, Slot]
+) -> dict[str, Slot]:
+    """The function of each tensor, as ``"x"``, and its bases. One without bases stays as it is."""
+    given = {
+        name: {"x": x} | {key: v for key, v in slots[name].items() if key.startswith("basis")}
+        for name, x in tensors.items()
+    }
+    return given | map_stacked(function, {n: own for n, own in given.items() if len(own) > 1})
+
+
+def _into_bases(stack: Slot) -> Slot:
+    x, bases = stack["x"], _by_axis(stack, "basis")
+    fibres = {axis: _fibres(x, axis) for axis in bases}
+    return {"x": _rotated(x, bases)} | {f"gram{at}": rows.mT @ rows for at, rows in fibres.items()}
+
+
+def _out_of_bases(stack: Slot) -> Slot:
+    return {"x": _rotated(stack["x"], _by_axis(stack, "basis"), back=True)}
+
+
+def _by_axis(stack: Slot, kind: str) -> dict[int, Tensor]:
+    return {int(k.removeprefix(kind)): stack[k] for k in sorted(stack) if k.startswith(kind)}
 
 
 def _fibres(x: Tensor, axis: int) -> Tensor:
     """A stack of matrices, whose rows are the vectors along one axis."""
-    return x.movedim(axis, -1).reshape(len(x), math.prod(x.shape[1:]) // x.shape[axis], -1)
+    return x.movedim(axis, -1).reshape(len(x), -1, x.shape[axis])
 
 
 def _rotated(x: Tensor, bases: dict[int, Tensor], *, back: bool = False) -> Tensor:
     for axis, basis in bases.items():
-        product = _fibres(x, axis) @ (basis.mT if back else basis)
-        x = product.view(x.movedim(axis, -1).shape).movedim(-1, axis)
+        matrix = basis.mT if back else basis
+        if axis == 1 and x.ndim > 2:  # the same, but with no transposed result
+            x = (matrix @ x.flatten(2)).view(x.shape)
+        else:
+            x = (_fibres(x, axis) @ matrix.mT).view(x.movedim(axis, -1).shape).movedim(-1, axis)
     return x
 
 
-def _for_each(values: Tensor, like: Tensor) -> Tensor:
-    """A number for each tensor of a stack, shaped to broadcast."""
-    return values.view(-1, *[1] * (like.ndim - 1))
-
-
-def _advanced(h: dict[str, Scalar], stack: Slot) -> Slot:
-    """The direction as ``"grad"``, and all of the next state but the bases."""
-    grad, bases = stack["grad"].to(stack["exp_avg"].dtype), _bases(stack)
-    count = _for_each(stack["count"], grad).to(wide_float(grad.device))
-    seen = torch.where(count > 0, _rotated(grad, bases), 0)
-    mean = blend(stack["exp_avg"], seen, 1 - h["beta1"])
-    squares = blend_square(stack["exp_avg_sq"], seen, 1 - h["beta2"])
-    step = count.clamp(min=1)
-    size = ((1 - h["beta2"] ** step).sqrt() / (1 - h["beta1"] ** step)).to(grad.dtype)
-    direction = mean / (root(squares) + h["eps"]).clamp(min=torch.finfo(grad.dtype).tiny) * size
-    new = {"exp_avg": mean, "exp_avg_sq": squares, "count": stack["count"] + 1}
-    rate = 1 - h.get("shampoo_beta", h["beta2"])
-    for axis in bases:
-        fibres = _fibres(grad, axis)
-        new[f"gram{axis}"] = blend(stack[f"gram{axis}"], fibres.mT @ fibres, rate)
-    return new | {"grad": _rotated(direction, bases, back=True).to(stack["grad"].dtype)}
+def _copied(view: Tensor) -> Tensor:
+    return view.clone(memory_format=torch.contiguous_format)
 
 
 def _refreshed(stack: Slot) -> Slot:
-    changing = {k: v for k, v in stack.items() if k != "count" and not k.startswith("gram")}
-    grams = {axis: stack[f"gram{axis}"] for axis in _bases(stack)}
-    return call_opaque("soap", _in_new_bases, changing, grams)
+    changing = {key: value for key, value in stack.items() if not key.startswith("gram")}
+    return call_opaque("soap", _in_new_bases, changing, _by_axis(stack, "gram"))
 
 
 def _in_new_bases(stack: Slot, grams: dict[int, Tensor]) -> Slot:
     """The next bases, with the moments carried over into them."""
-    old, new, squares, later = _bases(stack), {}, stack["exp_avg_sq"], stack[REFRESHED]
+    old, new = _by_axis(stack, "basis"), {}
+    squares, is_later = stack["exp_avg_sq"], stack[REFRESHED]
     # A skipped update may have taken a first refresh with it, so only the device knows which it is.
-    kinds = {False, True} if _torch.is_observed() else set(later.tolist())
+    kinds = {False, True} if _torch.under_func_transform() else set(is_later.tolist())
     for axis, basis in old.items():
-        # A compiled step also proposes an update for a gradient that it will discard.
-        gram = grams[axis].detach().nan_to_num(0, 0, 0)
         if True in kinds:
-            basis, order = _power_iteration(gram, basis)
+            basis, order = _power_iteration(grams[axis].detach(), basis)
             index = order.view(len(order), *[1] * (squares.ndim - 2), -1).movedim(-1, axis)
-            ordered = squares.gather(axis, index.expand(squares.shape))
-            squares = torch.where(_for_each(later, squares), ordered, squares)
+            squares = _where(is_later, squares.gather(axis, index.expand(squares.shape)), squares)
         if False in kinds:
-            basis = torch.where(_for_each(later, basis), basis, _eigenvectors(gram))
+            basis = _where(is_later, basis, _eigenvectors(grams[axis].detach()))
         new[axis] = basis
     mean = _rotated(_rotated(stack["exp_avg"], old, back=True), new)
-    moments = {"exp_avg": mean, "exp_avg_sq": squares, REFRESHED: torch.ones_like(later)}
+    moments = {"exp_avg": mean, "exp_avg_sq": squares, REFRESHED: torch.ones_like(is_later)}
     return moments | {f"basis{axis}": basis for axis, basis in new.items()}
+
+
+def _where(flags: Tensor, stack: Tensor, other: Tensor) -> Tensor:
+    return torch.where(flags.view(-1, *[1] * (stack.ndim - 1)), stack, other)
 
 
 def _power_iteration(gram: Tensor, basis: Tensor) -> tuple[Tensor, Tensor]:
     """A basis nearer to the eigenvectors, largest eigenvalue first; and whence each one came."""
-    images = basis.mT @ gram  # as rows, which is the layout that LAPACK takes
-    order = (images * basis.mT).sum(-1).argsort(descending=True, stable=True)
-    return torch.linalg.qr(images.gather(1, order.unsqueeze(-1).expand(images.shape)).mT).Q, order
+    images = basis @ gram
+    order = (images * basis).sum(-1).argsort(descending=True, stable=True)
+    members = torch.arange(len(order), device=order.device).unsqueeze(1)
+    return torch.linalg.qr(images[members, order].mT).Q.mT, order
 
 
 def _eigenvectors(gram: Tensor) -> Tensor:
+    gram = gram.nan_to_num(0, 0, 0)  # a compiled step also proposes an update that it will discard
     try:
         vectors = torch.linalg.eigh(gram).eigenvectors
     except torch.linalg.LinAlgError:  # float32 can fail on many equal eigenvalues
         vectors = torch.linalg.eigh(gram.double()).eigenvectors.to(gram.dtype)
-    return vectors.flip(-1)
+    return vectors.mT.flip(1)

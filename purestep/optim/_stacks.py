@@ -16,11 +16,14 @@ _MOST_ON_A_CPU, _MOST_ELSEWHERE = 2**18, 2**25
 
 
 def map_stacked(function: Callable[[Slot], Slot], slots: Mapping[str, Slot]) -> dict[str, Slot]:
-    """The function of each slot. It gets many that are alike, stacked on a new first axis."""
+    """The function of each slot. It gets many that are alike, stacked on a new first axis.
+
+    The results are views of a stack, so copy one that goes into a state.
+    """
     results: dict[str, Slot] = {}
     for names in _stacks(slots):
         stack = {key: _stacked([slots[name][key] for name in names]) for key in slots[names[0]]}
-        parts = {key: _unstacked(value) for key, value in function(stack).items()}
+        parts = {key: value.unbind() for key, value in function(stack).items()}
         for at, name in enumerate(names):
             results[name] = {key: values[at] for key, values in parts.items()}
     return {name: results[name] for name in slots}
@@ -40,13 +43,6 @@ def _stacks(slots: Mapping[str, Slot]) -> Iterator[list[str]]:
 
 def _stacked(tensors: list[Tensor]) -> Tensor:
     return torch.stack(tensors) if len(tensors) > 1 else tensors[0].unsqueeze(0)
-
-
-def _unstacked(stack: Tensor) -> list[Tensor]:
-    """Tensors that share no memory, as the leaves of a state must be."""
-    if len(stack) == 1:
-        return [stack.squeeze(0).contiguous()]
-    return [part.clone(memory_format=torch.contiguous_format) for part in stack.unbind()]
 
 
 def refuse(title: str, names: list[str], problem: str, repair: str = "") -> None:

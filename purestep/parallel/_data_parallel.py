@@ -13,15 +13,16 @@ from torch import Tensor
 from purestep import _torch
 from purestep._module.layout import ModuleLayout
 from purestep._module.lookups import sparse_tables
-from purestep._values import checks, tree
+from purestep._values import checks, seals, tree
 from purestep._values.meters import Mean, is_additive
 from purestep._values.pending import Pending
 from purestep._values.ranks import Ranks, Shard
+from purestep._values.roles import frozen_names
 from purestep._values.rows import times, times_each
 from purestep._values.scalars import divisor, widen
 from purestep._values.selection import zero_unless
 from purestep._values.state import TrainState
-from purestep._values.transform_state import is_transform_state
+from purestep._values.transform_state import EVALUATED, is_transform_state
 from purestep._values.tree import FrozenMap, Tree
 from purestep.parallel._batch_norm import SharedBatchNorm
 from purestep.parallel._collectives import as_bits, from_bits, summed, summed_exactly
@@ -73,21 +74,27 @@ class _Replica(Strategy):
         self._check_names = SameNames(parallel.rank, parallel.size)
 
     def place(self, state: TrainState) -> TrainState:
-        """Every rank starts from rank 0's weights and seed."""
+        """Every rank starts from rank 0's weights and seed. Equal frozen weights do not travel."""
         weights, rank, size = state.params | state.buffers, self._parallel.rank, self._parallel.size
         shapes = {(name, (*value.shape, value.dtype)) for name, value in weights.items()}
         everyone: list[Any] = [None] * size
-        torch.distributed.all_gather_object(everyone, (shapes, int(state.seed)))
-        for other, (theirs, _) in enumerate(everyone):
+        digests = {name: seals.digest(weights[name]) for name in frozen_names(state)}
+        torch.distributed.all_gather_object(everyone, (shapes, int(state.seed), digests))
+        for other, (theirs, *_) in enumerate(everyone):
             if odd := sorted({name for name, _ in theirs ^ everyone[0][0]}):
                 raise ValueError(f"Ranks 0 and {other} have other models: see {tree.listing(odd)}.")
-        for tensor in weights.values():  # fresh copies, so ours to fill
+        (_, seed, firsts), params = everyone[0], dict(state.params)
+        for name, tensor in weights.items():
+            if firsts.get(name) and all(own.get(name) == firsts[name] for *_, own in everyone):
+                continue
+            if digests.get(name):  # the module's own memory, where the others are fresh copies
+                tensor = params[name] = tensor.clone()
             whole = tensor.contiguous()
             # As bytes, since a back end knows only some dtypes.
             torch.distributed.broadcast(whole.as_strided([whole.numel()], [1]).view(torch.uint8), 0)
             tensor.copy_(whole)
         active = torch.ones((), dtype=torch.bool, device=state.device)
-        return state.replace(seed=everyone[0][1], ranks=Ranks(active, rank, size))
+        return state.replace(params=params, seed=seed, ranks=Ranks(active, rank, size))
 
     def place_optimizer(self, opt_state: Tree, params: Mapping[str, Tensor]) -> Tree:
         if not self._parallel.shard_optimizer:
@@ -101,7 +108,8 @@ class _Replica(Strategy):
         if whole := [name for name, leaf in left if isinstance(leaf, Tensor) and leaf.ndim]:
             checks.warn(
                 f"Every rank keeps the whole of {tree.listing(whole, 3)}. shard_optimizer splits "
-                "the state of purestep.optim's own optimizers, except for sparse tables."
+                "the state of purestep.optim's own optimizers, except for sparse tables, factored "
+                "moments and averaged weights."
             )
         return opt_state
 
@@ -109,6 +117,8 @@ class _Replica(Strategy):
         """A formula works element by element if all its moments are shaped like the parameter."""
         shape = params[name].shape if name in params and name not in self._tables else ()
         if not shape or any(moment.shape != shape for moment in slot.values()):
+            return slot
+        if EVALUATED in slot:  # one rank may evaluate or export without the others
             return slot
         rank, size = self._parallel.rank, self._parallel.size
         return {key: Shard.of(moment, rank, size) for key, moment in slot.items()}
