@@ -25,7 +25,15 @@ BENCHMARKS = {name: ("steps", "main", name) for name in CPU} | {
     "long_run": ("processes", "long_runs"),
     **{
         name: (name, "main")
-        for name in ("shortcuts", "clicks", "optimizers", "second_order", "convergence", "ranks")
+        for name in (
+            "shortcuts",
+            "clicks",
+            "optimizers",
+            "second_order",
+            "convergence",
+            "curvature_convergence",
+            "ranks",
+        )
     },
 }
 

@@ -1,101 +1,149 @@
-"""Whether second-order methods pay: steps and seconds to a target loss on MNIST, and the curves.
+"""Whether Muon and SOAP pay: the seconds to tuned AdamW's held-out loss, for a GPT on real text.
 
-Each method gets the same tuning: one run at each of four learning rates, on seed 0.
+All get the same clipping, weight decay and shape of schedule, and the same tuning: five runs of
+the full length on seed 0, each at another learning rate. On each of three other seeds, the target
+is AdamW's loss after the full length. A run ends with its rate at 0, so it cannot be judged half
+way. Each method, AdamW too, is therefore given the shortest schedule that reaches the target.
 """
 
-import itertools
+import bisect
+import functools
 import math
-import statistics
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
-import matplotlib.pyplot as plt
 import torch
+from torch import Tensor, nn
 
 import purestep as ps
-from benchmarks import models, second_order
+from benchmarks import models, prose, timing
 from purestep import optim
 
-STEPS, LOOK_EVERY, TARGET, SEEDS = 200, 10, 0.05, (1, 2, 3)
-RATES = {"AdamW": (3e-4, 1e-3, 3e-3, 1e-2)} | dict.fromkeys(
-    second_order.METHODS, (0.01, 0.03, 0.1, 0.3)
-)
-CHART = Path(__file__).parents[1] / "docs" / "second-order.png"
+LAYERS, WIDTH, LENGTH, BATCH = 2, 64, 64, 32
+STEPS, WARMUP, DECAY = 400, 0.1, 0.01
+LENGTHS = range(STEPS // 16, STEPS + 1, STEPS // 16)
+TRIALS, SEEDS, HELD_OUT = 5, (1, 2, 3), 2**16
 
 
-class Curve(NamedTuple):
-    losses: list[float]
-    seconds: list[float]
-    accuracy: float
-
-    def reaches_target(self) -> tuple[float, float]:
-        at = next((at for at, loss in enumerate(self.losses) if loss <= TARGET), None)
-        return (math.inf, math.inf) if at is None else ((at + 1) * LOOK_EVERY, self.seconds[at])
+def adamw() -> optim.Transform:
+    return optim.adamw(betas=(0.9, 0.95), weight_decay=DECAY)
 
 
-def trainer(name: str, train: Any, held_out: Any) -> Callable[[float, int], Curve]:
-    model = models.mlp(784, 256, 256, 10)
-    if name == "AdamW":
-        init, step = second_order.pure(model, "SGD", optim.adamw())
-    else:
-        init, step = second_order.pure(model, name, optim.sgd(second_order.LR, 0.9))
-    fast = ps.jit(step, donate=True, strict=True)
+def muon(model: nn.Module) -> optim.Transform:
+    """Scaled like AdamW, so that both parts share the one rate that is tuned."""
+    hidden = optim.muon(weight_decay=DECAY, momentum=0.9, adjust_lr_fn="match_rms_adamw")
+    return optim.partition({optim.hidden_matrices(model): hidden, "*": adamw()})
 
-    def run(lr: float, seed: int) -> Curve:
-        torch.manual_seed(seed)
-        model.load_state_dict(models.mlp(784, 256, 256, 10).state_dict())
-        state, data = (
-            optim.with_hyperparams(init(seed), lr=lr),
-            ps.data.batches(train, second_order.BATCH, seed=seed),
-        )
-        stream, losses, spans = itertools.chain.from_iterable(itertools.repeat(data)), [], []
-        for _ in range(STEPS // LOOK_EVERY):
-            some, started = list(itertools.islice(stream, LOOK_EVERY)), time.perf_counter()
-            for batch in some:
-                state, _ = fast(state, batch)
-            spans.append(time.perf_counter() - started)
-            losses.append(float(step.evaluate(state, train)["loss"]))
-        accuracy = float(ps.metrics.accuracy(ps.to_module(model, state)(held_out[0]), held_out[1]))
-        return Curve(losses, list(itertools.accumulate(spans)), accuracy)
 
+# name: (the optimizer, the rate at which its search begins)
+METHODS: dict[str, tuple[Callable[[nn.Module], optim.Transform], float]] = {
+    "AdamW": (lambda _: adamw(), 0.02),
+    "Muon": (muon, 0.02),
+    "SOAP": (lambda _: optim.soap(betas=(0.9, 0.95), weight_decay=DECAY), 0.02),
+}
+
+
+class Result(NamedTuple):
+    steps: int
+    seconds: float
+    loss: float
+
+
+Trainer = Callable[[float, int, int], Result]
+"""(rate, seed, steps) -> the result of that run"""
+
+
+def gpt(seed: int) -> nn.Module:
+    torch.manual_seed(seed)
+    return models.GPT(LAYERS, WIDTH, LENGTH, prose.ALPHABET)
+
+
+def batch_at(text: Tensor, starts: Tensor) -> tuple[Tensor, Tensor]:
+    places = starts.unsqueeze(1) + torch.arange(LENGTH)
+    return text[places], text[places + 1]
+
+
+def rates(peak: float, steps: int) -> list[Tensor]:
+    """Up in a line, and then down in a line to 0."""
+    done = torch.arange(steps, dtype=torch.float64)
+    shape = torch.minimum((done + 1) / (WARMUP * steps), (steps - done) / ((1 - WARMUP) * steps))
+    return [peak * factor for factor in shape]
+
+
+def trainer(name: str, train: Tensor, held_out: Tensor) -> Trainer:
+    model = gpt(0)
+    optimizer = optim.chain(optim.clip_by_global_norm(1.0), METHODS[name][0](model))
+    init, step = ps.make_step(model, models.cross_entropy, optimizer)
+    starts = torch.arange(0, len(held_out) - LENGTH, LENGTH)
+    exam = [batch_at(held_out, some) for some in starts.split(4 * BATCH)]
+
+    def step_at(state: ps.TrainState, batch: Any, lr: Tensor) -> Any:
+        return step(optim.with_hyperparams(state, lr=lr), batch)
+
+    fast = ps.jit(step_at, donate=True, strict=True)  # one for all rates and lengths
+
+    @functools.cache
+    def run(lr: float, seed: int, steps: int) -> Result:
+        model.load_state_dict(gpt(seed).state_dict())
+        draws = torch.Generator().manual_seed(seed)
+        starts = torch.randint(len(train) - LENGTH, (steps, BATCH), generator=draws)
+        work = list(zip((batch_at(train, some) for some in starts), rates(lr, steps), strict=True))
+        state, started = init(seed), time.perf_counter()
+        for batch, rate in work:
+            state, _ = fast(state, batch, rate)
+        seconds = time.perf_counter() - started
+        loss = float(ps.evaluate(step.evaluate, state, exam)["loss"])
+        return Result(steps, seconds, loss if math.isfinite(loss) else math.inf)
+
+    run(1e-3, 0, 12)  # compiles, also the step with a refresh
     return run
 
 
-def spread(values: list[float], form: str) -> str:
-    low, middle, high = (format(v, form) if math.isfinite(v) else "more" for v in sorted(values))
-    return "not reached" if low == "more" else f"{middle} ({low} to {high})"
+def tuned(name: str, run: Trainer) -> float:
+    """The best of a grid of doublings, which grows from its first rate towards the best so far."""
+    losses: dict[float, float] = {}
+    lr = best = METHODS[name][1]
+    for _ in range(TRIALS):
+        losses[lr] = run(lr, 0, STEPS).loss
+        print(f"{name}, lr {lr:g}: {losses[lr]:.4f}", flush=True)
+        best, low, high = min(losses, key=losses.__getitem__), min(losses), max(losses)
+        lr = low / 2 if best / low <= high / best else high * 2
+    place = "inside" if low < best < high else "AT THE EDGE OF"
+    print(f"{name}: the best rate, {best:g}, is {place} its grid of {low:g} to {high:g}.")
+    return best
+
+
+def shortest(run: Callable[[int], Result], target: float) -> Result | None:
+    """The run of the least length that reaches a loss, by bisection."""
+    at = bisect.bisect_left(LENGTHS, True, key=lambda steps: run(steps).loss <= target)
+    return run(LENGTHS[at]) if at < len(LENGTHS) else None
+
+
+def row(results: list[Result | None], baseline: list[Result | None]) -> list[str]:
+    pairs = [(own, base) for own, base in zip(results, baseline, strict=True) if own and base]
+    if len(pairs) < len(results):
+        return [f"reached on {len(pairs)} of {len(results)} seeds", "", ""]
+    columns = zip(*((a.steps, a.seconds, a.seconds / b.seconds) for a, b in pairs), strict=True)
+    return [timing.spread(column) for column in columns]
 
 
 def main() -> None:
-    images, labels = second_order.mnist()
-    train, held_out = (images[:4000], labels[:4000]), (images[4000:], labels[4000:])
-    figure, axes = plt.subplots(1, 2, figsize=(9, 3.6), sharey=True, layout="constrained")
-    print(
-        f"\n| Method | lr | Steps to {TARGET} | Seconds to {TARGET} | Held-out accuracy "
-        "|\n|---|---|---|---|---|"
-    )
-    for name, rates in RATES.items():
+    train, held_out = prose.texts(HELD_OUT)
+    print(f"\n{len(train):,} characters to train on, and {len(held_out):,} held out.")
+    print(f"A full run is {STEPS} steps of {BATCH}×{LENGTH} characters.", flush=True)
+    targets: dict[int, float] = {}
+    results: dict[str, list[Result | None]] = {}
+    rows = []
+    for name in METHODS:
         run = trainer(name, train, held_out)
-        trials = {lr: run(lr, 0) for lr in rates}
-        lr = min(rates, key=lambda lr: (trials[lr].reaches_target()[0], min(trials[lr].losses)))
-        curves = [run(lr, seed) for seed in SEEDS]
-        steps, seconds = map(list, zip(*(curve.reaches_target() for curve in curves), strict=True))
-        accuracy = spread([curve.accuracy for curve in curves], ".1%")
-        print(
-            f"| {name} | {lr} | {spread(steps, 'd')} | {spread(seconds, '.2f')} | {accuracy} |",
-            flush=True,
-        )
-        losses, seconds = (
-            [statistics.median(at) for at in zip(*(c[part] for c in curves), strict=True)]
-            for part in (0, 1)
-        )
-        axes[0].plot(range(LOOK_EVERY, STEPS + 1, LOOK_EVERY), losses, label=name)
-        axes[1].plot(seconds, losses)
-    for panel, unit in zip(axes, ("steps", "seconds"), strict=True):
-        panel.axhline(TARGET, color="grey", linestyle=":")
-        panel.set(xlabel=unit, yscale="log", ylim=(1e-3, 3))
-    axes[0].set_ylabel("training loss, median of three seeds")
-    figure.legend(loc="outside right center", frameon=False)
-    figure.savefig(CHART, dpi=100)
+        lr, results[name] = tuned(name, run), []
+        for seed in SEEDS:
+            if name == "AdamW":
+                targets[seed] = run(lr, seed, STEPS).loss
+            results[name].append(shortest(functools.partial(run, lr, seed), targets[seed]))
+            print(f"{name}, seed {seed}, to {targets[seed]:.4f}: {results[name][-1]}", flush=True)
+        full = f"{run(lr, 0, STEPS).loss:.3f}"
+        rows.append([name, f"{lr:g}", full, *row(results[name], results["AdamW"])])
+    header = ["Method", "lr", f"Loss after {STEPS} steps", "Steps to AdamW's loss", "Seconds"]
+    timing.table([*header, "Share of AdamW's seconds"], rows)
