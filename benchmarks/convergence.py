@@ -56,7 +56,10 @@ Trainer = Callable[[float, int, int], Result]
 
 def gpt(seed: int) -> nn.Module:
     torch.manual_seed(seed)
-    return models.GPT(LAYERS, WIDTH, LENGTH, prose.ALPHABET)
+    model = models.GPT(LAYERS, WIDTH, LENGTH, prose.ALPHABET)
+    for table in (model.words.weight, model.places):  # as in GPT-2
+        nn.init.normal_(table, std=0.02)
+    return model
 
 
 def batch_at(text: Tensor, starts: Tensor) -> tuple[Tensor, Tensor]:

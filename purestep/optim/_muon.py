@@ -20,7 +20,7 @@ from purestep.optim._hyperparams import Scalar, Setting, Settings
 from purestep.optim._per_parameter import densified
 from purestep.optim._scaling import scale_by_learning_rate
 from purestep.optim._stacks import map_stacked, refuse
-from purestep.optim._transform import Named, Transform, chain, named_transform
+from purestep.optim._transform import Named, Transform, chain, keeping_sign, named_transform
 
 Coefficients = tuple[float, float, float]
 Adjustment = Literal["original", "match_rms_adamw"] | None
@@ -121,7 +121,7 @@ def orthogonalize(
         done = map_stacked(iterated, given)
         return {name: slot["grad"] for name, slot in done.items()}, TransformState(hyper, {})
 
-    return named_transform(init, update, draws=settings.may_draw)
+    return keeping_sign(named_transform(init, update, draws=settings.may_draw))
 
 
 def _newton_schulz(

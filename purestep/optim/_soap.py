@@ -21,7 +21,7 @@ from purestep.optim._formula import Formula, Moved, Slot, add_scaled, blend, ble
 from purestep.optim._hyperparams import Scalar, Setting, Settings, named_betas
 from purestep.optim._per_parameter import PerParameter
 from purestep.optim._stacks import map_stacked, refuse
-from purestep.optim._transform import Named, Transform, chain, named_transform
+from purestep.optim._transform import Named, Transform, chain, keeping_sign, named_transform
 
 
 def soap(
@@ -123,7 +123,7 @@ def scale_by_soap(
         }
         return updates, dataclasses.replace(new, slots=new.slots | fresh)
 
-    return named_transform(init, update, draws=settings.may_draw)
+    return keeping_sign(named_transform(init, update, draws=settings.may_draw))
 
 
 def _first_slot(param: Tensor, longest: int) -> Slot:
