@@ -168,7 +168,8 @@ def _rotated_adam(
     wide = {name: grad.to(slots[name]["exp_avg"].dtype) for name, grad in grads.items()}
     products, directions = _with_bases(_into_bases, wide, slots), {}
     for name, (started, size) in zip(counts, factors, strict=True):
-        slot, seen = slots[name], products[name].pop("x") * started
+        slot, seen = slots[name], products[name].pop("x")
+        seen = (seen * started).to(seen.dtype)  # against a scalar, the factor sets the dtype
         slot["exp_avg"] = blend(slot["exp_avg"], seen, rate1)
         slot["exp_avg_sq"] = blend_square(slot["exp_avg_sq"], seen, rate2)
         slot |= {key: blend(slot[key], gram, gram_rate) for key, gram in products[name].items()}
