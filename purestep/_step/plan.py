@@ -107,6 +107,8 @@ class Plan:
             Counts._fields, (accumulates, has_maker, accumulates and has_maker), strict=True
         )
         self.counters = {kind: _counter_key(kind, name) for kind, needed in needs if needed}
+        if self.maker is not None:
+            self.maker._check_plan(self)
 
 
 def _counter_key(kind: str, phase: str | None) -> str:

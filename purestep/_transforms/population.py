@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -23,7 +24,6 @@ from purestep._values.state import (
 from purestep.optim._hyperparams import hyperparams_in
 
 _SHARED = ("step", "epoch", "counters")  # the host decides by them, once for all members
-_WRITES_TO_SHARED = ("not being vmapped over", "mutate a captured Tensor")
 
 
 def _own(state: TrainState) -> dict[str, tree.Tree]:
@@ -63,7 +63,8 @@ def stack(states: Iterable[TrainState]) -> TrainState:
             )
     frozen = frozen_tensors(states)
     seals.warn_of_writes(frozen, thorough=True)
-    may_repeat, repeats = set(map(id, frozen)), {}
+    may_repeat = set(map(id, frozen))
+    repeats: dict[int, Tensor] = {}
 
     def stacked(first: Tensor, *others: Tensor) -> Tensor:
         if id(first) in may_repeat and all(_is_same(first, other) for other in others):
@@ -137,11 +138,9 @@ class Vmapped:
             )
         run = functools.partial(self._mapped, state, inputs, batch, options)
         if shared := _repeated(state):
-            try:
+            # It fails if each member writes to a frozen weight. Any other error will come again.
+            with contextlib.suppress(RuntimeError):
                 return run(shared)
-            except RuntimeError as error:  # each member writes to a frozen weight in its own way
-                if not any(words in str(error) for words in _WRITES_TO_SHARED):
-                    raise
         return run({})
 
     def _mapped(
