@@ -34,6 +34,7 @@ BENCHMARKS = {name: ("steps", "main", name) for name in CPU} | {
             "convergence",
             "curvature_convergence",
             "ranks",
+            "checkpoints",
         )
     },
 }

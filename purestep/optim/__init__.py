@@ -31,6 +31,7 @@ from purestep.optim._scaling import clip_by_global_norm, global_norm, scale, sca
 from purestep.optim._schedule_free import schedule_free_adamw
 from purestep.optim._soap import scale_by_soap, soap
 from purestep.optim._stateful_schedules import report
+from purestep.optim._torch_exchange import export_state, import_state
 from purestep.optim._transform import Transform, apply_updates, chain, partition
 
 __all__ = [
@@ -45,10 +46,12 @@ __all__ = [
     "chain",
     "clip_by_global_norm",
     "custom",
+    "export_state",
     "from_torch",
     "global_norm",
     "hidden_matrices",
     "hyperparams",
+    "import_state",
     "lion",
     "masked",
     "momentum",
