@@ -56,10 +56,8 @@ Trainer = Callable[[float, int, int], Result]
 
 def gpt(seed: int) -> nn.Module:
     torch.manual_seed(seed)
-    model = models.GPT(LAYERS, WIDTH, LENGTH, prose.ALPHABET)
-    for table in (model.words.weight, model.places):  # as in GPT-2
-        nn.init.normal_(table, std=0.02)
-    return model
+    # With torch's own initial weights. GPT-2's smaller embeddings would handicap AdamW here.
+    return models.GPT(LAYERS, WIDTH, LENGTH, prose.ALPHABET)
 
 
 def batch_at(text: Tensor, starts: Tensor) -> tuple[Tensor, Tensor]:
