@@ -38,7 +38,7 @@ def muon(model: nn.Module) -> optim.Transform:
 
 # name: (the optimizer, the rate at which its search begins)
 METHODS: dict[str, tuple[Callable[[nn.Module], optim.Transform], float]] = {
-    "AdamW": (lambda _: adamw(), 0.01),
+    "AdamW": (lambda _: adamw(), 0.02),
     "Muon": (muon, 0.02),
     "SOAP": (lambda _: optim.soap(betas=(0.9, 0.95), weight_decay=DECAY), 0.02),
 }
