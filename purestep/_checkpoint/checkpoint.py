@@ -110,7 +110,9 @@ def saved_steps(run_dir: Path) -> list[Path]:
             return complete
 
 
-def read_newest(run_dir: Path) -> tuple[Path, Saved]:
+def read_newest(
+    run_dir: Path, advice: str = "Copy the folder again, or load another."
+) -> tuple[Path, Saved]:
     """The newest of a run's checkpoints that is whole."""
     failures: list[str] = []
     folders = saved_steps(run_dir)
@@ -130,6 +132,5 @@ def read_newest(run_dir: Path) -> tuple[Path, Saved]:
             checks.warn(f"{skipped} Falling back to {folder}.")
         return folder, saved
     reason = failures[0] if failures else "They have been removed."
-    raise CheckpointError(
-        f"No checkpoint in {run_dir} can be read. {reason} To start again, use a new run_dir."
-    )
+    reason = reason.removesuffix(storage.REPAIR).strip()  # there is no earlier one
+    raise CheckpointError(f"No checkpoint in {run_dir} can be read. {reason} {advice}")

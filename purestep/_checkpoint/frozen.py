@@ -229,6 +229,13 @@ def _once(stacked: Tensor, digests: Digests) -> Tensor:
     return stacked[0].clone().expand_as(stacked)
 
 
+def is_at_hand(own: Tensor, leaf: Any) -> bool:
+    """Whether a saved weight is in the checkpoint, in its run's store, or else in ``own``."""
+    if not isinstance(leaf, LeftOut) or all(digest in leaf.store for digest in leaf.digests):
+        return True
+    return _distinct(own, leaf.members, Digests(), leaf.dtype) == leaf.digests
+
+
 def _left_out(own: Tensor, leaf: LeftOut, digests: Digests) -> Tensor | None:
     """The saved values: those of ``own`` if they are the same, or else those in the run's store."""
     if _distinct(own, leaf.members, digests, leaf.dtype) == leaf.digests:

@@ -7,17 +7,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-import torch
-from torch import Tensor
-
 from purestep._checkpoint import background, frozen, pieces, storage
-from purestep._checkpoint.checkpoint import PathLike, read, read_newest, saved_steps
+from purestep._checkpoint.changes import Changes
+from purestep._checkpoint.checkpoint import CHECKPOINTS, PathLike, read, read_newest, saved_steps
+from purestep._checkpoint.differences import Differences, form, is_weight, misfits
 from purestep._checkpoint.handover import Handover
-from purestep._checkpoint.pieces import Saved, Sharded
+from purestep._checkpoint.pieces import Saved
 from purestep._checkpoint.storage import CheckpointError
-from purestep._checkpoint.tensor_file import Stored
-from purestep._values import tree
-from purestep._values.ranks import Shard
+from purestep._values import checks, tree
 from purestep._values.roles import non_persistent
 from purestep._values.state import TrainState, require_state
 from purestep._values.transform_state import EVALUATED, evaluated_params
@@ -28,51 +25,91 @@ T = TypeVar("T")
 
 def restore(folder: Path, found: Saved, like: T, *, overwrite: bool = False) -> T:
     """``like``, with the saved leaves in the place of its own; by ``overwrite``, in its memory."""
-    hosts = hosts_of(like)
-    wanted, saved = pieces.saved_leaves(like), found.leaves(hosts)
-    seeds = [getattr(leaves.get("seed"), "shape", None) for leaves in (saved, wanted)]
-    if isinstance(like, TrainState) and None not in seeds and seeds[0] != seeds[1]:
-        there, here = (f"a population of {shape[0]}" if shape else "one run" for shape in seeds)
-        raise CheckpointError(
-            f"The checkpoint {folder} holds {there}, but this state is {here}. "
-            "Stack as many members as it has, or use a new run_dir."
-        )
-    forms = {name: _form(leaf) for name, leaf in saved.items()}
-    # Formats 1 and 2 have the average of a frozen weight in float32, whatever the weight's dtype.
-    for name in map(frozen.average_of, frozen.paths(like)):
-        if name in saved and name in wanted:
-            forms[name] = _form(saved[name], wanted[name].dtype)
-    _require_fit(folder, forms, wanted)
+    _require_members(folder, found, like)
+    if problems := _misfits(found, like):
+        raise _refusal(folder, "model or step", problems, _advice(found, like))
     return pieces.filled(like if overwrite else Handover(like).take(), found)
 
 
-def _require_fit(folder: Path, forms: Mapping[str, str], wanted: Mapping[str, Any]) -> None:
-    problems = [
-        f"{name} is {forms[name]} there but {_form(leaf)} here"
-        for name, leaf in wanted.items()
-        if name in forms and forms[name] != _form(leaf)
-    ]
-    problems += [f"{name} is missing" for name in wanted if name not in forms]
-    problems += [f"{name} is extra" for name in forms if name not in wanted]
-    if problems:
-        problems.sort(key=lambda problem: not problem.startswith(("params/", "buffers/")))
-        raise CheckpointError(
-            f"The checkpoint {folder} is of another model or step: {tree.listing(problems, 12)}. "
-            "Build the step as it was built then, or use a new run_dir. For the weights alone, "
-            "use ps.load(path, like=state, weights_only=True)."
+def resume(folder: Path, found: Saved, like: TrainState) -> tuple[TrainState, Differences | None]:
+    """Overwrites ``like`` with what still applies, if it is of the same model and optimizer."""
+    _require_members(folder, found, like, resumes=True)
+    if not (problems := _misfits(found, like)):
+        return pieces.filled(like, found), None
+    changes = Changes(found, like)
+    if changes.other:
+        advice = (
+            f"Build the {changes.other.split()[-1]} as it was built then, or use a new run_dir."
         )
+        if ways := _ways(found, like):
+            advice += f" To start that from this one: {ways}"
+        raise _refusal(folder, changes.other, problems, advice)
+    return changes.applied(), changes.found
 
 
-def _form(leaf: Any, as_float: torch.dtype | None = None) -> str:
-    """A leaf's dtype and shape. Any float may be read as ``as_float``."""
-    if not isinstance(leaf, Tensor | Shard | Stored | Sharded | frozen.LeftOut):
-        return "not a tensor"
-    dtype = leaf.values.dtype if isinstance(leaf, Shard) else leaf.dtype
-    dtype = as_float if as_float and dtype.is_floating_point else dtype
-    return f"{str(dtype).removeprefix('torch.')}{list(leaf.shape)}"
+def _require_members(folder: Path, found: Saved, like: Any, *, resumes: bool = False) -> None:
+    saved = getattr(found.leaves(ALONE).get("seed"), "shape", None)
+    if not isinstance(like, TrainState) or saved is None or saved == like.seed.shape:
+        return
+    there, here = (f"a population of {n[0]}" if n else "one run" for n in (saved, like.seed.shape))
+    state = f"ps.stack([init() for _ in range({saved[0]})])" if saved else "init()"
+    if resumes:
+        advice = f"Pass fit {state}, or use a new run_dir."
+    else:
+        advice = f"Pass like={state}. Then ps.unstack gives the members, and ps.stack joins states."
+    raise CheckpointError(
+        f"The checkpoint {folder} holds {there}, but this state is {here}. {advice}"
+    )
 
 
-def load(path: PathLike, like: T, *, weights_only: bool = False) -> T:
+def _misfits(found: Saved, like: Any) -> list[str]:
+    wanted, saved = pieces.saved_leaves(like), found.leaves(hosts_of(like))
+    forms = {name: form(leaf) for name, leaf in saved.items()}
+    # Formats 1 and 2 have the average of a frozen weight in float32, whatever the weight's dtype.
+    for name in map(frozen.average_of, frozen.paths(like)):
+        if name in saved and name in wanted:
+            forms[name] = form(saved[name], wanted[name].dtype)
+    return misfits(forms, wanted)
+
+
+def _refusal(folder: Path, other: str, problems: list[str], advice: str) -> CheckpointError:
+    return CheckpointError(
+        f"The checkpoint {folder} is of another {other}: {tree.listing(problems, 12)}. {advice}"
+    )
+
+
+def _advice(found: Saved, like: Any, *, weights_only: bool = False) -> str:
+    if not isinstance(like, TrainState) or not any(map(is_weight, found.leaves(ALONE))):
+        return (
+            "Pass like= a tree of the same form as the one that was saved. For a run's checkpoint, "
+            "that is a state from init()."
+        )
+    ways = _ways(found, like, weights_only=weights_only)
+    return ways or "None of its parameters fits, so build the model as it was built then."
+
+
+def _ways(found: Saved, like: TrainState, *, weights_only: bool = False) -> str:
+    """The calls of `load` that would work, and would load some parameter."""
+    forms, wanted = _weights(found, like)
+    leaves = found.leaves(ALONE)
+    fitting = [name for name, own in wanted.items() if forms.get(name) == form(own)]
+    if not any(name.startswith("params/") for name in fitting):
+        return ""
+    ways = [] if weights_only else ["ps.load(path, like=state, strict=False) keeps all that fits"]
+    if misfits(forms, wanted):
+        call = "ps.load(path, like=state, weights_only=True, strict=False)"
+        ways.append(f"{call} takes only the weights that fit")
+    else:
+        ways.append("ps.load(path, like=state, weights_only=True) takes only the weights")
+    lacking = [name for name in fitting if not frozen.is_at_hand(wanted[name], leaves[name])]
+    first = (
+        f"It leaves out {tree.listing(lacking)}, so first load the values that it was trained with "
+        "into the model, before init(). Then "
+    )
+    return f"{first if lacking else ''}{', and '.join(ways)}."
+
+
+def load(path: PathLike, like: T, *, weights_only: bool = False, strict: bool = True) -> T:
     """The state in a checkpoint, or in the newest whole checkpoint of a ``run_dir``.
 
     ``like`` gives the structure and the devices; a fresh ``init()`` will do. With ``weights_only``,
@@ -81,23 +118,45 @@ def load(path: PathLike, like: T, *, weights_only: bool = False) -> T:
     starts from the loaded weights. Of a schedule-free run, the averaged parameters are read. A
     frozen weight that has the saved values is taken as it is.
 
+    With ``strict=False``, it loads what fits, keeps ``like``'s for the rest, and warns once with
+    what is new and what was dropped. Moments follow their parameters, and are kept only for the
+    same kind of optimizer.
+
     >>> model = nn.Linear(2, 1)
     >>> ps.save(folder / "weights", ps.init_state(model, optim.adam()).replace(step=5))
     >>> int(ps.load(folder / "weights", ps.init_state(model, optim.sgd()), weights_only=True).step)
     0
     """
+    if weights_only or not strict:
+        require_state(like, "load(weights_only=True)" if weights_only else "load(strict=False)")
     background.wait_for(folder := Path(path))
     if saved_steps(folder) and not (folder / storage.MANIFEST).exists():
         folder, saved = read_newest(folder)
+    elif folder.name == CHECKPOINTS and saved_steps(folder.parent):
+        raise CheckpointError(
+            f"{folder} holds several checkpoints. Pass one of them, or {folder.parent} for the newest."
+        )
     else:
         saved = read(folder)
     handover = Handover(like)
     del like  # a fresh init() is then freed as it is copied
     like = handover.take()
-    if not weights_only:
+    if not isinstance(like, TrainState) or (strict and not weights_only):
         return restore(folder, saved, like, overwrite=True)
-    require_state(like, "load(weights_only=True)")
-    return _with_weights(folder, saved, like)  # type: ignore[arg-type, return-value]
+    _require_members(folder, saved, like)
+    if weights_only:
+        return _with_weights(folder, saved, like, strict)  # type: ignore[return-value]
+    if not _misfits(saved, like):
+        return pieces.filled(like, saved)
+    changes = Changes(saved, like)
+    state = changes.applied()
+    _warn_of(changes.found, folder, state)
+    return state  # type: ignore[return-value]
+
+
+def _warn_of(differences: Differences, folder: Path, like: TrainState) -> None:
+    if hosts_of(like).is_first:
+        checks.warn(f"The checkpoint {folder} fits only in part. {differences}")
 
 
 def _evaluated(leaves: Mapping[str, Any]) -> dict[str, Any]:
@@ -106,32 +165,48 @@ def _evaluated(leaves: Mapping[str, Any]) -> dict[str, Any]:
     return {f"params/{match[1]}": leaves[match[0]] for match in found if match}
 
 
-def _with_weights(folder: Path, saved: Saved, like: TrainState) -> TrainState:
-    """Overwrites ``like``. Every rank gets the weights of rank 0."""
-    leaves, known = saved.leaves(ALONE), non_persistent(like)
+def _weights(saved: Saved, like: TrainState) -> tuple[dict[str, str], dict[str, Any]]:
+    """The forms of the saved weights, and the weights of ``like``, but for those that do not last."""
+    known = non_persistent(like)
     kept = set(saved.non_persistent if known is None else known)
     buffers = {name: buffer for name, buffer in like.buffers.items() if name not in kept}
     wanted = tree.named_leaves({"params": like.params, "buffers": buffers})
     left_out = {f"buffers/{name}" for name in (*kept, *saved.non_persistent)} - wanted.keys()
-    forms = {}
-    for name, leaf in leaves.items():
-        if name.startswith(("params/", "buffers/")) and name not in left_out:
-            # A weight that was frozen then may be trained now, and so be in another float type.
-            forms[name] = _form(leaf, wanted[name].dtype if name in wanted else None)
-    _require_fit(folder, forms, wanted)
+    forms = {
+        # A weight that was frozen then may be trained now, and so be in another float type.
+        name: form(leaf, wanted[name].dtype if name in wanted else None)
+        for name, leaf in saved.leaves(ALONE).items()
+        if is_weight(name) and name not in left_out
+    }
+    return forms, wanted
+
+
+def _with_weights(folder: Path, saved: Saved, like: TrainState, strict: bool) -> TrainState:
+    """Overwrites ``like``. Every rank gets the weights of rank 0."""
+    leaves, (forms, wanted) = saved.leaves(ALONE), _weights(saved, like)
+    if (problems := misfits(forms, wanted)) and strict:
+        raise _refusal(folder, "model", problems, _advice(saved, like, weights_only=True))
     sources = leaves | _evaluated(leaves)
-    chosen = {name: sources[name] for name in wanted}
+    chosen = {name: sources[name] for name, own in wanted.items() if forms.get(name) == form(own)}
     named, frozen_here = tree.named_leaves(like), frozen.paths(like)
     averages = {f"ema/{name.partition('/')[2]}": name for name in wanted}
     averages = {name: live for name, live in averages.items() if name in named}
     counts = [f"ema/{n}" for n in like.ema if n not in like.params and n not in like.buffers]
-    chosen |= {name: leaves[name] for name in (*averages, *counts) if name in leaves}
-    loaded = frozen.restored(like, named, chosen)
-    loaded |= {n: pieces.leaf_from(named[n], leaf) for n, leaf in chosen.items() if n not in loaded}
+    kept = [name for name, live in averages.items() if live in chosen]
+    chosen |= {name: leaves[name] for name in (*kept, *counts) if name in leaves}
+    loaded = named | (settled := frozen.restored(like, named, chosen))
+    loaded |= {
+        n: pieces.leaf_from(named[n], leaf) for n, leaf in chosen.items() if n not in settled
+    }
     for name, live in averages.items():
         if name not in chosen:
             own, value = named[name], loaded[live]
             loaded[name] = value.to(own.dtype) if live in frozen_here else own.copy_(value)
     for name, own in evaluated_params(like.opt_state).items():
         own.copy_(loaded[f"params/{name}"])
-    return tree.flatten(like)[1].unflatten((named | loaded).values())  # type: ignore[return-value]
+    if problems:
+        found = Differences(forms, wanted)
+        for paths, lists in ((wanted, found.new), (forms, found.dropped)):
+            lists["the weights"] += [n.partition("/")[2] for n in paths if n not in chosen]
+        _warn_of(found, folder, like)
+    return tree.flatten(like)[1].unflatten(loaded.values())  # type: ignore[return-value]

@@ -32,8 +32,11 @@ class RunDirectory:
 
     def resume(self, like: TrainState) -> tuple[Path, TrainState, Any]:
         """The newest whole checkpoint's folder, state and run. It is written over ``like``."""
-        folder, saved = checkpoint.read_newest(self.path)
-        resumed = folder, loading.restore(folder, saved, like, overwrite=True), saved.run()
+        folder, saved = checkpoint.read_newest(self.path, "To start again, use a new run_dir.")
+        state, differences = loading.resume(folder, saved, like)
+        resumed = folder, state, saved.run()
+        if differences is not None and self._hosts.is_first:
+            checks.warn(f"The step has changed since the checkpoint {folder}. {differences}")
         self._hosts.gather(None)  # every rank has finished reading
         self._hosts.on_first(lambda: self._set_aside_after(folder))
         return resumed

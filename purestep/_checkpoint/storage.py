@@ -28,6 +28,7 @@ VERSION = 3
 MANIFEST = "manifest.json"
 LARGEST_MANIFEST = 64 * 2**20
 DEEPEST_MANIFEST = 128
+REPAIR = "Use an earlier one, or copy it again."
 _OWN_FILE = re.compile(r"tensors-[0-9a-f]{12}\.safetensors|manifest-[0-9a-f]{12}\.partial|\.tmp\w+")
 
 
@@ -139,9 +140,7 @@ def _too_big(text: str) -> str | None:
 
 
 def _damaged(folder: Path, problem: str) -> DamagedCheckpointError:
-    return DamagedCheckpointError(
-        f"The checkpoint {folder} is damaged: {problem}. Use an earlier one, or copy it again."
-    )
+    return DamagedCheckpointError(f"The checkpoint {folder} is damaged: {problem}. {REPAIR}")
 
 
 def _foreign(path: Path, reason: str) -> CheckpointError:

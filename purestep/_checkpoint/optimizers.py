@@ -1,0 +1,249 @@
+"""Which part of a saved optimizer's state belongs to which part of one that was built otherwise.
+
+A checkpoint has only paths. So a transform is known by the names of its hyperparameters and its
+moments, and by the keys of the phases and groups above it, but not by its position in a chain.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import re
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from purestep._checkpoint import frozen
+from purestep._checkpoint.differences import Differences, form
+from purestep._checkpoint.tensor_file import Stored
+from purestep._values import tree
+from purestep._values.state import TrainState
+from purestep._values.transform_state import is_transform_state
+
+_IN_TRANSFORM = re.compile(
+    r"(opt_state(?:/.*?)??)/(hyper/(?:count|(?:constants|scheduled|memory)/.+)|slots/.+|counts)",
+    re.DOTALL,
+)
+_SETTING = re.compile(r"hyper/(?:constants|scheduled)/(.+)", re.DOTALL)
+
+
+@dataclasses.dataclass(eq=False)
+class _Piece:
+    """One transform's leaves, by their paths below its own."""
+
+    path: str
+    hyper: dict[str, Any] = dataclasses.field(default_factory=dict)
+    slots: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    counts: Any = None
+
+    @property
+    def kind(self) -> tuple[str, ...]:
+        return tuple(sorted(match[1] for match in map(_SETTING.fullmatch, self.hyper) if match))
+
+    def constants(self) -> dict[str, Any]:
+        own = {name: leaf for name, leaf in self.hyper.items() if "/constants/" in name}
+        return {name: _values(leaf).tolist() for name, leaf in own.items()}
+
+    def moments(self, param: str) -> dict[str, str]:
+        return {key: form(leaf) for key, leaf in self.slots[param].items()}
+
+    def __str__(self) -> str:
+        group = "/".join(_keys(self.path)[1:])
+        return f"({', '.join(self.kind)})" + (f" in {group}" if group else "")
+
+
+def _values(leaf: Tensor | Stored) -> Tensor:
+    return leaf.load() if isinstance(leaf, Stored) else leaf
+
+
+def _keys(path: str) -> tuple[str, ...]:
+    """A path without its positions in chains."""
+    return tuple(key for key in path.split("/") if not key.isdecimal())
+
+
+def _in_order(paths: Iterable[str]) -> list[str]:
+    return sorted(paths, key=lambda path: [key.rjust(9, "0") for key in path.split("/")])
+
+
+def _parsed(leaves: Mapping[str, Any]) -> tuple[list[_Piece], list[str]]:
+    """The built-in transforms, and the paths in the states of a user's own."""
+    pieces: dict[str, _Piece] = {}
+    others = []
+    for name in _in_order(name for name in leaves if name.partition("/")[0] == "opt_state"):
+        if not (match := _IN_TRANSFORM.fullmatch(name)):
+            others.append(name)
+            continue
+        piece, keys = pieces.setdefault(match[1], _Piece(match[1])), match[2].split("/")
+        if keys[0] == "hyper":
+            piece.hyper[match[2]] = leaves[name]
+        elif keys[0] == "counts":
+            piece.counts = leaves[name]
+        else:  # a parameter's name may have a slash in it, and so may a moment's
+            ends = (at for at in range(2, len(keys)) if "/".join(["params", *keys[1:at]]) in leaves)
+            end = next(ends, 2)
+            piece.slots.setdefault("/".join(keys[1:end]), {})["/".join(keys[end:])] = leaves[name]
+    return list(pieces.values()), others
+
+
+def _twins(old: list[_Piece], new: list[_Piece]) -> dict[_Piece, _Piece]:
+    """For new pieces, the old one of the same kind in the same group."""
+    alike: dict[Any, tuple[list[_Piece], list[_Piece]]] = collections.defaultdict(lambda: ([], []))
+    for side, pieces in enumerate((old, new)):
+        for piece in pieces:
+            alike[piece.kind, _keys(piece.path)][side].append(piece)
+    twins = {}
+    for olds, news in alike.values():
+        is_sure = len(olds) == len(news)  # or else only their numbers tell which is which
+        for piece in news:
+            if twin := next(
+                (o for o in olds if is_sure or o.constants() == piece.constants()), None
+            ):
+                olds.remove(twin)
+                twins[piece] = twin
+    return twins
+
+
+class OptimizerMatch:
+    """Adds the optimizer's leaves to ``found``. Only the ``loaded`` parameters keep their moments.
+
+    Attributes:
+        was_trained: The parameters that have moments in the checkpoint.
+        fresh: Those that have moments in the state, and not from the checkpoint.
+        is_another: Whether one kind of optimizer has taken the place of another.
+    """
+
+    def __init__(
+        self,
+        there: Mapping[str, Any],
+        here: Mapping[str, Any],
+        like: TrainState,
+        loaded: Collection[str],
+        found: Differences,
+    ) -> None:
+        self._there, self._here, self._loaded, self._found = there, here, loaded, found
+        (self._old, old_others), (self._new, new_others) = _parsed(there), _parsed(here)
+        parts, structure = tree.flatten({"opt_state": like.opt_state}, is_transform_state)
+        whole = dict(zip(tree.path_names(structure), parts, strict=True))
+        for piece in self._new:  # an empty slot has no leaf, but it has a count
+            names = getattr(whole.get(piece.path), "slots", ())
+            piece.slots = {name: {} for name in names} | piece.slots
+        self.was_trained = {name for piece in self._old for name in piece.slots}
+        self.fresh: set[str] = set()
+        self._twins = _twins(self._old, self._new)
+        self._taken: set[tuple[_Piece, str]] = set()
+        self._used: set[_Piece] = set(self._twins.values())
+        for piece in self._new:
+            self._match(piece)
+        self.is_another = self._judge(*self._match_others(old_others, new_others))
+
+    def _donor(self, piece: _Piece, param: str) -> _Piece | None:
+        """Its twin, or else the piece of its kind from which the parameter has moved to it."""
+        if param not in self._loaded:
+            return None
+        twin = self._twins.get(piece)
+        left = [
+            old
+            for old in self._old
+            if param in old.slots
+            and (old, param) not in self._taken
+            and old.kind == piece.kind
+            and not any(o is old and param in new.slots for new, o in self._twins.items())
+        ]
+        olds = [twin] if twin and param in twin.slots else left
+        return (
+            olds[0] if len(olds) == 1 and olds[0].moments(param) == piece.moments(param) else None
+        )
+
+    def _match(self, piece: _Piece) -> None:
+        donors = {name: old for name in piece.slots if (old := self._donor(piece, name))}
+        for name, old in donors.items():
+            self._taken.add((old, name))
+            for key in piece.slots[name]:
+                self._found.sources[f"{piece.path}/slots/{name}/{key}"] = (
+                    f"{old.path}/slots/{name}/{key}"
+                )
+        fresh = [name for name, slot in piece.slots.items() if slot and name not in donors]
+        self.fresh.update(fresh)
+        self._found.new["the moments of"] += fresh
+        self._match_counts(piece, donors)
+        self._match_settings(piece, donors.values())
+
+    def _match_counts(self, piece: _Piece, donors: Mapping[str, _Piece]) -> None:
+        if piece.counts is None:
+            return
+        counts, twin = piece.counts.to("cpu", copy=True), self._twins.get(piece)
+        olds = {old: self._counts_by_name(old, piece) for old in {twin, *donors.values()} if old}
+        for at, name in enumerate(sorted(piece.slots)):
+            has_only_count = name in self._loaded and not piece.slots[name]
+            old = twin if has_only_count else donors.get(name)
+            if old and name in olds[old]:
+                counts[..., at] = olds[old][name]  # a population's axis leads
+            elif not piece.slots[name] or name in donors:
+                self._found.new["the counts of"].append(name)
+        self._found.made[f"{piece.path}/counts"] = Stored.of(counts)
+
+    def _counts_by_name(self, old: _Piece, new: _Piece) -> dict[str, Tensor]:
+        """Parameters without moments have left no names, so their number must tell who they are."""
+        if old.counts is None:
+            return {}
+        counts = _values(old.counts).unbind(-1)
+        params = {n[7:]: leaf for n, leaf in self._there.items() if n.startswith("params/")}
+        trained = [name for name, leaf in params.items() if not isinstance(leaf, frozen.LeftOut)]
+        fitting = (n for n in (old.slots, trained, params, new.slots) if len(n) == len(counts))
+        return dict(zip(sorted(next(fitting, ())), counts, strict=False))
+
+    def _match_settings(self, piece: _Piece, donors: Iterable[_Piece]) -> None:
+        """In a new group, a piece has the script's constants, and goes on with the schedules."""
+        twin, paired = self._twins.get(piece), self._twins.values()
+        regrouped = (
+            old
+            for old in self._old
+            if old.kind == piece.kind and old not in paired and _keys(old.path) != _keys(piece.path)
+        )
+        old = twin or next(iter(donors), None) or next(regrouped, None)
+        if twin is None:
+            self._found.new["the transform with" if old is None else "the numbers"].append(
+                str(piece)
+            )
+        if old is None:
+            return
+        self._used.add(old)
+        for name, leaf in piece.hyper.items():
+            if twin is None and "/constants/" in name:
+                continue
+            if name in old.hyper and form(old.hyper[name]) == form(leaf):
+                self._found.sources[f"{piece.path}/{name}"] = f"{old.path}/{name}"
+            elif name != "hyper/count":
+                label = "the constant" if "/constants/" in name else "the schedule for"
+                self._found.new[label].append(name.split("/")[2])
+
+    def _match_others(self, old: list[str], new: list[str]) -> tuple[bool, bool]:
+        """Whether a user's own transforms lose any state, and whether they gain any."""
+        alike: dict[Any, tuple[list[str], list[str]]] = collections.defaultdict(lambda: ([], []))
+        for side, (names, leaves) in enumerate(((old, self._there), (new, self._here))):
+            for name in names:
+                alike[_keys(name), form(leaves[name])][side].append(name)
+        lost, gained = [], []
+        for (keys, _), (olds, news) in alike.items():
+            params = [key for key in keys if f"params/{key}" in self._here]
+            if len(olds) == len(news) and all(param in self._loaded for param in params):
+                self._found.sources.update(zip(news, olds, strict=True))
+            else:
+                lost, gained = lost + olds, gained + news
+        self._found.new["the leaves"] += gained
+        self._found.dropped["the leaves"] += lost
+        return bool(lost), bool(gained)
+
+    def _judge(self, loses_others: bool, gains_others: bool) -> bool:
+        """Notes what is dropped. A piece may come or go, but none may take another's place."""
+        trained = {name for piece in self._new for name in piece.slots}
+        lost = [(old, n) for old in self._old for n in old.slots if (old, n) not in self._taken]
+        self._found.dropped["the moments of"] += [name for _, name in lost]
+        self._found.dropped["the transform with"] += [
+            str(old) for old in self._old if old not in self._used
+        ]
+        if any(n in self.fresh or (n in trained and "lr" in old.kind) for old, n in lost):
+            return True
+        before, after = ({p.kind for p in ps if "lr" in p.kind} for ps in (self._old, self._new))
+        return bool((loses_others or before - after) and (gains_others or after - before))
