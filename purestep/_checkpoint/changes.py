@@ -47,7 +47,7 @@ class Changes:
         self.other = next((what for what, is_same in same.items() if not is_same), None)
 
     def applied(self) -> TrainState:
-        """Overwrites the state. Whatever is new and begins as a weight, begins as the loaded one."""
+        """Overwrites the state. A new average begins at the loaded weights."""
         state = pieces.filled(self._like, self.found.renamed(self._saved))
         live, average = state.params | state.buffers, dict(state.ema)
         for name in average.keys() & live.keys():

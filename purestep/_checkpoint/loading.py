@@ -134,7 +134,7 @@ def load(path: PathLike, like: T, *, weights_only: bool = False, strict: bool = 
         folder, saved = read_newest(folder)
     elif folder.name == CHECKPOINTS and saved_steps(folder.parent):
         raise CheckpointError(
-            f"{folder} holds several checkpoints. Pass one of them, or {folder.parent} for the newest."
+            f"{folder} holds checkpoints. Pass one of them, or {folder.parent} for the newest."
         )
     else:
         saved = read(folder)
@@ -166,7 +166,7 @@ def _evaluated(leaves: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _weights(saved: Saved, like: TrainState) -> tuple[dict[str, str], dict[str, Any]]:
-    """The forms of the saved weights, and the weights of ``like``, but for those that do not last."""
+    """The saved weights' forms, and the weights of ``like``, but for buffers that do not last."""
     known = non_persistent(like)
     kept = set(saved.non_persistent if known is None else known)
     buffers = {name: buffer for name, buffer in like.buffers.items() if name not in kept}

@@ -35,9 +35,10 @@ class RunDirectory:
         folder, saved = checkpoint.read_newest(self.path, "To start again, use a new run_dir.")
         state, differences = loading.resume(folder, saved, like)
         resumed = folder, state, saved.run()
-        if differences is not None and self._hosts.is_first:
-            checks.warn(f"The step has changed since the checkpoint {folder}. {differences}")
         self._hosts.gather(None)  # every rank has finished reading
+        if differences is not None:
+            told = f"The step has changed since the checkpoint {folder}. {differences}"
+            self._hosts.on_first(lambda: checks.warn(told))
         self._hosts.on_first(lambda: self._set_aside_after(folder))
         return resumed
 
