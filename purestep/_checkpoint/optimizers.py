@@ -48,6 +48,10 @@ class _Piece:
     def moments(self, param: str) -> dict[str, str]:
         return {key: form(leaf) for key, leaf in self.slots[param].items()}
 
+    def has_moments_like(self, other: _Piece) -> bool:
+        shared = self.slots.keys() & other.slots.keys()
+        return not shared or any(self.slots[n].keys() == other.slots[n].keys() for n in shared)
+
     def __str__(self) -> str:
         group = "/".join(_keys(self.path)[1:])
         return f"({', '.join(self.kind)})" + (f" in {group}" if group else "")
@@ -96,9 +100,8 @@ def _twins(old: list[_Piece], new: list[_Piece]) -> dict[_Piece, _Piece]:
     for olds, news in alike.values():
         is_sure = len(olds) == len(news)  # or else only their numbers tell which is which
         for piece in news:
-            if twin := next(
-                (o for o in olds if is_sure or o.constants() == piece.constants()), None
-            ):
+            same = (old for old in olds if is_sure or old.constants() == piece.constants())
+            if twin := next(filter(piece.has_moments_like, same), None):
                 olds.remove(twin)
                 twins[piece] = twin
     return twins
@@ -225,15 +228,21 @@ class OptimizerMatch:
             for name in names:
                 alike[_keys(name), form(leaves[name])][side].append(name)
         lost, gained = [], []
-        for (keys, _), (olds, news) in alike.items():
-            params = [key for key in keys if f"params/{key}" in self._here]
-            if len(olds) == len(news) and all(param in self._loaded for param in params):
+        for olds, news in alike.values():
+            owner = self._owner([*olds, *news][0])
+            if len(olds) == len(news) and (owner is None or owner in self._loaded):
                 self._found.sources.update(zip(news, olds, strict=True))
             else:
                 lost, gained = lost + olds, gained + news
         self._found.new["the leaves"] += gained
         self._found.dropped["the leaves"] += lost
+        before, after = ({self._owner(name) for name in names} for names in (lost, gained))
+        if lost and gained and None not in before | after and not before & after:
+            return False, False  # some parameters were frozen, and others unfrozen
         return bool(lost), bool(gained)
+
+    def _owner(self, path: str) -> str | None:
+        return next((key for key in path.split("/") if f"params/{key}" in self._here), None)
 
     def _judge(self, loses_others: bool, gains_others: bool) -> bool:
         """Notes what is dropped. A piece may come or go, but none may take another's place."""

@@ -84,6 +84,24 @@ def test_a_transform_of_ones_own_moves_in_its_chain(tmp_path):
         fit(tmp_path, 6)
     state, _ = told(fit, tmp_path, 6, optim.chain(optim.clip_by_global_norm(1e9), own))
     kit.assert_trees_close(state.params, fit(None, 6, own).params)
+    for layer in (0, 2):
+        assert f"sums/{layer}.bias" in told(fit, tmp_path, 7 + layer, own, model_with(layer))[1]
+
+
+def test_each_phase_keeps_its_own_moments_and_sums(tmp_path):
+    def train(folder, steps, second):
+        phases = {
+            "first": ps.Phase(kit.cross_entropy, optim.adamw(0.01)),
+            "second": ps.Phase(lambda model, batch: model(batch[0]).square().mean(), second),
+        }
+        init, step = ps.make_step(model_with(), phases, accumulate=2)
+        return ps.fit(step, init(), DATA, steps=steps, run_dir=folder, loggers=[])[0]
+
+    train(tmp_path, 3, optim.adamw(0.02))
+    idle = optim.chain(optim.clip_by_global_norm(1e9), optim.adamw(0.02))
+    state, message = told(train, tmp_path, 6, idle)
+    assert "New: the transform with (max_norm) in second. Dropped: nothing." in message
+    kit.assert_trees_close(state.params, train(None, 6, optim.adamw(0.02)).params)
 
 
 @pytest.mark.parametrize("layer", [0, 2])

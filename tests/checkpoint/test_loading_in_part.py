@@ -82,11 +82,13 @@ def test_a_whole_fit_warns_of_nothing(tmp_path, weights_only):
     )
 
 
-@pytest.mark.parametrize("optimizer", [optim.lion(0.01), optim.schedule_free_adamw()])
+@pytest.mark.parametrize(
+    "optimizer", [optim.lion(0.01), optim.schedule_free_adamw(), optim.adam(0.5, amsgrad=True)]
+)
 def test_another_optimizer_takes_no_moments_of_the_same_name(tmp_path, optimizer):
     saved = saved_in(tmp_path)
     state, message = loaded(tmp_path, built(network(seed=1), optimizer)[0]())
-    fresh = built(ps.to_module(saved, network()), optimizer)[0]()
+    fresh = built(ps.to_module(network(), saved), optimizer)[0]()
     kit.assert_trees_equal((state.params, state.opt_state), (saved.params, fresh.opt_state))
     assert "Dropped: the moments of *;" in message
 
@@ -126,7 +128,8 @@ def test_each_call_that_an_error_names_works(tmp_path, change, weights_only):
     with pytest.raises(ps.CheckpointError) as caught:
         ps.load(tmp_path, like, weights_only=weights_only)
     assert "run_dir" not in str(caught.value).replace(str(tmp_path), "")
-    assert len(calls := calls_in(caught.value)) == (1 if weights_only else 2)
+    calls = calls_in(caught.value)
+    assert len(calls) == (1 if weights_only else 2)
     for options in calls:
         with warnings.catch_warnings(action="ignore"):
             state = ps.load(tmp_path, like, **options)
