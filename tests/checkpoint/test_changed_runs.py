@@ -94,7 +94,7 @@ def test_each_phase_keeps_its_own_moments_and_sums(tmp_path):
             "first": ps.Phase(kit.cross_entropy, optim.adamw(0.01)),
             "second": ps.Phase(lambda model, batch: model(batch[0]).square().mean(), second),
         }
-        init, step = ps.make_step(model_with(), phases, accumulate=2)
+        init, step = ps.make_step(model_with(), phases=phases, accumulate=2)
         return ps.fit(step, init(), DATA, steps=steps, run_dir=folder, loggers=[])[0]
 
     train(tmp_path, 3, optim.adamw(0.02))
