@@ -227,7 +227,8 @@ class OptimizerMatch:
         for side, (names, leaves) in enumerate(((old, self._there), (new, self._here))):
             for name in names:
                 alike[_keys(name), form(leaves[name])][side].append(name)
-        lost, gained = [], []
+        lost: list[str] = []
+        gained: list[str] = []
         for olds, news in alike.values():
             owner = self._owner([*olds, *news][0])
             if len(olds) == len(news) and (owner is None or owner in self._loaded):
