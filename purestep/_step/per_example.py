@@ -66,6 +66,11 @@ def per_example(
     for name, value in sizes.items():
         if checks.finite_number(name, value) == 0:
             raise ValueError(f"{name} must be above 0.")
+    if batch_size is not None and batch_size < 1:
+        raise ValueError(
+            f"batch_size is {batch_size}, but must be the expected number of examples: the "
+            "sampling rate times the size of the data."
+        )
     return PerExample(
         float(clip),
         checks.finite_number("noise", noise),

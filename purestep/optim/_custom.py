@@ -107,6 +107,7 @@ class WholeTensors:
         old = _whole({name: state.slots[name] for name in grads})
         if self.settings.is_users:
             tracer().watch_function(self.rule)
+            old = tree.map_tensors(tracer().clone, old)  # torch's habit is to write to moments
         result = self.rule(
             dict(dense),  # dicts of its own, so that it may assign to them
             {name: dict(slot) for name, slot in old.items()},

@@ -163,6 +163,8 @@ def hidden_matrices(
     >>> [name for name, param in model.named_parameters() if hidden(name, param)]
     ['1.weight']
     """
+    if isinstance(model, str):
+        raise TypeError("hidden_matrices makes a key, and is not one. Pass hidden_matrices(model).")
     layout = ModuleLayout(model)
     params = held(layout.params)
     others = (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RMSNorm)
@@ -180,4 +182,5 @@ def hidden_matrices(
     def hidden_matrices(name: str, param: Tensor) -> bool:  # its name labels the group
         return name in names
 
+    hidden_matrices._names_parameters = True  # type: ignore[attr-defined]
     return hidden_matrices

@@ -145,7 +145,9 @@ class _Pairing:
         if len(keeping) > 1:
             raise ValueError(
                 f"{len(keeping)} transforms in this state keep moments for {name}, and a torch "
-                "optimizer matches only one. If they are in different phases, name one with group=."
+                "optimizer matches only one. If they are in different phases, name one with "
+                "group=. For one that is a chain here, such as schedule_free_adamw, train with "
+                "optim.from_torch instead."
             )
         return next(iter(keeping or having), None)
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from purestep._values import bundles, globs, tree
+from purestep._values import bundles, checks, globs, tree
 from purestep._values.context import Context
 from purestep._values.rows import Gradient, Rows, is_rows
 from purestep._values.transform_state import evaluated_params
@@ -209,6 +209,8 @@ def partition(groups: Mapping[Any, Transform]) -> Transform:
     def init(params: Named) -> Tree:
         parts = split(params)
         for label, key in zip(labels, groups, strict=True):
+            if callable(key) and not parts[label]:
+                _warn_of_empty(label, key, params)
             if callable(key) or key == "*":
                 continue
             globs.matching(key, params, "partition")
@@ -241,6 +243,17 @@ def partition(groups: Mapping[Any, Transform]) -> Transform:
 
     joined = named_transform(init, update, draws=any(map(may_draw, transforms.values())))
     return keeping_sign(joined, own_keeps_sign)
+
+
+def _warn_of_empty(label: str, key: Any, params: Named) -> None:
+    """A rule such as `norms_and_biases` may well match nothing, but one model's names must."""
+    if any(key(name, param) for name, param in params.items()):
+        cause = "Earlier groups take all that it matches, so put it before them."
+    elif getattr(key, "_names_parameters", False):
+        cause = "Make it from the very model that you train, after any wrapping."
+    else:
+        return
+    checks.warn(f"The group {label!r} of partition gets no parameter. {cause}")
 
 
 def label_of(key: Any) -> str:

@@ -25,6 +25,19 @@ def noisy_adam(lr=0.1, betas=(0.8, 0.9), noise=0.0):
     return optim.custom(update, init, lr=lr, betas=betas, noise=noise)
 
 
+def test_an_update_may_write_to_its_slots(wrap):
+    def update(grads, slots, params, h, counts):
+        return {n: -h["lr"] * slots[n]["sum"].mul_(0.5).add_(g) for n, g in grads.items()}, slots
+
+    own = optim.custom(update, lambda param: {"sum": torch.zeros_like(param)}, lr=0.1)
+    model, data = kit.mlp(), kit.batches(3)
+    init, step = ps.make_step(model, kit.cross_entropy, own)
+    first = init()
+    expected = kit.by_hand(model, kit.cross_entropy, lambda p: torch.optim.SGD(p, 0.1, 0.5), data)
+    for _ in range(2):
+        kit.assert_matches(kit.run(wrap(step), first, data), expected)
+
+
 def test_it_keeps_the_contract():
     check_transform(noisy_adam(optim.schedules.cosine(0.1, steps=9), noise=0.1))
 

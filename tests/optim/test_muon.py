@@ -146,3 +146,14 @@ def test_the_recipe_leaves_tables_norms_and_the_output_layer_to_adamw():
 def test_bad_input_is_named(attempt, message):
     with pytest.raises((TypeError, ValueError), match=message):
         attempt()
+
+
+def test_a_recipe_that_gives_muon_nothing_is_told():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 3))
+    hidden = {optim.hidden_matrices(model): optim.muon()}
+    with pytest.warns(ps.PurestepWarning, match="gets no parameter. Earlier groups"):
+        ps.init_state(model, optim.partition({"*": optim.adamw(), **hidden}))
+    with pytest.warns(ps.PurestepWarning, match="gets no parameter. Make it from the very model"):
+        ps.init_state(nn.Sequential(model), optim.partition({**hidden, "*": optim.adamw()}))
+    with pytest.raises(TypeError, match=r"Pass hidden_matrices\(model\)"):
+        ps.init_state(model, optim.partition({optim.hidden_matrices: optim.muon()}))

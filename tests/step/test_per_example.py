@@ -309,3 +309,8 @@ def test_two_ranks_equal_one_process_and_add_the_same_noise_once(tmp_path):
     first, second = (torch.load(tmp_path / f"rank-{rank}.pt") for rank in range(2))
     kit.assert_trees_equal(first, second)
     kit.assert_trees_close(first, example_loop.on_ranks())
+
+
+def test_a_sampling_rate_is_no_batch_size():
+    with pytest.raises(ValueError, match="the expected number of examples"):
+        ps.per_example(1.0, batch_size=0.05)
