@@ -52,7 +52,7 @@ class Edits:
     def _marks(self) -> list[Any]:
         try:
             tensors = self._tensors()
-            return [*map(_torch.version, tensors), *map(Tensor.data_ptr, tensors)]
+            return [*map(_torch.version, tensors), *map(_torch.address_of, tensors)]
         except (KeyError, AttributeError, TypeError, RuntimeError):  # one is gone, or not ordinary
             return []
 

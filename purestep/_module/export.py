@@ -28,9 +28,9 @@ def weights(state: TrainState, ema: bool) -> tuple[Mapping[str, Tensor], Mapping
         return state.params | evaluated_params(state.opt_state), state.buffers
     if not state.ema:
         raise ValueError("ema=True needs a state with an average: pass make_step ema=0.999, say.")
-    frozen = set(frozen_names(state))
+    unaveraged = set(frozen_names(state)).difference(state.ema)
     return (
-        state.params | {name: state.ema[name] for name in state.params if name not in frozen},
+        state.params | {name: state.ema[name] for name in state.params if name not in unaveraged},
         {name: state.ema[name].to(buffer.dtype) for name, buffer in state.buffers.items()},
     )
 

@@ -30,6 +30,8 @@ _LOOK_EVERY = 32  # compiled calls, after as many in a row
 class PureModule:
     """A module, with the layers and the trainable parameters that it had when the step was made."""
 
+    frozen: Sequence[str] = ()  # for one that an earlier release pickled
+
     def __init__(self, model: nn.Module) -> None:
         with LOCK:
             self.layout = layout = ModuleLayout(model)
@@ -307,7 +309,7 @@ def _refuse_shared_memory(layout: ModuleLayout) -> None:
             if is_constant and not attributes.is_derived(module, key):
                 tensors[joined(prefix, key)] = value
     spans = sorted(
-        (t.data_ptr(), t.data_ptr() + t.numel() * t.itemsize, name)
+        (_torch.address_of(t), _torch.address_of(t) + t.nbytes, name)
         for name, t in tensors.items()
         if type(t) in (Tensor, nn.Parameter) and t.layout is torch.strided
         if t.numel() and not t.is_meta

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -91,19 +91,24 @@ def _blend(rate: Any, old: Any, new: Any) -> Any:
 
 
 def first_average(ema: EMA, state: TrainState) -> FrozenMap:
-    values, frozen = _parted(state)
+    values, frozen = _parted(state, ())
     return state.params | ema.init(values) | frozen
 
 
-def next_average(ema: EMA, state: TrainState, when: Flag) -> FrozenMap:
-    values, frozen = _parted(state)
+def next_average(ema: EMA, state: TrainState, trainable: Iterable[str], when: Flag) -> FrozenMap:
+    """A state may come from before some of the step's ``trainable`` weights were unfrozen."""
+    values, frozen = _parted(state, trainable)
     return select(when, ema.update(state.ema, values), state.ema) | frozen
 
 
-def _parted(state: TrainState) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+def _parted(
+    state: TrainState, trainable: Iterable[str]
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """The weights to average, and the frozen ones."""
     values = {**state.params, **state.buffers}
-    return values, {name: values.pop(name) for name in frozen_names(state) if name in values}
+    names = frozen_names(state)
+    trained = set(trainable) if names else ()
+    return values, {n: values.pop(n) for n in names if n in values and n not in trained}
 
 
 def _average_dtype(value: Tensor) -> torch.dtype:

@@ -317,8 +317,8 @@ def finish(plan: Plan, state: TrainState, *outcomes: Outcome) -> tuple[TrainStat
         state = state.replace(counters=state.counters | {SINCE_AVERAGE: since})
         if since != 0:
             return state, metrics
-    average = next_average(plan.ema, state, when=functools.reduce(operator.or_, tried))
-    return state.replace(ema=average), metrics
+    when = functools.reduce(operator.or_, tried)
+    return state.replace(ema=next_average(plan.ema, state, plan.module.trainable, when)), metrics
 
 
 def advance(plan: Plan, state: TrainState, batch: Tree) -> TrainState:

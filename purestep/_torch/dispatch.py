@@ -145,6 +145,15 @@ def storage_id(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
+def _address_of(tensor: Tensor) -> int:
+    start = torch._C._data_address(tensor)  # type: ignore[attr-defined]
+    return start + tensor.storage_offset() * tensor.itemsize
+
+
+# Tensor.data_ptr would copy memory that a copy on write shares. Older torch lacks the method.
+address_of: Callable[[Tensor], int] = getattr(Tensor, "const_data_ptr", _address_of)
+
+
 def shares_storage(one: Tensor, other: Tensor) -> bool:
     return torch._C._is_alias_of(one, other)  # type: ignore[attr-defined]
 

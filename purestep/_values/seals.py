@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
+import random
 import weakref
 from collections.abc import Iterable
 
@@ -14,11 +16,18 @@ from purestep._values import checks, tree
 from purestep._values.bundles import bits_of
 
 _SAMPLED = 64  # elements of each tensor
-_BLOCK = 1024  # elements in each sum
+_BLOCK = 1024  # terms in each sum, and sums that are found at once
+
+
+@functools.cache
+def _factors(device: torch.device) -> Tensor:
+    """A plain sum would miss rows that change places, or signs that flip in pairs."""
+    draw = random.Random(0).getrandbits
+    return torch.tensor([draw(31) | 1 for _ in range(_BLOCK)], dtype=torch.int32, device=device)
 
 
 class _Seal:
-    """What a tensor held: a sample of its bits, and a sum of each block of them."""
+    """What a tensor held: a sample of its bits, and a weighted sum of each block of them."""
 
     def __init__(self, name: str, tensor: Tensor) -> None:
         self.name, self._version, self._is_new = name, _torch.version(tensor), True
@@ -29,9 +38,12 @@ class _Seal:
         self._sample, self._sums = self._sampled.clone(), self._summed()
 
     def _summed(self) -> Tensor:
-        bits, whole = self._bits, len(self._bits) // _BLOCK * _BLOCK
-        # In the same dtype, where they wrap around. A wider one would need a copy.
-        return torch.cat([bits[:whole].view(-1, _BLOCK).sum(1, dtype=bits.dtype), bits[whole:]])
+        # Narrow terms, or a product that wraps around would keep just one bit for a sign.
+        bits = self._bits.view(torch.int16) if self._bits.itemsize > 2 else self._bits
+        whole, factors = len(bits) // _BLOCK * _BLOCK, _factors(bits.device)
+        blocks = bits[:whole].view(-1, _BLOCK).split(_BLOCK)
+        sums = (some.to(torch.int32).mul_(factors).sum(1, dtype=torch.int32) for some in blocks)
+        return torch.cat([*sums, bits[whole:]])
 
     def is_broken(self, thorough: bool) -> bool:
         """True once for each change. A write through ``.data`` leaves the version as it was."""

@@ -83,6 +83,24 @@ def test_they_keep_their_dtype_in_the_average():
     assert [x.dtype for x in state.ema.values()] == [torch.bfloat16] * 2 + [torch.float32] * 2
 
 
+def test_one_that_is_unfrozen_in_the_same_state_is_averaged(wrap):
+    model = kit.mlp()
+    model[0].requires_grad_(False)
+    old = ps.make_step(model, cross_entropy, optim.adam(0.1), ema=0.5)[0]()
+    init, step = ps.make_step(model.requires_grad_(), cross_entropy, optim.adam(0.1), ema=0.5)
+    state = run(wrap(step), old.replace(opt_state=init().opt_state), batches(3))
+    expected = run(step, init(), batches(3)).ema
+    assert_trees_close(state.ema, expected)
+    assert_trees_close(dict(ps.to_module(model, state, ema=True).state_dict()), dict(expected))
+
+
+def test_an_evaluation_step_that_was_pickled_without_their_names_runs(model):
+    state, eval_step = ps.init_state(model, optim.sgd()), ps.make_eval(model, cross_entropy)
+    expected = eval_step(state, kit.batch())
+    del eval_step._module.frozen
+    assert_trees_equal(eval_step(state, kit.batch()), expected)
+
+
 def test_a_move_to_another_device_copies_each_once(model):
     init, _ = ps.make_step(model, cross_entropy, optim.sgd(0.1), ema=0.5)
     for state in (init().to("meta"), ps.stack([init(0), init(1)]).to("meta")):
@@ -124,6 +142,17 @@ def test_the_smallest_write_is_told_before_the_state_is_kept(model, use, tmp_pat
     }
     with pytest.warns(ps.PurestepWarning, match=WRITTEN):
         uses[use]()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize("change", [torch.neg, torch.fliplr])
+def test_a_write_that_keeps_the_sum_of_the_bits_is_told(change, dtype):
+    model = nn.Linear(4, 512, dtype=dtype).requires_grad_(False)
+    model = nn.Sequential(model, nn.Linear(512, 3, dtype=dtype))
+    state = ps.init_state(model, optim.sgd())
+    model[0].weight.data[1:2] = change(model[0].weight[1:2])  # the sample leaves this row out
+    with pytest.warns(ps.PurestepWarning, match=WRITTEN):
+        ps.to_module(model, state)
 
 
 @pytest.mark.parametrize("weights_only", [False, True])
@@ -256,6 +285,14 @@ def test_an_export_shares_them_until_it_is_written(model, use):
     assert type(exported[0].weight) is nn.Parameter
     assert torch.equal(exported[0].weight, expected[0].weight)
     assert_trees_equal(dict(model.state_dict()), dict(before))
+
+
+def test_an_export_still_shares_them_while_training_goes_on(model):
+    init, step = ps.make_step(model, cross_entropy, optim.sgd(0.1))
+    exported = ps.to_module(model, init())
+    state = run(step, init(), batches(2))
+    ps.make_apply(model)(state, kit.batch()[0])
+    assert address(exported[0].weight) == address(model[0].weight)
 
 
 def test_an_export_is_saved_copied_and_trained_as_any_module(model, wrap):

@@ -4,6 +4,7 @@ import os
 import sys
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -138,6 +139,26 @@ def complex_update(exchange):
     return step(init(), kit.batch(8, parallel.rank))[0]
 
 
+def with_frozen_layer(rank):
+    """The ranks' frozen biases are equal, and their frozen weights differ in one row's signs."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 512).requires_grad_(False), nn.Linear(512, 3)).double()
+    model[0].weight[1] *= (-1) ** rank
+    return model
+
+
+def frozen(parallel, folder):
+    model = with_frozen_layer(parallel.rank)
+    init, step = ps.make_step(model, kit.cross_entropy, optim.sgd(0.1), ema=0.5, parallel=parallel)
+    with mock.patch("torch.distributed.broadcast", wraps=torch.distributed.broadcast) as broadcast:
+        state = init()
+    sent = [call.args[0].nbytes for call in broadcast.call_args_list]
+    ps.fit(step, state, kit.batches(4)[parallel.rank :: 2], run_dir=folder, loggers=[])
+    state = ps.load(folder, like=init())
+    shared = [n for n, p in model.named_parameters() if p.is_set_to(state.params[n])]
+    return {"sent": sent, "shared": shared, "state": state, "module": dict(model.state_dict())}
+
+
 EXCHANGES = [
     (1, None),
     (1, "eager"),
@@ -153,6 +174,7 @@ def main(folder):
     found = {("resumed", n): resumed(parallel, folder / f"run-{n}", n) for n in (1, 2)}
     found |= {case: exchanged(parallel, *case) for case in EXCHANGES}
     found |= {("complex", half): complex_update(half) for half in (None, torch.float16)}
+    found["frozen"] = frozen(parallel, folder / "frozen run")
 
     init, step = remembering(parallel)
     stepped = step(init(), kit.batch(8, parallel.rank))[0]

@@ -42,6 +42,16 @@ def test_leaves_may_differ_in_order_sign_shape_kind_and_name(ranks):
         assert_trees_equal(found["extras"], script.extras(rank))
 
 
+def test_frozen_weights_are_sent_only_if_they_differ_and_no_module_is_written(ranks):
+    first = script.with_frozen_layer(0).state_dict()
+    for rank, found in enumerate(own["frozen"] for own in ranks):
+        assert found["sent"] == [first[name].nbytes for name in ("0.weight", "1.weight", "1.bias")]
+        assert found["shared"] == ["0.bias"]
+        assert_trees_equal(found["state"].params["0.weight"], first["0.weight"])
+        assert_trees_equal(found["state"].ema["0.weight"], first["0.weight"])
+        assert_trees_equal(found["module"], dict(script.with_frozen_layer(rank).state_dict()))
+
+
 def test_only_what_differs_is_saved_by_each_rank(folder):
     spread = json.loads((folder / "buffers" / "manifest.json").read_text())["values"]["spread"]
     assert sorted(spread) == ["buffers/before", "ema/before"]
