@@ -42,7 +42,8 @@ class _Seal:
         bits = self._bits.view(torch.int16) if self._bits.itemsize > 2 else self._bits
         whole, factors = len(bits) // _BLOCK * _BLOCK, _factors(bits.device)
         blocks = bits[:whole].view(-1, _BLOCK).split(_BLOCK)
-        sums = (some.to(torch.int32).mul_(factors).sum(1, dtype=torch.int32) for some in blocks)
+        room = torch.empty_like(blocks[0], dtype=torch.int32)
+        sums = [room[: len(x)].copy_(x).mul_(factors).sum(1, dtype=torch.int32) for x in blocks]
         return torch.cat([*sums, bits[whole:]])
 
     def is_broken(self, thorough: bool) -> bool:
