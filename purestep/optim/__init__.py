@@ -11,6 +11,7 @@ from purestep.optim._from_torch import from_torch
 from purestep.optim._hyperparams import hyperparams, with_hyperparams
 from purestep.optim._lion import lion
 from purestep.optim._masks import masked, unfreeze
+from purestep.optim._muon import hidden_matrices, muon, orthogonalize
 from purestep.optim._optimizers import (
     adagrad,
     adam,
@@ -28,6 +29,7 @@ from purestep.optim._pieces import (
 )
 from purestep.optim._scaling import clip_by_global_norm, global_norm, scale, scale_by_learning_rate
 from purestep.optim._schedule_free import schedule_free_adamw
+from purestep.optim._soap import scale_by_soap, soap
 from purestep.optim._stateful_schedules import report
 from purestep.optim._torch_exchange import export_state, import_state
 from purestep.optim._transform import Transform, apply_updates, chain, partition
@@ -47,22 +49,27 @@ __all__ = [
     "export_state",
     "from_torch",
     "global_norm",
+    "hidden_matrices",
     "hyperparams",
     "import_state",
     "lion",
     "masked",
     "momentum",
+    "muon",
     "norms_and_biases",
+    "orthogonalize",
     "partition",
     "report",
     "rmsprop",
     "scale",
     "scale_by_adam",
     "scale_by_learning_rate",
+    "scale_by_soap",
     "scale_by_trust_ratio",
     "schedule_free_adamw",
     "schedules",
     "sgd",
+    "soap",
     "sparse_adam",
     "unfreeze",
     "with_hyperparams",
