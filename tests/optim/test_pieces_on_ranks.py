@@ -16,3 +16,4 @@ def test_two_ranks_with_sharded_moments_equal_one_process(tmp_path):
     for name in script.OPTIMIZERS:
         kit.assert_trees_close(first[name], (script.trained(name, data)[0], True))
     kit.assert_trees_close(first["traced"][0], script.trained("custom", data, wrap=kit.traced)[0])
+    kit.assert_trees_close(first["handed over"], (script.handed_over(data)[0], True))
