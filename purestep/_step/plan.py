@@ -25,9 +25,9 @@ from purestep._values.context import Context
 from purestep._values.pending import Pending
 from purestep._values.roles import with_roles
 from purestep._values.state import TrainState, counter, require_state
-from purestep._values.transform_state import TransformState
+from purestep._values.transform_state import evaluated_params
 from purestep._values.tree import Tree
-from purestep.optim import Transform, hyperparams
+from purestep.optim import Transform
 from purestep.optim._transform import may_draw, require_transform, uphill
 from purestep.parallel._strategy import Strategy
 
@@ -215,11 +215,22 @@ def first_state(plans: Sequence[Plan], seed: int) -> TrainState:
     for plan in plans:
         with shared_draws(state, "init", plan.name):
             part = _first_part(plan, trained(plan, state.params))
+        _refuse_shared_averages(plan, plans, part.opt_state)
         state = with_part(plan, state, part, Counts(counter(), counter(), counter()))
     if first.ema is None:
         return state
     counters = state.counters | ({SINCE_AVERAGE: counter()} if first.ema.every > 1 else {})
     return state.replace(ema=first_average(first.ema, state), counters=counters)
+
+
+def _refuse_shared_averages(plan: Plan, plans: Sequence[Plan], opt_state: Tree) -> None:
+    elsewhere = {name for one in plans if one is not plan for name in one.differentiator.trained}
+    if shared := [name for name in evaluated_params(opt_state) if name in elsewhere]:
+        raise ValueError(
+            f"Evaluation would use the schedule-free average of the phase {plan.name!r} for "
+            f"{tree.listing(shared)}, and miss another phase's updates of those. Give the phases "
+            "separate params=, or use another optimizer."
+        )
 
 
 def _weights(module: PureModule) -> dict[str, Any]:
@@ -242,13 +253,12 @@ def _first_part(plan: Plan, params: dict[str, Tensor]) -> Part:
     maker = plan.maker or GradientMaker()
     own = maker.init(plan.module.layout.model, params)
     opt_state = plan.parallel.place_optimizer(plan.optimizer.init(params), params)
-    if isinstance(opt_state, TransformState) and "max_norm" in hyperparams(opt_state):
-        raise ValueError("Clipping alone would climb the loss. Chain an optimizer after it.")
     if climbing := uphill(plan.optimizer, params):
         raise ValueError(
-            f"The optimizer would climb the loss for {tree.listing(sorted(climbing))}. End its "
-            "chain with optim.scale_by_learning_rate(lr). optim.masked passes other parameters' "
-            "gradients through: to train those otherwise, use optim.partition."
+            f"The optimizer would climb the loss for {tree.listing(sorted(climbing))}. Clipping "
+            "alone, or a chain of pieces, needs an optimizer or optim.scale_by_learning_rate(lr) "
+            "after it. optim.masked passes other parameters' gradients through: to train those "
+            "otherwise, use optim.partition."
         )
     scaler = plan.precision.init(next(iter(params.values())).device)
     pending = no_sums(plan, params, maker.zero_statistics(own)) if plan.accumulate > 1 else None

@@ -11,13 +11,13 @@ from torch import Tensor
 from purestep._values.context import Context
 from purestep._values.scalars import divisor
 from purestep._values.selection import known
-from purestep._values.transform_state import EVALUATED, Hyperparams
+from purestep._values.transform_state import EVALUATED, Hyperparams, TransformState
 from purestep.optim._counts import Factors
 from purestep.optim._formula import Formula, Moved, Slot, add_scaled
 from purestep.optim._hyperparams import Scalar, Setting, Settings, is_zero, named_betas
 from purestep.optim._per_parameter import PerParameter
 from purestep.optim._pieces import add_decayed_weights, scale_by_adam
-from purestep.optim._transform import Transform, chain
+from purestep.optim._transform import Named, Transform, chain
 
 
 def schedule_free_adamw(
@@ -46,10 +46,25 @@ def schedule_free_adamw(
         lr=lr, beta1=beta1, warmup_steps=warmup_steps, r=r, weight_lr_power=weight_lr_power
     )
     moments = {"z": 0.0, EVALUATED: None}
-    average = PerParameter("schedule_free_adamw", settings, moments, _formula_for, _is_first)
+    average = _Average("schedule_free_adamw", settings, moments, _formula_for, _is_first)
     return chain(
         scale_by_adam((0.0, beta2), eps), add_decayed_weights(weight_decay), average.transform()
     )
+
+
+class _Average(PerParameter):
+    """A parameter that waits for its first gradient is its own average, whatever replaces it."""
+
+    def _update(
+        self, grads: Named, state: TransformState, params: Named, context: Context | None
+    ) -> tuple[Named, TransformState]:
+        updates, state = super()._update(grads, state, params, context)
+        slots = dict(state.slots)
+        for at, name in enumerate(sorted(slots)):
+            if name not in grads and state.counts is not None:
+                average = torch.where(state.counts[at] == 0, params[name], slots[name][EVALUATED])
+                slots[name] = slots[name] | {EVALUATED: average}
+        return updates, dataclasses.replace(state, slots=slots)
 
 
 class _Averaging(Settings):

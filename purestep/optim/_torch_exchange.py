@@ -145,7 +145,8 @@ class _Pairing:
         if len(keeping) > 1:
             raise ValueError(
                 f"{len(keeping)} transforms in this state keep moments for {name}, and a torch "
-                "optimizer matches only one. If they are in different phases, name one with group=."
+                "optimizer matches only one. If they are in different phases, name one with "
+                f"group=. Otherwise make the step with optim.from_torch({self.title}, ...)."
             )
         return next(iter(keeping or having), None)
 

@@ -56,6 +56,15 @@ def test_hyperparameters_follow_schedules_change_and_are_reported():
     assert fast.compilations == 1
 
 
+def test_a_hyperparameter_may_have_the_name_of_clippings():
+    def update(grads, slots, params, h, counts):
+        return {name: -h["max_norm"] * g / g.norm() for name, g in grads.items()}, slots
+
+    init, step = ps.make_step(kit.mlp(), kit.cross_entropy, optim.custom(update, max_norm=0.5))
+    moved = step(init(), kit.batch())[0].params["0.bias"] - init().params["0.bias"]
+    assert float(moved.norm()) == pytest.approx(0.5)
+
+
 def only_noise():
     def update(grads, slots, params, h, counts):
         return {name: h["size"] * torch.randn_like(grad) for name, grad in grads.items()}, slots

@@ -88,6 +88,27 @@ def test_nothing_may_follow_it_in_a_chain():
         ps.init_state(kit.mlp(), optim.chain(optim.schedule_free_adamw(), optim.scale(0.5)))
 
 
+def test_no_other_phase_may_train_its_parameters():
+    def phases(others):
+        return {
+            "a": ps.Phase(kit.cross_entropy, optim.schedule_free_adamw(), "0.*"),
+            "b": ps.Phase(kit.cross_entropy, optim.adamw(), others),
+        }
+
+    ps.make_step(kit.mlp(), phases=phases("2.*"))[0]()
+    with pytest.raises(ValueError, match="phase 'a' for 0.weight, 0.bias"):
+        ps.make_step(kit.mlp(), phases=phases("*"))[0]()
+
+
+def test_a_layer_that_waits_is_evaluated_with_weights_that_were_replaced(wrap):
+    model, other = kit.mlp(), kit.mlp()
+    optimizer = optim.unfreeze(optim.schedule_free_adamw(0.1), {"0.*": 99})
+    init, step = ps.make_step(model, kit.cross_entropy, optimizer)
+    state, _ = wrap(step)(init().replace(params=other.state_dict()), DATA[0])
+    assert not torch.equal(model[0].weight, other[0].weight)
+    assert torch.equal(ps.to_module(model, state)[0].weight, other[0].weight)
+
+
 def test_weights_alone_are_the_average_and_a_new_run_starts_from_them(tmp_path):
     model = kit.mlp()
     init, step, state = trained(model)
