@@ -9,7 +9,7 @@ from purestep._module.generators import keyed
 from purestep._tracing.context import TraceError, tracing
 from purestep._tracing.keyed_random import Replay
 from purestep._values.context import Context
-from purestep._values.state import counter
+from purestep._values.state import TrainState, counter
 from purestep._values.tree import Tree
 from purestep.optim import Transform, apply_updates
 from purestep.optim._transform import require_transform
@@ -38,8 +38,8 @@ def check_transform(
     params = {name: param.detach() for name, param in params.items()}
     device = next(iter(params.values())).device
 
-    def update(grads: Tree, state: Tree, params: Tree, step: Tensor) -> dict[str, Tree]:
-        loss, seed = torch.ones((), device=device), step * 0
+    def update(grads: Tree, state: Tree, params: Tree, clock: TrainState) -> dict[str, Tree]:
+        step, seed, loss = clock.step, clock.seed, torch.ones((), device=device)
         context = Context(step, step // 2, loss=loss, _seed=seed)
         with keyed(seed, step, "optimizer", device):
             updates, state = transform.update(grads, state, params, context)
@@ -58,7 +58,8 @@ def check_transform(
         grads = {name: size * noise(param) for name, param in params.items()}
         if step == 2 and len(grads) > 1:
             grads.popitem()
-        arguments = {"grads": grads, "state": state, "params": params, "step": counter(step)}
+        clock = TrainState({}, step=step)  # a graph may branch only on a state's counters
+        arguments = {"grads": grads, "state": state, "params": params, "clock": clock}
         try:
             result = laws.call_purely(update, arguments)
         except KeyError as error:
@@ -72,7 +73,7 @@ def check_transform(
             list(trees.paired_leaves(result["updates"], grads))
             trees.assert_finite(result["updates"])
         with law("resume", "a loaded state must go on with the same bits"):
-            resumed = update(grads, laws.reloaded(state, first), params, counter(step))
+            resumed = update(grads, laws.reloaded(state, first), params, clock)
             trees.assert_trees_equal(resumed, result)
         if fast is not None:
             claim = "update must trace, and agree with itself"
