@@ -238,7 +238,10 @@ def _in_new_bases(stack: Slot, grams: dict[int, Tensor]) -> Slot:
             index = order.view(len(order), *[1] * (squares.ndim - 2), -1).movedim(-1, axis)
             squares = _where(is_later, squares.gather(axis, index.expand(squares.shape)), squares)
         if False in kinds:
-            basis = _where(is_later, basis, _eigenvectors(grams[axis].detach()))
+            first = _eigenvectors(grams[axis].detach())
+            basis = _where(is_later, basis, first)
+            # After a late start v is not 0. Left in place, it could be 0 where the turned m is not.
+            squares = _where(is_later, squares, _rotated(squares, {axis: first.square()}))
         new[axis] = basis
     mean = _rotated(_rotated(stack["exp_avg"], old, back=True), new)
     moments = {"exp_avg": mean, "exp_avg_sq": squares, REFRESHED: torch.ones_like(is_later)}

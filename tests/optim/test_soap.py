@@ -101,6 +101,19 @@ def test_a_skipped_refresh_changes_nothing_and_the_next_finds_the_eigenvectors(w
         state = moved
 
 
+def test_a_late_first_refresh_keeps_the_updates_small():
+    """Rows that were never looked up have v = 0, and the new basis moves other rows' m there."""
+    torch.manual_seed(0)
+    table = nn.Sequential(nn.Embedding(50, 8), nn.Linear(8, 5))
+    optimizer = optim.unfreeze(optim.soap(1e-3, precondition_frequency=5), {"0.*": 1})
+    init, step = ps.make_step(table, kit.cross_entropy, optimizer)
+    state, tokens = init(), torch.arange(49, 13, -1).view(9, 4)
+    for batch in zip(tokens, tokens % 5, strict=True):
+        before, (state, _) = state, step(state, batch)
+        assert (state.params["0.weight"] - before.params["0.weight"]).abs().max() < 1e-2
+    assert slot(state)["refreshed"]
+
+
 def test_it_resumes_with_the_same_bits(tmp_path):
     data, (init, step) = kit.batches(14), soap_step(3, accumulate=2)
     ps.save(tmp_path / "state", kit.run(step, init(), data[:5]))
