@@ -146,8 +146,7 @@ class _Pairing:
             raise ValueError(
                 f"{len(keeping)} transforms in this state keep moments for {name}, and a torch "
                 "optimizer matches only one. If they are in different phases, name one with "
-                "group=. For one that is a chain here, such as schedule_free_adamw, train with "
-                "optim.from_torch instead."
+                f"group=. Otherwise make the step with optim.from_torch({self.title}, ...)."
             )
         return next(iter(keeping or having), None)
 
