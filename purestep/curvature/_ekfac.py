@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -95,7 +96,8 @@ class _EKFAC(FisherMethod):
         return {key: torch.zeros_like(slot[key]) for key in "ABS"}
 
     def estimate(self, capture: Capture, terms: Iterator[Term], state: CurvatureState) -> Tree:
-        slots, found, turned = state.own.slots, {}, {}
+        found: dict[str, Any] = {}
+        slots, turned = state.own.slots, {}
         for layer in capture.called:
             name, inputs = layer.weight, capture.inputs(layer)
             found[name] = {"A": linalg.second_moment(inputs), "B": 0, "S": 0}

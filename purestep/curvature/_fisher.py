@@ -35,7 +35,7 @@ class Term(NamedTuple):
     """
 
     deltas: dict[str, Tensor]
-    count: Tensor | int
+    count: Tensor | int  # type: ignore[assignment]
 
 
 def moving_means(slot: Slot, seen: Evidence, *keys: str) -> Slot:

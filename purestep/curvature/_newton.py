@@ -82,7 +82,8 @@ def _pulled_back(sources: Tensors, ends: Tensors, seeds: Tensors, keep_graph: bo
 
 def _reached(source: Tensor, ends: Tensors) -> list[bool]:
     """Whether the source depends on each end, from the graph alone."""
-    seen, waiting = set(), [get_gradient_edge(source).node]
+    waiting: list[Any] = [get_gradient_edge(source).node]
+    seen = set()
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
             seen.add(node)

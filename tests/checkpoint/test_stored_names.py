@@ -29,7 +29,13 @@ STORED = {
     "optim._hyperparams": ["Hyperparams", "TransformState"],
     "optim._stateful_schedules": ["PlateauState"],
 }
-# What else that release exported, raised or put in a state, which only a pickle names.
+# Those that format 3 was the first to have.
+STORED_SINCE_3 = [
+    *("ClassScore", "ConfusionMatrix", "Perplexity"),
+    *("Extreme", "Kept", "Summed", "Torchmetric"),
+    "Call",
+]
+# What else the last release of format 1 exported, raised or put in a state, for pickles.
 PICKLED = {
     "_loop.console": ["Console"],
     "_loop.csv_logger": ["CSV"],
@@ -70,15 +76,19 @@ def paths(*tables):
     return [(f"purestep.{m}", n) for table in tables for m, names in table.items() for n in names]
 
 
+def stored_names():
+    return [name for _, name in paths(STORED)] + STORED_SINCE_3
+
+
 def test_purestep_stores_these_classes_under_these_names():
     own = {name for name, cls in tree.NODE_TYPES.items() if cls.__module__.startswith("purestep.")}
-    assert own == {f"purestep.{name}" for _, name in paths(STORED)}
+    assert own == {f"purestep.{name}" for name in stored_names()}
 
 
 def test_no_two_of_its_classes_share_a_stored_name():
     source = "\n".join(file.read_text("utf-8") for file in Path(ps.__file__).parent.rglob("*.py"))
     nodes = re.findall(r"^@tree\.node\nclass (\w+)|^class (\w+)\(Meter\)", source, re.MULTILINE)
-    assert sorted(map("".join, nodes)) == sorted(name for _, name in paths(STORED))
+    assert sorted(map("".join, nodes)) == sorted(stored_names())
 
 
 @pytest.mark.parametrize(("module", "name"), paths(STORED))
