@@ -20,10 +20,11 @@ from purestep._checkpoint.storage import CheckpointError
 from purestep._jit.jit import jit
 from purestep._loop.evaluate import evaluate
 from purestep._loop.fit import fit
+from purestep._loop.predict import predict
 from purestep._module.export import to_module
 from purestep._module.generators import randomness
 from purestep._step.ema import EMA
-from purestep._step.evaluation import make_eval
+from purestep._step.evaluation import make_apply, make_eval
 from purestep._step.gradient import value_and_grad
 from purestep._step.makers import GradientMaker
 from purestep._step.phases import Phase
@@ -65,11 +66,13 @@ __all__ = [
     "jit",
     "load",
     "loggers",
+    "make_apply",
     "make_eval",
     "make_step",
     "metrics",
     "optim",
     "parallel",
+    "predict",
     "randomness",
     "save",
     "scan",
