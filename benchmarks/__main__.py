@@ -21,6 +21,7 @@ BENCHMARKS = {name: ("steps", "main", name) for name in CPU} | {
     "first_step": ("processes", "first_steps", "gpt"),
     **{name: ("cold_starts", name) for name in ("depth", "finetune_start")},
     "memory": ("processes", "memory"),
+    "lora": ("lora", "main"),
     "tensors": ("scaling", "main"),
     "long_run": ("processes", "long_runs"),
     **{

@@ -60,7 +60,7 @@ def first_steps(name: str, repeats: int = REPEATS) -> None:
     )
 
 
-def _peak_mebibytes(device: str) -> float:
+def peak_mebibytes(device: str) -> float:
     if device == "cuda":
         return torch.cuda.max_memory_allocated() / 2**20
     # Not getrusage, which starts from the peak of the process that started this one.
@@ -76,7 +76,7 @@ def _training_memory(label: str) -> tuple[float, list[float]]:
     if label == WITHOUT_MODULE:
         model.to("meta")
     losses = [float(loss) for loss in train(batches[:1] * workload.steps)]
-    return _peak_mebibytes(workload.device), losses
+    return peak_mebibytes(workload.device), losses
 
 
 def memory(repeats: int = REPEATS) -> None:
@@ -103,7 +103,7 @@ def _long_run(count: int) -> tuple[float, float]:
     with tempfile.TemporaryDirectory() as folder:
         started = time.perf_counter()
         ps.fit(fast, init(), batches, steps=count, run_dir=folder, loggers=loggers)
-        return (time.perf_counter() - started) / count * 1000, _peak_mebibytes("cpu")
+        return (time.perf_counter() - started) / count * 1000, peak_mebibytes("cpu")
 
 
 def long_runs(repeats: int = REPEATS) -> None:

@@ -38,6 +38,14 @@ def load_digits() -> tuple[Split, Split]:
     return (images[train], labels[train]), (images[held_out], labels[held_out])
 
 
+def pretrained(name: str) -> tuple[Any, Any]:
+    """A causal language model in training mode, and its tokenizer."""
+    transformers = needed("transformers")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="right")
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    return transformers.AutoModelForCausalLM.from_pretrained(name).train(), tokenizer
+
+
 def loss_and_accuracy(model: nn.Module, batch: Split) -> tuple[Tensor, dict[str, Any]]:
     logits = model(batch[0])
     return F.cross_entropy(logits, batch[1]), {"accuracy": ps.metrics.accuracy(logits, batch[1])}
@@ -52,6 +60,13 @@ def fit(args: argparse.Namespace, step: Any, state: Any, data: Any, **options: A
     if "val_data" in options:
         options["eval_step"] = step.evaluate
     return ps.fit(ps.jit(step, donate=True, backend=args.backend), state, data, **options)
+
+
+def positive(text: str) -> int:
+    """The type of a flag that counts something."""
+    if (count := int(text)) < 1:
+        raise argparse.ArgumentTypeError(f"must be at least 1, but is {count}")
+    return count
 
 
 def argument_parser(name: str, description: str | None, *, epochs: int) -> argparse.ArgumentParser:

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 import purestep as ps
 from purestep import optim
-from purestep.examples._shared import History, InitAndStep, argument_parser, needed
+from purestep.examples._shared import History, InitAndStep, argument_parser, pretrained
 
 IGNORED = -100
 MODEL = "distilbert/distilgpt2"
@@ -45,14 +45,6 @@ def split(lines: list[str], fraction: float) -> tuple[list[str], list[str]]:
     chosen = set(random.Random(0).sample(range(len(lines)), count))
     kept = [line for at, line in enumerate(lines) if at not in chosen]
     return kept, [lines[at] for at in sorted(chosen)]
-
-
-def pretrained(name: str) -> tuple[Any, Any]:
-    """A model in training mode, and its tokenizer."""
-    transformers = needed("transformers")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="right")
-    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    return transformers.AutoModelForCausalLM.from_pretrained(name).train(), tokenizer
 
 
 def collate(tokenizer: Any, max_length: int, lines: list[str], rows: int = 1) -> Any:
