@@ -11,17 +11,11 @@ from torch import Tensor, nn
 
 import purestep as ps
 from purestep import optim
-from purestep.examples._shared import (
-    InitAndStep,
-    Split,
-    argument_parser,
-    fit,
-    load_digits,
-    positive,
-)
+from purestep.examples._shared import InitAndStep, Split, argument_parser, fit, load_digits
 
 LR, WARMUP, TOP_DECAY, BATCH_SIZE, SAMPLING_STEPS = 2e-3, 50, 0.999, 120, 32
 PIXELS, FREQUENCIES = 64, 16
+REPEATS = 25  # of each image in an epoch, with other noise each time
 ALL_NOISE = math.pi / 2  # a noisy image is cos(angle)·image + sin(angle)·noise
 
 
@@ -81,28 +75,22 @@ def agreement(asked: Split, known: Split) -> float:
 
 
 def main(arguments: list[str] | None = None) -> dict[str, tuple[float, float]]:
-    parser = argument_parser("diffusion", __doc__, epochs=300)
-    purpose = "steps between validations, samples and checkpoints"
-    parser.add_argument("--every", type=positive, default=600, metavar="STEPS", help=purpose)
-    args = parser.parse_args(arguments)
+    args = argument_parser("diffusion", __doc__, epochs=12).parse_args(arguments)
 
     train, held_out = load_digits()
     torch.manual_seed(args.seed)
     model = Denoiser().to(args.device)
     init, step = build(model)
     draw = ps.make_apply(model, sample, ema=True)
-    shown, every = torch.arange(10, device=args.device).repeat(4), ps.hooks.Every(steps=args.every)
-    state, _ = fit(
-        args,
-        step,
-        init(seed=args.seed),
-        ps.data.batches(train, BATCH_SIZE, seed=args.seed),
-        val_data=[held_out],
-        validate_every=every,
-        checkpoint_every=every,
-        log_every=every,
-        hooks=[ps.hooks.Call(lambda run: run.log({"samples": draw(run.state, shown)}), every)],
-    )
+    shown = torch.arange(10, device=args.device).repeat(4)
+
+    def show(run: ps.hooks.Run) -> None:
+        run.log({"samples": draw(run.state, shown)})
+
+    repeated = tuple(torch.cat([part] * REPEATS) for part in train)
+    state, data = init(seed=args.seed), ps.data.batches(repeated, BATCH_SIZE, seed=args.seed)
+    hooks = [ps.hooks.Call(show, every=ps.hooks.Every(epochs=1))]
+    state, _ = fit(args, step, state, data, val_data=[held_out], hooks=hooks, log_every=150)
 
     labels = train[1]
     images = {
