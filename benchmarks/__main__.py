@@ -18,6 +18,7 @@ BENCHMARKS = {name: ("steps", "main", name) for name in CPU} | {
     "loop": ("loops", "main", "mlp"),
     **({"gpu_loop": ("loops", "main", "gpu_mlp")} if ON_GPU else {}),
     "population": ("population", "main"),
+    "per_example": ("per_example", "main"),
     "first_step": ("processes", "first_steps", "gpt"),
     **{name: ("cold_starts", name) for name in ("depth", "finetune_start")},
     "memory": ("processes", "memory"),
@@ -26,7 +27,7 @@ BENCHMARKS = {name: ("steps", "main", name) for name in CPU} | {
     "long_run": ("processes", "long_runs"),
     **{
         name: (name, "main")
-        for name in ("shortcuts", "clicks", "second_order", "convergence", "ranks")
+        for name in ("shortcuts", "clicks", "second_order", "convergence", "ranks", "checkpoints")
     },
 }
 

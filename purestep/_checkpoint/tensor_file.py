@@ -60,23 +60,45 @@ def _bytes_of(flat: Tensor) -> memoryview:
     return flat.view(torch.uint8).numpy().data
 
 
-def _contents(tensor: Tensor) -> Iterator[memoryview]:
+def contents(tensor: Tensor, dtype: torch.dtype | None = None) -> Iterator[memoryview]:
     for block in _blocks(tensor.detach()):
-        flat = torch.empty(block.numel(), dtype=block.dtype, device="cpu")
+        flat = torch.empty(block.numel(), dtype=dtype or block.dtype, device="cpu")
         flat.view(block.shape).copy_(block)
         yield _bytes_of(flat)
 
 
 def checksum(tensor: Tensor) -> int:
     total = 0
-    for content in _contents(tensor):
+    for content in contents(tensor):
         total = zlib.crc32(content, total)
     return total
 
 
+def in_order(tensors: Mapping[str, Tensor]) -> list[str]:
+    """That of a file, in which each tensor is aligned without padding."""
+    return sorted(tensors, key=lambda key: -tensors[key].itemsize)
+
+
+class Packed(dict[str, Tensor]):
+    """Tensors that lie `in_order` in one stretch of memory, which is written as it is."""
+
+    def __init__(self, tensors: Mapping[str, Tensor], memory: memoryview) -> None:
+        super().__init__(tensors)
+        self._memory, self.is_wanted = memory, True
+
+    def require_wanted(self) -> None:
+        if not self.is_wanted:
+            raise InterruptedError("The run ended before its checkpoint was whole.")
+
+    def contents(self) -> Iterator[memoryview]:
+        for start in range(0, len(self._memory), BLOCK_BYTES):
+            self.require_wanted()
+            yield self._memory[start : start + BLOCK_BYTES]
+
+
 def write(path: Path, tensors: Mapping[str, Tensor]) -> int:
     """Returns the file's checksum. A complex tensor is stored as pairs of reals."""
-    keys = sorted(tensors, key=lambda key: -tensors[key].itemsize)  # so that each is aligned
+    keys = in_order(tensors)
     entries, end = {}, 0
     for key in keys:
         tensor = tensors[key]
@@ -90,13 +112,13 @@ def write(path: Path, tensors: Mapping[str, Tensor]) -> int:
     if len(header) > _LARGEST_HEADER:
         raise ValueError(f"{len(keys):,} tensors are too many for a file. Join the small ones.")
     header = len(header).to_bytes(8, "little") + header
+    body = (content for key in keys for content in contents(tensors[key]))
     with path.open("xb") as file:
         file.write(header)
         total = zlib.crc32(header)
-        for key in keys:
-            for content in _contents(tensors[key]):
-                file.write(content)
-                total = zlib.crc32(content, total)
+        for content in tensors.contents() if isinstance(tensors, Packed) else body:
+            file.write(content)
+            total = zlib.crc32(content, total)
     return total
 
 
@@ -110,7 +132,7 @@ class Stored(NamedTuple):
 
     @staticmethod
     def of(tensor: Tensor) -> Stored:
-        return Stored(io.BytesIO(b"".join(_contents(tensor))), 0, tensor.dtype, tensor.shape)
+        return Stored(io.BytesIO(b"".join(contents(tensor))), 0, tensor.dtype, tensor.shape)
 
     def load(self) -> Tensor:
         return fill(torch.empty(self.shape, dtype=self.dtype, device="cpu"), [self])
@@ -121,9 +143,35 @@ class Stored(NamedTuple):
             raise OSError("A checkpoint's file was cut short while it was being read.")
 
 
+class Sharded(NamedTuple):
+    """A tensor whose elements are those of its parts, one after the other."""
+
+    parts: list[Stored]
+    shape: tuple[int, ...]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.parts[0].dtype
+
+
 def fill(tensor: Tensor, parts: Sequence[Stored], start: int = 0) -> Tensor:
     """Overwrites a tensor with the joined parts from element ``start`` on, and then with zeros."""
     tensor = tensor.detach()
+    for block, flat in _beside(tensor, parts, start):
+        block.copy_(flat.view(block.shape))
+    return tensor
+
+
+def holds(tensor: Tensor, parts: Sequence[Stored]) -> bool:
+    """Whether `fill` would leave every bit of a tensor as it is."""
+    return all(
+        bytes(next(contents(block))) == bytes(_bytes_of(flat.to(block.dtype)))
+        for block, flat in _beside(tensor.detach(), parts, 0)
+    )
+
+
+def _beside(tensor: Tensor, parts: Sequence[Stored], start: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each block of a tensor, with the stored values for it."""
     for block in _blocks(tensor):
         flat, offset = torch.zeros(block.numel(), dtype=parts[0].dtype, device="cpu"), 0
         for part in parts:
@@ -132,9 +180,8 @@ def fill(tensor: Tensor, parts: Sequence[Stored], start: int = 0) -> Tensor:
             if first < last:
                 part.read(flat[first - start : last - start], first - offset)
             offset = end
-        block.copy_(flat.view(block.shape))
+        yield block, flat
         start += len(flat)
-    return tensor
 
 
 def opened(path: Path) -> io.BufferedReader:

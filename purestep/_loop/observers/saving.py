@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 
-from purestep._checkpoint import checkpoint
+from purestep._checkpoint import frozen
 from purestep._checkpoint.run_directory import NONFINITE, RunDirectory
 from purestep._loop.observers import Observers
 from purestep._loop.observers.agenda import Agenda
@@ -17,9 +17,11 @@ from purestep._values.selection import all_finite
 from purestep._values.state import is_donated
 from purestep.hooks import Hook, Run
 
+_HURRIED = 1.0  # seconds in which a write that is given up may clear its files away
+
 
 class Saving(Hook):
-    """Saves the state, and what every observer keeps."""
+    """Saves the state, and what every observer keeps. A run that goes on does not wait for it."""
 
     def __init__(
         self,
@@ -32,20 +34,33 @@ class Saving(Hook):
     ) -> None:
         self._progress, self._directory, self._observers = progress, directory, observers
         self._agenda, self._metrics, self._divergence = agenda, metrics, divergence
+        progress.run._write = directory.write
 
     def on_start(self, run: Run) -> None:
         self._saved_at = self._progress.place
+        if not self._progress.should_stop():
+            self._directory.expect(self._progress.current)
 
     def on_step(self, run: Run) -> None:
         if self._agenda.saves and self._progress.epoch_goes_on:  # or else with the epoch's end
-            self._save(run)
+            self._save(run, wait=self._progress.should_stop())
+        else:
+            self._check()
 
     def on_epoch_end(self, run: Run) -> None:
         # Data without a length shows its end only after its last step has been saved.
         if self._agenda.saves or self._saved_at.step == run.step:
-            self._save(run)
+            self._save(run, wait=self._progress.should_stop())
+        else:
+            self._check()
 
     def on_end(self, run: Run) -> None:
+        try:
+            self._end(run)
+        finally:
+            self._directory.close(_HURRIED)
+
+    def _end(self, run: Run) -> None:
         if self._progress.error is not None:
             self._rescue(run, self._progress.error)
             return
@@ -56,10 +71,16 @@ class Saving(Hook):
             self._rescue(run, error)
             raise
 
-    def _save(self, run: Run) -> None:
+    def _check(self) -> None:
+        if self._directory.in_flight is not None:
+            self._directory.in_flight.check()
+
+    def _save(self, run: Run, wait: bool = True) -> None:
         self._metrics.read()
         if self._saved_at != self._progress.place:
-            self._directory.save(run.state, self._observers.state_dict())
+            self._directory.save(run.state, self._observers.state_dict(), wait=wait)
+        elif wait:
+            self._directory.finish()
         self._saved_at, self._agenda.saves = self._progress.place, False
 
     def _rescue(self, run: Run, error: BaseException) -> None:
@@ -67,8 +88,10 @@ class Saving(Hook):
         if not self._progress.outlives(error):
             return
         try:
+            self._land(error)
             if not self._progress.is_united:  # a checkpoint takes all processes
-                error.add_note(save_alone(run, self._progress.hosts.rank, self._progress.device))
+                rank, device = self._progress.hosts.rank, self._progress.device
+                error.add_note(save_alone(run, self._directory, rank, device))
             elif not is_donated(self._progress.current):
                 self._save_if_sound(run, error)
         except Exception as failure:
@@ -77,10 +100,26 @@ class Saving(Hook):
             if type(failure) is not type(error):
                 error.add_note(f"Saving the run failed too: {type(failure).__name__}: {failure}")
 
+    def _land(self, error: BaseException) -> None:
+        """Ends the write in flight, which may be all that there is to resume from."""
+        if (write := self._directory.in_flight) is None:
+            return
+        try:
+            if self._progress.is_united:
+                self._directory.finish()
+            else:
+                write.wait_alone()
+                write.check()
+        except Exception as failure:
+            self._saved_at = self._saved_at._replace(step=-1)
+            if type(failure) is not type(error):
+                error.add_note(f"A checkpoint failed too: {type(failure).__name__}: {failure}")
+        self._directory.close()
+
     def _save_if_sound(self, run: Run, error: BaseException) -> None:
         with contextlib.suppress(FloatingPointError):
             self._metrics.read()
-        if not all_finite(self._progress.current.params):
+        if not all_finite(frozen.trainable(self._progress.current)):
             return  # a hand-written step that keeps bad updates
         self._save(run)
         if run.step:
@@ -89,7 +128,7 @@ class Saving(Hook):
             folder, batch = self._directory.path / NONFINITE, self._progress.latest_batch
             # The step changed no weights, so only its randomness needs winding back.
             before = run.state.replace(step=run.step - 1)
-            checkpoint.write(folder, before, {"batch": batch, "leaves": tree.leaves(batch)})
+            self._directory.write(folder, before, {"batch": batch, "leaves": tree.leaves(batch)})
             error.add_note(
                 f"To find the cause: ps.debug.explain(step, *ps.debug.load({str(folder)!r}, "
                 "like=state))"
