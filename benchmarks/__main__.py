@@ -41,6 +41,7 @@ def main() -> None:
     parser.add_argument(
         "--repeats", type=int, default=REPEATS, help="of each figure that takes a new process"
     )
+    parser.add_argument("--compiled", action="store_true", help="compile the step of `lora`: slow")
     args = parser.parse_args()
     if args.repeats < 1:
         parser.error("--repeats must be at least 1")
@@ -54,8 +55,8 @@ def main() -> None:
     for name in args.names or BENCHMARKS:
         module, function, *arguments = BENCHMARKS[name]
         run = getattr(importlib.import_module(f"benchmarks.{module}"), function)
-        repeated = "repeats" in inspect.signature(run).parameters
-        result = run(*arguments, **({"repeats": args.repeats} if repeated else {}))
+        taken = {"repeats", "compiled"} & set(inspect.signature(run).parameters)
+        result = run(*arguments, **{option: getattr(args, option) for option in taken})
         if name in AVAILABLE:
             speeds[AVAILABLE[name].title] = result
             importlib.import_module("benchmarks.chart").draw(speeds, args.chart)

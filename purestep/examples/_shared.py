@@ -52,11 +52,13 @@ def loss_and_accuracy(model: nn.Module, batch: Split) -> tuple[Tensor, dict[str,
 
 
 def fit(args: argparse.Namespace, step: Any, state: Any, data: Any, **options: Any) -> Any:
-    """`ps.fit` of the compiled step, as the flags of `argument_parser` say.
+    """`ps.fit` as the flags of `argument_parser` say. With a backend, it compiles the step.
 
     Validation stays uncompiled: a few forward passes take less time than compiling them would.
     """
     options = {"epochs": args.epochs, "run_dir": args.run_dir} | options
+    if args.backend is None:
+        return ps.fit(step, state, data, compile=False, **options)
     if "val_data" in options:
         options["eval_step"] = step.evaluate
     return ps.fit(ps.jit(step, donate=True, backend=args.backend), state, data, **options)
@@ -69,7 +71,9 @@ def positive(text: str) -> int:
     return count
 
 
-def argument_parser(name: str, description: str | None, *, epochs: int) -> argparse.ArgumentParser:
+def argument_parser(
+    name: str, description: str | None, *, epochs: int, backend: str | None = "inductor"
+) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         f"python -m purestep.examples.{name}",
         description=description,
@@ -80,5 +84,6 @@ def argument_parser(name: str, description: str | None, *, epochs: int) -> argpa
     parser.add_argument("--run-dir", default=f"runs/{name}", help="for logs and checkpoints")
     parser.add_argument("--seed", type=int, default=0, help="for weights, data order and dropout")
     parser.add_argument("--device", default=device, help="where to train")
-    parser.add_argument("--backend", default="inductor", help="'eager' needs no C++ compiler")
+    purpose = "to compile with: 'inductor', or 'eager', which needs no C++ compiler"
+    parser.add_argument("--backend", default=backend, help=purpose)
     return parser

@@ -22,7 +22,7 @@ ALL_NOISE = math.pi / 2  # a noisy image is cos(angle)·image + sin(angle)·nois
 class Denoiser(nn.Module):
     """Predicts the velocity: the derivative of a noisy image in its angle."""
 
-    def __init__(self, width: int = 192, depth: int = 3) -> None:
+    def __init__(self, width: int = 128, depth: int = 3) -> None:
         super().__init__()
         self.pixels, self.angle = nn.Linear(PIXELS, width), nn.Linear(FREQUENCIES, width)
         self.digit, self.head = nn.Embedding(10, width), nn.Linear(width, PIXELS)
@@ -75,7 +75,7 @@ def agreement(asked: Split, known: Split) -> float:
 
 
 def main(arguments: list[str] | None = None) -> dict[str, tuple[float, float]]:
-    args = argument_parser("diffusion", __doc__, epochs=12).parse_args(arguments)
+    args = argument_parser("diffusion", __doc__, epochs=10).parse_args(arguments)
 
     train, held_out = load_digits()
     torch.manual_seed(args.seed)

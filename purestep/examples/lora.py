@@ -83,7 +83,8 @@ class Samples(ps.hooks.Hook):
 
 
 def main(arguments: list[str] | None = None) -> History:
-    parser = argument_parser("lora", __doc__, epochs=3)
+    # No backend by default: a model this deep takes minutes to compile, and the run is short.
+    parser = argument_parser("lora", __doc__, epochs=3, backend=None)
     add = parser.add_argument
     add("--model", default=MODEL, help="a hub name or a folder")
     add("--text", type=Path, metavar="FILE", help="UTF-8; without it, Python's language reference")

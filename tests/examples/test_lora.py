@@ -34,16 +34,17 @@ def llama(tmp_path_factory):
     return str(folder)
 
 
-def example(llama, folder, *flags, text=TEXT.encode()):  # noqa: B008
-    (folder / "text").write_bytes(text)
+def example(llama, folder, *flags, text=None):
+    (folder / "text").write_bytes(text or TEXT.encode())
     paths = ["--model", llama, "--text", str(folder / "text"), "--run-dir", str(folder)]
-    cheap = ["--backend", "eager", "--device", "cpu", "--length", str(LENGTH)]
+    cheap = ["--device", "cpu", "--length", str(LENGTH)]
     return lora.main([*paths, *cheap, *flags])
 
 
-def test_the_example_saves_the_adapter_of_its_best_validation(llama, tmp_path, capsys):
+@pytest.mark.parametrize("flags", [[], pytest.param(["--backend=eager"], marks=pytest.mark.slow)])
+def test_the_example_saves_the_adapter_of_its_best_validation(llama, tmp_path, capsys, flags):
     # At this rate, the run gets worse before its end.
-    history = example(llama, tmp_path, "--steps", "12", "--validate-every", "3", "--lr", "0.3")
+    history = example(llama, tmp_path, "--steps=12", "--validate-every=3", "--lr=0.3", *flags)
     printed = capsys.readouterr().out
     assert [entry["step"] for entry in history] == [3, 6, 9, 12]
     values = [entry["val/perplexity"] for entry in history]
