@@ -32,9 +32,13 @@ class RunDirectory:
 
     def resume(self, like: TrainState) -> tuple[Path, TrainState, Any]:
         """The newest whole checkpoint's folder, state and run. It is written over ``like``."""
-        folder, saved = checkpoint.read_newest(self.path)
-        resumed = folder, loading.restore(folder, saved, like, overwrite=True), saved.run()
+        folder, saved = checkpoint.read_newest(self.path, "To start again, use a new run_dir.")
+        state, differences = loading.resume(folder, saved, like)
+        resumed = folder, state, saved.run()
         self._hosts.gather(None)  # every rank has finished reading
+        if differences is not None:
+            told = f"The step has changed since the checkpoint {folder}. {differences}"
+            self._hosts.on_first(lambda: checks.warn(told))
         self._hosts.on_first(lambda: self._set_aside_after(folder))
         return resumed
 

@@ -30,6 +30,7 @@ Scalar = Any  # a Python float where that is free, else a scalar tensor
 _RANGES = {
     "beta1": (0.0, 1.0, True),
     "beta2": (0.0, 1.0, True),
+    "shampoo_beta": (0.0, 1.0, True),
     "decay": (0.0, 1.0, True),
     "rate": (0.0, 1.0, True),
     "max_norm": (0.0, math.inf, False),
