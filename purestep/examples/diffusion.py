@@ -75,7 +75,7 @@ def agreement(asked: Split, known: Split) -> float:
 
 
 def main(arguments: list[str] | None = None) -> dict[str, tuple[float, float]]:
-    args = argument_parser("diffusion", __doc__, epochs=10).parse_args(arguments)
+    args = argument_parser("diffusion", __doc__, epochs=10, backend=None).parse_args(arguments)
 
     train, held_out = load_digits()
     torch.manual_seed(args.seed)

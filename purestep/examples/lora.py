@@ -129,6 +129,7 @@ def main(arguments: list[str] | None = None) -> History:
             Samples(model, tokenizer, prompt.to(args.device)),
         ],
         log_every=5,
+        config=vars(args),
     )
 
     best = ps.load(f"{args.run_dir}/best", like=state)
