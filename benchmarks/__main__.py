@@ -22,6 +22,7 @@ BENCHMARKS = {name: ("steps", "main", name) for name in CPU} | {
     "first_step": ("processes", "first_steps", "gpt"),
     **{name: ("cold_starts", name) for name in ("depth", "finetune_start")},
     "memory": ("processes", "memory"),
+    "lora": ("lora", "main"),
     "tensors": ("scaling", "main"),
     "long_run": ("processes", "long_runs"),
     **{
@@ -49,6 +50,7 @@ def main() -> None:
     parser.add_argument(
         "--repeats", type=int, default=REPEATS, help="of each figure that takes a new process"
     )
+    parser.add_argument("--compiled", action="store_true", help="compile the step of `lora`: slow")
     args = parser.parse_args()
     if args.repeats < 1:
         parser.error("--repeats must be at least 1")
@@ -62,8 +64,8 @@ def main() -> None:
     for name in args.names or BENCHMARKS:
         module, function, *arguments = BENCHMARKS[name]
         run = getattr(importlib.import_module(f"benchmarks.{module}"), function)
-        repeated = "repeats" in inspect.signature(run).parameters
-        result = run(*arguments, **({"repeats": args.repeats} if repeated else {}))
+        taken = {"repeats", "compiled"} & set(inspect.signature(run).parameters)
+        result = run(*arguments, **{option: getattr(args, option) for option in taken})
         if name in AVAILABLE:
             speeds[AVAILABLE[name].title] = result
             importlib.import_module("benchmarks.chart").draw(speeds, args.chart)
