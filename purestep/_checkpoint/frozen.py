@@ -6,6 +6,7 @@ They share their memory with the user's module. So nothing here writes to one or
 from __future__ import annotations
 
 import hashlib
+import logging
 import re
 import weakref
 from collections.abc import Mapping, Sequence
@@ -22,6 +23,7 @@ from purestep._checkpoint.tensor_file import Sharded, Stored, fill
 from purestep._values import seals, tree
 from purestep._values.roles import frozen_names
 from purestep._values.state import TrainState, frozen_tensors, is_repeated, population_size
+from purestep.parallel._hosts import hosts_of
 
 
 class Digests:
@@ -207,13 +209,45 @@ def restored(like: tree.Tree, named: Mapping[str, Any], saved: Mapping[str, Any]
             value = own.detach().copy_(value)
         found[name] = value
     if lacking := [name for name, value in found.items() if value is None]:
-        raise CheckpointError(
-            f"The checkpoint {saved[lacking[0]].folder} leaves its frozen weights out, and was "
-            f"saved against other values of {tree.listing(lacking)} than this state has. Load the "
-            "weights that it was trained with into the model, in their dtype, before init(). If it "
-            "is a run's, you can instead put it back beside a whole copy of the run's frozen/."
+        raise _refusal(lacking, named, saved)
+    others = [n for n in found if n in weights and _is_other(named[n], saved[n], found[n], digests)]
+    if others and hosts_of(like).is_first:
+        # Not a warning, as frozen layers that are random at each launch must pass -W error.
+        logging.getLogger("purestep").warning(
+            "purestep: %s was trained with other frozen weights than the model has: %s. The state "
+            "takes the run's own, as a second copy beside the model's. What it has trained, such "
+            "as an adapter, fits only those, so do not ship it for this model's base. To share the "
+            "memory, load the run's base into the model before init().",
+            saved[others[0]].folder,
+            tree.listing(others),
         )
     return found
+
+
+def _is_other(own: Tensor, leaf: Any, value: Any, digests: Digests) -> bool:
+    """Whether the run's store has given a weight that differs from ``own`` by more than a cast."""
+    if not isinstance(leaf, LeftOut):
+        return False
+    if _distinct(own, leaf.members, digests, leaf.dtype) == leaf.digests:
+        return False
+    return own.dtype == leaf.dtype or not torch.equal(own, value)
+
+
+def _refusal(
+    lacking: list[str], named: Mapping[str, Any], saved: Mapping[str, Any]
+) -> CheckpointError:
+    dtypes = [
+        f"{name} is {_name(saved[name].dtype)} there but {_name(named[name].dtype)} here. "
+        for name in lacking
+        if saved[name].dtype != named[name].dtype
+    ]
+    return CheckpointError(
+        f"The checkpoint {saved[lacking[0]].folder} leaves its frozen weights out, and was saved "
+        f"against other values of {tree.listing(lacking)} than this state has. "
+        f"{''.join(dtypes[:1])}Load the weights that it was trained with into the model, in their "
+        "dtype, before init(). If it is a run's, you can instead put it back beside a whole copy "
+        "of the run's frozen/."
+    )
 
 
 def _as(value: Tensor, dtype: torch.dtype) -> Tensor:

@@ -120,7 +120,7 @@ def load(path: PathLike, like: T, *, weights_only: bool = False, strict: bool = 
 
     With ``strict=False``, it loads what fits, keeps ``like``'s for the rest, and warns once with
     what is new and what was dropped. Moments follow their parameters, and are kept only for the
-    same kind of optimizer.
+    same kind of optimizer. If no parameter fits, it raises.
 
     >>> model = nn.Linear(2, 1)
     >>> ps.save(folder / "weights", ps.init_state(model, optim.adam()).replace(step=5))
@@ -144,6 +144,8 @@ def load(path: PathLike, like: T, *, weights_only: bool = False, strict: bool = 
     if not isinstance(like, TrainState) or (strict and not weights_only):
         return restore(folder, saved, like, overwrite=True)
     _require_members(folder, saved, like)
+    if not strict:
+        _require_some_fit(folder, saved, like)
     if weights_only:
         return _with_weights(folder, saved, like, strict)  # type: ignore[return-value]
     if not _misfits(saved, like):
@@ -152,6 +154,20 @@ def load(path: PathLike, like: T, *, weights_only: bool = False, strict: bool = 
     state = changes.applied()
     _warn_of(changes.found, folder, state)
     return state  # type: ignore[return-value]
+
+
+def _require_some_fit(folder: Path, saved: Saved, like: TrainState) -> None:
+    forms, wanted = _weights(saved, like)
+    there, here = (
+        [f"{n.removeprefix('params/')} ({each[n]})" for n in each if n.startswith("params/")]
+        for each in (forms, {name: form(own) for name, own in wanted.items()})
+    )
+    if here and set(here).isdisjoint(there):
+        raise CheckpointError(
+            f"No parameter in the checkpoint {folder} fits, so the state would stay untrained. It "
+            f"has {tree.listing(there, 3) or 'none'}, and this state has {tree.listing(here, 3)}. "
+            "Build the model with the names and shapes that it had then."
+        )
 
 
 def _warn_of(differences: Differences, folder: Path, like: TrainState) -> None:

@@ -186,8 +186,22 @@ def fit(
         share_config(progress, settings, functools.partial(_say, loggers))
         progress.keeps_last_batch = users.needs_last_batch
         step = functools.partial(step, observe=True) if users.needs_last_batch else step
+        first_step = run.step
         train(progress, progress.exchanging(stopwatch.timed(step, progress)), feed, observers)
+        if (reason := _why_early(progress, allowed)) and hosts.is_first:
+            was_idle = folder is not None and run.step == first_step
+            if was_idle or any(isinstance(logger, Console) for logger in loggers):
+                _say(loggers, f"Stopped at step {run.step}: {reason}.")
         return run.state, run.history + progress.unfinished
+
+
+def _why_early(progress: Progress, seconds: float) -> str | None:
+    """What has ended the run short of its epochs and steps, unless it was a hook of the user's."""
+    if progress.is_finished():
+        return None
+    if progress.is_out_of_time and not progress.run._stopping:
+        return f"this call has used its seconds={seconds:g}"
+    return progress.run._stop_reason
 
 
 def _limit(name: str, value: int | None, least: int = 1) -> float:

@@ -41,6 +41,7 @@ class HeldOut:
             return
         for name, prefix, one in _named(data):
             require_batches(one, name)
+            _refuse_loaders(one, name)
             is_kept = batches is not None and _moves_on(one)
             self.sets[name] = prefix, _Kept(one) if is_kept else one
         if self._eval_step is None:
@@ -78,6 +79,15 @@ def _named(data: ValData) -> list[tuple[str, str, Any]]:
     if odd := [name for name in data if not (isinstance(name, str) and name)]:
         raise TypeError(f"The keys of val_data are names for its sets, but one is {odd[0]!r}.")
     return [(f"val_data[{name!r}]", f"val/{name}/", one) for name, one in data.items()]
+
+
+def _refuse_loaders(data: object, name: str) -> None:
+    for item in data if isinstance(data, list | tuple) else ():
+        if isinstance(item, DataLoader | _Batches | _Wrapper):
+            raise TypeError(
+                f"{name} holds a loader where a batch should be. For several sets, pass a dict: "
+                "val_data={'a': loader_a, 'b': loader_b}. For one, pass the loader itself."
+            )
 
 
 def _moves_on(data: object) -> bool:

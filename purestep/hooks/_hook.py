@@ -60,6 +60,7 @@ class Run:
         self._state = state
         self._loggers: list[Callable[..., None]] = []
         self._stopping = self._has_failed = False
+        self._stop_reason: str | None = None
         self._validate_every, self._follows_epochs = 1, True
         self._is_resumed = False
         self._is_final = False  # in the validation at the run's end, which no checkpoint has

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import difflib
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Literal
 
 from purestep._checkpoint.best import BestStates, Score
@@ -15,6 +16,12 @@ from purestep.hooks._hook import Hook, Run, output_path
 from purestep.parallel._hosts import hosts_of
 
 Mode = Literal["min", "max"]
+
+
+def nearest_names(wanted: str, names: Iterable[str]) -> str:
+    """For a message, which is cut off: those most like ``wanted`` come first."""
+    ranked = sorted(names, key=lambda name: -difflib.SequenceMatcher(None, wanted, name).ratio())
+    return tree.listing(ranked, 30)
 
 
 class _Monitor(Hook):
@@ -57,7 +64,7 @@ class _Monitor(Hook):
         if len(run.history) >= run._validate_every and not epochs:
             self._warn_once(
                 f"{type(self).__name__} monitors {self._monitor!r}, and does nothing until the "
-                f"history has it. It has {tree.listing(run.history[-1], 30)}."
+                f"history has it. It has {nearest_names(self._monitor, run.history[-1])}."
             )
         members = range(population_size(run.state) or 0)
         names = [f"{self._monitor}/{member}" for member in members] or [self._monitor]
@@ -78,8 +85,13 @@ class _Stopper(_Monitor):
     def _is_over(self, costs: list[float]) -> bool:
         raise NotImplementedError
 
+    def _finding(self) -> str:
+        raise NotImplementedError
+
     def _follow(self, run: Run) -> None:
-        if self._is_over(self._costs(run)):
+        # The last validation is in no checkpoint, and something else has ended the run by then.
+        if self._is_over(self._costs(run)) and not run._is_final:
+            run._stop_reason = f"{type(self).__name__} found that {self._monitor} {self._finding()}"
             run.stop()
 
     def on_start(self, run: Run) -> None:
@@ -111,6 +123,10 @@ class EarlyStopping(_Stopper):
             best, misses = (cost, 0) if cost < best - self._min_delta else (best, misses + 1)
         return misses >= self._patience
 
+    def _finding(self) -> str:
+        margin = f" by more than {self._min_delta:g}" if self._min_delta else ""
+        return f"has not improved{margin} within patience={self._patience}"
+
 
 class StopAtLocalOptimum(_Stopper):
     """Stops when a value is strictly worse than the one before, which was strictly an improvement.
@@ -123,6 +139,9 @@ class StopAtLocalOptimum(_Stopper):
     def _is_over(self, costs: list[float]) -> bool:
         got_worse = len(costs) > 1 and costs[-1] > costs[-2]
         return got_worse and (len(costs) == 2 or costs[-2] < costs[-3])
+
+    def _finding(self) -> str:
+        return "got worse after an improvement"
 
 
 class KeepBest(_Monitor):

@@ -201,3 +201,30 @@ def test_each_checkpoint_of_an_adapter_is_small_and_its_run_resumes_on_another_b
     assert store.stat().st_nlink == 1
     sizes = [sum(map(os.path.getsize, f.iterdir())) for f in checkpoint.saved_steps(tmp_path)]
     assert len(sizes) == 4 and max(sizes) < 5 * 2 * 8 * 512 * 4
+
+
+@pytest.mark.parametrize("members", [None, 3])
+def test_a_run_says_once_that_it_keeps_its_own_base(tmp_path, caplog, members):
+    RunDirectory(tmp_path, 3, ALONE).save(state_of(members=members), {})
+    into(state_of(members=members), tmp_path)
+    assert not caplog.messages
+    into(state_of(1.0, members=members), tmp_path)
+    for weights_only in (False, True):
+        ps.load(tmp_path, state_of(1.0, members=members), weights_only=weights_only)
+    assert len(caplog.messages) == 3
+    assert all("has: params/base. " in told and "second copy" in told for told in caplog.messages)
+
+
+@pytest.mark.parametrize(
+    "dtypes", [(torch.float32, torch.bfloat16), (torch.bfloat16, torch.float32)]
+)
+def test_the_same_base_in_another_dtype_is_not_called_another(tmp_path, caplog, dtypes):
+    RunDirectory(tmp_path, 3, ALONE).save(state_of(0.1, dtype=dtypes[0]), {})
+    ps.load(tmp_path, state_of(0.1, dtype=dtypes[1]), weights_only=True)
+    assert not caplog.messages
+
+
+def test_a_base_that_has_lost_digits_is_refused_with_both_dtypes(tmp_path):
+    ps.save(tmp_path, state_of(0.1, dtype=torch.float32), frozen=False)
+    with pytest.raises(ps.CheckpointError, match="base is float32 there but bfloat16 here"):
+        ps.load(tmp_path, state_of(0.1), weights_only=True)

@@ -196,3 +196,11 @@ def test_only_a_state_loads_in_part(tmp_path):
     ps.save(tmp_path, {"a": torch.ones(1)})
     with pytest.raises(TypeError, match=r"strict=False\) needs a TrainState"):
         ps.load(tmp_path, {"a": torch.ones(1)}, strict=False)
+
+
+@pytest.mark.parametrize("weights_only", [False, True])
+def test_a_checkpoint_of_which_nothing_fits_is_refused_with_both_names(tmp_path, weights_only):
+    saved_in(tmp_path)
+    like = built(nn.ModuleDict({"module": network()}))[0]()
+    with pytest.raises(ps.CheckpointError, match=r"It has body\..*state has module\.body\."):
+        ps.load(tmp_path, like, strict=False, weights_only=weights_only)

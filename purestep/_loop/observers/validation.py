@@ -15,11 +15,12 @@ from purestep._loop.observers.users import UserHooks
 from purestep._loop.position import Position
 from purestep._loop.progress import Progress
 from purestep._loop.tally import Tally
-from purestep._values import checks, tree
+from purestep._values import checks
 from purestep._values.state import TrainState
 from purestep.data._sources import has_own_state
 from purestep.hooks import Hook, Run
 from purestep.hooks._hook import Cadence
+from purestep.hooks._monitors import nearest_names
 from purestep.optim._stateful_schedules import monitored_names
 
 
@@ -159,6 +160,6 @@ class Validation(Hook):
             if name not in summary:
                 self._warn_once(
                     f"A plateau schedule monitors {name!r}, which the run does not report, so it "
-                    f"stands still. The history has {tree.listing(summary, 30)}."
+                    f"stands still. The history has {nearest_names(name, summary)}."
                 )
         return optim.report(state, summary)
