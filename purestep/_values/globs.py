@@ -23,13 +23,14 @@ def matches(name: str, globs: Globs) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in as_globs(globs))
 
 
-def matching(globs: Globs, names: Iterable[str], owner: str) -> list[str]:
+def matching(globs: Globs, names: Iterable[str], owner: str, advice: str = "") -> list[str]:
     """The names that match. A glob that matches none is a mistake."""
     names = list(names)
     for pattern in as_globs(globs):
         if not any(fnmatchcase(name, pattern) for name in names):
             is_module = any(name.startswith(pattern + ".") for name in names)
             repair = f"Write {pattern + '.*'!r}." if is_module else "Correct it or remove it."
+            repair += f" {advice}" if advice and not is_module else ""
             raise ValueError(
                 f"The glob {pattern!r} of {owner} matches no trainable parameter. {repair} "
                 f"The names are: {tree.listing(names, 12)}."

@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import hashlib
 import inspect
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -102,9 +103,10 @@ class _Wrapped:
                 raise
             raise ValueError(
                 f"from_torch cannot run {self.title}: a trial of {self.title}(params).step() on a "
-                f"list of parameters raised {error!r}. If it needs parameter groups or another "
-                "optimizer, pass a function that builds it. If it takes only some shapes, give it "
-                "those with optim.partition."
+                f"list of parameters raised {error!r}. If it needs a closure, as SAM does, write a "
+                "gradient maker instead (docs/curvature.md). If it needs parameter groups or "
+                "another optimizer, pass a function that builds it. If it takes only some shapes, "
+                "give it those with optim.partition."
             ) from error
 
     def _examined(self, params: Named) -> Findings:
@@ -113,7 +115,7 @@ class _Wrapped:
             values = self.first | ({"lr": self.recipe.first_rate} if "lr" in self.first else {})
             with self._refusing(in_trial=True):
                 found = examine(self.recipe, params, values)  # type: ignore[arg-type]
-            if found.keeps_rate and not self.first["lr"]:
+            if found.keeps_rate and found.recipe.first_rate and not self.first["lr"]:
                 raise ValueError(
                     f"{self.title} keeps its first lr in {found.keeps_rate}, so that cannot be 0. "
                     + _OWN_WARM_UP
@@ -160,11 +162,8 @@ class _Wrapped:
         found = self._examined(params)
         values = {name: float(value) for name, value in numbers.items()}
         grads = {name: grad for name, grad in grads.items() if used.get(name, True)}
-        if found.keeps_rate and "lr" in self.settings.schedules and values["lr"] > self.first["lr"]:
-            self.warn_once(
-                f"{self.title} keeps the schedule's first lr in {found.keeps_rate}, where a torch "
-                f"loop would have the peak. {_OWN_WARM_UP}"
-            )
+        if found.keeps_rate and not math.isclose(values["lr"], self.first["lr"], rel_tol=1e-6):
+            self.warn_once(_two_rates(self.title, found))
         with contextlib.ExitStack() as stack:
             if key:
                 seed, step = map(host_integer, key)
@@ -178,6 +177,18 @@ class _Wrapped:
             )
         common = slots.pop(None, None)
         return {name: updates[name] for name in wanted}, (common, slots)
+
+
+def _two_rates(title: str, found: Findings) -> str:
+    if found.recipe.first_rate is None:
+        fate, doubt = "follows the current lr", "If it is a reference that should stay fixed"
+    else:
+        fate = "stays with the first lr, as under a torch scheduler"
+        doubt = "If it should follow, or if a torch loop would have the peak there"
+    return (
+        f"{title} keeps a copy of lr in {found.keeps_rate}. That copy {fate}. "
+        f"{doubt}, give it a constant lr, and chain optim.scale(schedule) after it."
+    )
 
 
 def _joined(common: Slot | None, each: Any) -> Slots:

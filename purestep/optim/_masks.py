@@ -24,6 +24,8 @@ from purestep.optim._transform import (
     uphill,
 )
 
+_LEAVE_TRAINABLE = "Leave requires_grad on for layers that are to start later."
+
 
 def masked(transform: Transform, mask: Any) -> Transform:
     """A transform for some parameters only. The updates of the others pass through unchanged.
@@ -82,7 +84,7 @@ def unfreeze(transform: Transform, starts: Mapping[Any, int | Window]) -> Transf
     def init(params: Named) -> Tree:
         used = {rule_for(name, param) for name, param in params.items()}
         for at, (key, _, _) in enumerate(rules):
-            _require_match(key, params, "unfreeze")
+            _require_match(key, params, "unfreeze", _LEAVE_TRAINABLE)
             if at not in used and not callable(key) and key != "*":
                 raise ValueError(
                     f"Earlier keys of unfreeze take every parameter that {label_of(key)!r} "
@@ -113,6 +115,6 @@ def _as_window(key: Any, start: int | Window) -> Window:
     return Window(start_step=checks.whole_number(f"The start of {label_of(key)!r}", start, least=0))
 
 
-def _require_match(key: Any, params: Named, owner: str) -> None:
+def _require_match(key: Any, params: Named, owner: str, advice: str = "") -> None:
     if not callable(key) and key != "*":
-        globs.matching(key, params, owner)
+        globs.matching(key, params, owner, advice)

@@ -17,7 +17,7 @@ from purestep._module.lock import LOCK
 from purestep._values.randomness import Seeded
 from purestep._values.transform_state import EVALUATED
 from purestep.optim import _torch_slots
-from purestep.optim._torch_inventory import Inventory, Path, Restoration, UnstorableError
+from purestep.optim._torch_inventory import Inventory, Path, Restoration, UnstorableError, owner
 from purestep.optim._torch_slots import RATE, STARTED, Slots
 
 Params = Mapping[str, Tensor]
@@ -66,6 +66,7 @@ class Recipe:
         outsiders: By id, the objects that every instance refers to, and so are not its memory.
         always: Paths to note even when they are as in a new optimizer.
         numbers: The keys of plain slots that are Python numbers.
+        omits_unused: Whether it is built around only the parameters that have a gradient.
     """
 
     make: Callable[..., Any]
@@ -76,6 +77,7 @@ class Recipe:
     numbers: Mapping[str, type] = dataclasses.field(default_factory=dict)
     always: frozenset[Path] = frozenset()
     on_host: frozenset[Path] = frozenset()
+    omits_unused: bool = False
 
     def build(self, params: Params, values: Mapping[str, float]) -> tuple[Any, dict[str, Tensor]]:
         """A new optimizer in training mode, and the copies of ``params`` that it moves."""
@@ -99,6 +101,12 @@ class Recipe:
         self, params: Params, grads: Params, slots: Slots, values: Mapping[str, float]
     ) -> tuple[dict[str, Tensor], Slots]:
         """The updates of all parameters, and the next slots."""
+        if self.omits_unused and len(grads) < len(params):
+            used = {name: param for name, param in params.items() if name in grads}
+            own: Slots = {name: slots[name] for name in used}
+            updates, own = self.update(used, grads, own, values) if used else ({}, {})
+            rest = {n: torch.zeros_like(p) for n, p in params.items() if n not in used}
+            return updates | rest, slots | own
         is_first = not any(slot[STARTED] for slot in slots.values())
         # Only the first optimizer's draws count. Those of the others are overwritten.
         with contextlib.nullcontext() if is_first else seeded(0, params):
@@ -113,7 +121,8 @@ class Recipe:
             given = torch.full_like(slots[None][RATE], values["lr"])
             slots = slots | {None: slots[None] | {RATE: given}}
         step(optimizer, copies, grads)
-        always = self.always | (notes.entries.keys() & new.entries.keys())
+        always = {path for path in self.always if (name := owner(path)) is None or name in params}
+        always |= notes.entries.keys() & new.entries.keys()
         notes = self.inventory(optimizer, copies).changes_from(new, always)
         slots = _torch_slots.written(slots, notes, copy=has_modes(optimizer))
         updates = {name: copies[name] - param for name, param in params.items()}

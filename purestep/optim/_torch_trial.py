@@ -80,15 +80,18 @@ def _made_up(fill: _MadeUp, params: Params) -> dict[str, Tensor]:
 
 
 def examine(recipe: Recipe, params: Params, values: Mapping[str, float]) -> Findings:
-    recipe, keeps_rate = _rate_examined(
-        _constructor_examined(recipe, params, values), params, values
-    )
-    survey = _Survey(recipe, params, values)
+    survey = _Survey(_constructor_examined(recipe, params, values), params, values)
     count, expected = survey.run(_noise)
     with contextlib.suppress(torch.linalg.LinAlgError):  # such gradients have rank one
         survey.run(_steady)
-    findings = Findings(survey.completed(), survey.slots(), keeps_rate, survey.root)
-    if label(recipe.make).startswith("torch.optim."):  # those hide nothing
+    slots = survey.slots()
+    is_plain_class = isinstance(recipe.make, type) and None not in slots
+    recipe, keeps_rate = _rate_examined(
+        survey.completed(), params, values, is_plain_class=is_plain_class
+    )
+    recipe = dataclasses.replace(recipe, omits_unused=is_plain_class)
+    findings = Findings(recipe, slots, keeps_rate, survey.root)
+    if _is_torchs(recipe):
         return findings
 
     slots = findings.blank(params)
@@ -105,6 +108,11 @@ def examine(recipe: Recipe, params: Params, values: Mapping[str, float]) -> Find
             "closure's or a view of a tensor"
         )
     return findings
+
+
+def _is_torchs(recipe: Recipe) -> bool:
+    """Those hide nothing."""
+    return label(recipe.make).startswith("torch.optim.")
 
 
 def _agree(ours: Params, theirs: Params) -> bool:
@@ -161,27 +169,39 @@ def _shared(one: Any, other: Any, seen: set[int]) -> Iterable[tuple[int, Any]]:
 
 
 def _rate_examined(
-    recipe: Recipe, params: Params, values: Mapping[str, float]
+    recipe: Recipe, params: Params, values: Mapping[str, float], *, is_plain_class: bool
 ) -> tuple[Recipe, str | None]:
-    """Finds whether the constructor keeps lr outside ``param_groups``, and which of them counts."""
-    if recipe.first_rate is None:
+    """Finds whether a later lr must go to the constructor. Names a copy of it that is in doubt."""
+    if (rate := recipe.first_rate) is None or _is_torchs(recipe):
         return recipe, None
-    halved = dataclasses.replace(recipe, first_rate=recipe.first_rate / 2)
-    pair = [_new(one, params, values, _noise) for one in (recipe, halved)]
-    kept = [path for path in _differences(*pair) if not {"'param_groups'", "'defaults'"} & {*path}]
-    del pair
-    if not kept:
-        return recipe, None
-    ends = []
-    for rate in (recipe.first_rate, recipe.first_rate / 2):
+    halved = dataclasses.replace(recipe, first_rate=rate / 2)
+
+    def end(built: Recipe, lr: float) -> Params:
         with seeded(0, params):
-            optimizer, copies = recipe.build(_made_up(_noise, params), {**values, "lr": rate})
+            optimizer, copies = built.build(_made_up(_noise, params), {**values, "lr": lr})
             for _ in range(_QUIET_UPDATES):
                 step(optimizer, copies, _made_up(_noise, params))
-        ends.append(copies)
-    if all(torch.equal(ends[0][name], ends[1][name]) for name in params):
-        return dataclasses.replace(recipe, first_rate=None), None
-    return recipe, spelled(kept[0])
+        return copies
+
+    def differs(one: Params, other: Params) -> bool:
+        return not all(torch.allclose(one[n], other[n], 0, 0, equal_nan=True) for n in params)
+
+    traces = _differences(*(_new(one, params, values, _noise) for one in (recipe, halved)))
+    traces = [path for path in traces if "'defaults'" not in path]
+    in_groups = [path for path in traces if "'param_groups'" in path and path[-1] == "'lr'"]
+    if in_groups == traces != [] and not is_plain_class:  # they keep their ratios
+        return recipe, None
+    usual = end(recipe, rate)
+    if not traces and not differs(usual, end(halved, rate)):
+        return recipe, None
+    if traces and recipe.always.issuperset(traces):  # the state would overwrite a new one
+        return recipe, spelled(traces[0])
+    current = dataclasses.replace(recipe, first_rate=None)
+    if not differs(usual, end(recipe, rate / 2)):
+        return current, None
+    kept = next((spelled(path) for path in traces), "its defaults or a closure")
+    # Nothing tells a rate to follow from one to measure against, so the user is told the choice.
+    return current if is_plain_class else recipe, kept
 
 
 class _Survey:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -52,7 +54,8 @@ def check_transform(
     def noise(like: Tensor) -> Tensor:
         return torch.randn(like.shape, generator=generator).to(like)
 
-    fast = laws.strictly_compiled(update, compiled)
+    # One for each set of gradients, as a single one would log that it compiles again.
+    compiled_for = functools.cache(lambda names: laws.strictly_compiled(update, compiled))
     state = first = laws.call_purely(init, {"params": params})
     for step, size in enumerate((0.0, 1.0, 1.0, 100.0, 1.0)):
         grads = {name: size * noise(param) for name, param in params.items()}
@@ -75,7 +78,7 @@ def check_transform(
         with law("resume", "a loaded state must go on with the same bits"):
             resumed = update(grads, laws.reloaded(state, first), params, clock)
             trees.assert_trees_equal(resumed, result)
-        if fast is not None:
+        if (fast := compiled_for(tuple(grads))) is not None:
             claim = "update must trace, and agree with itself"
             with law("compiled equals eager", claim, TraceError):
                 with tracing(Replay(keyed=True)):  # the random numbers that a graph draws

@@ -1,6 +1,7 @@
 """`from_torch` with optimizers that keep more than tensors in ``optimizer.state``."""
 
 import collections
+import contextlib
 import itertools
 import types
 
@@ -179,7 +180,9 @@ def test_a_schedule_acts_as_a_scheduler_does(cls, peak, schedule):
     model, data = mlp(), batches(5)
     init, step = ps.make_step(model, cross_entropy, optim.from_torch(cls, lr=schedule))
     expected = by_hand(model, cross_entropy, scheduled(cls, peak, schedule), data)
-    assert_matches(run(step, init(), data), expected)
+    keeps_it = cls is pytorch_optimizer.AdaBound
+    with pytest.warns(ps.PurestepWarning, match="stays") if keeps_it else contextlib.nullcontext():
+        assert_matches(run(step, init(), data), expected)
 
 
 def test_a_rate_that_only_the_constructor_sees_follows_its_schedule():
@@ -245,6 +248,7 @@ def test_two_compiled_optimizers_of_one_name_stay_apart():
 def test_moving_an_unused_parameter_is_told():
     class Drifting(torch.optim.SGD):
         def step(self, closure=None):
+            self.has_run = True
             self.param_groups[0]["params"][1].data.mul_(0.5)
 
     transform, params = optim.from_torch(Drifting), {"a": torch.ones(2), "b": torch.ones(2)}

@@ -212,3 +212,8 @@ def test_a_broken_transform_is_caught(law, update):
     with pytest.raises(LawViolation) as caught:
         check_transform(transform(update))
     assert caught.value.law == law
+
+
+def test_a_passing_check_of_a_transform_logs_nothing(caplog):
+    check_transform(optim.sgd(0.1), compiled="eager")
+    assert not caplog.records
