@@ -98,3 +98,10 @@ def test_layer_wise_rates_equal_parameter_groups(wrap):
 def test_bad_starts_are_named(starts, message):
     with pytest.raises((TypeError, ValueError), match=message):
         ps.init_state(deep(), optim.unfreeze(optim.sgd(), starts))
+
+
+def test_a_frozen_layer_that_is_to_start_later_is_told_to_stay_trainable():
+    model = deep()
+    model[0].requires_grad_(False)
+    with pytest.raises(ValueError, match="Leave requires_grad on"):
+        ps.init_state(model, optim.unfreeze(optim.sgd(), {"0.*": 2}))
