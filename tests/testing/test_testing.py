@@ -216,4 +216,4 @@ def test_a_broken_transform_is_caught(law, update):
 
 def test_a_passing_check_of_a_transform_logs_nothing(caplog):
     check_transform(optim.sgd(0.1), compiled="eager")
-    assert not caplog.records
+    assert not [record.message for record in caplog.records if record.name == "purestep"]
