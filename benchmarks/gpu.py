@@ -66,7 +66,8 @@ def _side_by_side(name: str, labels: list[str]) -> dict[str, Any]:
 def _alone(name: str, label: str) -> dict[str, float]:
     workload, model, batches = _prepared(name)
     batches = batches[:2]
-    weights = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+    trainable = (param for param in model.parameters() if param.requires_grad)
+    weights = sum(tensor.nbytes for tensor in (*trainable, *model.buffers()))
     torch.cuda.synchronize()
     torch.cuda.reset_peak_memory_stats()
     started = time.perf_counter()
@@ -135,4 +136,4 @@ def _report_starts(name: str, labels: list[str], repeats: int) -> None:
         ),
     )
     weights = runs[JITTED][0][0]["weights"]
-    print(f"\npurestep's peaks leave out the module's own weights, {weights:.1f} MiB.")
+    print(f"\npurestep's peaks leave out the module's trainable weights, {weights:.1f} MiB.")
