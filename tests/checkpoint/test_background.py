@@ -141,7 +141,10 @@ def test_a_signal_waits_for_the_write_in_flight_and_saves(tmp_path, monkeypatch)
     assert saved(tmp_path) == [2, 3]
 
 
-def test_a_second_ctrl_c_gives_the_write_up(tmp_path, monkeypatch):
+def test_a_second_ctrl_c_gives_the_write_up(tmp_path, monkeypatch, request):
+    # A job that a shell starts in the background ignores Ctrl-C.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     disk = Disk(monkeypatch, 4)
     with pytest.raises(KeyboardInterrupt):
         fit(tmp_path, at(5, lambda: [signal.raise_signal(signal.SIGINT) for _ in "12"]), keep=1)

@@ -32,7 +32,7 @@ STORED = {
 # Those that format 3 was the first to have.
 STORED_SINCE_3 = [
     *("ClassScore", "ConfusionMatrix", "Perplexity"),
-    *("Extreme", "Kept", "Summed", "Torchmetric"),
+    *("Extreme", "Kept", "MergedTorchmetric", "Summed", "Torchmetric"),
     "Call",
 ]
 # What else the last release of format 1 exported, raised or put in a state, for pickles.
@@ -87,7 +87,9 @@ def test_purestep_stores_these_classes_under_these_names():
 
 def test_no_two_of_its_classes_share_a_stored_name():
     source = "\n".join(file.read_text("utf-8") for file in Path(ps.__file__).parent.rglob("*.py"))
-    nodes = re.findall(r"^@tree\.node\nclass (\w+)|^class (\w+)\(Meter\)", source, re.MULTILINE)
+    nodes = re.findall(
+        r"(?m)^@tree\.node\nclass (\w+)|^class (\w+)\((?:Meter|Torchmetric)\)", source
+    )
     assert sorted(map("".join, nodes)) == sorted(stored_names())
 
 
