@@ -10,9 +10,11 @@ import torch.distributed as dist
 
 import kit
 import purestep as ps
+from purestep._checkpoint.run_directory import RunDirectory
 from purestep._loop import survivor
 from purestep.hooks._hook import Run
 from purestep.parallel import _hosts as group
+from purestep.parallel._hosts import ALONE
 
 MINUTE = datetime.timedelta(minutes=1)
 
@@ -68,6 +70,6 @@ def test_a_gpu_that_waits_in_an_exchange_is_not_read(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stuck)
     monkeypatch.setattr(survivor, "_DEVICE_PATIENCE", 0.05)
     run = Run(ps.init_state(kit.mlp(), ps.optim.adam()).replace(step=7), tmp_path)
-    note = survivor.save_alone(run, 0, torch.device("cuda", 0))
+    note = survivor.save_alone(run, RunDirectory(tmp_path, 1, ALONE), 0, torch.device("cuda", 0))
     assert "step 7, restarts from the start" in note and "state is lost" in note
     assert not list(tmp_path.iterdir())
