@@ -23,6 +23,7 @@ BENCHMARKS = {name: ("steps", "main", name) for name in CPU} | {
     **{name: ("cold_starts", name) for name in ("depth", "finetune_start")},
     "memory": ("processes", "memory"),
     "lora": ("lora", "main"),
+    **{name: ("meshes", name) for name in ("mesh_speed", "mesh_memory", "llama_estimates")},
     "tensors": ("scaling", "main"),
     "long_run": ("processes", "long_runs"),
     **{

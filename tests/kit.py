@@ -49,6 +49,13 @@ def _has_nan(leaf):
     return isinstance(leaf, float | complex | np.ndarray | np.generic) and np.any(leaf != leaf)
 
 
+def torchrun(size, script, *arguments, restarts=0, check=True):
+    """Runs a script on some ranks, which talk over loopback."""
+    options = "--standalone", "--local-addr=127.0.0.1", f"--max-restarts={restarts}"
+    command = "-m", "torch.distributed.run", *options, f"--nproc-per-node={size}", script
+    return python(*command, *arguments, check=check, GLOO_SOCKET_IFNAME="lo")
+
+
 def traced(function, **options):
     return ps.jit(function, **{"backend": "eager", "strict": True, **options})
 

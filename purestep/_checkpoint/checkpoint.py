@@ -89,6 +89,7 @@ def read(folder: Path) -> Saved:
             own,
             values.get("non_persistent", []),
             lambda: volumes.joined(codec.decode(run, tensors), tensors),
+            tuple(values["mesh"]) if "mesh" in values else None,
         )
     except (AttributeError, KeyError, TypeError, ValueError, IndexError) as error:
         raise DamagedCheckpointError(f"The checkpoint {folder} is damaged: {error!r}.") from None

@@ -12,13 +12,14 @@ from torch import Tensor
 from purestep._checkpoint import frozen
 from purestep._checkpoint.pieces import Saved
 from purestep._checkpoint.tensor_file import Sharded, Stored
+from purestep._checkpoint.tiles import Tiled
 from purestep._values import tree
 from purestep._values.ranks import Shard
 
 
 def form(leaf: Any, as_float: torch.dtype | None = None) -> str:
     """A leaf's dtype and shape. With a float for ``as_float``, any float may be read as that."""
-    if not isinstance(leaf, Tensor | Shard | Stored | Sharded | frozen.LeftOut):
+    if not isinstance(leaf, Tensor | Shard | Stored | Sharded | Tiled | frozen.LeftOut):
         return "not a tensor"
     dtype = leaf.values.dtype if isinstance(leaf, Shard) else leaf.dtype
     if as_float and as_float.is_floating_point and dtype.is_floating_point:

@@ -17,10 +17,11 @@ import torch
 from torch import Tensor
 
 from purestep import _torch
-from purestep._checkpoint import tensor_file
+from purestep._checkpoint import tensor_file, tiles
 from purestep._checkpoint.storage import CheckpointError
 from purestep._checkpoint.tensor_file import Sharded, Stored, fill
 from purestep._values import seals, tree
+from purestep._values.placement import Cut
 from purestep._values.roles import frozen_names
 from purestep._values.state import TrainState, frozen_tensors, is_repeated, population_size
 from purestep.parallel._hosts import hosts_of
@@ -53,6 +54,7 @@ class LeftOut(NamedTuple):
         digests: One, or one for each member if they differ.
         store: What the run's store has, by digest.
         folder: The checkpoint's.
+        cut: How it was cut over a mesh. There is then a digest for each piece.
     """
 
     dtype: torch.dtype
@@ -61,6 +63,7 @@ class LeftOut(NamedTuple):
     digests: list[str]
     store: Mapping[str, Stored]
     folder: Path
+    cut: Cut | None = None
 
 
 def _name(dtype: torch.dtype) -> str:
@@ -163,7 +166,8 @@ def put_back(
             if not isinstance(dtype := vars(torch)[entry["dtype"]], torch.dtype):
                 raise TypeError(f"{path} has no dtype")
             shape = torch.Size(entry["shape"])
-            ranks[0][path] = LeftOut(dtype, shape, members, entry["sha256"], store, folder)
+            cut = tiles.from_entry(entry) if "shard_axis" in entry else None
+            ranks[0][path] = LeftOut(dtype, shape, members, entry["sha256"], store, folder, cut)
         elif members is not None:
             one = ranks[0][path]
             ranks[0][path] = Sharded([one] * members, torch.Size([members, *one.shape]))

@@ -12,6 +12,7 @@ from purestep._checkpoint.changes import Changes
 from purestep._checkpoint.checkpoint import CHECKPOINTS, PathLike, read, read_newest, saved_steps
 from purestep._checkpoint.differences import Differences, form, is_weight, misfits
 from purestep._checkpoint.handover import Handover
+from purestep._checkpoint.meshes import in_pieces_of
 from purestep._checkpoint.pieces import Saved
 from purestep._checkpoint.storage import CheckpointError
 from purestep._values import checks, tree
@@ -26,6 +27,7 @@ T = TypeVar("T")
 def restore(folder: Path, found: Saved, like: T, *, overwrite: bool = False) -> T:
     """``like``, with the saved leaves in the place of its own; by ``overwrite``, in its memory."""
     _require_members(folder, found, like)
+    found = in_pieces_of(like, found)
     if problems := _misfits(found, like):
         raise _refusal(folder, "model or step", problems, _advice(found, like))
     return pieces.filled(like if overwrite else Handover(like).take(), found)
@@ -34,6 +36,7 @@ def restore(folder: Path, found: Saved, like: T, *, overwrite: bool = False) -> 
 def resume(folder: Path, found: Saved, like: TrainState) -> tuple[TrainState, Differences | None]:
     """Overwrites ``like`` with what still applies, if it is of the same model and optimizer."""
     _require_members(folder, found, like, resumes=True)
+    found = in_pieces_of(like, found)
     if not (problems := _misfits(found, like)):
         return pieces.filled(like, found), None
     changes = Changes(found, like)
@@ -144,6 +147,7 @@ def load(path: PathLike, like: T, *, weights_only: bool = False, strict: bool = 
     if not isinstance(like, TrainState) or (strict and not weights_only):
         return restore(folder, saved, like, overwrite=True)
     _require_members(folder, saved, like)
+    saved = in_pieces_of(like, saved)
     if not strict:
         _require_some_fit(folder, saved, like)
     if weights_only:

@@ -2,22 +2,27 @@
 
 Most leaves are equal on all ranks, and rank 0 saves them as ``state/<path>``. A leaf that is spread
 over the ranks has one tensor ``rank/<rank>/<path>`` from each: a part of a sharded moment, a
-pending sum, or any leaf in which the ranks turn out to differ.
+pending sum, or any leaf in which the ranks turn out to differ. On a mesh, each piece of a leaf that
+is cut is saved so too, by the first rank that holds it.
 """
 
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from purestep._checkpoint import codec, frozen, tensor_file
+from purestep._checkpoint import codec, frozen, tensor_file, tiles
 from purestep._checkpoint.tensor_file import Sharded as Sharded
 from purestep._checkpoint.tensor_file import Stored, fill
+from purestep._checkpoint.tiles import Tiled
+from purestep._module.gathering import placement_of
 from purestep._values import checks, tree
+from purestep._values.placement import Cut, Grid
 from purestep._values.ranks import Shard, is_shard
 from purestep._values.roles import non_persistent
 from purestep._values.state import TrainState, frozen_tensors, is_accumulating
@@ -48,19 +53,33 @@ class Saved(NamedTuple):
         own: For each rank, the others.
         non_persistent: The buffers that the module leaves out of its ``state_dict``.
         run: Decodes what the loop saved. A reader of the state alone need not define its meters.
+        mesh: The replicas, shards and tensor slices that wrote it, if it has pieces.
     """
 
     shared: dict[str, Any]
     own: list[dict[str, Any]]
     non_persistent: list[str]
     run: Callable[[], Any]
+    mesh: tuple[int, ...] | None = None
 
     def leaves(self, hosts: Hosts) -> dict[str, Any]:
         """A rank's own; on another number of ranks, the first one's."""
         return self.shared | self.own[hosts.rank if len(self.own) == hosts.size else 0]
 
     def parts(self, name: str) -> list[Stored]:
-        return [own[name] for own in self.own if name in own] or [self.shared[name]]
+        """What adds up to a pending sum, each once. Of a flag, all."""
+        parts = [own[name] for own in self.own if name in own] or [self.shared[name]]
+        return parts if parts[0].dtype is torch.bool else parts[:: _sharers(name, self.mesh)]
+
+
+def _sharers(name: str, mesh: tuple[int, ...] | None) -> int:
+    """The number of neighbouring ranks that have one term of a pending sum between them."""
+    _, shards, tensor = mesh or (1, 1, 1)
+    return shards * tensor if re.match("pending/([^/]+/)?(sums|used)/", name) else tensor
+
+
+def _mesh_of(state: object) -> tuple[int, ...] | None:
+    return placement.grid.sizes if (placement := placement_of(state)) else None
 
 
 def saved_leaves(state: tree.Tree) -> dict[str, Any]:
@@ -73,14 +92,29 @@ def saved_leaves(state: tree.Tree) -> dict[str, Any]:
 def own_part(state: tree.Tree, hosts: Hosts, digests: frozen.Digests | None = None) -> Part:
     """With ``digests``, the frozen weights are left out, but for any in which the ranks differ."""
     named = saved_leaves(state)
-    first, *others = hosts.attempt(lambda: frozen.described(state, named, digests))
-    entries = {n: entry for n, entry in first.items() if all(o.get(n) == entry for o in others)}
-    left_out = frozen.set_aside(named, entries)
-    spread = _spread(named, state, hosts)
+    placement = placement_of(state)
+    cuts = tiles.cut_leaves(placement, named)
+    holders = {name: cut.holders(placement.grid) for name, cut in cuts.items() if placement}
+    ranks = hosts.attempt(lambda: frozen.described(state, named, digests))
+    mine = {
+        name: entry
+        for name, entry in ranks[hosts.rank].items()
+        if _is_agreed([own.get(name) for own in ranks], name in cuts)
+    }
+    left_out, entries = frozen.set_aside(named, mine), dict(mine)
+    for name in (name for name in mine if name in cuts and digests is not None):
+        each = [ranks[rank][name]["sha256"][0] for rank in holders[name]]
+        entries[name] = mine[name] | tiles.as_entry(cuts[name]) | {"sha256": each}
+    spread = _spread(named, state, hosts, cuts)
     tensors: dict[str, Tensor] = {}
     shared, own = {}, {}
     for name, leaf in named.items():
-        if name in spread and isinstance(leaf, Tensor | Shard):
+        if name in cuts:  # the replicas differ only in their pending sums
+            place = (
+                hosts.rank % _sharers(name, _mesh_of(state)) if spread[name]["sums"] else hosts.rank
+            )
+            tensors |= {f"rank/{hosts.rank}/{name}": leaf} if place in holders[name] else {}
+        elif name in spread and isinstance(leaf, Tensor | Shard):
             tensors[f"rank/{hosts.rank}/{name}"] = leaf.values if isinstance(leaf, Shard) else leaf
         elif name in spread:
             own[name] = leaf
@@ -93,20 +127,31 @@ def own_part(state: tree.Tree, hosts: Hosts, digests: frozen.Digests | None = No
         tensors |= codec.packed(own, f"own/{hosts.rank}/", "state")
     values: dict[str, Any] = {"ranks": hosts.size, "spread": spread, "frozen": entries}
     values["non_persistent"] = list(non_persistent(state) or ())
+    if placement is not None:
+        values["mesh"] = list(placement.grid.sizes)
     if hosts.is_first:
         values["state"] = codec.encode(shared, tensors, "state")
     return Part(tensors, values, left_out)
+
+
+def _is_agreed(entries: list[dict[str, Any] | None], is_cut: bool) -> bool:
+    """Whether all ranks describe a frozen weight alike, but for the digests of its pieces."""
+    alike = [entry and entry | {"sha256": None} for entry in entries] if is_cut else entries
+    return all(entry == alike[0] for entry in alike)
 
 
 def usual_bytes(state: TrainState, hosts: Hosts) -> int:
     """About those of `own_part` without frozen weights, found without the other ranks."""
     shards = list(filter(is_shard, tree.flatten(state, is_shard)[0]))
     shared = set(map(id, frozen_tensors(state)))
-    own = tree.tensors(state if hosts.is_first else (shards, state.pending))
+    has_pieces = (placement := placement_of(state)) and not placement.grid.replicas.place
+    own = tree.tensors(state if hosts.is_first or has_pieces else (shards, state.pending))
     return sum(t.nbytes for t in own if id(t) not in shared and t.layout is torch.strided)
 
 
-def _spread(named: Mapping[str, Any], state: Any, hosts: Hosts) -> dict[str, Any]:
+def _spread(
+    named: Mapping[str, Any], state: Any, hosts: Hosts, cuts: Mapping[str, Cut]
+) -> dict[str, Any]:
     """The manifest's list of the leaves that each rank saves for itself."""
     spread: dict[str, Any] = {
         n: {"shape": list(leaf.shape), "sharded": True}
@@ -119,6 +164,8 @@ def _spread(named: Mapping[str, Any], state: Any, hosts: Hosts) -> dict[str, Any
     # Sums are each rank's own even where they happen to be equal.
     sums = [name for name in named if name.startswith("pending/")] if is_accumulating(state) else []
     spread |= {name: {"sharded": False} for name in sums}
+    for name in filter(named.__contains__, cuts):
+        spread[name] = {"sharded": False, "sums": name in spread, **tiles.as_entry(cuts[name])}
     ranks = hosts.attempt(lambda: {n: _digest(n, named[n]) for n in named if n not in spread})
     differing = {name for own in ranks[1:] for name, _ in own.items() ^ ranks[0].items()}
     return spread | {name: {"sharded": False} for name in sorted(differing)}
@@ -133,9 +180,11 @@ def _digest(name: str, leaf: Any) -> str:
 def _check_whole(values: tree.Tree, has_shards: bool) -> None:
     """A tree that is not itself a state is saved by one process alone."""
     repair = "Pass ps.save the state itself, on every rank, and save the rest in another folder."
+    parts = tree.flatten(values, lambda part: isinstance(part, TrainState))[0]
+    if any(map(placement_of, parts)):
+        raise ValueError(f"This holds only one rank's pieces of a state on a mesh. {repair}")
     if has_shards:
         raise ValueError(f"This holds only one rank's part of a sharded optimizer. {repair}")
-    parts = tree.flatten(values, lambda part: isinstance(part, TrainState))[0]
     if any(hosts_of(part).size > 1 and is_accumulating(part) for part in parts):
         checks.warn(f"This holds only one rank's part of the gradients that are pending. {repair}")
 
@@ -153,6 +202,14 @@ def leaves_from(
         if entry["sharded"]:
             shared[name] = Sharded([tensors[key] for key in keys], tuple(entry["shape"]))  # type: ignore[assignment]
             continue
+        if "shard_axis" in entry:
+            cut, mesh = tiles.from_entry(entry), tuple(values["mesh"])
+            holders, each = cut.holders(Grid.of(mesh, 0)), math.prod(mesh[1:])
+            for first in ranks[::each] if entry["sums"] else [0]:
+                whole = Tiled.of([tensors[keys[first + rank]] for rank in holders], cut, mesh)
+                for leaves in own[first : first + each] if entry["sums"] else [shared]:
+                    leaves[name] = whole
+            continue
         for leaves, key in zip(own, keys, strict=True):
             leaves |= {name: tensors[key]} if key in tensors else {}
     return shared, own
@@ -167,10 +224,10 @@ def leaf_from(like: Any, saved: Any) -> Any:
     return fill(like, parts)
 
 
-def _all_sums(like: Tensor, parts: list[Stored], hosts: Hosts) -> Tensor:
-    """On another number of ranks, the first takes them all."""
+def _all_sums(like: Tensor, parts: list[Stored], is_first: bool) -> Tensor:
+    """On other ranks than those that saved them, the first take them all."""
     total = like.detach().zero_()
-    for part in parts if hosts.is_first else ():
+    for part in parts if is_first else ():
         total.add_(part.load().to(total.device))
     return total
 
@@ -178,7 +235,7 @@ def _all_sums(like: Tensor, parts: list[Stored], hosts: Hosts) -> Tensor:
 def filled(like: T, saved: Saved) -> T:
     """``like``, with the saved values written over its own, but never over a frozen weight."""
     hosts, ranks = hosts_of(like), len(saved.own)
-    leaves, is_moved = saved.leaves(hosts), ranks != hosts.size
+    leaves, is_moved, mesh = saved.leaves(hosts), ranks != hosts.size, _mesh_of(like)
     # Buffers are rank 0's after an update anyway, or are not meant to last.
     expected = ("pending/", "buffers/", "ema/")
     lost = sorted({name for own in saved.own for name in own if not name.startswith(expected)})
@@ -194,8 +251,9 @@ def filled(like: T, saved: Saved) -> T:
     def restored(name: str, leaf: Any) -> Any:
         if name in settled:
             return settled[name]
-        if is_moved and name.startswith("pending/") and isinstance(leaf, Tensor):
-            return _all_sums(leaf, saved.parts(name), hosts)
+        is_sum = name.startswith("pending/") and isinstance(leaf, Tensor) and name in leaves
+        if is_sum and (is_moved or mesh != saved.mesh):
+            return _all_sums(leaf, saved.parts(name), hosts.rank < _sharers(name, mesh))
         return leaf_from(leaf, leaves[name]) if name in leaves else leaf
 
     state: Any = tree.flatten(like, is_shard)[1].unflatten(map(restored, named, named.values()))

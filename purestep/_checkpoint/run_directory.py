@@ -59,6 +59,7 @@ class RunDirectory:
         self.finish()
         folder = self.path / checkpoint.CHECKPOINTS / f"step-{int(state.step):08d}"
         part = pieces.own_part(state, self._hosts, self._store.digests)
+        self._add_pieces(self._hosts, part)
         if wait or not self._have_room_for(part):
             self._write(folder, self._hosts, part, run, self._volumes)
             self._hosts.on_first(self._prune)
@@ -73,7 +74,13 @@ class RunDirectory:
         part = pieces.own_part(state, hosts_of(state), self._store.digests)
         if part.left_out:  # the write in flight adds to the store, and prunes it
             self.finish()
+        self._add_pieces(hosts_of(state), part)
         self._write(folder, hosts_of(state), part, run, None)
+
+    def _add_pieces(self, hosts: Hosts, part: Part) -> None:
+        """On a mesh, each rank has frozen weights that rank 0 has not."""
+        if part.left_out and "mesh" in part.values:
+            hosts.attempt(lambda: self._store.add(part.left_out))
 
     def finish(self) -> None:
         """On all ranks: waits for the checkpoint in flight, and raises if it has failed."""

@@ -19,11 +19,13 @@ from purestep._jit.compiler import Compiler
 from purestep._jit.program import Options, Program, Subject, cause_of, free_sizes
 from purestep._jit.retrace import Pace
 from purestep._jit.trace import Function
+from purestep._module.gathering import placement_of
 from purestep._module.lock import LOCK, leaves_no_trace
 from purestep._tracing.context import TraceError, tracer
 from purestep._values import tree
 from purestep._values.checks import WarnOnce, real_number, warn
 from purestep._values.randomness import generator_states, set_generator_states
+from purestep._values.state import TrainState
 
 log = logging.getLogger("purestep")
 _MOST_REMEMBERED_SHAPES = 4096
@@ -98,6 +100,11 @@ class Jitted:
                 if self.donates:
                     program.settle(call, error)
                 raise
+        if _has_pieces(args, kwargs):
+            raise TraceError(
+                f"ps.jit cannot compile {self.__name__}: {cause_of(failure)}. On a mesh it does "
+                "not run eagerly instead, as each rank would then hold the whole model."
+            ) from failure
         # Eager first: if the function itself is at fault, its own error is the useful one.
         result = self.__wrapped__(*args, **kwargs)
         self._fall_back(failure)
@@ -171,6 +178,11 @@ class Jitted:
         return programs[-1]
 
     def _compile(self, call: Call, patterns: tuple[Any, ...]) -> Program:
+        if self._options.memory_budget is not None and _has_pieces(call.args):
+            raise ValueError(
+                "On a mesh, memory_budget would keep each gathered weight until the backward pass. "
+                "Use torch.utils.checkpoint, or the model's gradient_checkpointing_enable()."
+            )
         generators = generator_states()
         is_slow = self._options.backend == "inductor"
         try:
@@ -230,6 +242,11 @@ class Jitted:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Jitted, (self.__wrapped__, self._options, self._strict)
+
+
+def _has_pieces(*arguments: object) -> bool:
+    parts = tree.flatten(arguments, lambda part: isinstance(part, TrainState))[0]
+    return any(map(placement_of, parts))
 
 
 def uncompiled(step: Any, transform: str) -> Callable[..., Any]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -14,11 +14,12 @@ from torch import Tensor, fx, nn
 from purestep import _torch
 from purestep._jit import nodes
 from purestep._jit.peek import peek
-from purestep._tracing.context import Section, TraceError, Tracer, tracing
+from purestep._tracing.context import Exchange, Section, TraceError, Tracer, tracing
 from purestep._tracing.following import Follower
 from purestep._tracing.keyed_random import KeyedRandom
 from purestep._tracing.watching import Watcher
 from purestep._values import checks
+from purestep._values.placement import Axis
 from purestep._values.randomness import derive_key, host_generator_states
 
 aten = torch.ops.aten
@@ -100,6 +101,8 @@ class Recording(_torch.DispatchMode, Tracer):
         overwritten: Those of them that the next eager call would read, such as a counter.
         sections: The section that begins after each of some nodes.
         recomputes: Whether the backward pass ran part of the forward pass again, to save memory.
+        exchanges: The starts of the collectives that may be moved.
+        lockstep: The ranks whose graphs must all make the same exchanges, if there are such.
     """
 
     supports_higher_order_operators = makes_graph = looks_inside = True
@@ -127,7 +130,9 @@ class Recording(_torch.DispatchMode, Tracer):
         self.overwritten: list[str] = []
         self.sections: dict[fx.Node, Section] = {}
         self.recomputes = False
-        self.notes: list[tuple[Callable[[int], None], HostValue]] = []
+        self.notes: list[tuple[Callable[[int], None], Callable[[Any], int]]] = []
+        self.exchanges: dict[Any, tuple[Exchange, Hashable]] = {}
+        self.lockstep: Axis | None = None
 
     def run(self, function: Callable[[], Any], inputs: Mapping[int, Tensor]) -> Any:
         self._counters = {_torch.traced_node(inputs[at]): at for at in self._host}  # type: ignore[misc]
@@ -224,6 +229,12 @@ class Recording(_torch.DispatchMode, Tracer):
 
     def begin(self, section: Section) -> None:
         self.sections[_torch.last_traced_node()] = section
+
+    def note_exchange(self, started: Tensor, kind: Exchange, label: Hashable) -> None:
+        self.exchanges[_torch.traced_node(started)] = kind, label
+
+    def in_lockstep(self, ranks: Axis) -> None:
+        self.lockstep = ranks
 
     def watch_modules(self, modules: Mapping[str, nn.Module]) -> None:
         self._watcher.add_lent("model", modules)

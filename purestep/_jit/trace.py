@@ -82,6 +82,7 @@ class Trace:
         sizes: For the symbol of each free size, the value to tune the kernels for.
         assumptions: Tests of the free sizes, which the compiled kernels rely on.
         can_be_cut: Whether it is known which of the graph's values share memory.
+        is_scheduled: Whether its collectives must start and end exactly where they stand.
     """
 
     module: fx.GraphModule
@@ -94,6 +95,7 @@ class Trace:
     sizes: dict[Any, int] = dataclasses.field(default_factory=dict)
     assumptions: list[Callable[[Sizes], bool]] = dataclasses.field(default_factory=list)
     can_be_cut: bool = True
+    is_scheduled: bool = False
 
     @property
     def graph(self) -> fx.Graph:
@@ -169,7 +171,7 @@ def trace(
     section = Section.FORWARD
     for node in module.graph.nodes:
         node.meta["section"], section = section, recording.sections.get(node, section)
-    if checks.causes and any("c10d" in str(node.target) for node in module.graph.nodes):
+    if checks.causes and any(map(_torch.exchange_of, module.graph.nodes)):
         raise TraceError(
             f"its graph would need to run eagerly when {checks.causes[0].partition(';')[0]}, and "
             "one rank cannot do so alone; leave the step uncompiled"

@@ -5,11 +5,13 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from torch.utils.data import DistributedSampler
 
+from purestep._loop.lockstep import in_lockstep
 from purestep._loop.tally import Block, Tally
+from purestep._module.gathering import placement_of
 from purestep._values import checks, randomness, tree
 from purestep._values.meters import Meter
 from purestep._values.state import TrainState, first_seed, population_size, require_state
@@ -17,6 +19,7 @@ from purestep._values.tree import Tree
 from purestep.data._sources import borrowed, parts_of, require_batches
 from purestep.parallel._hosts import hosts_of
 
+T = TypeVar("T")
 EvalFn = Callable[[TrainState, Tree], Mapping[str, Any]]
 _BLOCK = 100
 
@@ -27,6 +30,7 @@ def tally_of(
     """The meters of all ranks' batches, or of each one's first ``limit``."""
     hosts, tally = hosts_of(state), Tally()
     parts = hosts.attempt(lambda: _own_meters(eval_step, state, data, name, limit))
+    parts = parts[:: hosts.partners]
     if not any(count for count, _ in parts):
         raise no_batches(data, name)
     for _, meters in parts:
@@ -41,21 +45,30 @@ def no_batches(data: object, name: str) -> ValueError:
 
 
 @contextlib.contextmanager
-def each_batch(
-    state: TrainState, data: Iterable[Tree], limit: int | None = None
-) -> Iterator[Iterator[tuple[TrainState, Tree]]]:
-    """One pass beside training: the batches on the state's device, each with a state for it."""
+def each_result(
+    function: Callable[[TrainState, Tree], T],
+    state: TrainState,
+    data: Iterable[Tree],
+    limit: int | None = None,
+) -> Iterator[Iterator[T]]:
+    """One pass beside training: the function of each batch, on the state's device."""
 
-    def seeded(number: int, batch: Tree) -> tuple[TrainState, Tree]:
-        # A seed for each batch. It is an input of a compiled step, so nothing compiles again.
-        seed = state.seed ^ randomness.derive_key(0, number, "batch") if number else state.seed
-        return state.replace(seed=seed), tree.to_device(batch, device)
+    def results(batches: Iterator[tuple[Tree, bool]]) -> Iterator[T]:
+        for number, (batch, counts) in enumerate(batches):
+            # A seed for each batch. It is an input of a compiled step, so nothing compiles again.
+            seed = state.seed ^ randomness.derive_key(0, number, "batch") if number else state.seed
+            result = function(state.replace(seed=seed), tree.to_device(batch, device))
+            if counts:
+                yield result
 
     device, key = state.device, randomness.derive_key(first_seed(state), 0, "val")
     with randomness.Seeded(key, device), borrowed(data, 0), _unpadded(data):
         # A rank's share of a batch may be empty.
         batches = filter(tree.count_examples, itertools.islice(data, limit))
-        yield itertools.starmap(seeded, enumerate(batches))
+        if placement_of(state) is None:
+            yield results((batch, True) for batch in batches)
+        else:  # all first, as a rank that raised over one result would leave the others waiting
+            yield iter(list(results(in_lockstep(hosts_of(state), batches))))
 
 
 @contextlib.contextmanager
@@ -90,8 +103,7 @@ def _own_meters(
         return metrics, tree.count_examples(batch)
 
     done = 0
-    with each_batch(state, data, limit) as batches:
-        results = itertools.starmap(one, batches)
+    with each_result(one, state, data, limit) as results:
         while some := list(itertools.islice(results, _BLOCK)):
             block = Block(some, members, keep_bad=True)
             for prefix, phase in block.phases.items():

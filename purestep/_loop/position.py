@@ -101,7 +101,9 @@ class Position:
             generator.set_state(state)
 
     def _seed_host(self, stream: str) -> None:
-        key = randomness.derive_key(self._seed, self._epoch, f"{stream}@{self._hosts.rank}")
+        key = randomness.derive_key(
+            self._seed, self._epoch, f"{stream}@{self._hosts.rank // self._hosts.partners}"
+        )
         randomness.seed_host(key)
 
     @waits.interrupted_after(waits.DATA)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils import data as loading
 
 from purestep._checkpoint.tensor_file import checksum
-from purestep._loop.evaluate import each_batch, no_batches
+from purestep._loop.evaluate import each_result, no_batches
 from purestep._loop.joining import Joiner, on_host
 from purestep._loop.ranks import check_orders
 from purestep._values import checks, tree
@@ -105,12 +105,16 @@ def _own_outputs(
     apply: ApplyFn, state: TrainState, data: Iterable[Tree], axis: int, digests: bool
 ) -> _Found:
     outputs, counts, digest = list[Tree](), list[int](), hashlib.sha256()
-    with each_batch(state, data) as batches:
-        for seeded, batch in batches:
-            for leaf in tree.leaves(batch) if digests else ():
-                digest.update(_content(leaf).encode())
-            outputs.append(on_host(apply(seeded, batch)))
-            counts.append(tree.count_examples(batch))
+
+    def one(seeded: TrainState, batch: Tree) -> tuple[list[str], Tree, int]:
+        contents = list(map(_content, tree.leaves(batch))) if digests else []
+        return contents, on_host(apply(seeded, batch)), tree.count_examples(batch)
+
+    with each_result(one, state, data) as results:
+        for contents, output, count in results:
+            digest.update("".join(contents).encode())
+            outputs.append(output)
+            counts.append(count)
             if len(outputs) == 1 and any(map(_is_state, tree.flatten(outputs, _is_state)[0])):
                 raise TypeError("predict takes a function from ps.make_apply, not a training step.")
             # Now, and not after a long pass.

@@ -10,6 +10,7 @@ from torch.utils.data import DistributedSampler
 
 from purestep._loop.feed import Feed
 from purestep._loop.position import END
+from purestep._module.gathering import placement_of
 from purestep._values import checks, tree
 from purestep._values.state import TrainState
 from purestep._values.tree import Tree
@@ -29,12 +30,14 @@ def check_ranks(hosts: Hosts, state: TrainState, data: object, run_dir: object) 
                 "To train one together, pass make_step parallel=ps.parallel.data_parallel()."
             )
         return
-    if any(isinstance(part, _Batches) and part._ranks == 1 for part in parts_of(data)):
+    is_unsplit = any(isinstance(part, _Batches) and part._ranks == 1 for part in parts_of(data))
+    if is_unsplit and hosts.size > hosts.partners:
         checks.warn(
             "Every rank gets the whole of these batches. Pass ps.data.batches parallel= too."
         )
+    cuts = placement.cuts if (placement := placement_of(state)) else ()
     own = {
-        "weights": fingerprint_of(state.params),
+        "weights": fingerprint_of({n: param for n, param in state.params.items() if n not in cuts}),
         "hyperparameters": fingerprint_of(hyperparams(state)),
         "step or epoch": (int(state.step), int(state.epoch)),
         "run_dir": str(run_dir),
@@ -64,7 +67,8 @@ def check_orders(hosts: Hosts, data: object) -> None:
                 "every rank all the examples and the same arguments: each takes its own part."
             )
     samplers = (part for part in parts_of(data) if isinstance(part, DistributedSampler))
-    own = {part.seed for part in samplers if part.shuffle and part.num_replicas == hosts.size}
+    shares = hosts.size // hosts.partners
+    own = {part.seed for part in samplers if part.shuffle and part.num_replicas == shares}
     if len({frozenset(seeds) for seeds in hosts.gather(own) if seeds}) > 1:
         raise ValueError(
             "The ranks' DistributedSamplers have different seeds, so some examples would be lost "
@@ -89,7 +93,7 @@ class SharedFeed(Feed):
             )
             offer = next((offer for offer in offers if offer is not None), batch)
             self._progress.latest_batch = tree.to_device(offer, self._progress.device)
-        run.examples, self._progress.own_examples = examples, own
+        run.examples, self._progress.own_examples = examples // self._progress.hosts.partners, own
         self._set_idle(not own)
         return batch if own else self._progress.latest_batch
 

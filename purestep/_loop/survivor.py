@@ -8,6 +8,7 @@ import torch
 
 from purestep._checkpoint import checkpoint, frozen
 from purestep._checkpoint.run_directory import RunDirectory
+from purestep._module.gathering import placement_of
 from purestep._values import tree
 from purestep._values.ranks import is_shard
 from purestep._values.selection import all_finite
@@ -30,6 +31,8 @@ def save_alone(run: Run, directory: RunDirectory, rank: int, device: torch.devic
         return note
     if is_donated(run._state):
         return f"{note} Rank {rank}'s state is lost: it was donated to the step that failed."
+    if placement_of(run._state):
+        return note  # it has only its own pieces
     if not _finishes(device):
         return f"{note} Rank {rank}'s state is lost: its GPU is still waiting for the others."
     state, folder = run.state.replace(ranks=None), directory.path / f"rescued-rank-{rank}"

@@ -179,7 +179,8 @@ class Block:
             prefix: self._own_losses(prefix) for prefix in ([""] if "" in named else named)
         }
         if hosts.size > 1:
-            self._join(hosts.gather(_Share(self._host, self._steps, self._examples, self._lost)))
+            own = _Share(self._host, self._steps, self._examples, self._lost)
+            self._join(hosts.gather(own)[:: hosts.partners])
         self.examples = int(self._examples.sum())
         self.phases = {prefix: self._phase(prefix) for prefix in self._lost}
         # A metric may not take the place of one of the loop's own numbers.

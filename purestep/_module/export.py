@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from purestep import _torch
+from purestep._module.gathering import placement_of, wholes
 from purestep._module.layout import ModuleLayout, held
 from purestep._module.lazy_copy import lazy_copy
 from purestep._module.lock import LOCK
@@ -40,7 +41,8 @@ def to_module(model: M, state: TrainState, *, ema: bool = False) -> M:
 
     It is on the state's device, in the model's dtypes and mode. Tied weights stay tied, and a
     wrapper from ``torch.compile`` is left out, so that parameters have their plain names. The
-    copy of a frozen weight takes no memory until something writes to it.
+    copy of a frozen weight takes no memory until something writes to it. If the state is cut over
+    a mesh, all ranks must call this, and each gets the whole model.
 
     >>> model = nn.Linear(2, 1)
     >>> trained = ps.to_module(model, ps.init_state(model, optim.sgd(0.1)))
@@ -65,6 +67,7 @@ def to_module(model: M, state: TrainState, *, ema: bool = False) -> M:
 def _copy_with(model: nn.Module, state: TrainState, ema: bool) -> ModuleLayout:
     layout = ModuleLayout(model)
     params, buffers = weights(state, ema)
+    params = wholes(placement_of(state), params)
     layout.check_state(params, buffers)
     frozen = set(frozen_names(state))
     seals.warn_of_writes(params.values(), thorough=True)

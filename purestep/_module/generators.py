@@ -27,7 +27,7 @@ def randomness(state: TrainState, stream: str = "") -> contextlib.AbstractContex
     >>> torch.equal(noise(state), noise(state))
     True
     """
-    rank = state.ranks.rank if state.ranks else 0
+    rank = state.ranks.rank // state.ranks.partners if state.ranks else 0
     return keyed(state.seed, state.step, f"{stream}@{rank}" if rank else stream, state.device)
 
 

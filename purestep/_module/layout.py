@@ -104,10 +104,20 @@ class ModuleLayout:
         return any(param.is_meta for param in held(self.params).values())
 
     def check_state(
-        self, params: Mapping[str, Tensor], buffers: Mapping[str, Tensor]
+        self,
+        params: Mapping[str, Tensor],
+        buffers: Mapping[str, Tensor],
+        sliced: Mapping[str, tuple[int, ...]] | None = None,
     ) -> dict[str, Tensor]:
-        """Raises unless the tensors fit the module. Returns the module's own parameters."""
+        """Raises unless the tensors fit the module. Returns the module's own parameters.
+
+        ``sliced`` has the shapes of the parameters that are lent in part.
+        """
         own = held(self.params)
+        if sliced:
+            params = {
+                n: own.get(n, x) if x.shape == sliced.get(n) else x for n, x in params.items()
+            }
         _check_fit("params", params, own)
         _check_fit("buffers", buffers, held(self.buffers))
         return own
@@ -143,14 +153,15 @@ def held(places: list[Place]) -> dict[str, Tensor]:
     return {place.name: place.store[place.key] for place in places}
 
 
-def copy_tensors(layout: ModuleLayout) -> tuple[FrozenMap, FrozenMap]:
+def copy_tensors(layout: ModuleLayout, *, fills_meta: bool = False) -> tuple[FrozenMap, FrozenMap]:
     """Copies of a module's tensors as they are in training mode, with float32 masters.
 
-    A frozen parameter is the module's own memory.
+    A frozen parameter is the module's own memory. With ``fills_meta``, the caller will give values
+    to those on the meta device, so that only some need be there.
     """
     params, buffers = held(layout.params), held(layout.buffers)
     devices = {tensor.device: name for name, tensor in (params | buffers).items()}
-    if len(devices) > 1:
+    if len([device for device in devices if not (fills_meta and device.type == "meta")]) > 1:
         places = " but ".join(f"{name} is on {device}" for device, name in devices.items())
         raise ValueError(f"The model is on several devices: {places}. Call model.to(device) first.")
 

@@ -21,6 +21,7 @@ from purestep._module.rope import dynamic_ropes
 from purestep._tracing.context import tracer
 from purestep._values import tree
 from purestep._values.checks import WarnOnce
+from purestep._values.placement import Placement
 from purestep._values.state import TrainState
 from purestep._values.tree import Tree
 
@@ -141,10 +142,11 @@ class Loan:
         buffers: Mapping[str, Tensor],
         trained: Collection[str] | None,
         keep_graph: bool,
+        placement: Placement | None = None,
     ) -> None:
         self._module, self._training, self._keep_graph = module, trained is not None, keep_graph
         self._given, self._tracer = (params, buffers), tracer()
-        self.own = module.layout.check_state(params, buffers)
+        self.own = module.layout.check_state(params, buffers, placement and placement.slice_shapes)
         self._lazy = lazy_copies(
             {n: params[n] for n in module.frozen if params[n].dtype is self.own[n].dtype}
         )

@@ -12,6 +12,7 @@ from torch import nn
 
 from purestep import _torch
 from purestep._module.export import weights
+from purestep._module.gathering import placement_of, slices
 from purestep._module.generators import randomness
 from purestep._module.lending import Loan, PureModule, is_differentiated, private_batch
 from purestep._module.lock import leaves_no_trace
@@ -23,7 +24,7 @@ from purestep._tracing.context import tracer
 from purestep._values.context import Context
 from purestep._values.state import TrainState, require_state
 from purestep._values.tree import Tree
-from purestep.parallel._strategy import Strategy
+from purestep.parallel._tensor import sliced_layers
 
 ApplyFn = Callable[[Any, Tree], Any]
 Pass = Callable[[nn.Module, Tree, bool], Any]
@@ -33,26 +34,25 @@ Pass = Callable[[nn.Module, Tree, bool], Any]
 class _Evaluating:
     """What `EvalStep` and `Apply` share: a state's weights in the module, in eval mode."""
 
-    def __init__(
-        self, module: PureModule, precision: Precision, parallel: Strategy, ema: bool
-    ) -> None:
+    def __init__(self, module: PureModule, precision: Precision, ema: bool) -> None:
         if not isinstance(ema, bool):
             raise TypeError(
                 f"ema must be True or False here, but is {ema!r}. make_step takes the decay."
             )
-        self._module, self._precision, self._parallel, self._ema = module, precision, parallel, ema
+        self._module, self._precision, self._ema = module, precision, ema
 
     def _run(self, state: TrainState, batch: Tree, passes: Mapping[str, Pass]) -> list[Any]:
         """Each pass's result. Its key names its stream of random numbers."""
-        params, buffers = weights(state, self._ema)
-        params = self._parallel.gather(params)
+        (params, buffers), placement = weights(state, self._ema), placement_of(state)
+        params = slices(placement, params)
         keep_graph, results = is_differentiated(params), []
         timeless = state.replace(step=0)  # the same noise at any step, so that results compare
         for stream, run in passes.items():
             with (
                 randomness(timeless, stream),  # holds the lock
                 torch.set_grad_enabled(keep_graph),
-                Loan(self._module, params, buffers, None, keep_graph) as model,
+                Loan(self._module, params, buffers, None, keep_graph, placement) as model,
+                sliced_layers(placement, self._module.layout.modules),
                 self._precision.autocast(state.device),
                 layers_for(keep_graph),
             ):
@@ -68,10 +68,9 @@ class EvalStep(_Evaluating):
         module: PureModule,
         losses: Mapping[str | None, Loss],
         precision: Precision,
-        parallel: Strategy,
         ema: bool,
     ) -> None:
-        super().__init__(module, precision, parallel, ema)
+        super().__init__(module, precision, ema)
         self._losses = losses
 
     @_torch.outside_dynamo
@@ -94,7 +93,7 @@ class Apply(_Evaluating):
     def __init__(
         self, module: PureModule, function: ApplyFn | None, precision: Precision, ema: bool
     ) -> None:
-        super().__init__(module, precision, Strategy(), ema)
+        super().__init__(module, precision, ema)
         self._function = function
 
     @_torch.outside_dynamo
@@ -141,7 +140,7 @@ def make_eval(
         losses = {None: Loss(loss_fn)}
     else:
         losses = {name: Loss(phase.loss_fn) for name, phase in checked_phases(phases).items()}
-    return EvalStep(PureModule(model), losses, as_precision(precision), Strategy(), ema)
+    return EvalStep(PureModule(model), losses, as_precision(precision), ema)
 
 
 def make_apply(

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from purestep import _torch
 from purestep._module import lookups
+from purestep._module.gathering import placement_of, slices, with_writes
 from purestep._module.generators import randomness
 from purestep._module.lending import Loan, PureModule, is_differentiated, private_batch
 from purestep._module.lock import leaves_no_trace
@@ -29,6 +30,7 @@ from purestep._values.rows import Gradient, times, times_each
 from purestep._values.state import TrainState, require_state
 from purestep._values.tree import FrozenMap, Tree
 from purestep.parallel._strategy import Strategy
+from purestep.parallel._tensor import sliced_layers
 
 _SPARSE_BACKWARD = (
     "The loss calls backward() itself, through an embedding with sparse=True, whose rows would "
@@ -122,7 +124,7 @@ class Differentiator:
         tracer().begin(Section.FORWARD)
         with randomness(state, f"train/{phase or ''}"), torch.enable_grad():  # holds the lock
             self.module.follow(state)
-            params = self.parallel.gather(state.params)
+            params = slices(placement_of(state), state.params)
             anchor = torch.zeros((), device=state.device) if self.tables else None
             if _torch.under_func_transform():
                 return autodiff.in_func_grad(run, params, self.trained, anchor)
@@ -135,7 +137,8 @@ class Differentiator:
         self, call: Pass, keep_graph: bool, params: Mapping[str, Tensor], anchor: Tensor | None
     ) -> Gradients:
         state, batch = call.state, private_batch(call.batch, call.state.device)
-        loan = Loan(self.module, params, state.buffers, self.trained, keep_graph)
+        placement = placement_of(state)
+        loan = Loan(self.module, params, state.buffers, self.trained, keep_graph, placement)
         trained = {name: loan.params[name] for name in self.trained}
         tables = lookups.Lookups({name: trained[name] for name in self.tables}, anchor)
         outputs: dict[str, Tree] = {}
@@ -145,6 +148,7 @@ class Differentiator:
             autodiff.refusing_backward(trained) if keep_graph else contextlib.nullcontext(),
             self.reach.watching(),
             loan as model,
+            sliced_layers(placement, self.module.layout.modules),
             layers_for(keep_graph),
             contextlib.ExitStack() as forward,
         ):
@@ -159,6 +163,7 @@ class Differentiator:
             objective, loss, metrics = self.loss(model, batch, call.context, keep_graph)
             forward.close()
 
+            self.parallel.check_loss(objective, trained)
             loss, scale = self.parallel.weighed(state, loss, call.scale)
             tracer().begin(Section.BACKWARD)
             strays, others = self._other_ends(objective, loan, anchor)
@@ -188,10 +193,10 @@ class Differentiator:
             masters = {name: params[name] for name in trained}
             grads = lookups.with_row_gradients(grads, masters, tables.seen, found[len(trained) :])
         self.reach.note(grads, state.step)
-        grads = self.parallel.scatter(grads)
         if scale is not None:
             grads = times_each(grads, scale.reciprocal())
         output = next(iter(outputs.values())) if len(outputs) == 1 else outputs or None
+        new_params = with_writes(placement, state.params, params, new_params)
         weights = state.params | new_params, state.buffers | new_buffers
         return Gradients(loss, metrics, grads, *weights, output, statistics)
 

@@ -174,8 +174,6 @@ def refuse_mixing(augment: object, makers: Sequence[object]) -> None:
 def _refuse_unsupported(run: Differentiator, call: Pass) -> None:
     if is_differentiated(call.state.params):
         raise ValueError("A step with per_example cannot be differentiated. Detach the state.")
-    if run.parallel.gather(call.state.params) is not call.state.params:
-        raise ValueError("per_example needs whole parameters. Use ps.parallel.data_parallel().")
 
 
 class _Chunk(NamedTuple):

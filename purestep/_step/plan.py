@@ -23,12 +23,15 @@ from purestep._step.precision import LossScale, Precision, as_precision, has_sca
 from purestep._values import checks, globs, tree
 from purestep._values.context import Context
 from purestep._values.pending import Pending
+from purestep._values.placement import placed
 from purestep._values.roles import with_roles
 from purestep._values.state import TrainState, counter, require_state
 from purestep._values.transform_state import evaluated_params, has_refreshes
 from purestep._values.tree import Tree
 from purestep.optim import Transform
-from purestep.optim._transform import may_draw, require_transform, uphill
+from purestep.optim._transform import may_draw, require_transform, takes_pieces, uphill
+from purestep.parallel._first_weights import with_first_weights
+from purestep.parallel._pretrained import PathLike
 from purestep.parallel._strategy import Strategy
 
 SINCE_AVERAGE = "since_ema"
@@ -87,7 +90,9 @@ class Plan:
         if name is not None:
             require_name(name)
         if not isinstance(parallel, Strategy | None):
-            raise TypeError(f"parallel must be ps.parallel.data_parallel(), not {parallel!r:.60}.")
+            raise TypeError(
+                f"parallel must be ps.parallel.data_parallel() or mesh(), not {parallel!r:.60}."
+            )
         self.name, self.optimizer, self.precision = name, optimizer, as_precision(precision)
         self.after_update, self.optimizer_may_draw = after_update, may_draw(optimizer)
         self.accumulate = checks.whole_number("accumulate", accumulate)
@@ -95,6 +100,8 @@ class Plan:
         self.maker = None if type(grads) is GradientMaker else grads  # the base class does nothing
         self.module = module = model if isinstance(model, PureModule) else PureModule(model)
         self.parallel = (parallel or Strategy()).applied_to(module.layout, accumulate > 1)
+        if self.parallel.placement is not None:
+            _refuse_what_needs_wholes(self)
         names = module.trainable and globs.matching(params, module.trainable, f"the phase {name!r}")
         can_be_late = callable(loss_fn) and takes_context(loss_fn, 2)
         patience = reach.PATIENCE_WITH_CONTEXT if can_be_late else reach.PATIENCE
@@ -109,6 +116,22 @@ class Plan:
         self.counters = {kind: _counter_key(kind, name) for kind, needed in needs if needed}
         if self.maker is not None:
             self.maker._check_plan(self)
+
+
+def _refuse_what_needs_wholes(plan: Plan) -> None:
+    whole = "ps.parallel.data_parallel(shard_optimizer=True), under which ranks hold whole tensors"
+    for option, value in (("grads", plan.maker), ("after_update", plan.after_update)):
+        if value is not None:
+            raise ValueError(
+                f"{option}= needs whole parameters, but on this mesh a rank has only pieces. Leave "
+                f"it out, or use {whole}."
+            )
+    if not takes_pieces(plan.optimizer):
+        raise ValueError(
+            "On this mesh a rank has only pieces of the parameters, for which optim.from_torch or "
+            "a Transform of your own might silently give other updates. Use purestep.optim's own "
+            f"optimizers or optim.custom; or {whole}."
+        )
 
 
 def _counter_key(kind: str, phase: str | None) -> str:
@@ -181,8 +204,10 @@ def context_of(plan: Plan, state: TrainState, **known: Any) -> Context:
     return Context(state.step, state.epoch, plan.name, updates=updates, _seed=state.seed, **known)
 
 
-def init(*plans: Plan, seed: int = 0) -> TrainState:
+def init(*plans: Plan, seed: int = 0, weights: PathLike | None = None) -> TrainState:
     """The first state for some plans of one model, with copies of its current weights.
+
+    ``weights`` is a safetensors file, or a folder of them, to read in their place.
 
     >>> plan = ps.stages.Plan(nn.Linear(2, 1), lambda m, x: m(x).mean(), optim.sgd(), ema=0.9)
     >>> ps.stages.init(plan, seed=3)
@@ -192,10 +217,13 @@ def init(*plans: Plan, seed: int = 0) -> TrainState:
         raise TypeError("init takes plans, and the seed by name: stages.init(plan, seed=0).")
     if len(plans) > 1 and len({plan.name for plan in plans if plan.name}) < len(plans):
         raise ValueError("Give each of several plans a name= of its own.")
-    if len({(p.module.layout.model, p.ema, p.parallel.exchanges) for p in plans}) > 1:
+    shared = {
+        (p.module.layout.model, p.ema, p.parallel.exchanges, p.parallel.placement) for p in plans
+    }
+    if len(shared) > 1:
         raise ValueError("Plans that share a state need the same model, ema= and parallel=.")
     warn_of_the_untrained(plans)
-    return first_state(plans, seed)
+    return first_state(plans, seed, weights)
 
 
 def warn_of_the_untrained(plans: Sequence[Plan]) -> None:
@@ -216,13 +244,17 @@ def warn_of_the_untrained(plans: Sequence[Plan]) -> None:
         )
 
 
-def first_state(plans: Sequence[Plan], seed: int) -> TrainState:
+def first_state(plans: Sequence[Plan], seed: int, weights: PathLike | None = None) -> TrainState:
     first = plans[0]
-    state, layout = TrainState(**_weights(first.module), seed=seed), first.module.layout
+    layout, home = first.module.layout, first.parallel.home()
+    fills_meta = weights is not None or home is not None
+    state = TrainState(**_weights(first.module, fills_meta, weights is not None), seed=seed)
     state = with_roles(state, non_persistent=layout.non_persistent(), frozen=layout.frozen())
     state = first.parallel.place(state)
+    if fills_meta:
+        state = with_first_weights(state, layout, weights, home)
     for plan in plans:
-        with shared_draws(state, "init", plan.name):
+        with shared_draws(state, "init", plan.name), placed(plan.parallel.placement):
             part = _first_part(plan, trained(plan, state.params))
         _refuse_shared_averages(plan, plans, part.opt_state)
         if has_refreshes(part.opt_state):
@@ -245,7 +277,7 @@ def _refuse_shared_averages(plan: Plan, plans: Sequence[Plan], opt_state: Tree) 
         )
 
 
-def _weights(module: PureModule) -> dict[str, Any]:
+def _weights(module: PureModule, fills_meta: bool, are_given: bool) -> dict[str, Any]:
     with LOCK:
         layout = module.layout
         if ModuleLayout(layout.model).modules != layout.modules or module.was_refrozen():
@@ -253,12 +285,13 @@ def _weights(module: PureModule) -> dict[str, Any]:
                 "The model's layers, or which are frozen, have changed since make_step. "
                 "Call make_step again."
             )
-        if layout.is_on_meta() and not module.began_on_meta:
+        if layout.is_on_meta() and not (module.began_on_meta or are_given):
             raise ValueError(
                 'The model has no weights to copy since model.to("meta"). Call init before that, '
                 "and use the state that it gave, also as ps.load's like=."
             )
-        return dict(zip(("params", "buffers"), copy_tensors(layout), strict=True))
+        params, buffers = copy_tensors(layout, fills_meta=fills_meta)
+        return {"params": params, "buffers": buffers}
 
 
 def _first_part(plan: Plan, params: dict[str, Tensor]) -> Part:

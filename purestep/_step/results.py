@@ -14,6 +14,7 @@ from purestep._step.gradient import Gradients
 from purestep._step.makers import check_shapes
 from purestep._values.meters import Mean
 from purestep._values.pending import Pending
+from purestep._values.placement import Placement
 from purestep._values.rows import Gradient
 from purestep._values.selection import (
     Flag,
@@ -25,8 +26,7 @@ from purestep._values.selection import (
 )
 from purestep._values.state import TrainState
 from purestep._values.tree import FrozenMap, Tree
-from purestep.optim import global_norm
-from purestep.parallel._strategy import Strategy
+from purestep.optim._scaling import whole_norm
 
 Metrics = dict[str, Any]
 
@@ -99,7 +99,7 @@ class Total(NamedTuple):
     as_found: Verdict
     writes: Writes
     meters: Metrics
-    parallel: Strategy
+    placement: Placement | None
     statistics: Tree = None
     grads_state: Tree = None
     is_preconditioned: bool = False
@@ -121,7 +121,7 @@ class Total(NamedTuple):
         """The same total with another gradient. If that is not finite, the update is skipped."""
         mean = dict(grads)
         check_shapes("with_grads", mean, self.mean)
-        norm = self.parallel.agree(global_norm(mean))
+        norm = whole_norm(mean, self.placement)
         verdict = self.verdict._replace(norm=norm).requiring(is_finite(known(norm)))
         return self._replace(mean=mean, verdict=verdict)
 
@@ -150,6 +150,7 @@ class Sums(NamedTuple):
         latest: The newest batch alone; None in a flush.
         pending: All of them; None where ``latest`` is all that there is.
         has_statistics: Whether any of them gave the gradient maker statistics.
+        weight: That of all of them if each is finite, so that it does not wait for a gradient.
     """
 
     is_due: bool
@@ -157,6 +158,7 @@ class Sums(NamedTuple):
     latest: Total | None
     pending: Pending | None = None
     has_statistics: bool = False
+    weight: Tensor | None = None
 
 
 class Outcome(NamedTuple):

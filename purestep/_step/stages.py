@@ -48,6 +48,9 @@ from purestep._step.unused import keep_unused
 from purestep._tracing.context import Section, tracer
 from purestep._values import tree
 from purestep._values.context import Context
+from purestep._values.pending import Weighted
+from purestep._values.placement import placed
+from purestep._values.rows import Gradient
 from purestep._values.selection import (
     Flag,
     as_flag,
@@ -65,6 +68,7 @@ from purestep._values.transform_state import evaluated_params, with_evaluated
 from purestep._values.tree import Tree
 from purestep.optim import apply_updates, global_norm
 from purestep.optim._hyperparams import reported
+from purestep.optim._scaling import whole_norm
 from purestep.parallel._strategy import Share
 
 
@@ -79,6 +83,7 @@ def differentiate(
     """
     part = part_of(plan, state)
     check_fit(plan, state, part)
+    plan.parallel.check_batch(batch)
     scale = None if part.scaler is None else part.scaler.scale
     call = Pass(state, batch, context_of(plan, state), scale, observe)
     if plan.maker is None:
@@ -95,27 +100,39 @@ def accumulate(plan: Plan, state: TrainState, found: Gradients, batch: Tree) -> 
 
     If the result's ``is_due``, go on with `reduce`; if not, with `hold`.
     """
-    latest = _judged(plan, state, found)
     if plan.accumulate == 1 and not plan.parallel.exchanges:
+        latest = _judged(plan, state, found, found.grads)
         return Sums(True, latest.writes, latest)
-    counts, (_, taken, bad) = counts_of(plan, state), latest.verdict
+    grads, weight = plan.parallel.scatter(
+        found.grads, found.loss.weight, trained(plan, state.params)
+    )
+    latest, counts = _judged(plan, state, found, grads), counts_of(plan, state)
+    # Decided on the host: jit keeps a graph for each outcome.
+    is_due = plan.accumulate == 1 or bool(counts.accumulated >= plan.accumulate - 1)
+    (norm, taken, bad), has_weight = latest.verdict, known(weight) != 0
+    if grads is not found.grads:  # they are also of other ranks' examples
+        bad = bad | (has_weight & negated(is_finite(known(norm))))
+        norm = norm if is_due else whole_norm(grads, plan.parallel.placement, but_replicas=True)
+        latest = latest._replace(verdict=Verdict(norm, taken, bad))
+    # Ranks judge their sum. To wait for a verdict here would hold up the start of every exchange.
+    is_added = has_weight if is_due and plan.parallel.exchanges else has_weight & negated(bad)
     before = part_of(plan, state).pending or no_sums(
         plan, state.params, tree.map_tensors(torch.zeros_like, found.statistics)
     )
     examples = plan.parallel.examples(state, tree.count_examples(batch))
-    sums = before.adding(found.grads, found.statistics, found.loss, examples, taken, bad)
+    gradient = Weighted(grads, weight, is_added)
+    sums = before.adding(gradient, found.statistics, found.loss, examples, taken, bad)
     writes = latest.writes._replace(after=select(taken, latest.writes.after, latest.writes.before))
-    # Decided on the host: jit keeps a graph for each outcome.
-    is_due = plan.accumulate == 1 or bool(counts.accumulated >= plan.accumulate - 1)
     has_statistics = found.statistics is not None or (is_due and _has_gathered(counts))
-    return Sums(is_due, writes, latest, sums, has_statistics)
+    expected = before.loss.weight + found.loss.weight if plan.parallel.exchanges else None
+    return Sums(is_due, writes, latest, sums, has_statistics, expected)
 
 
-def _judged(plan: Plan, state: TrainState, found: Gradients) -> Total:
+def _judged(plan: Plan, state: TrainState, found: Gradients, grads: dict[str, Gradient]) -> Total:
     """One batch as a total. Its meters are empty unless it counts."""
     taken_at = found._taken_at if isinstance(found, Found) else None
     writes = Writes(taken_at or Weights.of(state), Weights.of(found))
-    norm, loss = global_norm(found.grads), found.loss
+    norm, loss = global_norm(grads), found.loss
     # A running variance can overflow while the normalised output, and so the loss, stays finite.
     finite = is_finite(known(loss.total) + known(norm))
     finite = both(finite, stays_finite(found.buffers, writes.before.buffers))
@@ -123,9 +140,8 @@ def _judged(plan: Plan, state: TrainState, found: Gradients) -> Total:
     counts = finite & has_examples
     verdict = Verdict(norm, counts, has_examples ^ counts)
     meters = zero_unless({"loss": loss, **found.metrics}, counts)
-    return Total(
-        found.grads, loss, verdict, verdict, writes, meters, plan.parallel, found.statistics
-    )
+    placement = plan.parallel.placement
+    return Total(grads, loss, verdict, verdict, writes, meters, placement, found.statistics)
 
 
 def _has_gathered(counts: Counts) -> bool:
@@ -174,10 +190,11 @@ def reduce(plan: Plan, state: TrainState, sums: Sums) -> Total:
         return sums.latest
     newest, meters = ({}, {}) if sums.latest is None else (sums.latest.mean, sums.latest.meters)
     params, buffers = sums.writes.onto(state)
-    share = plan.parallel.reduce(Share(sums.pending, sums.has_statistics, buffers, meters))
+    weight = sums.pending.loss.weight if sums.weight is None else sums.weight
+    share = plan.parallel.reduce(Share(sums.pending, sums.has_statistics, buffers, meters, weight))
     means = share.pending
     grads, unsure = means.gradients(newest)
-    norm = plan.parallel.agree(global_norm(grads or means.sums))  # zeros, if none was used
+    norm = whole_norm(grads or means.sums, plan.parallel.placement)  # zeros, if none was used
     bad = known(means.spoiled) | negated(is_finite(known(norm)))
     verdict = Verdict(norm, negated(bad) & (known(means.loss.weight) != 0), bad)
     return Total(
@@ -187,7 +204,7 @@ def reduce(plan: Plan, state: TrainState, sums: Sums) -> Total:
         as_found=verdict,
         writes=Writes(Weights.of(state), Weights(params, share.buffers)),
         meters=share.meters,
-        parallel=plan.parallel,
+        placement=plan.parallel.placement,
         statistics=means.statistics_or_nan(),
         unsure=unsure,
         buffers_if_skipped=share.buffers_if_skipped,
@@ -218,7 +235,8 @@ def optimize(plan: Plan, state: TrainState, total: Total) -> Proposal:
     if plan.maker is not None and not total.is_preconditioned:
         raise ValueError("This plan has grads=, so optimize takes what precondition gives.")
     part, (params, buffers) = part_of(plan, state), total.writes.onto(state)
-    with shared_draws(state, "optimizer", plan.name, needed=plan.optimizer_may_draw):
+    draws = shared_draws(state, "optimizer", plan.name, needed=plan.optimizer_may_draw)
+    with draws, placed(plan.parallel.placement):
         updates, opt_state = plan.optimizer.update(
             total.mean, part.opt_state, trained(plan, params), _context(plan, state, total)
         )

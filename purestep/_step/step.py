@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -84,7 +85,7 @@ class Step:
         self._windows = [phase.window for phase in phases.values()]
         first = self._plans[0]
         losses = {plan.name: plan.differentiator.loss for plan in self._plans}
-        self.evaluate = EvalStep(self._module, losses, first.precision, first.parallel, ema=False)
+        self.evaluate = EvalStep(self._module, losses, first.precision, ema=False)
         warn_of_the_untrained(self._plans)
 
     @leaves_no_trace
@@ -125,9 +126,13 @@ class Step:
             outcomes.append(outcome)
         return stages.finish(self._plans[0], state, *outcomes)
 
-    def init(self, seed: int = 0) -> TrainState:
-        """The first state, with the module's current weights. All but frozen ones are copied."""
-        return first_state(self._plans, seed)
+    def init(self, seed: int = 0, *, weights: str | os.PathLike[str] | None = None) -> TrainState:
+        """The first state, with the module's current weights. All but frozen ones are copied.
+
+        ``weights`` is a safetensors file, or a folder of them, to read in their place. The module
+        may then be on the meta device, and a rank on a mesh reads only its own pieces.
+        """
+        return first_state(self._plans, seed, weights)
 
     def accumulating(self, calls: int) -> tuple[Callable[..., TrainState], Step]:
         """The ``(init, step)`` of the same `make_step` call with ``accumulate=calls``."""
@@ -180,7 +185,7 @@ def make_step(
         ema: A decay, a schedule of it, or an `EMA`, for a moving average of the weights.
         grads: A `GradientMaker`, such as one from `purestep.curvature`.
         augment: A function of the batch, run inside the step with its randomness.
-        parallel: From `purestep.parallel.data_parallel`, to train on several processes.
+        parallel: From `purestep.parallel.data_parallel` or `mesh`, to train on several processes.
         after_update: ``after_update(params) -> params``, to clamp, project or mask the weights. It
             runs inside the step, after each phase's optimizer and before the average.
 

@@ -14,6 +14,8 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from purestep._torch.collectives import exchange_of
+
 T = TypeVar("T")
 DispatchMode = TorchDispatchMode
 without_modes = _disable_current_modes
@@ -235,7 +237,7 @@ def kernel_switches() -> tuple[Any, ...]:
 
 def has_effect(node: fx.Node) -> bool:
     """Whether a node matters even if nothing uses its result."""
-    return node.is_impure() or any(name in str(node.target) for name in ("batch_norm", "c10d"))
+    return node.is_impure() or "batch_norm" in str(node.target) or bool(exchange_of(node))
 
 
 def is_view(tensor: Tensor) -> bool:

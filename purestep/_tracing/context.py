@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import enum
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from purestep import _torch
 from purestep._values import selection
+from purestep._values.placement import Axis
 from purestep._values.randomness import Seeded, derive_key, host_integer
 
 
@@ -33,6 +34,17 @@ class Section(enum.Enum):
     UPDATE = enum.auto()
 
 
+class Exchange(enum.Enum):
+    """What a collective is for, and so where a compiler may move it."""
+
+    FETCH = enum.auto()
+    """It gathers weights: to just before they are used, and again for a later use."""
+    SCATTER = enum.auto()
+    """It leaves a rank its piece of some gradients: to where those are ready."""
+    SUM = enum.auto()
+    """It adds up what the update needs: likewise, but its wait stays."""
+
+
 class Tracer:
     """What a step tells, and asks of, whoever runs it. This class itself runs it eagerly."""
 
@@ -42,6 +54,12 @@ class Tracer:
 
     def begin(self, section: Section) -> None:
         """Says where the step is, so that calls of several kinds can share a section's kernels."""
+
+    def note_exchange(self, started: Tensor, kind: Exchange, label: Hashable) -> None:
+        """Lets a collective that has just started be moved. ``label`` says what it carries."""
+
+    def in_lockstep(self, ranks: Axis) -> None:
+        """Says that these ranks all run a graph, and that the graphs must exchange the same."""
 
     def refuse(self, error: TraceError) -> None:
         """Says that the running code cannot be one graph."""

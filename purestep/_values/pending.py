@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import operator
 from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +17,14 @@ from purestep._values.rows import Gradient, Rows, is_rows, times
 from purestep._values.scalars import divisor, wide_float
 from purestep._values.selection import Flag, all_finite, surely, zero_unless
 from purestep._values.tree import Tree
+
+
+class Weighted(NamedTuple):
+    """A mean gradient, the weight of its examples, and whether it goes into the sums."""
+
+    grads: Mapping[str, Gradient]
+    weight: Tensor
+    is_added: Flag
 
 
 @tree.node
@@ -66,33 +76,37 @@ class Pending:
 
     def adding(
         self,
-        grads: Mapping[str, Gradient],
+        gradient: Weighted,
         statistics: Tree,
         loss: Mean,
         examples: Tensor | int,
         taken: Flag,
         bad: Flag,
     ) -> Pending:
-        """These sums with a micro-batch, if it is ``taken``."""
+        """These sums with a micro-batch, if it is ``taken``. Its gradient has its own say."""
 
-        def add(total: Tensor, value: Tensor, weight: Tensor = loss.weight) -> Tensor:
-            return total + zero_unless(times(value, weight), taken)
+        def add(total: Tensor, value: Tensor, weight: Tensor, flag: Flag = taken) -> Tensor:
+            return total + zero_unless(times(value, weight), flag)
 
+        grads, weight, is_added = gradient
+        add_grad = functools.partial(add, flag=is_added)
         dense = {n: (self.sums[n], grad) for n, grad in grads.items() if not is_rows(grad)}
-        sums = self.sums | bundles.map_rows(add, dense, loss.weight)
+        sums = self.sums | bundles.map_rows(add_grad, dense, weight)
         used = self.used | bundles.map_rows(
-            operator.or_, {n: (self.used[n],) for n in dense}, taken
+            operator.or_, {n: (self.used[n],) for n in dense}, is_added
         )
         for name, grad in grads.items():
             if isinstance(grad, Rows):
                 at = (grad.index,)
-                sums[name] = sums[name].index_put(at, add(sums[name][at], grad.values))
-                used[name] = used[name].index_put(at, used[name][at] | taken)
+                sums[name] = sums[name].index_put(at, add_grad(sums[name][at], grad.values, weight))
+                used[name] = used[name].index_put(at, used[name][at] | is_added)
         totals, lost = self.statistics, self.lost_statistics
         if statistics is not None:
             if totals is None:
                 raise TypeError("A gradient maker that gives statistics needs zero_statistics().")
-            totals = tree.map_tensors(add, totals, statistics)
+            totals = tree.map_tensors(
+                functools.partial(add, weight=loss.weight), totals, statistics
+            )
             lost = lost | ~all_finite(totals)
             totals = tree.map_tensors(lambda total: total.masked_fill(lost, 0), totals)
         loss = self.loss.merge(zero_unless(loss, taken))

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from purestep._values import tree
+from purestep._values.placement import Placement
 
 
 @tree.node
@@ -15,11 +16,18 @@ class Ranks:
     """In the state of a run on several processes. It is never saved.
 
     ``active`` is false while this rank has run out of data, and only keeps the others company.
+    With a ``placement``, the state has only this rank's pieces of the parameters.
     """
 
     active: Tensor
     rank: int = tree.static()
     size: int = tree.static()
+    placement: Placement | None = tree.static(default=None)
+
+    @property
+    def partners(self) -> int:
+        """The number of neighbouring ranks that compute one batch together."""
+        return 1 if self.placement is None else self.placement.grid.tensor.size
 
 
 @tree.node

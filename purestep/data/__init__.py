@@ -30,6 +30,12 @@ class _Order(NamedTuple):
     seed: int
 
 
+def _share(parallel: DataParallel) -> tuple[int, int]:
+    return getattr(parallel, "data_rank", parallel.rank), getattr(
+        parallel, "data_size", parallel.size
+    )
+
+
 class _Batches:
     def __init__(
         self,
@@ -41,7 +47,7 @@ class _Batches:
     ) -> None:
         self._tensors, self._structure = tensors, structure
         self._order, self._drop_last = order, drop_last
-        self._rank, self._ranks = (parallel.rank, parallel.size) if parallel else (0, 1)
+        self._rank, self._ranks = _share(parallel) if parallel else (0, 1)
         self.set_epoch(0)
 
     def __len__(self) -> int:

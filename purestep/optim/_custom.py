@@ -9,11 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from purestep._module.gathering import in_turn, wholes
 from purestep._tracing.context import tracer
 from purestep._values import tree
 from purestep._values.checks import WarnOnce
 from purestep._values.context import Context
-from purestep._values.ranks import is_shard
+from purestep._values.placement import in_force
+from purestep._values.ranks import Shard, is_shard
 from purestep._values.scalars import wide_float
 from purestep._values.transform_state import TransformState
 from purestep.optim._counts import Counts
@@ -66,7 +68,8 @@ def custom(
 class WholeTensors:
     """A transform that is not elementwise. `custom` says what ``rule`` and ``first_slot`` get.
 
-    The rule sees dense gradients and whole slots, even where ranks keep shards of them.
+    The rule sees dense gradients and whole slots, even where ranks keep shards of them. On a mesh,
+    purestep's own rules get a few parameters at a time, as they treat each by itself.
     """
 
     title: str
@@ -84,12 +87,20 @@ class WholeTensors:
         return TransformState(self.settings.init(params), slots, Counts.first(params))
 
     def _first_slot(self, name: str, param: Tensor) -> Slot:
-        slot = {} if self.first_slot is None else self.first_slot(param)
+        placement = in_force()
+        slot = (
+            {}
+            if self.first_slot is None
+            else self.first_slot(wholes(placement, {name: param})[name])
+        )
         if not isinstance(slot, Mapping) or not all(isinstance(v, Tensor) for v in slot.values()):
             raise TypeError(
                 f"The init of {self.title} must give a dict of tensors, such as "
                 f"{{'mean': torch.zeros_like(param)}}, but gave {slot!r:.60} for {name}."
             )
+        if placement is not None and name in placement.cuts:
+            size, rank, _ = placement.grid.world
+            return {k: Shard.of(v, rank, size) if v.ndim else v.clone() for k, v in slot.items()}  # type: ignore[misc]
         # Copies, as a donated state may not hold one tensor twice.
         return {key: value.clone() for key, value in slot.items()}
 
@@ -103,23 +114,38 @@ class WholeTensors:
         assert state.counts is not None
         each = state.counts.to(wide_float(state.counts.device)).unbind()
         counts = dict(zip(sorted(state.slots), each, strict=True))
-        dense = {name: densified(self.title, grad, self.warn_once) for name, grad in grads.items()}
-        old = _whole({name: state.slots[name] for name in grads})
+        h, placement = hyper.constants | hyper.scheduled, in_force()
+        updates, slots = {}, dict(state.slots)
+        for names in in_turn(None if self.settings.is_users else placement, grads):
+            dense = {name: densified(self.title, grads[name], self.warn_once) for name in names}
+            own, new = self._applied(
+                wholes(placement, dense),
+                whole_slots({name: slots[name] for name in names}),
+                wholes(placement, {name: params[name] for name in names}),
+                h,
+                {name: counts[name] for name in names},
+            )
+            updates |= placement.pieces(own) if placement else own
+            slots |= {name: cut_like(slots[name], new[name]) for name in names}
+        updates = {name: updates[name] for name in grads}
+        return updates, TransformState(hyper, slots, Counts(state, grads, None).after)
+
+    def _applied(
+        self, grads: Tensors, old: dict[str, Slot], params: Tensors, h: Tensors, counts: Tensors
+    ) -> tuple[Tensors, dict[str, Slot]]:
         if self.settings.is_users:
             tracer().watch_function(self.rule)
             old = tree.map_tensors(tracer().clone, old)  # torch's habit is to write to moments
-        result = self.rule(
-            dict(dense),  # dicts of its own, so that it may assign to them
-            {name: dict(slot) for name, slot in old.items()},
-            {name: params[name] for name in grads},
-            hyper.constants | hyper.scheduled,
-            {name: counts[name] for name in grads},
-        )
+            if in_force() is not None:
+                self.warn_once(
+                    "optim.custom gives its rule all tensors whole, so during the update each "
+                    "rank holds the whole model. Give it fewer with optim.partition."
+                )
+        # Dicts of its own, so that it may assign to them.
+        result = self.rule(dict(grads), {n: dict(s) for n, s in old.items()}, params, h, counts)
         if not (isinstance(result, tuple) and len(result) == 2):
             raise TypeError(f"The update of {self.title} must return (updates, slots).")
-        updates, new = self._like(dense, result[0], "updates"), self._like(old, result[1], "slots")
-        slots = state.slots | {name: _cut_like(state.slots[name], new[name]) for name in grads}
-        return updates, TransformState(hyper, slots, Counts(state, grads, None).after)
+        return self._like(grads, result[0], "updates"), self._like(old, result[1], "slots")
 
     def _like(self, old: Any, new: Any, path: str) -> Any:
         """``new`` in the dtypes of ``old``. Against a scalar, a hyperparameter sets the dtype."""
@@ -135,19 +161,19 @@ class WholeTensors:
         raise ValueError(f"The update of {self.title} gave {found} as {path}. Give {expected}.")
 
 
-def _whole(slots: dict[str, Any]) -> dict[str, Slot]:
+def whole_slots(slots: dict[str, Any]) -> dict[str, Slot]:
     shards = [value for slot in slots.values() for value in slot.values() if is_shard(value)]
     if not shards:
         return slots
     flat = gathered([shard.values for shard in shards], shards[0].size)
-    wholes = {
+    joined = {
         id(shard): values[: torch.Size(shard.shape).numel()].view(shard.shape)
         for shard, values in zip(shards, flat, strict=True)
     }
-    return {n: {k: wholes.get(id(v), v) for k, v in slot.items()} for n, slot in slots.items()}
+    return {n: {k: joined.get(id(v), v) for k, v in slot.items()} for n, slot in slots.items()}
 
 
-def _cut_like(old: dict[str, Any], new: Slot) -> dict[str, Any]:
+def cut_like(old: dict[str, Any], new: Slot) -> dict[str, Any]:
     # A copy, as a view would keep the whole alive.
     return {
         key: was.holding(was.cut(new[key]).clone()) if is_shard(was) else new[key]

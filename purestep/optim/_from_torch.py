@@ -58,7 +58,9 @@ def from_torch(cls: Callable[..., torch.optim.Optimizer], **kwargs: Any) -> Tran
             f"or a function that makes an optimizer, but got a {type(cls).__name__}."
         )
     wrapped = _Wrapped(cls, kwargs)
-    return named_transform(wrapped.init, wrapped.update, draws=wrapped.settings.may_draw)
+    return named_transform(
+        wrapped.init, wrapped.update, draws=wrapped.settings.may_draw, pieces=False
+    )
 
 
 class _Wrapped:

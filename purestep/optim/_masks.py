@@ -15,9 +15,9 @@ from purestep._values.window import Window
 from purestep.optim._transform import (
     Named,
     Transform,
+    inherited,
     keeping_sign,
     label_of,
-    may_draw,
     named_transform,
     require_transform,
     taker_of,
@@ -59,7 +59,7 @@ def masked(transform: Transform, mask: Any) -> Transform:
         part = chosen(params)
         return (params.keys() - part.keys()) | uphill(transform, part)
 
-    return keeping_sign(named_transform(init, update, draws=may_draw(transform)), keeps_sign)
+    return keeping_sign(named_transform(init, update, **inherited(transform)), keeps_sign)
 
 
 def unfreeze(transform: Transform, starts: Mapping[Any, int | Window]) -> Transform:
@@ -105,7 +105,7 @@ def unfreeze(transform: Transform, starts: Mapping[Any, int | Window]) -> Transf
             grads = {n: grad for n, grad in grads.items() if rule_for(n, params[n]) not in closed}
         return transform.update(grads, state, params, context)
 
-    gated = named_transform(init, update, draws=may_draw(transform))
+    gated = named_transform(init, update, **inherited(transform))
     return keeping_sign(gated, functools.partial(uphill, transform))
 
 

@@ -10,9 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from purestep import _torch
+from purestep._module.gathering import in_turn, wholes
 from purestep._module.layout import ModuleLayout, held
 from purestep._values import checks, globs
 from purestep._values.context import Context
+from purestep._values.placement import in_force
 from purestep._values.transform_state import TransformState
 from purestep.optim import _pieces
 from purestep.optim._formula import Slot
@@ -117,9 +119,13 @@ def orthogonalize(
             x = _newton_schulz(grad.flatten(2), (a, b, c), ns_steps, h["eps"], ns_dtype)
             return {"grad": x.to(grad.dtype).reshape(grad.shape) * gain_for(rows, columns or 1)}
 
-        given = {n: {"grad": densified("Muon", grad, warn_once)} for n, grad in grads.items()}
-        done = map_stacked(iterated, given)
-        return {name: slot["grad"] for name, slot in done.items()}, TransformState(hyper, {})
+        updates, placement = {}, in_force()
+        for names in in_turn(placement, grads):
+            dense = wholes(placement, {n: densified("Muon", grads[n], warn_once) for n in names})
+            done = map_stacked(iterated, {name: {"grad": grad} for name, grad in dense.items()})
+            whole = {name: slot["grad"] for name, slot in done.items()}
+            updates |= placement.pieces(whole) if placement else whole
+        return {name: updates[name] for name in grads}, TransformState(hyper, {})
 
     return keeping_sign(named_transform(init, update, draws=settings.may_draw))
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from purestep import _torch
 from purestep._values.context import Context
+from purestep._values.placement import Placement, in_force
 from purestep._values.rows import Rows, times_each
 from purestep._values.selection import known
 from purestep._values.transform_state import TransformState
@@ -16,6 +17,7 @@ from purestep._values.tree import Tree
 from purestep._values.window import Window
 from purestep.optim._hyperparams import Scalar, Setting, Settings
 from purestep.optim._transform import Named, Transform, by_name, keeping_sign, named_transform
+from purestep.parallel._collectives import summed
 
 
 def global_norm(grads: Tree) -> Tensor:
@@ -32,6 +34,26 @@ def global_norm(grads: Tree) -> Tensor:
         map(torch.linalg.vector_norm, parts) if _torch.is_observed() else _torch.norm_of_each(parts)
     )
     return torch.linalg.vector_norm(torch.stack(list(norms)))
+
+
+def whole_norm(grads: Named, placement: Placement | None, *, but_replicas: bool = False) -> Tensor:
+    """`global_norm` of the tensors that these are a rank's pieces of. It is the same on all ranks.
+
+    With ``but_replicas``, the replicas may differ, and it is that of this rank's own.
+    """
+    if placement is None or not grads:
+        return global_norm(grads)
+    grid, copies = placement.grid, {name: placement.copies(name) for name in grads}
+    norms = {
+        count: global_norm({name: grads[name] for name in grads if copies[name] == count})
+        for count in sorted(set(copies.values()))
+    }
+    squares = torch.stack([norm.double().square() / count for count, norm in norms.items()]).sum()
+    if but_replicas:
+        squares = summed(summed(squares, over=grid.shards), over=grid.tensor) * grid.replicas.size
+    else:
+        squares = summed(squares, over=grid.world)
+    return squares.sqrt().to(next(iter(norms.values())).dtype)
 
 
 def _scaling(
@@ -68,7 +90,7 @@ def clip_by_global_norm(max_norm: Setting, *, window: Window | None = None) -> T
     def factor_for(h: dict[str, Scalar], grads: Named, context: Context | None) -> Scalar:
         # The step has measured its gradient, so clipping that comes first need not.
         measured = context and context._measured
-        norm = measured[1] if measured and measured[0] is grads else global_norm(grads)
+        norm = measured[1] if measured and measured[0] is grads else whole_norm(grads, in_force())
         factor = h["max_norm"] / (known(norm) + 1e-6)
         factor = factor.clamp(max=1.0) if isinstance(factor, Tensor) else min(factor, 1.0)
         if window is None:

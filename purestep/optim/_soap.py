@@ -9,14 +9,16 @@ import torch
 from torch import Tensor
 
 from purestep import _torch
+from purestep._module.gathering import in_turn
 from purestep._tracing.context import TraceError
 from purestep._tracing.opaque import call_opaque
 from purestep._values import checks
 from purestep._values.context import Context
+from purestep._values.placement import in_force
 from purestep._values.selection import known
 from purestep._values.transform_state import REFRESHED, TransformState
 from purestep.optim._counts import Factors
-from purestep.optim._custom import Tensors, WholeTensors
+from purestep.optim._custom import Tensors, WholeTensors, cut_like, whole_slots
 from purestep.optim._formula import Formula, Moved, Slot, add_scaled, blend, blend_square, root
 from purestep.optim._hyperparams import Scalar, Setting, Settings, named_betas
 from purestep.optim._per_parameter import PerParameter
@@ -117,10 +119,14 @@ def scale_by_soap(
         rotated = {name: new.slots[name] for name in grads if REFRESHED in new.slots[name]}
         if not rotated or _updates(context, state) % precondition_frequency != 0:
             return updates, new
-        fresh = {
-            name: rotated[name] | {key: _copied(view) for key, view in views.items()}
-            for name, views in map_stacked(_refreshed, rotated).items()
-        }
+        fresh = {}
+        for names in in_turn(in_force(), rotated):
+            whole = whole_slots({name: rotated[name] for name in names})
+            for name, views in map_stacked(_refreshed, whole).items():
+                changed = {key: _copied(view) for key, view in views.items()}
+                fresh[name] = rotated[name] | cut_like(
+                    {k: rotated[name][k] for k in views}, changed
+                )
         return updates, dataclasses.replace(new, slots=new.slots | fresh)
 
     return keeping_sign(named_transform(init, update, draws=settings.may_draw))

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from purestep._module.gathering import placement_of
 from purestep._module.layout import ModuleLayout, held
 from purestep._module.lock import LOCK
 from purestep._values import checks, tree
@@ -105,6 +106,11 @@ class _Pairing:
         self, caller: str, state: TrainState, model: nn.Module, optimizer: Any, group: str | None
     ) -> None:
         require_state(state, f"{caller}(state, model, torch_optimizer)")
+        if placement_of(state):
+            raise ValueError(
+                f"{caller} needs whole moments, but this state is cut over a mesh. Call it in one "
+                "process, and carry the state over with ps.save and ps.load."
+            )
         if not isinstance(optimizer, torch.optim.Optimizer):
             raise TypeError(
                 f"{caller} takes an optimizer such as torch.optim.AdamW(model.parameters()), but "

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from purestep._values import bundles, checks, globs, tree
 from purestep._values.context import Context
+from purestep._values.placement import in_force
 from purestep._values.rows import Gradient, Rows, is_rows
 from purestep._values.transform_state import evaluated_params
 from purestep._values.tree import FrozenMap, Tree
@@ -46,6 +47,7 @@ class Transform(NamedTuple):
 
 # By identity, as functools.wraps would copy an attribute to a user's wrapper.
 _DRAW_NOTHING: weakref.WeakValueDictionary[int, Update] = weakref.WeakValueDictionary()
+_TAKE_PIECES: weakref.WeakValueDictionary[int, Update] = weakref.WeakValueDictionary()
 
 
 def may_draw(transform: Transform) -> bool:
@@ -53,10 +55,22 @@ def may_draw(transform: Transform) -> bool:
     return id(transform.update) not in _DRAW_NOTHING
 
 
-def _declared(transform: Transform, draws: bool) -> Transform:
+def takes_pieces(transform: Transform) -> bool:
+    """Whether it gives the same updates when a rank has only pieces of the parameters."""
+    return id(transform.update) in _TAKE_PIECES
+
+
+def _declared(transform: Transform, draws: bool, pieces: bool) -> Transform:
     if not draws:
         _DRAW_NOTHING[id(transform.update)] = transform.update
+    if pieces:
+        _TAKE_PIECES[id(transform.update)] = transform.update
     return transform
+
+
+def inherited(*parts: Transform) -> dict[str, bool]:
+    """What to declare of a transform that only calls others."""
+    return {"draws": any(map(may_draw, parts)), "pieces": all(map(takes_pieces, parts))}
 
 
 _UPHILL: weakref.WeakKeyDictionary[Any, Callable[[Named], set[str]]] = weakref.WeakKeyDictionary()
@@ -114,8 +128,12 @@ def named_transform(
     update: Callable[[Named, Any, Named, Context | None], tuple[Named, Tree]],
     *,
     draws: bool = True,
+    pieces: bool = True,
 ) -> Transform:
-    """A transform of any tree, from functions of flat mappings. ``draws`` is for `may_draw`."""
+    """A transform of any tree, from functions of flat mappings.
+
+    ``draws`` is for `may_draw`, and ``pieces`` for `takes_pieces`.
+    """
 
     def update_tree(
         grads: Tree, state: Tree, params: Tree, context: Context | None = None
@@ -124,7 +142,7 @@ def named_transform(
         updates, state = update(named, state, by_name(params), context)
         return updates if named is grads else shaped_like(grads, updates), state
 
-    return _declared(Transform(lambda params: init(by_name(params)), update_tree), draws)
+    return _declared(Transform(lambda params: init(by_name(params)), update_tree), draws, pieces)
 
 
 def apply_updates(params: T, updates: Tree) -> T:
@@ -176,7 +194,7 @@ def chain(*transforms: Transform) -> Transform:
     def all_keep_sign(params: Named) -> set[str]:
         return set(params).intersection(*(uphill(transform, params) for transform in transforms))
 
-    joined = _declared(Transform(init, update), any(map(may_draw, transforms)))
+    joined = _declared(Transform(init, update), **inherited(*transforms))
     return keeping_sign(joined, all_keep_sign)
 
 
@@ -241,7 +259,7 @@ def partition(groups: Mapping[Any, Transform]) -> Transform:
         parts = split(params).items()
         return {name for label, part in parts for name in uphill(transforms[label], part)}
 
-    joined = named_transform(init, update, draws=any(map(may_draw, transforms.values())))
+    joined = named_transform(init, update, **inherited(*transforms.values()))
     return keeping_sign(joined, own_keeps_sign)
 
 
@@ -262,6 +280,13 @@ def label_of(key: Any) -> str:
 
 def taker_of(key: Any) -> Callable[[str, Tensor], bool]:
     if callable(key):
-        return key
+        return lambda name, param: key(name, _shaped_whole(name, param))
     matches = functools.cache(lambda name: globs.matches(name, key))
     return lambda name, _: matches(name)
+
+
+def _shaped_whole(name: str, param: Tensor) -> Tensor:
+    """A rule that goes by shape must not see that of a piece. It can read no values then."""
+    if (placement := in_force()) is None or name not in placement.cuts:
+        return param
+    return torch.empty(placement.cuts[name].shape, dtype=param.dtype, device="meta")

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from purestep import _torch
+from purestep._tracing.context import Exchange, tracer
 from purestep._values import tree
 from purestep._values.bundles import bits_of
+from purestep._values.placement import Axis, in_force
 
 T = TypeVar("T")
 BUCKET_BYTES = 25 * 2**20
@@ -31,19 +33,42 @@ def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[int]]:
         yield bucket
 
 
-def summed(values: T, *, via: torch.dtype | None = None) -> T:
-    """A tree's sum over the ranks, in few collectives. It travels in the dtype ``via``."""
+def summed(values: T, *, over: Axis | None = None, via: torch.dtype | None = None) -> T:
+    """A tree's sum over some ranks, or all, in few collectives. It travels in the dtype ``via``."""
+    return start_summing(values, over=over, via=via)()
+
+
+def start_summing(
+    values: T, *, over: Axis | None = None, via: torch.dtype | None = None, early: bool = False
+) -> Callable[[], T]:
+    """Returns a wait for `summed`. With ``early``, `jit` starts it as soon as it can."""
+    if over is not None and over.size == 1:
+        return lambda: values
     own, structure = tree.flatten(values)
     sent = [_reals(value) if via is None else _reals(value).to(via) for value in own]
     started = [
-        (bucket, _torch.start_sum(torch.cat([sent[at].reshape(-1) for at in bucket])))
-        for bucket in _buckets(sent)
+        (some, _torch.start_sum(torch.cat([sent[at].reshape(-1) for at in some]), _group(over)))
+        for some in _buckets(sent)
     ]
-    for bucket, pending in started:
-        parts = _torch.wait(pending).split([sent[at].numel() for at in bucket])
-        for at, part in zip(bucket, parts, strict=True):
-            own[at] = _like(own[at], part.view(sent[at].shape).to(_reals(own[at]).dtype))
-    return structure.unflatten(own)  # type: ignore[return-value]
+    for _, pending in started if early else ():
+        tracer().note_exchange(pending, Exchange.SUM, pending.numel())
+    shapes, reals = [value.shape for value in sent], [_reals(value).dtype for value in own]
+    are_complex = [value.is_complex() for value in own]
+
+    def wait() -> T:
+        sums: dict[int, Tensor] = {}
+        for bucket, pending in started:
+            parts = _torch.wait(pending).split([shapes[at].numel() for at in bucket])
+            for at, part in zip(bucket, parts, strict=True):
+                part = part.view(shapes[at]).to(reals[at])
+                sums[at] = torch.complex(*part.unbind(-1)) if are_complex[at] else part
+        return structure.unflatten(sums[at] for at in range(len(sums)))  # type: ignore[return-value]
+
+    return wait
+
+
+def _group(ranks: Axis | None) -> str | None:
+    return None if ranks is None else ranks.group
 
 
 def _reals(value: Tensor) -> Tensor:
@@ -55,13 +80,14 @@ def _like(example: Tensor, reals: Tensor) -> Tensor:
     return torch.complex(*reals.unbind(-1)) if example.is_complex() else reals
 
 
-def summed_exactly(values: T) -> T:
+def summed_exactly(values: T, over: Axis) -> T:
     """`summed` in float64, so that all dtypes travel together. An int64 goes in two halves."""
     own, structure = tree.flatten(values)
     long = [at for at, value in enumerate(own) if value.dtype is torch.int64]
     joined = torch.cat([own[at].reshape(-1) for at in long])
     others = {at: value for at, value in enumerate(own) if value.dtype is not torch.int64}
-    sums, high, low = summed((others, joined >> 32, joined & (2**32 - 1)), via=torch.float64)
+    halves = joined >> 32, joined & (2**32 - 1)
+    sums, (high, low) = summed((others, halves), over=over, via=torch.float64)
     parts = (high * 2**32 + low).split([own[at].numel() for at in long])
     sums |= {at: part.view(own[at].shape) for at, part in zip(long, parts, strict=True)}
     return structure.unflatten(sums[at] for at in range(len(own)))  # type: ignore[return-value]
@@ -87,9 +113,12 @@ def from_bits(bits: Tensor, like: Tensor) -> Tensor:
 
 def gathered(parts: Sequence[Tensor], size: int) -> list[Tensor]:
     """Each flat part joined with the same part of the other ranks, in the order of ranks."""
-    joined = list(parts)
+    joined, placement = list(parts), in_force()
+    group = _group(placement and placement.grid.world)
     for bucket in _buckets(parts):
-        rows = _torch.wait(_torch.start_gather(torch.cat([parts[at] for at in bucket]), size))
+        rows = _torch.wait(
+            _torch.start_gather(torch.cat([parts[at] for at in bucket]), size, group)
+        )
         columns = rows.view(size, -1).split([len(parts[at]) for at in bucket], dim=1)
         for at, column in zip(bucket, columns, strict=True):
             joined[at] = column.reshape(-1)

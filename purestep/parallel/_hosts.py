@@ -80,8 +80,10 @@ def _has_note(error: BaseException, start: str) -> bool:
 
 
 class Hosts:
-    def __init__(self, rank: int, size: int) -> None:
-        self.rank, self.size, self.is_first = rank, size, rank == 0
+    """``partners`` neighbouring ranks have the same batches, and so the same results."""
+
+    def __init__(self, rank: int, size: int, partners: int = 1) -> None:
+        self.rank, self.size, self.is_first, self.partners = rank, size, rank == 0, partners
 
     def _summed(self, *counts: int) -> list[int]:
         padded = counts + (0,) * (_SLOTS - len(counts))
@@ -173,4 +175,4 @@ ALONE = Hosts(0, 1)
 
 def hosts_of(state: object) -> Hosts:
     ranks = state.ranks if isinstance(state, TrainState) else None
-    return ALONE if ranks is None else Hosts(ranks.rank, ranks.size)
+    return ALONE if ranks is None else Hosts(ranks.rank, ranks.size, ranks.partners)

@@ -20,8 +20,8 @@ def other_names(names: Iterable[str]) -> ValueError:
 class SameNames:
     """Compares the names before the first exchange. Later, the hosts would wait for each other."""
 
-    def __init__(self, rank: int, size: int) -> None:
-        self._hosts = Hosts(rank, size)
+    def __init__(self, hosts: Hosts) -> None:
+        self._hosts = hosts
         self._odd: list[str] | None = None
 
     def __call__(self, names: Collection[str]) -> None:

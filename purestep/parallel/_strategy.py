@@ -6,11 +6,13 @@ import contextlib
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from purestep._module.layout import ModuleLayout
 from purestep._values.meters import Mean, Meter
 from purestep._values.pending import Pending
+from purestep._values.placement import Placement
 from purestep._values.rows import Gradient
 from purestep._values.state import TrainState
 from purestep._values.tree import FrozenMap, Tree
@@ -24,6 +26,7 @@ class Share(NamedTuple):
         has_statistics: Whether those of ``pending`` are more than zeros.
         buffers: The buffers, if the update is kept.
         meters: The latest batch's.
+        weight: That of this process's batches if all are finite, known before their gradients.
         buffers_if_skipped: None leaves them as they were before this call.
         uncounted: The examples that `Strategy.counted` has left out.
     """
@@ -32,6 +35,7 @@ class Share(NamedTuple):
     has_statistics: bool
     buffers: FrozenMap
     meters: dict[str, Meter]
+    weight: Tensor
     buffers_if_skipped: FrozenMap | None = None
     uncounted: Tensor | None = None
 
@@ -41,6 +45,8 @@ class Strategy:
 
     exchanges = False
     """Whether every update needs `reduce`, also one of a single batch."""
+    placement: Placement | None = None
+    """Which pieces of the parameters a state holds, if not the whole."""
 
     def applied_to(self, layout: ModuleLayout, accumulates: bool) -> Strategy:
         """The strategy for one model. The stages call the other methods on the result."""
@@ -49,8 +55,23 @@ class Strategy:
     def check(self, state: TrainState) -> None:
         if (state.ranks is not None) != self.exchanges:
             raise ValueError("Of this step and this state, only one was made with parallel=.")
+        if state.ranks is not None and state.ranks.placement != self.placement:
+            raise ValueError(
+                "This step and this state were made for other meshes. Use this step's init(), and "
+                "ps.save and ps.load to carry a state over."
+            )
+
+    def check_batch(self, batch: Tree) -> None:
+        """Before a forward pass."""
+
+    def check_loss(self, loss: Tensor, lent: Mapping[str, Tensor]) -> None:
+        """After it."""
 
     # Place
+
+    def home(self) -> torch.device | None:
+        """Where a model on the meta device gets its weights. None leaves it without any."""
+        return None
 
     def place(self, state: TrainState) -> TrainState:
         """This process's part of a first state, which has only the weights and the seed."""
@@ -58,14 +79,6 @@ class Strategy:
 
     def place_optimizer(self, opt_state: Tree, params: Mapping[str, Tensor]) -> Tree:
         return opt_state
-
-    def gather(self, params: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-        """Placed parameters as the module takes them."""
-        return params
-
-    def scatter(self, grads: dict[str, Gradient]) -> dict[str, Gradient]:
-        """The gradients of gathered parameters as those of the placed ones."""
-        return grads
 
     # Differentiate
 
@@ -83,6 +96,12 @@ class Strategy:
 
     # Reduce
 
+    def scatter(
+        self, grads: dict[str, Gradient], weight: Tensor, trained: Mapping[str, Tensor]
+    ) -> tuple[dict[str, Gradient], Tensor]:
+        """A batch's gradient in the form of the ``trained`` parameters, with its weight."""
+        return grads, weight
+
     def examples(self, state: TrainState, count: int) -> Tensor | int:
         """How many of a batch's examples are this process's own."""
         return count
@@ -97,12 +116,3 @@ class Strategy:
 
     def reduce(self, share: Share) -> Share:
         return share._replace(pending=share.pending.averaged(share.has_statistics))
-
-    # Agree
-
-    def agree(self, norm: Tensor) -> Tensor:
-        """The whole gradient's norm, from that of the part that `reduce` left here.
-
-        Whether an update is kept follows from it, so it must be the same on every process.
-        """
-        return norm

@@ -18,17 +18,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("parallel")]
 
 
 def launch(size, folder, scenario, *arguments, restarts=0, check=True):
-    torchrun = [
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        f"--nproc-per-node={size}",
-    ]
-    script = [kit.TESTS / "ranks_process.py", scenario, folder, *arguments]
-    return kit.python(
-        *torchrun, f"--max-restarts={restarts}", *script, check=check, GLOO_SOCKET_IFNAME="lo"
-    )
+    script = kit.TESTS / "ranks_process.py", scenario, folder, *arguments
+    return kit.torchrun(size, *script, restarts=restarts, check=check)
 
 
 def results(size, folder):

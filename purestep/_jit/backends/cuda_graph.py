@@ -27,7 +27,6 @@ _WAITING = {
     "aten._linalg_": "{} waits for the device",
     "aten.cholesky": "{} waits for the device",
     "aten.multinomial": "{} waits for the device",
-    "_c10d": "it exchanges tensors with other ranks",
 }
 _MOST_RECORDINGS = 256
 _MOST_NEW_CALLS = 64
@@ -37,6 +36,8 @@ _MOST_AS_BYTES = 2**17
 def obstacle(graph: fx.Graph, uses_inductor: bool = False) -> str | None:
     """Why a graph cannot be recorded, as a clause; or None."""
     for node in nodes.work(graph):
+        if _torch.exchange_of(node):
+            return "it exchanges tensors with other ranks"
         name = str(node.target)
         is_put = name.startswith(("aten.index_put", "aten._index_put"))
         if is_put and _writes_by_mask(node) and not (uses_inductor and _is_fill(node)):

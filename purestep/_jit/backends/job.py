@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from purestep import _torch
 from purestep._jit import nodes
 from purestep._jit.compiler import Compiler, Run
 from purestep._jit.regions.region import whole
@@ -45,6 +46,7 @@ class Job:
     def as_one_region(self, settings: dict[str, Any]) -> Run:
         """The whole graph, compiled with some of Inductor's settings."""
         region = whole(self.trace.module, self.trace.sizes)
+        settings = settings | (_torch.KEEP_THE_ORDER if self.trace.is_scheduled else {})
         # The key of a call already holds every size and stride.
         return self.compiler.compiled(region, self.trace, {"size_asserts": False} | settings)
 
@@ -55,6 +57,8 @@ class Job:
             self.say("ignores memory_budget, as it resizes a tensor in place")
         if has_budget or not trace.can_be_cut:
             return not trace.can_be_cut
+        if trace.is_scheduled and self.uses_inductor:
+            return False
         if self.may_fail and not callable(self.compiler.backend):  # regions leave the state valid
             return False
         if is_tiny or callable(self.compiler.backend):  # a user's own backend expects one graph

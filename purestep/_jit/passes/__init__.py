@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 
 from purestep._jit import nodes
-from purestep._jit.passes import tidy
+from purestep._jit.passes import exchanges, tidy
 from purestep._jit.trace import Trace
 
 Pass = Callable[[Trace], None]
@@ -17,6 +17,9 @@ FOR_EVERY_BACKEND: tuple[Pass, ...] = (
     tidy.fill_like_the_destination,
     tidy.drop_dead_code,
     tidy.lift_captured_tensors,
+    exchanges.fetch_weights_when_needed,
+    exchanges.send_gradients_when_ready,
+    exchanges.settle_the_order,
 )
 
 

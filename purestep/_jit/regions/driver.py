@@ -53,14 +53,20 @@ class Tuning:
 def in_regions(trace: Trace, compiler: Compiler, tuning: Tuning, wrap: Wrap = lambda x: x) -> Run:
     """The graph, compiled region by region. Each region's code goes through ``wrap``."""
     count = len(trace.inputs)
-    salts = prepare.lift_salts(trace)
-    prepare.copy_inputs_where_used(trace)
-    prepare.widen_gradients_in_the_update(trace)
+    salts, parts = planned(trace, compiler.memory_budget, tuning.lanes)
     driver = _Driver(trace, compiler, tuning, wrap)
-    for part in _plan(trace, compiler.memory_budget, tuning.lanes):
+    for part in parts:
         driver.add(part)
     forward = driver.finish()
     return lambda inputs: forward(*inputs[:count], *salts, *inputs[count:])
+
+
+def planned(trace: Trace, budget: float | None, lanes: int) -> tuple[list[Any], list[Part]]:
+    """Rewrites the graph for regions. Gives the inputs that it has gained, and the parts."""
+    salts = prepare.lift_salts(trace)
+    prepare.copy_inputs_where_used(trace)
+    prepare.widen_gradients_in_the_update(trace)
+    return salts, _plan(trace, budget, lanes)
 
 
 def _plan(trace: Trace, budget: float | None, lanes: int) -> list[Part]:
@@ -78,13 +84,29 @@ def _plan(trace: Trace, budget: float | None, lanes: int) -> list[Part]:
     unfinished: list[fx.Node] = []  # the block that the next section may add to
     for section, span in _spans(trace):  # anew, as recomputing has added and dropped nodes
         if section is Section.UPDATE:
-            plan += [Part(Kind.FUSED, unfinished), *update.parts(trace, span, lanes)]
+            plan.append(Part(Kind.FUSED, unfinished))
+            for _, stretch in _between_exchanges(trace, span):
+                plan += update.parts(trace, stretch, lanes)
             unfinished = []
             continue
         blocks = _same_blocks(span, apart) if section is Section.FORWARD else _blocks(trace, span)
         *finished, unfinished = [unfinished + blocks[0], *blocks[1:]]
         plan += [Part(Kind.FUSED, block) for block in finished]
-    return [part for part in (*plan, Part(Kind.FUSED, unfinished)) if part.units]
+    plan.append(Part(Kind.FUSED, unfinished))
+    return [piece for part in plan if part.units for piece in _with_exchanges_apart(trace, part)]
+
+
+def _between_exchanges(trace: Trace, span: Nodes) -> list[tuple[bool, list[fx.Node]]]:
+    """Stretches of operators in turn, each with whether they are exchanges that must stay put."""
+    stays = itertools.groupby(span, lambda x: trace.is_scheduled and bool(_torch.exchange_of(x)))
+    return [(are_exchanges, list(stretch)) for are_exchanges, stretch in stays]
+
+
+def _with_exchanges_apart(trace: Trace, part: Part) -> list[Part]:
+    if part.kind is not Kind.FUSED:
+        return [part]
+    stretches = _between_exchanges(trace, part.units)
+    return [Part(Kind.EXCHANGE if stays else Kind.FUSED, units) for stays, units in stretches]
 
 
 def _same_blocks(span: list[fx.Node], apart: list[list[fx.Node]]) -> list[list[fx.Node]]:
@@ -122,13 +144,24 @@ class _Driver:
             Kind.CHAINS: self._add_chains,
             Kind.NORMS: self._add_norms,
             Kind.JOIN: self._add_join,
+            Kind.EXCHANGE: self._add_exchanges,
         }
         adders[part.kind](part.units)
 
-    def _add_region(self, operators: Nodes) -> None:
+    def _copied(self, operators: Nodes) -> tuple[Copier, list[fx.Node]]:
+        """Some operators in a graph of their own, and those of their results that others read."""
         copier, own = Copier(self._trace.module), set(operators)
         made = [result for node in operators for result in copier.add(node)]
-        outputs = [node for node in made if nodes.tensors(node) and _is_read_outside(node, own)]
+        return copier, [n for n in made if nodes.tensors(n) and _is_read_outside(n, own)]
+
+    def _add_exchanges(self, operators: Nodes) -> None:
+        copier, outputs = self._copied(operators)
+        region = copier.finish(list(map(copier.take, outputs)))
+        run = _torch.emptying_its_inputs(region.module)
+        self._call(run, copier.inputs, outputs, region.symbols)
+
+    def _add_region(self, operators: Nodes) -> None:
+        copier, outputs = self._copied(operators)
         result = copier.laid_out if self._compiler.backend == "inductor" else copier.take
         region = copier.finish(list(map(result, outputs)))
         is_update = nodes.section(operators[0]) is Section.UPDATE

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import fx
 
+from purestep import _torch
 from purestep._jit import nodes
 from purestep._jit.regions.chains import Chain, is_elementwise
 from purestep._jit.trace import Trace
@@ -31,6 +32,8 @@ class Kind(enum.Enum):
     """Norms, for torch's kernel that takes many tensors."""
     JOIN = enum.auto()
     """One concatenation of many tensors. torch's own is as quick, and needs no compiling."""
+    EXCHANGE = enum.auto()
+    """The start of a collective, or the wait for one, where no compiler can move it."""
 
 
 class Part(NamedTuple):
@@ -86,7 +89,7 @@ def _is_norm(node: Any) -> bool:
 def _is_wide_join(node: Any) -> bool:
     is_join = node.target in (aten.cat.default, aten.stack.default)
     # An exchange between ranks works in place on a tensor that its own region made.
-    is_exchanged = any("c10d" in str(user.target) for user in node.users)
+    is_exchanged = any(map(_torch.exchange_of, node.users))
     return is_join and not is_exchanged and len(set(nodes.reads(node))) >= FEWEST
 
 

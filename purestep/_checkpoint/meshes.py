@@ -1,0 +1,76 @@
+"""A checkpoint as one rank of some mesh sees it, whichever mesh has written it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from purestep._checkpoint import pieces, tiles
+from purestep._checkpoint.frozen import Digests, LeftOut
+from purestep._checkpoint.pieces import Saved
+from purestep._checkpoint.storage import CheckpointError
+from purestep._checkpoint.tiles import Tiled
+from purestep._module.gathering import placement_of
+from purestep._values.placement import Cut, Grid
+from purestep._values.ranks import is_shard
+
+
+def in_pieces_of(like: Any, saved: Saved) -> Saved:
+    """With each tensor cut as ``like`` has it, so that the rest of loading knows of no mesh."""
+    placement = placement_of(like)
+    if placement is None and saved.mesh is None:
+        return saved
+    cuts, grid = (placement.cuts, placement.grid) if placement else ({}, Grid.of((1, 1, 1), 0))
+    flat = {path for path, leaf in pieces.saved_leaves(like).items() if is_shard(leaf)}
+    done: dict[int, Any] = {}  # a frozen weight is its own average, and must stay so
+
+    def own(path: str, leaf: Any) -> Any:
+        if id(leaf) not in done:
+            cut = None if path in flat else cuts.get(tiles.parameter_of(path) or "")
+            is_left_out = isinstance(leaf, LeftOut)
+            done[id(leaf)] = (
+                _frozen(path, leaf, cut, grid, saved.mesh) if is_left_out else _cut(leaf, cut, grid)
+            )
+        return done[id(leaf)]
+
+    shared, *ranks = (
+        {path: own(path, leaf) for path, leaf in leaves.items()}
+        for leaves in (saved.shared, *saved.own)
+    )
+    return saved._replace(shared=shared, own=ranks)
+
+
+def _cut(leaf: Any, cut: Cut | None, grid: Grid) -> Any:
+    if cut is None or not hasattr(leaf, "dtype"):
+        return leaf
+    if tuple(leaf.shape) == cut.shape:
+        return tiles.cropped(leaf, cut.box(grid), cut.piece_shape(grid))
+    # That of another model, which must not pass for a piece.
+    is_lookalike = tuple(leaf.shape) == cut.piece_shape(grid)
+    return Tiled([], leaf.dtype, (1, *leaf.shape)) if is_lookalike else leaf
+
+
+def _frozen(path: str, leaf: LeftOut, cut: Cut | None, grid: Grid, mesh: Any) -> Any:
+    """Pieces that are cut as they were are known by their digests. Others come from the store."""
+    if leaf.cut == cut and (cut is None or mesh[1:] == grid.sizes[1:]):
+        if cut is None:
+            return leaf
+        boxes = [cut.box(Grid.of(grid.sizes, rank)) for rank in cut.holders(grid)]
+        digests = [leaf.digests[boxes.index(cut.box(grid))]]
+        return leaf._replace(shape=cut.piece_shape(grid), digests=digests, cut=None)
+    if leaf.members is not None:
+        return leaf
+    whole = None
+    if all(digest in leaf.store for digest in leaf.digests):
+        stored = [leaf.store[digest] for digest in leaf.digests]
+        whole = _cut(Tiled.of(stored, leaf.cut, mesh) if leaf.cut else stored[0], cut, grid)
+        sources = [tile.source for tile in whole.tiles] if isinstance(whole, Tiled) else stored
+        needed = (
+            (x, digest) for x, digest in zip(stored, leaf.digests, strict=True) if x in sources
+        )
+        if all(Digests().of(piece.load()) == digest for piece, digest in needed):
+            return whole
+    raise CheckpointError(
+        f"The checkpoint {leaf.folder} leaves its frozen {path} out, and was saved on another "
+        "mesh. Put it back beside a whole copy of its run's frozen/; or load it on the mesh that "
+        "saved it, and save it again with frozen=True."
+    )

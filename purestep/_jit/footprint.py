@@ -1,0 +1,92 @@
+"""What a compiled graph will allocate and send, worked out from its plan of regions."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import fx
+
+from purestep import _torch
+from purestep._jit import nodes
+from purestep._jit.regions.update import Part
+
+aten = torch.ops.aten
+# A compiler computes these where they are read. They lack torch's tag for pointwise operators.
+_ALSO_COMPUTED_IN_PLACE = {
+    *(aten._to_copy, aten.clone, aten.constant_pad_nd, aten.masked_fill, aten.slice_backward),
+    *(aten.zeros, aten.zeros_like, aten.ones_like, aten.full, aten.full_like, aten.new_zeros),
+    *(aten.select_backward, aten.gelu, aten.gelu_backward, aten.silu, aten.silu_backward),
+    *(aten.nll_loss_backward, aten.scatter, aten.embedding),
+}
+_ALSO_GENERATED = {
+    *(aten.cat, aten.stack, aten.copy_, aten.sum, aten.mean, aten.amax, aten.var_mean),
+    *(aten._log_softmax, aten._log_softmax_backward_data, aten.nll_loss_forward),
+    *(aten._softmax, aten._softmax_backward_data, aten.embedding_dense_backward),
+    *(aten.native_layer_norm, aten.native_layer_norm_backward),
+}
+
+
+def _bytes(node: fx.Node) -> int:
+    return sum(form.elements({}) * form.dtype.itemsize for form in nodes.forms(node))
+
+
+def _is_inlined(node: fx.Node) -> bool:
+    return nodes.has_tag(node, torch.Tag.pointwise) or nodes.is_one_of(
+        node, _ALSO_COMPUTED_IN_PLACE
+    )
+
+
+def peak_bytes(graph: fx.Graph, parts: Sequence[Part], *, on_gloo: bool) -> int:
+    """The most that is allocated at once, beside the inputs.
+
+    A value takes memory from its operator to its last reader, unless it is fused with its readers.
+    """
+    order = [*(node for part in parts for node in part.operators), graph.output_node()]
+    part_of = {node: at for at, part in enumerate(parts) for node in part.operators}
+    place = {node: at for at, node in enumerate(order)}
+    readers = collections.defaultdict(list)
+    for node in order:
+        for source in nodes.reads(node):
+            readers[source].append(node)
+    changes, read_until = [0] * (len(order) + 1), {}
+
+    def hold(size: int, start: int, end: int) -> None:
+        changes[start] += size
+        changes[end + 1] -= size
+
+    def last_read(value: fx.Node, default: int) -> int:
+        return max((read_until.get(x, place[x]) for x in readers[value]), default=default)
+
+    for node in reversed(order[:-1]):
+        at, own = place[node], readers[node]
+        takes_formulas = (_is_inlined(x) or nodes.is_one_of(x, _ALSO_GENERATED) for x in own)
+        is_alone = all(part_of.get(x) == part_of[node] for x in own)
+        if _torch.is_wait(node) or (_is_inlined(node) and is_alone and all(takes_formulas)):
+            read_until[node] = last_read(node, at)  # it has no memory of its own
+        elif not nodes.writes(node):
+            results = [x for x in node.users if nodes.base(x) is x and not nodes.is_work(x)]
+            for value in results or [node]:
+                hold(_bytes(value), at, last_read(value, at))
+        if _torch.exchange_of(node) and own and _torch.is_wait(own[0]):
+            sent = _bytes(node.all_input_nodes[0])
+            if on_gloo and _torch.exchange_of(node) != "all_reduce":  # it works on a whole copy
+                hold(max(sent, _bytes(node)), at, place[own[0]])
+            else:
+                read_until[node] = place[own[0]] if sent != _bytes(node) else at
+    return max(itertools.accumulate(changes))
+
+
+def sent_bytes(graph: fx.Graph, group_sizes: Mapping[object, int]) -> int:
+    """By one rank in one call, if each collective goes round a ring."""
+    total = 0.0
+    for node in graph.nodes:
+        if (name := _torch.exchange_of(node)) and not _torch.is_wait(node):
+            ranks = group_sizes[node.args[-1]]
+            whole = max(_bytes(node), _bytes(node.all_input_nodes[0]))
+            total += (
+                whole * (ranks - 1) / ranks * (1 if "gather" in name or "scatter" in name else 2)
+            )
+    return round(total)

@@ -1,0 +1,188 @@
+"""Moving a step's collectives, so that they travel while the rank computes.
+
+The ranks' graphs differ with their batches' sizes, but must start their collectives in one order.
+So nothing here looks at a size: only at which operator needs what.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import zlib
+from collections.abc import Callable, Hashable, Iterable
+
+import torch
+from torch import fx
+
+from purestep import _torch
+from purestep._jit import nodes
+from purestep._jit.trace import Trace
+from purestep._tracing.context import Exchange, Section
+from purestep.parallel._hosts import Hosts
+
+aten = torch.ops.aten
+_REMEMBERED = 3
+"""A bucket is gathered again once this many others have been used since."""
+_COPIES = (aten.clone.default, aten._to_copy.default, aten.cat.default)
+
+
+def _starts(trace: Trace, *kinds: Exchange) -> list[fx.Node]:
+    marks = trace.recording.exchanges
+    return sorted(node for node, (kind, _) in marks.items() if kind in kinds)
+
+
+def _wait_for(start: fx.Node) -> fx.Node:
+    (wait,) = start.users
+    return wait
+
+
+def _only_moves_data(node: fx.Node) -> bool:
+    return nodes.is_view(node) or node.target in _COPIES
+
+
+@dataclasses.dataclass(eq=False)
+class _Fetch:
+    """A traced gather: the nodes that pack and start it, and those that only unpack its result."""
+
+    bucket: Hashable
+    packing: list[fx.Node]
+    unpacking: set[fx.Node]
+
+    @staticmethod
+    def of(start: fx.Node, bucket: Hashable, written: set[fx.Node]) -> _Fetch:
+        packing, unpacking = [start], [_wait_for(start)]
+        for node in packing:
+            sources = (x for x in node.all_input_nodes if len(x.users) == 1 and x not in written)
+            packing += filter(_only_moves_data, sources)
+        for node in unpacking:
+            users = (x for x in node.users if len(x.all_input_nodes) == 1 and x not in written)
+            unpacking += filter(_only_moves_data, users)
+        return _Fetch(bucket, sorted(packing), set(unpacking))
+
+
+def _copied(node: fx.Node, copies: dict[fx.Node, fx.Node], before: fx.Node) -> fx.Node:
+    with node.graph.inserting_before(before):
+        copies[node] = node.graph.node_copy(node, lambda source: copies.get(source, source))
+    copies[node].meta["section"] = nodes.section(before)
+    return copies[node]
+
+
+def fetch_weights_when_needed(trace: Trace) -> None:
+    """Each gather starts when the one before it is first used, and its result lives briefly.
+
+    So the backward pass gathers again, as does a second call of the model.
+    """
+    marks, starts = trace.recording.exchanges, _starts(trace, Exchange.FETCH)
+    written = nodes.written(trace.graph.nodes) if starts else set()
+    fetches = [_Fetch.of(start, marks[start][1], written) for start in starts]
+    owners = {node: fetch for fetch in fetches for node in fetch.unpacking}
+    at_hand: dict[Hashable, dict[fx.Node, fx.Node]] = {}  # by bucket, the latest last
+    latest_wait: fx.Node | None = None
+
+    def fetched(node: fx.Node, copies: dict[fx.Node, fx.Node], user: fx.Node) -> fx.Node:
+        nonlocal latest_wait
+        if node in copies:
+            return copies[node]
+        if not _torch.is_wait(node):
+            fetched(node.all_input_nodes[0], copies, user)
+            return _copied(node, copies, user)
+        *_, start = packing = owners[node].packing
+        place = max(start, latest_wait or start).next
+        for step in packing:
+            _copied(step, copies, place)
+        marks[copies[start]] = marks[start]
+        latest_wait = _copied(node, copies, user)
+        return latest_wait
+
+    for user in [node for node in trace.graph.nodes if node not in owners] if starts else ():
+        for source in filter(owners.__contains__, user.all_input_nodes):
+            bucket = owners[source].bucket
+            at_hand[bucket] = copies = at_hand.pop(bucket, {})
+            at_hand = dict(list(at_hand.items())[-_REMEMBERED:])
+            user.replace_input_with(source, fetched(source, copies, user))
+    for node in sorted([*owners, *(x for fetch in fetches for x in fetch.packing)], reverse=True):
+        marks.pop(node, None)
+        trace.graph.erase_node(node)
+    trace.is_scheduled |= bool(starts)
+
+
+def send_gradients_when_ready(trace: Trace) -> None:
+    """Each exchange of the update starts in the backward pass, once it has all that it sends."""
+    marks = trace.recording.exchanges
+    starts = _starts(trace, Exchange.SCATTER, Exchange.SUM)
+    writers = list(filter(nodes.writes, trace.graph.nodes)) if starts else []
+    ready = functools.partial(_ready, trace, writers)
+    for kind, run in itertools.groupby(starts, lambda start: marks[start][0]):
+        some = list(run)
+        if kind is Exchange.SCATTER:
+            some.sort(key=lambda start: ready(start)[0])
+        for start in some:
+            anchor, work = ready(start)
+            for node in reversed(work):
+                anchor.append(node)
+                node.meta["section"] = Section.BACKWARD
+            trace.is_scheduled |= bool(work)
+        if kind is Exchange.SCATTER:  # until its wait, a scatter holds whole gradients
+            for start, following in itertools.pairwise(sorted(some)):
+                following.prepend(wait := _wait_for(start))
+                wait.meta["section"] = nodes.section(following)
+
+
+def _before(node: fx.Node, test: Callable[[fx.Node], object]) -> fx.Node:
+    """The nearest earlier node that passes a test, or else an input."""
+    while (node := node.prev).op != "placeholder" and not test(node):
+        pass
+    return node
+
+
+def _is_start(node: fx.Node) -> bool:
+    return bool(_torch.exchange_of(node)) and not _torch.is_wait(node)
+
+
+def _ready(
+    trace: Trace, writers: Iterable[fx.Node], start: fx.Node
+) -> tuple[fx.Node, list[fx.Node]]:
+    """The node after which an exchange can start, and the update's work that must move with it."""
+    end = _before(start, lambda node: nodes.section(node) is not Section.UPDATE)
+    if nodes.section(end) is not Section.BACKWARD:
+        return start, []
+    work, waiting = {start}, [start]
+    needs = {_before(end, lambda node: nodes.section(node) is Section.FORWARD)}
+    while waiting:
+        sources = set(waiting.pop().all_input_nodes) - work
+        needs |= {source for source in sources if source <= end}
+        work |= (late := sources - needs)
+        waiting += late
+    read = {base for node in work for base in nodes.reads(node)}
+    needs |= {node for node in writers if node < start and not read.isdisjoint(nodes.writes(node))}
+    if trace.recording.lockstep is None:  # another rank may be running the step uncompiled
+        needs.add(_before(start, _is_start))
+    is_pinned = any(
+        _is_start(node) or nodes.has_tag(node, torch.Tag.nondeterministic_seeded)
+        for node in work - {start}
+    )
+    return (start, []) if is_pinned or max(needs) > end else (max(needs), sorted(work))
+
+
+def settle_the_order(trace: Trace) -> None:
+    """Ranks whose graphs exchange other things would mix their tensors up, so each call checks."""
+    marks, ranks = trace.recording.exchanges, trace.recording.lockstep
+    # Inductor does not know that this one is a collective, and might let it pass another.
+    has_rows = any(_torch.exchange_of(node) == "sum_of_rows" for node in trace.graph.nodes)
+    trace.is_scheduled |= has_rows
+    if ranks is None:
+        return
+    hosts = Hosts(ranks.place, ranks.size)
+    order = zlib.crc32(repr([marks[start] for start in sorted(marks)]).encode()) % 2**24
+
+    def compare(own: int) -> None:
+        total, squares = hosts.sums(own, own**2)
+        if total**2 != hosts.size * squares:  # so on every rank, unless all are equal
+            raise RuntimeError(
+                "The ranks' batches take different paths through the model, or call another "
+                "function, so their compiled steps would exchange different weights. On a mesh, "
+                "every rank must use the same layers in the same order."
+            )
+
+    trace.recording.notes.append((compare, lambda leaves: order))

@@ -1,0 +1,136 @@
+"""From the pieces in a state to the tensors that a module takes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+
+import torch
+from torch import Tensor
+
+from purestep import _torch
+from purestep._tracing.context import Exchange, tracer
+from purestep._values import tree
+from purestep._values.placement import Axis, Placement
+from purestep._values.state import TrainState
+
+
+def placement_of(state: object) -> Placement | None:
+    """None unless it is a state that holds pieces."""
+    return state.ranks.placement if isinstance(state, TrainState) and state.ranks else None
+
+
+def slices(placement: Placement | None, params: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    """What a forward pass gets: each parameter gathered over the shards.
+
+    Here all are gathered at once. `jit` moves each bucket to where it is needed.
+    """
+    if placement is None:
+        return params
+    _check(placement, params)
+    grid, cuts, found = placement.grid, placement.cuts, dict(params)
+    tracer().in_lockstep(grid.world)
+    for number, names in _alike(placement, params, placement.travels_as):
+        if grid.shards.size > 1:
+            sent = [params[n].to(placement.travels_as.get(n, params[n].dtype)) for n in names]
+            started = _start(sent, grid.shards)
+            if number:  # the vectors are few, and used everywhere
+                tracer().note_exchange(started, Exchange.FETCH, number)
+            for name, part in zip(names, _finish(started, sent, grid.shards), strict=True):
+                whole = _joined(part, cuts[name].shard_axis, placement.slice_shapes[name])
+                found[name] = whole.to(params[name].dtype)
+    if grid.tensor.place:
+        found |= {name: torch.zeros_like(found[name]) for name in placement.once}
+    return found
+
+
+def wholes(placement: Placement | None, pieces: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Tensors that are cut like the parameters of their names, joined. All ranks must call it."""
+    found = dict(pieces)
+    if placement is None:
+        return found
+    grid, cuts = placement.grid, placement.cuts
+    for _, names in _alike(placement, pieces, {}):
+        over_shards = {n: (cuts[n].shard_axis, placement.slice_shapes[n]) for n in names}
+        over_tensor = {n: (cuts[n].tensor_axis, cuts[n].shape) for n in names}
+        for ranks, ways in ((grid.shards, over_shards), (grid.tensor, over_tensor)):
+            if ways := {name: way for name, way in ways.items() if way[0] is not None}:
+                sent = [found[name] for name in ways]
+                parts = zip(ways, _finish(_start(sent, ranks), sent, ranks), strict=True)
+                found |= {name: _joined(part, *ways[name]) for name, part in parts}
+    return found
+
+
+def in_turn(placement: Placement | None, names: Iterable[str]) -> list[list[str]]:
+    """Some names in groups whose wholes a rank has room for."""
+    left = dict.fromkeys(names)
+    if placement is None:
+        return [list(left)]
+    groups = [[name for name in bucket if name in left] for bucket in placement.buckets]
+    return list(filter(None, [*groups, [name for name in left if name not in placement.cuts]]))
+
+
+def with_writes(
+    placement: Placement | None,
+    params: Mapping[str, Tensor],
+    lent: Mapping[str, Tensor],
+    written: dict[str, Tensor],
+) -> dict[str, Tensor]:
+    """The pieces of those ``lent`` slices that a forward pass has written to."""
+    if placement is None:
+        return written
+
+    def piece(name: str, tensor: Tensor) -> Tensor:
+        cut, shape = placement.cuts[name], placement.slice_shapes[name]
+        return cut._replace(shape=shape, tensor_axis=None).piece(tensor, placement.grid)
+
+    # What was lent may have been rounded on its way.
+    return written | {
+        name: torch.where(piece(name, new == lent[name]), params[name], piece(name, new))
+        for name, new in written.items()
+        if name in placement.cuts
+    }
+
+
+def _check(placement: Placement, params: Mapping[str, Tensor]) -> None:
+    if _torch.under_func_transform() or any(param.requires_grad for param in params.values()):
+        raise ValueError(
+            "A state that is cut over a mesh cannot be mapped or differentiated through. Use "
+            "ps.parallel.data_parallel(), or leave parallel= out."
+        )
+    shapes = {name: cut.piece_shape(placement.grid) for name, cut in placement.cuts.items()}
+    if odd := [n for n in shapes if n not in params or params[n].shape != shapes[n]]:
+        raise ValueError(
+            f"state.params must hold this rank's piece of {tree.listing(odd)}. To start from "
+            "other weights, use init(weights=folder) or ps.load."
+        )
+
+
+def _alike(
+    placement: Placement, tensors: Mapping[str, Tensor], dtypes: Mapping[str, torch.dtype]
+) -> Iterator[tuple[int, list[str]]]:
+    """Each bucket's number, with its names of one dtype."""
+    for number, bucket in enumerate(placement.buckets):
+        kinds = {name: dtypes.get(name, tensors[name].dtype) for name in bucket if name in tensors}
+        for dtype in dict.fromkeys(kinds.values()):
+            yield number, [name for name in kinds if kinds[name] is dtype]
+
+
+def _start(sent: list[Tensor], ranks: Axis) -> Tensor:
+    flats = [tensor.reshape(-1) for tensor in sent]
+    flat = torch.cat(flats) if len(flats) > 1 else flats[0]
+    return _torch.start_gather(flat.contiguous(), ranks.size, ranks.group)
+
+
+def _finish(started: Tensor, sent: list[Tensor], ranks: Axis) -> list[Tensor]:
+    """For each tensor, those of all ranks on a new first axis."""
+    rows, start, parts = _torch.wait(started).view(ranks.size, -1), 0, []
+    for tensor in sent:
+        parts.append(rows.narrow(1, start, tensor.numel()).view(ranks.size, *tensor.shape))
+        start += tensor.numel()
+    return parts
+
+
+def _joined(stack: Tensor, axis: int | None, shape: tuple[int, ...]) -> Tensor:
+    assert axis is not None
+    stack = stack.movedim(0, axis).contiguous()
+    return stack.flatten(axis, axis + 1).narrow(axis, 0, shape[axis]).contiguous()

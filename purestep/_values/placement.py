@@ -1,0 +1,187 @@
+"""Which piece of each parameter a rank holds, on a mesh of replicas × shards × tensor."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+Box = tuple[range, ...]
+"""Part of a tensor: a range on each axis."""
+_BUCKETS = 16  # or so. A rank holds four at most, so a quarter of the model
+
+
+class Axis(NamedTuple):
+    """Ranks that exchange with each other, and this one's place among them."""
+
+    size: int = 1
+    place: int = 0
+    group: str | None = None
+    """The name of their process group, or None for the default one."""
+
+
+class Grid(NamedTuple):
+    """A mesh as one rank sees it. Neighbouring ranks differ in their place on ``tensor``."""
+
+    replicas: Axis
+    shards: Axis
+    tensor: Axis
+    world: Axis
+
+    @staticmethod
+    def of(sizes: tuple[int, ...], rank: int, groups: tuple[str | None, ...] = (None,) * 4) -> Grid:
+        (_, shards, tensor), everyone = sizes, math.prod(sizes)
+        places = rank // (shards * tensor), rank // tensor % shards, rank % tensor, rank
+        return Grid(*map(Axis, (*sizes, everyone), places, groups))
+
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        return self.replicas.size, self.shards.size, self.tensor.size
+
+
+class Cut(NamedTuple):
+    """A tensor of ``shape`` is cut evenly into slices over ``tensor``, and each slice into pieces.
+
+    All pieces have one shape, so the last may be padded with zeros. None cuts no axis.
+    """
+
+    shape: tuple[int, ...]
+    tensor_axis: int | None
+    shard_axis: int | None
+
+    def slice_shape(self, grid: Grid) -> tuple[int, ...]:
+        return _divided(self.shape, self.tensor_axis, grid.tensor.size)
+
+    def piece_shape(self, grid: Grid) -> tuple[int, ...]:
+        return _divided(self.slice_shape(grid), self.shard_axis, grid.shards.size)
+
+    def box(self, grid: Grid) -> Box:
+        """Where a rank's piece lies in the whole, without its padding."""
+        box = list(map(range, self.shape))
+        for axis, ranks in ((self.tensor_axis, grid.tensor), (self.shard_axis, grid.shards)):
+            if axis is not None:
+                length = -(-len(box[axis]) // ranks.size)
+                box[axis] = box[axis][ranks.place * length : (ranks.place + 1) * length]
+        return tuple(box)
+
+    def holders(self, grid: Grid) -> list[int]:
+        """The ranks of the first replica that hold each piece once."""
+        shards = range(1 if self.shard_axis is None else grid.shards.size)
+        slices = range(1 if self.tensor_axis is None else grid.tensor.size)
+        return [shard * grid.tensor.size + place for shard in shards for place in slices]
+
+    def piece(self, whole: Tensor, grid: Grid) -> Tensor:
+        return padded(whole[as_index(self.box(grid))], self.piece_shape(grid))
+
+
+def _divided(shape: tuple[int, ...], axis: int | None, parts: int) -> tuple[int, ...]:
+    return tuple(-(-size // parts) if at == axis else size for at, size in enumerate(shape))
+
+
+def as_index(box: Box) -> tuple[slice, ...]:
+    return tuple(slice(side.start, side.stop) for side in box)
+
+
+def padded(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """A contiguous copy of a larger shape. A view would keep what it was cut from alive."""
+    if tensor.shape == shape:
+        return tensor.clone(memory_format=torch.contiguous_format)
+    ends = [end for at in reversed(range(len(shape))) for end in (0, shape[at] - tensor.shape[at])]
+    return torch.constant_pad_nd(tensor, ends).contiguous()
+
+
+def thriftiest_axis(shape: tuple[int, ...], parts: int) -> int:
+    """The first axis whose pieces need the least padding."""
+    return min(range(len(shape)), key=lambda axis: math.prod(_divided(shape, axis, parts)))
+
+
+def in_buckets(tensors: Mapping[str, Tensor], least: int, most: int) -> list[tuple[str, ...]]:
+    """The names that travel together: all vectors first, and then the rest by module.
+
+    Equal layers get equal buckets, so that they can share compiled code. It depends on the model
+    alone, as all ranks must agree on it.
+    """
+    sizes = {name: t.numel() * t.itemsize for name, t in tensors.items() if t.ndim > 1}
+    limit = min(max(sum(sizes.values()) // _BUCKETS, least), most)
+
+    def size(names: tuple[str, ...]) -> int:
+        return sum(sizes[name] for name in names)
+
+    def split(names: tuple[str, ...], depth: int) -> list[tuple[str, ...]]:
+        if size(names) <= limit or len(names) == 1:
+            return [names]
+        buckets: list[tuple[str, ...]] = []
+        has_room = False
+        for _, child in itertools.groupby(names, lambda name: name.split(".")[: depth + 1]):
+            parts = split(tuple(child), depth + 1)
+            if has_room and len(parts) == 1 and size(buckets[-1] + parts[0]) <= limit:
+                buckets[-1] += parts[0]
+            else:
+                buckets += parts
+            has_room = len(parts) == 1
+        return buckets
+
+    return [tuple(name for name in tensors if name not in sizes), *split(tuple(sizes), 0)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """How one model lies on a mesh. It is part of the structure of a state that has pieces.
+
+    Attributes:
+        cuts: By parameter. Every rank has the whole of one that is absent.
+        buckets: The names of ``cuts``, as `in_buckets` groups them.
+        travels_as: The dtype in which a parameter is gathered, where that is not its own.
+        styles: By module, how it computes with its slices.
+        once: The biases of layers whose outputs are summed, which only the first slice adds.
+    """
+
+    grid: Grid
+    cuts: Mapping[str, Cut]
+    buckets: list[tuple[str, ...]]
+    travels_as: Mapping[str, torch.dtype]
+    styles: Mapping[str, str]
+    once: frozenset[str]
+
+    def __hash__(self) -> int:
+        return hash(self.grid)
+
+    @functools.cached_property
+    def slice_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: cut.slice_shape(self.grid) for name, cut in self.cuts.items()}
+
+    def copies(self, name: str) -> int:
+        """The number of ranks that hold the same piece as this one."""
+        cut = self.cuts.get(name)
+        return self.grid.world.size // (len(cut.holders(self.grid)) if cut else 1)
+
+    def pieces(self, wholes: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        cuts, grid = self.cuts, self.grid
+        return {n: cuts[n].piece(x, grid) if n in cuts else x for n, x in wholes.items()}
+
+
+_in_force: contextvars.ContextVar[Placement | None] = contextvars.ContextVar("it", default=None)
+in_force = _in_force.get
+"""The placement of the tensors that the running optimizer gets, or None if they are whole."""
+
+
+@contextlib.contextmanager
+def _put_in_force(placement: Placement) -> Iterator[None]:
+    token = _in_force.set(placement)
+    try:
+        yield
+    finally:
+        _in_force.reset(token)
+
+
+def placed(placement: Placement | None) -> contextlib.AbstractContextManager[None]:
+    """The context in which an optimizer runs."""
+    return contextlib.nullcontext() if placement is None else _put_in_force(placement)

@@ -1,0 +1,176 @@
+"""Folders of safetensors files in Hugging Face's layout, read and written a piece at a time."""
+
+from __future__ import annotations
+
+import copy
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+from torch import Tensor, nn
+
+from purestep._module.attributes import joined
+from purestep._module.export import weights
+from purestep._module.gathering import in_turn, placement_of, wholes
+from purestep._module.layout import ModuleLayout, held
+from purestep._module.lock import LOCK
+from purestep._values.placement import Box, as_index
+from purestep._values.state import TrainState, require_state
+from purestep.parallel._hosts import hosts_of
+
+PathLike = str | os.PathLike[str]
+_INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
+_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+_LEAST_FILE_BYTES, _MOST_FILE_BYTES = 2**26, 2**31
+
+
+class Files:
+    """The tensors in a file or a folder, under the names that a module's state has."""
+
+    def __init__(self, path: PathLike, layout: ModuleLayout) -> None:
+        self.keys: dict[str, Path] = {}
+        for file in _files(Path(path)):
+            with _opened(file) as opened:
+                self.keys |= dict.fromkeys(opened.keys(), file)
+        # A Hugging Face model's file may be that of its base, or of one with a head.
+        base = f"{getattr(layout.model, 'base_model_prefix', '')}."
+        prefixes = {id(module): prefix for prefix, module in layout.modules.items()}
+        self.found: dict[str, str] = {}
+        for name, module, _, attribute in layout.params + layout.buffers:
+            own = joined(prefixes[id(module)], attribute)
+            for key in filter(self.keys.__contains__, (own, own.removeprefix(base), base + own)):
+                self.found.setdefault(name, key)
+
+    def read(self, name: str, shape: tuple[int, ...], box: Box | None) -> Tensor:
+        key = self.found[name]
+        # Opened for each tensor, as the pages that were read count as memory until it is closed.
+        with _opened(self.keys[key]) as opened:
+            stored = opened.get_slice(key)
+            if tuple(stored.get_shape()) != shape:
+                raise ValueError(
+                    f"{key} is {stored.get_shape()} in {self.keys[key]}, but {list(shape)} in the "
+                    "model. Build the model from the configuration of those weights."
+                )
+            if box is not None and not all(box):  # only padding
+                return stored[:0].new_empty(list(map(len, box)))
+            return opened.get_tensor(key) if box is None else stored[as_index(box)]
+
+
+def _opened(file: Path) -> Any:
+    try:
+        return safetensors.safe_open(file, "pt")
+    except safetensors.SafetensorError as error:
+        raise ValueError(
+            f"{file} is not a whole safetensors file ({error}). Download or copy it again."
+        ) from None
+
+
+def _files(path: Path) -> list[Path]:
+    if path.is_file():
+        return [path]
+    if (path / "manifest.json").is_file() or (path / "checkpoints").is_dir():
+        raise ValueError(
+            f"{path} is from ps.save or fit. Read it with ps.load(path, like=init()), to which you "
+            "can pass weights_only=True."
+        )
+    if (path / _SINGLE).is_file():
+        return [path / _SINGLE]
+    if (path / _INDEX).is_file():
+        listed = json.loads((path / _INDEX).read_bytes())["weight_map"].values()
+        return [path / name for name in dict.fromkeys(listed)]
+    if not (files := sorted(path.glob("*.safetensors"))):
+        raise FileNotFoundError(
+            f"There is no safetensors file at {path}. Pass weights= a file or a local folder, such "
+            "as huggingface_hub.snapshot_download gives."
+        )
+    return files
+
+
+def export(folder: PathLike, model: nn.Module, state: TrainState, *, ema: bool = False) -> None:
+    """Write a state's weights, or their averages, to a folder that ``from_pretrained`` reads.
+
+    The files are safetensors, in the model's dtypes, with tied weights once. They replace those of
+    an earlier export. A Hugging Face model's configuration goes with them. All ranks must call it,
+    and rank 0 holds one file's weights at a time. ``init(weights=folder)`` reads them on any mesh.
+
+    >>> model = nn.Linear(2, 1)
+    >>> init, step = ps.make_step(model, lambda m, x: m(x).sum(), optim.sgd(0.1))
+    >>> state, _ = step(init(), torch.ones(1, 2))
+    >>> ps.parallel.export(folder / "trained", model, state)
+    >>> torch.equal(init(weights=folder / "trained").params["bias"], state.params["bias"])
+    True
+    """
+    if not isinstance(folder, str | os.PathLike):
+        raise TypeError(f"export takes (folder, model, state), but got {folder!r:.60} first.")
+    require_state(state, "export(folder, model, state)")
+    hosts, partial, names = hosts_of(state), Path(folder) / ".partial-export", list[list[str]]()
+    with LOCK:
+        layout = ModuleLayout(model)
+        own = held(layout.params) | held(layout.buffers)
+    if layout.own_train.effects(False).rewritten or layout.own_train.effects(True).rewritten:
+        raise ValueError(
+            "This model's train() or eval() rewrites its weights, which export cannot follow. Save "
+            "ps.to_module(model, state) instead."
+        )
+    hosts.on_first(lambda: partial.mkdir(parents=True, exist_ok=True))
+    for number, tensors in enumerate(_by_file(layout, own, state, ema)):
+        names.append(list(tensors))
+        path = partial / str(number)
+        hosts.on_first(lambda: safetensors.torch.save_file(tensors, path, {"format": "pt"}))  # noqa: B023
+    hosts.on_first(lambda: _publish(partial, layout.model, names, own))
+
+
+def _by_file(
+    layout: ModuleLayout, own: Mapping[str, Tensor], state: TrainState, ema: bool
+) -> Iterator[dict[str, Tensor]]:
+    """Each file's tensors. Only rank 0 keeps them, and only until it is asked for the next."""
+    (params, buffers), placement, hosts = weights(state, ema), placement_of(state), hosts_of(state)
+    shaped = {name: own.get(name, params[name]) for name in (placement.cuts if placement else ())}
+    layout.check_state({**params, **shaped}, buffers)
+    passing = layout.non_persistent()
+    pieces = {**params, **{name: x for name, x in buffers.items() if name not in passing}}
+    share = sum(own[name].nbytes for name in pieces) // hosts.size
+    limit, size, tensors = min(max(share, _LEAST_FILE_BYTES), _MOST_FILE_BYTES), 0, {}
+    for names in in_turn(placement, pieces):
+        some = wholes(
+            placement, {name: pieces[name].detach().to(own[name].dtype) for name in names}
+        )
+        for name, whole in some.items():
+            if tensors and size + whole.nbytes > limit:
+                yield tensors
+                tensors.clear()
+                size = 0
+            size += whole.nbytes
+            tensors[name] = whole.to("cpu", copy=True).contiguous() if hosts.is_first else own[name]
+    yield tensors
+
+
+def _publish(
+    partial: Path, model: nn.Module, names: list[list[str]], own: Mapping[str, Tensor]
+) -> None:
+    folder, count = partial.parent, len(names)
+    for old in folder.iterdir():  # from_pretrained would prefer a single file to the index
+        if _WEIGHTS.fullmatch(old.name):
+            old.unlink()
+    files = [f"model-{number + 1:05d}-of-{count:05d}.safetensors" for number in range(count)]
+    for number, file in enumerate(files):
+        (partial / str(number)).rename(folder / (file if count > 1 else _SINGLE))
+    shutil.rmtree(partial)
+    if count > 1:
+        where = {name: file for file, some in zip(files, names, strict=True) for name in some}
+        size = sum(own[name].nbytes for name in where)
+        index = {"metadata": {"total_size": size}, "weight_map": where}
+        (folder / _INDEX).write_text(json.dumps(index, indent=2), encoding="ascii")
+    if hasattr(config := getattr(model, "config", None), "save_pretrained"):
+        described: Any = copy.deepcopy(config)
+        described.architectures = [type(model).__name__]
+        described.dtype = next(iter(own.values())).dtype
+        described.save_pretrained(folder)
+    if hasattr(generation := getattr(model, "generation_config", None), "save_pretrained"):
+        generation.save_pretrained(folder)  # type: ignore[union-attr]

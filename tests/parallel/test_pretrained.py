@@ -1,0 +1,119 @@
+"""First weights for a module on the meta device, and folders of safetensors files."""
+
+import mesh_kit
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+
+import kit
+import purestep as ps
+from kit import assert_trees_equal
+from purestep import optim
+from purestep.parallel import _pretrained
+
+
+def first_state(model, seed=0, weights=None):
+    init, _ = ps.make_step(model, kit.cross_entropy, optim.adam(), parallel=ps.parallel.mesh())
+    return init(seed, weights=weights)
+
+
+def on_meta(build, *arguments):
+    with torch.device("meta"):
+        return build(*arguments)
+
+
+def test_layers_on_meta_get_their_own_kind_of_weights_from_the_seed():
+    model = on_meta(
+        lambda: nn.Sequential(nn.Linear(400, 50), nn.BatchNorm1d(50), nn.MultiheadAttention(50, 2))
+    )
+    generator, state = torch.get_rng_state(), first_state(model)
+    assert 0.049 < state.params["0.weight"].abs().max() <= 400**-0.5
+    assert (
+        state.buffers["1.running_var"].eq(1).all() and state.buffers["1.num_batches_tracked"] == 0
+    )
+    assert not state.params["2.out_proj.bias"].any()  # which the layer around it sets
+    assert_trees_equal(first_state(model), state)
+    assert not torch.equal(first_state(model, 1).params["0.weight"], state.params["0.weight"])
+    assert model[0].weight.is_meta and torch.equal(torch.get_rng_state(), generator)
+
+
+def test_a_language_model_on_meta_is_initialised_as_by_its_constructor():
+    state, real = (
+        first_state(on_meta(mesh_kit.language_model, "llama")),
+        mesh_kit.language_model("llama"),
+    )
+    assert_trees_equal(dict(state.buffers), dict(real.named_buffers()))
+    for name, param in real.named_parameters():
+        assert float(state.params[name].std()) == pytest.approx(
+            float(param.detach().std()), rel=0.2
+        )
+
+
+@pytest.mark.parametrize("kind", ["parameter", "buffer", "flags", "attribute"])
+def test_a_tensor_that_nothing_initialises_is_named(kind):
+    model = on_meta(nn.Linear, 4, 3)
+    lost = torch.ones(3, dtype=torch.bool if kind == "flags" else None, device="meta")
+    lost = {"parameter": nn.Parameter, "attribute": lambda x: x}.get(kind, nn.Buffer)(lost)
+    model.mask = lost
+    with pytest.raises(ValueError, match=r"mask is .*on the meta device"):
+        first_state(model)
+    if kind != "parameter":
+        model.mask = torch.ones(3, dtype=lost.dtype)
+        assert first_state(model).device.type == "cpu"
+
+
+def test_an_export_in_several_files_replaces_an_earlier_one_and_is_read_back(tmp_path, monkeypatch):
+    model = mesh_kit.language_model("qwen3").bfloat16()
+    model.save_pretrained(tmp_path)
+    init, step = ps.make_step(model, mesh_kit.next_token_loss, optim.sgd(1.0), ema=0.5)
+    state = kit.run(step, init(), mesh_kit.language_batches())
+    monkeypatch.setattr(_pretrained, "_MOST_FILE_BYTES", 10_000)
+    ps.parallel.export(tmp_path, model, state, ema=True)
+    expected = ps.to_module(model, state, ema=True)
+    assert len(list(tmp_path.glob("model-*"))) > 2 and not list(tmp_path.glob(".*"))
+    assert_trees_equal(type(model).from_pretrained(tmp_path).state_dict(), expected.state_dict())
+    again = ps.to_module(model, init(weights=tmp_path))
+    assert_trees_equal(again.state_dict(), expected.state_dict())
+
+
+def test_a_base_models_file_serves_a_model_with_a_new_head(tmp_path):
+    base = mesh_kit.language_model("llama").model
+    base.save_pretrained(tmp_path)
+    with pytest.warns(ps.PurestepWarning, match=r"does not have lm_head\.weight"):
+        state = first_state(on_meta(mesh_kit.language_model, "llama"), weights=tmp_path)
+    assert_trees_equal(state.params["model.embed_tokens.weight"], base.embed_tokens.weight.data)
+
+
+def test_weights_that_are_read_leave_the_modules_frozen_ones_alone(tmp_path):
+    model, other = kit.mlp(), kit.mlp()
+    model[0].requires_grad_(False)
+    before = model[0].weight.clone()
+    safetensors.torch.save_file(other.state_dict(), tmp_path / "any.safetensors")
+    state = first_state(model, weights=tmp_path / "any.safetensors")
+    assert_trees_equal(dict(state.params), dict(other.state_dict()))
+    assert torch.equal(model[0].weight, before)
+
+
+@pytest.mark.parametrize(
+    ("fault", "error", "message"),
+    [
+        ("shape", ValueError, r"weight is \[3, 5\] in .* but \[3, 4\] in the model"),
+        ("names", ValueError, "has none of the model's parameters"),
+        ("cut short", ValueError, "not a whole safetensors file"),
+        ("absent", FileNotFoundError, "no safetensors file"),
+        ("checkpoint", ValueError, r"Read it with ps\.load"),
+    ],
+)
+def test_weights_that_do_not_fit_are_refused(tmp_path, fault, error, message):
+    file, model = tmp_path / "model.safetensors", nn.Linear(4, 3, bias=False)
+    if fault == "checkpoint":
+        ps.save(tmp_path, first_state(model))
+    elif fault != "absent":
+        safetensors.torch.save_file(
+            {"other" if fault == "names" else "weight": torch.ones(3, 5)}, file
+        )
+    if fault == "cut short":
+        file.write_bytes(file.read_bytes()[:-4])
+    with pytest.raises(error, match=message):
+        first_state(model, weights=tmp_path)
