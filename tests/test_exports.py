@@ -17,12 +17,14 @@ CALLED_BY_SYNTAX = (
     *("__call__", "__iter__", "__len__", "__getitem__", "__contains__", "__or__"),
     *("__float__", "__format__", "__add__", "__radd__", "__mul__", "__rmul__"),
 )
+_OF_RANKS = ("data_rank", "data_size", "device", "rank", "size")
 # Of these, only what the docs name is stable.
 PROMISED = {
     "Sums": ("is_due",),
     "Proposal": ("replace", "state"),
     "Total": ("grads", "loss", "norm", "with_grads"),
-    "DataParallel": ("device", "exchange", "rank", "shard_optimizer", "size", "sync_batch_norm"),
+    "DataParallel": (*_OF_RANKS, "exchange", "shard_optimizer", "sync_batch_norm"),
+    "Mesh": _OF_RANKS,
 }
 
 
@@ -112,6 +114,8 @@ def handed_out():
         "Jitted": ps.jit(step),
         "Vmapped": ps.vmap(step),
         "DataParallel": ps.parallel.data_parallel(),
+        "Mesh": ps.parallel.mesh(),
+        "Estimate": ps.parallel.estimate(*parts, batch),
         "Batches": ps.data.batches(batch, 2),
         "FrozenMap": init().params,
         "LossScale": ps.Precision(torch.float16).init("cpu"),
