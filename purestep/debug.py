@@ -15,6 +15,7 @@ from purestep._checkpoint import checkpoint, loading
 from purestep._checkpoint.checkpoint import PathLike
 from purestep._checkpoint.run_directory import NONFINITE
 from purestep._jit.jit import Jitted
+from purestep._module.gathering import placement_of
 from purestep._step.gradient import Gradients
 from purestep._tracing.context import TraceError, tracing
 from purestep._tracing.keyed_random import Replay
@@ -156,6 +157,11 @@ def explain(step: Callable[..., Any], state: TrainState, batch: Tree) -> Finding
     The output of 1 (Threshold) has NaN in 2 of 2 values; its input was finite.
     """
     require_state(state, "explain(step, state, batch)")
+    if placement_of(state):
+        raise ValueError(
+            "explain needs the whole model, but this state is cut over a mesh. Run it in one "
+            "process, with the step and the state of a make_step without parallel=."
+        )
     batch = tree.to_device(batch, state.device)
     if fault := _fault(state.params):
         message = f"The parameter {fault.name} already has {fault.what}."

@@ -296,7 +296,7 @@ def abandoned(folder):
         )
         data, state = kit.batches(10)[parallel.rank :: 2], init()
         with (
-            mock.patch("purestep.parallel._hosts._host_group", return_value=hosts),
+            mock.patch("purestep._hosts._host_group", return_value=hosts),
             pytest.raises((RuntimeError, TimeoutError)) as caught,
         ):
             ps.fit(step, state, data, run_dir=folder / name, checkpoint_every=2, hooks=[hang])

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from purestep._checkpoint import storage
 from purestep._checkpoint.tensor_file import Packed
-from purestep.parallel._hosts import Hosts
+from purestep._hosts import Hosts
 
 PATIENCE = 5.0
 """Seconds for which rank 0 waits for the others' files, where it cannot ask them."""

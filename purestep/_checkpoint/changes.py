@@ -10,10 +10,10 @@ from purestep._checkpoint import frozen, pieces
 from purestep._checkpoint.differences import Differences, form, is_weight
 from purestep._checkpoint.optimizers import OptimizerMatch
 from purestep._checkpoint.pieces import Saved
+from purestep._hosts import hosts_of
 from purestep._values.roles import frozen_names
 from purestep._values.state import TrainState
 from purestep._values.transform_state import evaluated_params
-from purestep.parallel._hosts import hosts_of
 
 _PER_PHASE = ("accumulated", "gathered", "updates")
 """The counters that last only as long as the pending gradients or the gradient maker's state."""

@@ -12,10 +12,11 @@ from purestep._checkpoint import codec, migration, pieces, storage, store, volum
 from purestep._checkpoint.frozen import Digests, digests_in, put_back
 from purestep._checkpoint.pieces import Part, Saved
 from purestep._checkpoint.storage import CheckpointError, DamagedCheckpointError
+from purestep._hosts import ALONE, Hosts, hosts_of
+from purestep._module.gathering import placement_of
 from purestep._values import checks, tree
 from purestep._values.state import TrainState
 from purestep._values.tree import Tree
-from purestep.parallel._hosts import Hosts, hosts_of
 
 PathLike = str | os.PathLike[str]
 CHECKPOINTS = "checkpoints"
@@ -76,8 +77,20 @@ def write_part(
         hosts.on_first(stack.close)
 
 
-def read(folder: Path) -> Saved:
-    tensors, values, version = storage.read(folder)
+def read(folder: Path, hosts: Hosts = ALONE) -> Saved:
+    """Ranks that read together share the checking, or each would have to read every file."""
+    found: list[Saved] = []
+    hosts.attempt(lambda: found.append(_read(folder, slice(hosts.rank, None, hosts.size))))
+    return found[0]
+
+
+def readers_for(like: object) -> Hosts:
+    """Those that must load a state together."""
+    return hosts_of(like) if placement_of(like) else ALONE
+
+
+def _read(folder: Path, share: slice) -> Saved:
+    tensors, values, version = storage.read(folder, share)
     try:
         (shared, own), run = pieces.leaves_from(tensors, values), values["run"]
         weights = store.around(folder, needed := digests_in(values))
@@ -112,7 +125,7 @@ def saved_steps(run_dir: Path) -> list[Path]:
 
 
 def read_newest(
-    run_dir: Path, advice: str = "Copy the folder again, or load another."
+    run_dir: Path, advice: str = "Copy the folder again, or load another.", hosts: Hosts = ALONE
 ) -> tuple[Path, Saved]:
     """The newest of a run's checkpoints that is whole."""
     failures: list[str] = []
@@ -120,7 +133,7 @@ def read_newest(
     while folders:
         folder = folders.pop()
         try:
-            saved = read(folder)
+            saved = read(folder, hosts)
         except (OSError, CheckpointError) as failure:
             if not (folder / storage.MANIFEST).exists():  # a live run has pruned it
                 failures, folders = [], saved_steps(run_dir)

@@ -20,11 +20,11 @@ from purestep import _torch
 from purestep._checkpoint import tensor_file, tiles
 from purestep._checkpoint.storage import CheckpointError
 from purestep._checkpoint.tensor_file import Sharded, Stored, fill
+from purestep._hosts import hosts_of
 from purestep._values import seals, tree
 from purestep._values.placement import Cut
 from purestep._values.roles import frozen_names
 from purestep._values.state import TrainState, frozen_tensors, is_repeated, population_size
-from purestep.parallel._hosts import hosts_of
 
 
 class Digests:

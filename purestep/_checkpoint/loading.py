@@ -9,17 +9,24 @@ from typing import Any, TypeVar
 
 from purestep._checkpoint import background, frozen, pieces, storage
 from purestep._checkpoint.changes import Changes
-from purestep._checkpoint.checkpoint import CHECKPOINTS, PathLike, read, read_newest, saved_steps
+from purestep._checkpoint.checkpoint import (
+    CHECKPOINTS,
+    PathLike,
+    read,
+    read_newest,
+    readers_for,
+    saved_steps,
+)
 from purestep._checkpoint.differences import Differences, form, is_weight, misfits
 from purestep._checkpoint.handover import Handover
 from purestep._checkpoint.meshes import in_pieces_of
 from purestep._checkpoint.pieces import Saved
 from purestep._checkpoint.storage import CheckpointError
+from purestep._hosts import ALONE, hosts_of
 from purestep._values import checks, tree
 from purestep._values.roles import non_persistent
 from purestep._values.state import TrainState, require_state
 from purestep._values.transform_state import EVALUATED, evaluated_params
-from purestep.parallel._hosts import ALONE, hosts_of
 
 T = TypeVar("T")
 
@@ -133,14 +140,15 @@ def load(path: PathLike, like: T, *, weights_only: bool = False, strict: bool = 
     if weights_only or not strict:
         require_state(like, "load(weights_only=True)" if weights_only else "load(strict=False)")
     background.wait_for(folder := Path(path))
+    (readers := readers_for(like)).meet_in("ps.load")
     if saved_steps(folder) and not (folder / storage.MANIFEST).exists():
-        folder, saved = read_newest(folder)
+        folder, saved = read_newest(folder, hosts=readers)
     elif folder.name == CHECKPOINTS and saved_steps(folder.parent):
         raise CheckpointError(
             f"{folder} holds checkpoints. Pass one of them, or {folder.parent} for the newest."
         )
     else:
-        saved = read(folder)
+        saved = read(folder, readers)
     handover = Handover(like)
     del like  # a fresh init() is then freed as it is copied
     like = handover.take()

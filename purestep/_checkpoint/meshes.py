@@ -36,7 +36,9 @@ def in_pieces_of(like: Any, saved: Saved) -> Saved:
         {path: own(path, leaf) for path, leaf in leaves.items()}
         for leaves in (saved.shared, *saved.own)
     )
-    return saved._replace(shared=shared, own=ranks)
+    return saved._replace(
+        shared=shared, own=ranks, is_rearranged=saved.mesh != (placement and grid.sizes)
+    )
 
 
 def _cut(leaf: Any, cut: Cut | None, grid: Grid) -> Any:

@@ -20,13 +20,13 @@ from purestep._checkpoint import codec, frozen, tensor_file, tiles
 from purestep._checkpoint.tensor_file import Sharded as Sharded
 from purestep._checkpoint.tensor_file import Stored, fill
 from purestep._checkpoint.tiles import Tiled
+from purestep._hosts import Hosts, hosts_of
 from purestep._module.gathering import placement_of
 from purestep._values import checks, tree
-from purestep._values.placement import Cut, Grid
+from purestep._values.placement import Cut, Grid, are_pieces
 from purestep._values.ranks import Shard, is_shard
 from purestep._values.roles import non_persistent
 from purestep._values.state import TrainState, frozen_tensors, is_accumulating
-from purestep.parallel._hosts import Hosts, hosts_of
 
 T = TypeVar("T")
 
@@ -54,6 +54,7 @@ class Saved(NamedTuple):
         non_persistent: The buffers that the module leaves out of its ``state_dict``.
         run: Decodes what the loop saved. A reader of the state alone need not define its meters.
         mesh: The replicas, shards and tensor slices that wrote it, if it has pieces.
+        is_rearranged: Whether another mesh is reading it.
     """
 
     shared: dict[str, Any]
@@ -61,10 +62,14 @@ class Saved(NamedTuple):
     non_persistent: list[str]
     run: Callable[[], Any]
     mesh: tuple[int, ...] | None = None
+    is_rearranged: bool = False
 
     def leaves(self, hosts: Hosts) -> dict[str, Any]:
-        """A rank's own; on another number of ranks, the first one's."""
-        return self.shared | self.own[hosts.rank if len(self.own) == hosts.size else 0]
+        """A rank's own; on other ranks, the first one's."""
+        return self.shared | self.own[0 if self.is_moved(hosts) else hosts.rank]
+
+    def is_moved(self, hosts: Hosts) -> bool:
+        return len(self.own) != hosts.size or self.is_rearranged
 
     def parts(self, name: str) -> list[Stored]:
         """What adds up to a pending sum, each once. Of a flag, all."""
@@ -102,6 +107,9 @@ def own_part(state: tree.Tree, hosts: Hosts, digests: frozen.Digests | None = No
         if _is_agreed([own.get(name) for own in ranks], name in cuts)
     }
     left_out, entries = frozen.set_aside(named, mine), dict(mine)
+    if placement is not None:  # each goes into the run's store from its first holder
+        first = (entry for name, entry in mine.items() if hosts.rank in holders.get(name, [0]))
+        left_out = {key: left_out[key] for entry in first for key in entry.get("sha256", ())}
     for name in (name for name in mine if name in cuts and digests is not None):
         each = [ranks[rank][name]["sha256"][0] for rank in holders[name]]
         entries[name] = mine[name] | tiles.as_entry(cuts[name]) | {"sha256": each}
@@ -181,7 +189,10 @@ def _check_whole(values: tree.Tree, has_shards: bool) -> None:
     """A tree that is not itself a state is saved by one process alone."""
     repair = "Pass ps.save the state itself, on every rank, and save the rest in another folder."
     parts = tree.flatten(values, lambda part: isinstance(part, TrainState))[0]
-    if any(map(placement_of, parts)):
+    is_bare = not any(isinstance(part, TrainState) for part in parts)
+    if any(map(placement_of, parts)) or (
+        is_bare and are_pieces(tree.named_leaves(values, is_shard))
+    ):
         raise ValueError(f"This holds only one rank's pieces of a state on a mesh. {repair}")
     if has_shards:
         raise ValueError(f"This holds only one rank's part of a sharded optimizer. {repair}")
@@ -235,7 +246,7 @@ def _all_sums(like: Tensor, parts: list[Stored], is_first: bool) -> Tensor:
 def filled(like: T, saved: Saved) -> T:
     """``like``, with the saved values written over its own, but never over a frozen weight."""
     hosts, ranks = hosts_of(like), len(saved.own)
-    leaves, is_moved, mesh = saved.leaves(hosts), ranks != hosts.size, _mesh_of(like)
+    leaves, is_moved, mesh = saved.leaves(hosts), saved.is_moved(hosts), _mesh_of(like)
     # Buffers are rank 0's after an update anyway, or are not meant to last.
     expected = ("pending/", "buffers/", "ema/")
     lost = sorted({name for own in saved.own for name in own if not name.startswith(expected)})
@@ -252,7 +263,7 @@ def filled(like: T, saved: Saved) -> T:
         if name in settled:
             return settled[name]
         is_sum = name.startswith("pending/") and isinstance(leaf, Tensor) and name in leaves
-        if is_sum and (is_moved or mesh != saved.mesh):
+        if is_sum and is_moved:
             return _all_sums(leaf, saved.parts(name), hosts.rank < _sharers(name, mesh))
         return leaf_from(leaf, leaves[name]) if name in leaves else leaf
 

@@ -13,9 +13,9 @@ from purestep._checkpoint.pieces import Part
 from purestep._checkpoint.snapshot import Snapshots, size_of
 from purestep._checkpoint.store import Store
 from purestep._checkpoint.volumes import Volumes
+from purestep._hosts import Hosts, hosts_of
 from purestep._values import checks
 from purestep._values.state import TrainState
-from purestep.parallel._hosts import Hosts, hosts_of
 
 NONFINITE = "nonfinite"
 
@@ -32,7 +32,8 @@ class RunDirectory:
 
     def resume(self, like: TrainState) -> tuple[Path, TrainState, Any]:
         """The newest whole checkpoint's folder, state and run. It is written over ``like``."""
-        folder, saved = checkpoint.read_newest(self.path, "To start again, use a new run_dir.")
+        advice = "To start again, use a new run_dir."
+        folder, saved = checkpoint.read_newest(self.path, advice, checkpoint.readers_for(like))
         state, differences = loading.resume(folder, saved, like)
         resumed = folder, state, saved.run()
         self._hosts.gather(None)  # every rank has finished reading
@@ -72,15 +73,17 @@ class RunDirectory:
         if self.path.resolve() not in folder.resolve().parents:
             return checkpoint.write(folder, state, run)
         part = pieces.own_part(state, hosts_of(state), self._store.digests)
-        if part.left_out:  # the write in flight adds to the store, and prunes it
+        if part.left_out or _has_frozen_pieces(
+            part
+        ):  # the write in flight adds to the store, and prunes it
             self.finish()
         self._add_pieces(hosts_of(state), part)
         self._write(folder, hosts_of(state), part, run, None)
 
     def _add_pieces(self, hosts: Hosts, part: Part) -> None:
         """On a mesh, each rank has frozen weights that rank 0 has not."""
-        if part.left_out and "mesh" in part.values:
-            hosts.attempt(lambda: self._store.add(part.left_out))
+        if _has_frozen_pieces(part):
+            hosts.attempt(lambda: self._store.add(part.left_out, in_turn=False))
 
     def finish(self) -> None:
         """On all ranks: waits for the checkpoint in flight, and raises if it has failed."""
@@ -138,3 +141,7 @@ class RunDirectory:
             if folder.name[5:].isdigit() and not (folder / storage.MANIFEST).exists():
                 shutil.rmtree(folder, ignore_errors=True)
         self._store.prune(reversed(checkpoint.saved_steps(self.path)))
+
+
+def _has_frozen_pieces(part: Part) -> bool:
+    return "mesh" in part.values and bool(part.values["frozen"])

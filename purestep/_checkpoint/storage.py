@@ -196,12 +196,13 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
-def read(folder: Path) -> tuple[dict[str, Stored], dict[str, Any], int]:
-    """A checkpoint's tensors, values and format version, checked."""
+def read(folder: Path, share: slice = slice(None)) -> tuple[dict[str, Stored], dict[str, Any], int]:
+    """A checkpoint's tensors, values and format version. ``share`` picks the files to check."""
     while True:
         manifest = read_manifest(folder)
         try:
-            return _tensors(folder, manifest["files"]), manifest["values"], manifest["version"]
+            tensors = _tensors(folder, manifest["files"], list(manifest["files"])[share])
+            return tensors, manifest["values"], manifest["version"]
         except DamagedCheckpointError:
             if read_manifest(folder) == manifest:  # or else it has just been saved over
                 raise
@@ -217,7 +218,7 @@ def _opened(folder: Path, name: str) -> io.BufferedReader:
     raise _damaged(folder, f"{name} is missing")
 
 
-def _tensors(folder: Path, entries: Mapping[str, Any]) -> dict[str, Stored]:
+def _tensors(folder: Path, entries: Mapping[str, Any], checked: list[str]) -> dict[str, Stored]:
     # All are opened before any is read, as a run that is alive may remove them at any moment.
     files = {name: _opened(folder, name) for name in entries}
     tensors: dict[str, Stored] = {}
@@ -225,7 +226,7 @@ def _tensors(folder: Path, entries: Mapping[str, Any]) -> dict[str, Stored]:
         entry, size = entries[name], os.fstat(file.fileno()).st_size
         if not isinstance(entry, dict) or size != entry.get("bytes"):
             raise _damaged(folder, f"{name} is truncated or padded, at {size} bytes")
-        if _checksum(file) != entry.get("crc32"):
+        if name in checked and _checksum(file) != entry.get("crc32"):
             raise _damaged(folder, f"{name} does not match its checksum")
         try:
             tensors |= tensor_file.stored_in(file, set(entry["complex"]))

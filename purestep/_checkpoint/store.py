@@ -47,12 +47,13 @@ class Store:
     def __init__(self, run_dir: Path) -> None:
         self._run_dir, self._folder, self.digests = run_dir, run_dir / FOLDER, frozen.Digests()
 
-    def add(self, weights: Mapping[str, Tensor]) -> None:
+    def add(self, weights: Mapping[str, Tensor], *, in_turn: bool = True) -> None:
         """Writes those of some weights, by digest, that it does not have yet."""
         if not weights:
             return
         self._folder.mkdir(exist_ok=True)
-        with locks.in_turn(self._folder):  # two ranks that outlive a third both come here
+        # Two ranks that outlive a third both come here, with the same weights.
+        with locks.in_turn(self._folder) if in_turn else contextlib.nullcontext():
             held = {digest for file in _files(self._folder).values() for digest in file}
             if missing := {digest: t for digest, t in weights.items() if digest not in held}:
                 self._write(missing)

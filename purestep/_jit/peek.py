@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 
 from purestep import _torch
@@ -31,6 +32,7 @@ def peek(tensor: Tensor, leaves: Sequence[Any], written: Any) -> Any:
         if node not in values:
             work.append(node)
             is_plain = getattr(node.target, "namespace", "aten") == "aten"
+            is_plain &= not nodes.has_tag(node, torch.Tag.nondeterministic_seeded)
             if len(work) > _MOST_OPERATORS or not (callable(node.target) and is_plain):
                 raise LookupError(node)
             args, kwargs = fx.map_arg((node.args, node.kwargs), value_of)

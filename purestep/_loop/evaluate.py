@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from torch.utils.data import DistributedSampler
 
+from purestep._hosts import hosts_of
 from purestep._loop.lockstep import in_lockstep
 from purestep._loop.tally import Block, Tally
 from purestep._module.gathering import placement_of
@@ -17,9 +19,9 @@ from purestep._values.meters import Meter
 from purestep._values.state import TrainState, first_seed, population_size, require_state
 from purestep._values.tree import Tree
 from purestep.data._sources import borrowed, parts_of, require_batches
-from purestep.parallel._hosts import hosts_of
 
 T = TypeVar("T")
+S = TypeVar("S")
 EvalFn = Callable[[TrainState, Tree], Mapping[str, Any]]
 _BLOCK = 100
 
@@ -29,8 +31,18 @@ def tally_of(
 ) -> Tally:
     """The meters of all ranks' batches, or of each one's first ``limit``."""
     hosts, tally = hosts_of(state), Tally()
-    parts = hosts.attempt(lambda: _own_meters(eval_step, state, data, name, limit))
-    parts = parts[:: hosts.partners]
+
+    def one(seeded: TrainState, batch: Tree) -> tuple[Mapping[str, Any], int]:
+        metrics = eval_step(seeded, batch)
+        if not isinstance(metrics, Mapping):
+            raise TypeError(
+                "eval_step must return a dict of metrics. Make it with ps.make_eval, or pass "
+                "step.evaluate; a training step will not do."
+            )
+        return metrics, tree.count_examples(batch)
+
+    summarise = functools.partial(_own_meters, members=population_size(state), name=name)
+    parts = one_pass(one, summarise, state, data, limit)[:: hosts.partners]
     if not any(count for count, _ in parts):
         raise no_batches(data, name)
     for _, meters in parts:
@@ -44,31 +56,33 @@ def no_batches(data: object, name: str) -> ValueError:
     return ValueError(empty + hint if isinstance(data, Iterator) else empty)
 
 
-@contextlib.contextmanager
-def each_result(
+def one_pass(
     function: Callable[[TrainState, Tree], T],
+    summarise: Callable[[Iterator[T]], S],
     state: TrainState,
     data: Iterable[Tree],
     limit: int | None = None,
-) -> Iterator[Iterator[T]]:
-    """One pass beside training: the function of each batch, on the state's device."""
+) -> list[S]:
+    """Each rank's summary of the function of its batches, which go to the state's device."""
+    hosts, device = hosts_of(state), state.device
 
-    def results(batches: Iterator[tuple[Tree, bool]]) -> Iterator[T]:
-        for number, (batch, counts) in enumerate(batches):
-            # A seed for each batch. It is an input of a compiled step, so nothing compiles again.
-            seed = state.seed ^ randomness.derive_key(0, number, "batch") if number else state.seed
-            result = function(state.replace(seed=seed), tree.to_device(batch, device))
-            if counts:
-                yield result
+    def call(number: int, batch: Tree) -> T:
+        # A seed for each batch. It is an input of a compiled step, so nothing compiles again.
+        seed = state.seed ^ randomness.derive_key(0, number, "batch") if number else state.seed
+        return function(state.replace(seed=seed), tree.to_device(batch, device))
 
-    device, key = state.device, randomness.derive_key(first_seed(state), 0, "val")
-    with randomness.Seeded(key, device), borrowed(data, 0), _unpadded(data):
-        # A rank's share of a batch may be empty.
-        batches = filter(tree.count_examples, itertools.islice(data, limit))
-        if placement_of(state) is None:
-            yield results((batch, True) for batch in batches)
-        else:  # all first, as a rank that raised over one result would leave the others waiting
-            yield iter(list(results(in_lockstep(hosts_of(state), batches))))
+    def over_batches(use: Callable[[Iterator[Tree]], Any]) -> Any:
+        key = randomness.derive_key(first_seed(state), 0, "val")
+        with randomness.Seeded(key, device), borrowed(data, 0), _unpadded(data):
+            # A rank's share of a batch may be empty.
+            return use(filter(tree.count_examples, itertools.islice(data, limit)))
+
+    if placement_of(state) is None:
+        return hosts.attempt(
+            lambda: over_batches(lambda some: summarise(itertools.starmap(call, enumerate(some))))
+        )
+    results = over_batches(functools.partial(in_lockstep, hosts, call))
+    return hosts.attempt(lambda: summarise(iter(results)))
 
 
 @contextlib.contextmanager
@@ -89,33 +103,21 @@ def _unpadded(data: object) -> Iterator[None]:
 
 
 def _own_meters(
-    eval_step: EvalFn, state: TrainState, data: Iterable[Tree], name: str, limit: int | None
+    results: Iterator[tuple[Mapping[str, Any], int]], members: int | None, name: str
 ) -> tuple[int, dict[str, Meter]]:
-    members, tally = population_size(state), Tally()
-
-    def one(seeded: TrainState, batch: Tree) -> tuple[Mapping[str, Any], int]:
-        metrics = eval_step(seeded, batch)
-        if not isinstance(metrics, Mapping):
-            raise TypeError(
-                "eval_step must return a dict of metrics. Make it with ps.make_eval, or pass "
-                "step.evaluate; a training step will not do."
-            )
-        return metrics, tree.count_examples(batch)
-
-    done = 0
-    with each_result(one, state, data, limit) as results:
-        while some := list(itertools.islice(results, _BLOCK)):
-            block = Block(some, members, keep_bad=True)
-            for prefix, phase in block.phases.items():
-                # In a population, a diverged member's own result shows it.
-                if members is None and phase.bad.any():
-                    at = done + int(phase.bad.int().argmax())
-                    raise FloatingPointError(
-                        f"The {prefix}loss is not finite on batch {at} of {name}. Look for NaN in "
-                        "that batch, or for overflow in half precision."
-                    )
-            tally.add(block.columns)
-            done += len(some)
+    done, tally = 0, Tally()
+    while some := list(itertools.islice(results, _BLOCK)):
+        block = Block(some, members, keep_bad=True)
+        for prefix, phase in block.phases.items():
+            # In a population, a diverged member's own result shows it.
+            if members is None and phase.bad.any():
+                at = done + int(phase.bad.int().argmax())
+                raise FloatingPointError(
+                    f"The {prefix}loss is not finite on batch {at} of {name}. Look for NaN in "
+                    "that batch, or for overflow in half precision."
+                )
+        tally.add(block.columns)
+        done += len(some)
     return done, tally.meters
 
 

@@ -49,7 +49,11 @@ class Feed(Hook):
                 storable.check(type(self.position.data).__name__, self.position.own_state)
         if batch is END:
             return END, 0
+        self._note(batch)
         return tree.to_device(batch, self._progress.device), tree.count_examples(batch)
+
+    def _note(self, batch: Tree) -> None:
+        """Sees each batch where the loader has put it."""
 
     def _next(self, run: Run) -> Tree:
         batch, examples = self._fetch()
@@ -88,9 +92,11 @@ class Bookmark(Hook):
         own = storable.taken(
             type(position.data).__name__, position.state_dict, self._progress.error
         )
-        return {"feeds": self._hosts.gather(storable.portable(own or position.bare_state_dict()))}
+        feeds = self._hosts.gather(storable.portable(own or position.bare_state_dict()))
+        return {"feeds": feeds[:: self._hosts.partners]}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         # The first suits any number of processes if, as in ps.data.batches, all are the same.
         feeds, hosts = saved["feeds"], self._hosts
-        self._position.load_state_dict(feeds[hosts.rank if len(feeds) == hosts.size else 0])
+        is_same = len(feeds) * hosts.partners == hosts.size
+        self._position.load_state_dict(feeds[hosts.rank // hosts.partners if is_same else 0])

@@ -18,6 +18,7 @@ from purestep._checkpoint import run_directory
 from purestep._checkpoint.checkpoint import PathLike
 from purestep._checkpoint.handover import Handover
 from purestep._checkpoint.run_directory import RunDirectory
+from purestep._hosts import hosts_of
 from purestep._jit.jit import Jitted, jit
 from purestep._loop.config import share_config
 from purestep._loop.evaluate import EvalFn
@@ -44,7 +45,6 @@ from purestep._values.tree import Tree
 from purestep.data._sources import require_batches
 from purestep.hooks._hook import Cadence, Call, Every, Hook, Run
 from purestep.loggers import Console, Logger, TensorBoard
-from purestep.parallel._hosts import hosts_of
 
 
 def fit(

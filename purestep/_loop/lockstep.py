@@ -2,32 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 import torch
 
+from purestep._hosts import Hosts
 from purestep._values import tree
 from purestep._values.tree import Tree
 from purestep.data._sources import fingerprint_of
 from purestep.parallel._batch_check import require_same_batches
-from purestep.parallel._hosts import Hosts
+
+T = TypeVar("T")
 
 
-def in_lockstep(hosts: Hosts, batches: Iterator[Tree]) -> Iterator[tuple[Tree, bool]]:
-    """Each batch, and whether it counts. A rank that has run out goes on with an old one."""
-    latest: list[Tree] = []
+def in_lockstep(
+    hosts: Hosts, function: Callable[[int, Tree], T], batches: Iterator[Tree]
+) -> list[T]:
+    """The function of each numbered batch. A rank that has run out goes on with an old one."""
+    latest, results, marks = list[Tree](), list[T](), list[int | None]()
 
-    def fetch() -> int | None:
+    def call_and_fetch() -> int | None:
+        if marks:
+            result = function(len(results), latest[0])
+            results.extend([] if marks[hosts.rank] is None else [result])
         for batch in batches:
             latest[:] = [batch]
             return fingerprint_of(batch) if hosts.partners > 1 else 0
         return None
 
-    is_first = True
-    while set(marks := hosts.attempt(fetch)) != {None}:
-        require_same_batches(hosts, marks)
-        if is_first and None in marks:  # some rank has no old batch either
+    while set(found := hosts.attempt(call_and_fetch)) != {None}:
+        require_same_batches(hosts, found)
+        if not marks and None in found:  # some rank has no old batch either
             offers = hosts.gather(tree.to_device(latest, torch.device("cpu")))
             latest[:] = latest or next(filter(None, offers))
-        is_first = False
-        yield latest[0], marks[hosts.rank] is not None
+        marks = found
+    return results

@@ -20,12 +20,12 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from purestep import _torch
+from purestep._hosts import Hosts
 from purestep._loop import waits, workers
 from purestep._values import checks, randomness
 from purestep._values.tree import Tree
 from purestep.data import _Batches
 from purestep.data import _sources as sources
-from purestep.parallel._hosts import Hosts
 
 END = object()
 # Keeping up with the data's own state may take this many seconds, and this share of the time.

@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.utils import data as loading
 
 from purestep._checkpoint.tensor_file import checksum
-from purestep._loop.evaluate import each_result, no_batches
+from purestep._hosts import Hosts, hosts_of
+from purestep._loop.evaluate import no_batches, one_pass
 from purestep._loop.joining import Joiner, on_host
 from purestep._loop.ranks import check_orders
 from purestep._values import checks, tree
@@ -20,7 +21,6 @@ from purestep._values.state import TrainState, population_size, require_state
 from purestep._values.tree import Tree
 from purestep.data import _Batches
 from purestep.data._sources import parts_of, require_batches
-from purestep.parallel._hosts import Hosts, hosts_of
 
 ApplyFn = Callable[[TrainState, Tree], Any]
 _SHUFFLERS = (loading.RandomSampler, loading.SubsetRandomSampler, loading.WeightedRandomSampler)
@@ -101,16 +101,15 @@ def _check_shares(hosts: Hosts, shares: list[_Share | None]) -> None:
         )
 
 
-def _own_outputs(
+def _each_ranks_outputs(
     apply: ApplyFn, state: TrainState, data: Iterable[Tree], axis: int, digests: bool
-) -> _Found:
-    outputs, counts, digest = list[Tree](), list[int](), hashlib.sha256()
-
+) -> list[_Found]:
     def one(seeded: TrainState, batch: Tree) -> tuple[list[str], Tree, int]:
         contents = list(map(_content, tree.leaves(batch))) if digests else []
         return contents, on_host(apply(seeded, batch)), tree.count_examples(batch)
 
-    with each_result(one, state, data) as results:
+    def collected(results: Iterable[tuple[list[str], Tree, int]]) -> _Found:
+        outputs, counts, digest = list[Tree](), list[int](), hashlib.sha256()
         for contents, output, count in results:
             digest.update("".join(contents).encode())
             outputs.append(output)
@@ -119,7 +118,9 @@ def _own_outputs(
                 raise TypeError("predict takes a function from ps.make_apply, not a training step.")
             # Now, and not after a long pass.
             Joiner([counts[0], counts[-1]], axis, is_trial=True)([outputs[0], outputs[-1]])
-    return _Found(outputs, counts, digest.digest())
+        return _Found(outputs, counts, digest.digest())
+
+    return one_pass(one, collected, state, data)
 
 
 def _is_state(value: object) -> bool:
@@ -172,7 +173,7 @@ def predict(apply: ApplyFn, state: TrainState, data: Iterable[Tree]) -> Any:
         )
     is_split = shares[0] is not None
     digests = hosts.size > 1 and not is_split
-    ranks = hosts.attempt(lambda: _own_outputs(apply, state, data, axis, digests))
+    ranks = _each_ranks_outputs(apply, state, data, axis, digests)
     if not is_split:
         if len({found.digest for found in ranks}) > 1:
             raise ValueError(f"The ranks have different batches, {_UNKNOWN_ORDER}")

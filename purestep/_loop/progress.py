@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from purestep._hosts import hosts_of
 from purestep._loop.tally import Tally
 from purestep._values.state import CURSOR, TrainState, counter, first_seed, population_size
 from purestep._values.tree import Tree
 from purestep.hooks._hook import LastBatch, Run
-from purestep.parallel._hosts import hosts_of
 
 StepFn = Callable[..., tuple[TrainState, Mapping[str, Any]]]
 

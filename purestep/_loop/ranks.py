@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DistributedSampler
 
+from purestep._hosts import Hosts
 from purestep._loop.feed import Feed
 from purestep._loop.position import END
 from purestep._module.gathering import placement_of
@@ -18,7 +19,7 @@ from purestep.data import _Batches
 from purestep.data._sources import fingerprint_of, parts_of
 from purestep.hooks import Run
 from purestep.optim import hyperparams
-from purestep.parallel._hosts import Hosts
+from purestep.parallel._batch_check import require_same_batches
 
 
 def check_ranks(hosts: Hosts, state: TrainState, data: object, run_dir: object) -> None:
@@ -79,21 +80,28 @@ def check_orders(hosts: Hosts, data: object) -> None:
 class SharedFeed(Feed):
     """An epoch lasts while any rank has data. One that has none steps on old data, at no weight."""
 
-    _is_idle = False
+    _is_idle, _mark = False, 0
+
+    def _note(self, batch: Tree) -> None:
+        if self._progress.hosts.partners > 1:  # to read a GPU's tensors would wait for it
+            self._mark = 1 + fingerprint_of([x for x in tree.tensors(batch) if x.is_cpu])
 
     def _next(self, run: Run) -> Tree:
+        hosts, self._mark = self._progress.hosts, 0
         batch, own = self._fetch()  # all that may raise comes before the ranks meet
         is_bare = not own and self._progress.latest_batch is None
-        busy, examples, bare = self._progress.hosts.sums(batch is not END, own, is_bare)
+        # These cancel if the ranks of each tensor group have the same batch.
+        mark = self._mark * (-1 if hosts.rank % hosts.partners else hosts.partners - 1)
+        busy, examples, bare, odd = hosts.sums(batch is not END, own, is_bare, mark)
+        if odd:
+            require_same_batches(hosts, hosts.gather(self._mark))
         if not busy:
             return END
         if bare:  # some rank has no old batch either
-            offers = self._progress.hosts.gather(
-                tree.to_device(batch, torch.device("cpu")) if own else None
-            )
+            offers = hosts.gather(tree.to_device(batch, torch.device("cpu")) if own else None)
             offer = next((offer for offer in offers if offer is not None), batch)
             self._progress.latest_batch = tree.to_device(offer, self._progress.device)
-        run.examples, self._progress.own_examples = examples // self._progress.hosts.partners, own
+        run.examples, self._progress.own_examples = examples // hosts.partners, own
         self._set_idle(not own)
         return batch if own else self._progress.latest_batch
 

@@ -13,11 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from purestep._hosts import ALONE, Hosts
 from purestep._values import tree
 from purestep._values.meters import Mean, Meter, elements, is_additive, results
 from purestep._values.scalars import widen
 from purestep.metrics import ExactAUC
-from purestep.parallel._hosts import ALONE, Hosts
 from purestep.parallel._metric_names import other_names
 
 _EXAMPLES, _TOTAL_TIME, _RATE = "_examples", "total_time", "samples_per_second"

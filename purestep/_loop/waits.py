@@ -11,7 +11,7 @@ from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any, TypeVar
 
-from purestep.parallel._hosts import Hosts
+from purestep._hosts import Hosts
 
 F = TypeVar("F", bound=Callable[..., Any])
 DATA, HOOK, NEVER = 2.0, 10.0, math.inf

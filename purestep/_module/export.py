@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from purestep import _torch
+from purestep._hosts import hosts_of
 from purestep._module.gathering import placement_of, wholes
 from purestep._module.layout import ModuleLayout, held
 from purestep._module.lazy_copy import lazy_copy
@@ -50,6 +51,8 @@ def to_module(model: M, state: TrainState, *, ema: bool = False) -> M:
     True
     """
     require_state(state, "to_module(model, state)")
+    if placement_of(state):
+        hosts_of(state).meet_in("ps.to_module")
     with LOCK:  # another thread's step may have the model
         copied = _copy_with(model, state, ema)
     modes = [module.training for module in copied.modules.values()]

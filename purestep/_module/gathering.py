@@ -80,14 +80,15 @@ def with_writes(
         return written
 
     def piece(name: str, tensor: Tensor) -> Tensor:
+        if name not in placement.cuts:
+            return tensor
         cut, shape = placement.cuts[name], placement.slice_shapes[name]
         return cut._replace(shape=shape, tensor_axis=None).piece(tensor, placement.grid)
 
-    # What was lent may have been rounded on its way.
-    return written | {
+    # What was lent may have been rounded on its way, or zeroed.
+    return {
         name: torch.where(piece(name, new == lent[name]), params[name], piece(name, new))
         for name, new in written.items()
-        if name in placement.cuts
     }
 
 

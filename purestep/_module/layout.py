@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from itertools import starmap
 from typing import Any, NamedTuple
 
@@ -153,11 +153,13 @@ def held(places: list[Place]) -> dict[str, Tensor]:
     return {place.name: place.store[place.key] for place in places}
 
 
-def copy_tensors(layout: ModuleLayout, *, fills_meta: bool = False) -> tuple[FrozenMap, FrozenMap]:
+def copy_tensors(
+    layout: ModuleLayout, *, fills_meta: bool = False, uncopied: Collection[str] = ()
+) -> tuple[FrozenMap, FrozenMap]:
     """Copies of a module's tensors as they are in training mode, with float32 masters.
 
     A frozen parameter is the module's own memory. With ``fills_meta``, the caller will give values
-    to those on the meta device, so that only some need be there.
+    to those on the meta device, so that only some need be there. It copies the ``uncopied`` itself.
     """
     params, buffers = held(layout.params), held(layout.buffers)
     devices = {tensor.device: name for name, tensor in (params | buffers).items()}
@@ -170,6 +172,8 @@ def copy_tensors(layout: ModuleLayout, *, fills_meta: bool = False) -> tuple[Fro
     frozen = layout.frozen()
 
     def copied(name: str, own: Tensor) -> tuple[str, Tensor]:
+        if name in uncopied:
+            return name, for_reading(rewritten.get(name, own)).detach()
         if name in frozen and seals.can_share(for_reading(own)):
             return name, seals.sealed(name, for_reading(own))
         # In 16 bits, small updates would round to nothing.

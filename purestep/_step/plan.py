@@ -246,13 +246,18 @@ def warn_of_the_untrained(plans: Sequence[Plan]) -> None:
 
 def first_state(plans: Sequence[Plan], seed: int, weights: PathLike | None = None) -> TrainState:
     first = plans[0]
-    layout, home = first.module.layout, first.parallel.home()
-    fills_meta = weights is not None or home is not None
-    state = TrainState(**_weights(first.module, fills_meta, weights is not None), seed=seed)
+    layout, placement = first.module.layout, first.parallel.placement
+    fills_meta = weights is not None or first.parallel.fills_meta
+    with LOCK:
+        _check_module(first.module, has_weights=weights is not None)
+        uncopied = placement.cuts if placement else ()
+        params, buffers = copy_tensors(layout, fills_meta=fills_meta, uncopied=uncopied)
+    state = TrainState(params, buffers=buffers, seed=seed)
+    del params  # which place may replace
     state = with_roles(state, non_persistent=layout.non_persistent(), frozen=layout.frozen())
     state = first.parallel.place(state)
     if fills_meta:
-        state = with_first_weights(state, layout, weights, home)
+        state = with_first_weights(state, layout, weights, first.parallel.home())
     for plan in plans:
         with shared_draws(state, "init", plan.name), placed(plan.parallel.placement):
             part = _first_part(plan, trained(plan, state.params))
@@ -277,21 +282,18 @@ def _refuse_shared_averages(plan: Plan, plans: Sequence[Plan], opt_state: Tree) 
         )
 
 
-def _weights(module: PureModule, fills_meta: bool, are_given: bool) -> dict[str, Any]:
-    with LOCK:
-        layout = module.layout
-        if ModuleLayout(layout.model).modules != layout.modules or module.was_refrozen():
-            raise ValueError(
-                "The model's layers, or which are frozen, have changed since make_step. "
-                "Call make_step again."
-            )
-        if layout.is_on_meta() and not (module.began_on_meta or are_given):
-            raise ValueError(
-                'The model has no weights to copy since model.to("meta"). Call init before that, '
-                "and use the state that it gave, also as ps.load's like=."
-            )
-        params, buffers = copy_tensors(layout, fills_meta=fills_meta)
-        return {"params": params, "buffers": buffers}
+def _check_module(module: PureModule, has_weights: bool) -> None:
+    layout = module.layout
+    if ModuleLayout(layout.model).modules != layout.modules or module.was_refrozen():
+        raise ValueError(
+            "The model's layers, or which are frozen, have changed since make_step. "
+            "Call make_step again."
+        )
+    if layout.is_on_meta() and not (module.began_on_meta or has_weights):
+        raise ValueError(
+            'The model has no weights to copy since model.to("meta"). Call init before that, '
+            "and use the state that it gave, also as ps.load's like=."
+        )
 
 
 def _first_part(plan: Plan, params: dict[str, Tensor]) -> Part:

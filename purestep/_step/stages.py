@@ -110,9 +110,13 @@ def accumulate(plan: Plan, state: TrainState, found: Gradients, batch: Tree) -> 
     # Decided on the host: jit keeps a graph for each outcome.
     is_due = plan.accumulate == 1 or bool(counts.accumulated >= plan.accumulate - 1)
     (norm, taken, bad), has_weight = latest.verdict, known(weight) != 0
-    if grads is not found.grads:  # they are also of other ranks' examples
+    if plan.parallel.placement is not None:  # they are pieces, perhaps of others' examples
         bad = bad | (has_weight & negated(is_finite(known(norm))))
-        norm = norm if is_due else whole_norm(grads, plan.parallel.placement, but_replicas=True)
+        norm = (
+            norm
+            if is_due
+            else whole_norm(grads, plan.parallel.placement, but_replicas=True).to(state.device)
+        )
         latest = latest._replace(verdict=Verdict(norm, taken, bad))
     # Ranks judge their sum. To wait for a verdict here would hold up the start of every exchange.
     is_added = has_weight if is_due and plan.parallel.exchanges else has_weight & negated(bad)

@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -151,6 +152,9 @@ class Placement:
     styles: Mapping[str, str]
     once: frozenset[str]
 
+    def __post_init__(self) -> None:
+        _ALIVE[id(self)] = self
+
     def __hash__(self) -> int:
         return hash(self.grid)
 
@@ -166,6 +170,21 @@ class Placement:
     def pieces(self, wholes: Mapping[str, Tensor]) -> dict[str, Tensor]:
         cuts, grid = self.cuts, self.grid
         return {n: cuts[n].piece(x, grid) if n in cuts else x for n, x in wholes.items()}
+
+
+_ALIVE: weakref.WeakValueDictionary[int, Placement] = weakref.WeakValueDictionary()
+
+
+def are_pieces(named: Mapping[str, object]) -> bool:
+    """Whether leaves that were taken out of a state have the names and shapes of its pieces."""
+    shapes = {(at.rpartition("/")[2], x.shape) for at, x in named.items() if isinstance(x, Tensor)}
+    return any(
+        (name, cut.piece_shape(placement.grid)) in shapes
+        for placement in list(_ALIVE.values())
+        if placement.grid.world.group is None  # and not an estimate's
+        for name, cut in placement.cuts.items()
+        if cut.piece_shape(placement.grid) != cut.shape
+    )
 
 
 _in_force: contextvars.ContextVar[Placement | None] = contextvars.ContextVar("it", default=None)

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 from purestep._checkpoint import checkpoint
 from purestep._checkpoint.checkpoint import PathLike
+from purestep._hosts import hosts_of
+from purestep._module.gathering import placement_of
 from purestep._values import checks
 from purestep._values.meters import Meter
 from purestep._values.plain import flattened
@@ -202,6 +204,8 @@ class Cadence:
             due = self.samples + run.examples > every.samples
         else:
             due = every.seconds is not None and time.monotonic() - self._last >= every.seconds
+            if every.seconds is not None and placement_of(run._state):  # to read it takes all ranks
+                (due,) = hosts_of(run._state).agree(due)
         if due:
             self.restart()
         return due

@@ -10,10 +10,10 @@ from typing import Literal
 
 from purestep._checkpoint.best import BestStates, Score
 from purestep._checkpoint.checkpoint import PathLike
+from purestep._hosts import hosts_of
 from purestep._values import checks, tree
 from purestep._values.state import population_size
 from purestep.hooks._hook import Hook, Run, output_path
-from purestep.parallel._hosts import hosts_of
 
 Mode = Literal["min", "max"]
 

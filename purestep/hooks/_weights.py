@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from purestep import _torch
+from purestep._hosts import hosts_of
 from purestep._module.export import to_module
 from purestep._module.layout import ModuleLayout, held
 from purestep._module.modes import Modes
@@ -19,7 +20,6 @@ from purestep._values.state import TrainState, population_size
 from purestep._values.tree import Tree
 from purestep.data._sources import borrowed, require_batches
 from purestep.hooks._hook import Call, Every, Hook, Run
-from purestep.parallel._hosts import hosts_of
 
 
 class Sample(Call):

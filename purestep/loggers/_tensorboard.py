@@ -18,6 +18,7 @@ from torch import Tensor
 
 from purestep._checkpoint.checkpoint import PathLike
 from purestep._checkpoint.storage import write_whole
+from purestep._module.gathering import placement_of
 from purestep._values import globs
 from purestep._values.plain import flattened
 from purestep.hooks._hook import Cadence, Every, Run
@@ -192,11 +193,12 @@ class TensorBoard(FileLogger):
         self._event(step, summary=curve)
 
     def _write_histograms(self, run: Run) -> None:
+        group = "params_of_rank_0" if placement_of(run.state) else "params"
         for name, param in run.state.params.items():
             has_floats = param.numel() and param.is_floating_point()
             if has_floats and not globs.matches(name, self._exclude):
                 values = param.detach().cpu().double().numpy()
-                histogram = self._library.summary.histogram(f"params/{name}", values, 64)
+                histogram = self._library.summary.histogram(f"{group}/{name}", values, 64)
                 self._event(run.step, summary=histogram)
 
     def state_dict(self) -> dict[str, Any]:

@@ -16,11 +16,11 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 from purestep import _torch
+from purestep._hosts import wait_at_most
 from purestep._values import checks
 from purestep._values.placement import Grid
 from purestep.parallel import _tensor_plan
 from purestep.parallel._data_parallel import DataParallel, Mesh
-from purestep.parallel._hosts import wait_at_most
 
 _TIME_TO_SAVE = datetime.timedelta(minutes=5)
 _AXES = ("replicas", "shards", "tensor")

@@ -6,11 +6,11 @@ import zlib
 from collections.abc import Sequence
 
 from purestep import _torch
+from purestep._hosts import Hosts
 from purestep._tracing.context import tracer
 from purestep._values import tree
 from purestep._values.selection import as_array
 from purestep._values.tree import Tree
-from purestep.parallel._hosts import Hosts
 
 
 def require_same_batches(hosts: Hosts, marks: Sequence[object]) -> None:

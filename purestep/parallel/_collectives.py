@@ -50,8 +50,8 @@ def start_summing(
         (some, _torch.start_sum(torch.cat([sent[at].reshape(-1) for at in some]), _group(over)))
         for some in _buckets(sent)
     ]
-    for _, pending in started if early else ():
-        tracer().note_exchange(pending, Exchange.SUM, pending.numel())
+    for some, pending in started if early else ():
+        tracer().note_exchange(pending, Exchange.SUM, tuple(structure.paths()[at] for at in some))
     shapes, reals = [value.shape for value in sent], [_reals(value).dtype for value in own]
     are_complex = [value.is_complex() for value in own]
 

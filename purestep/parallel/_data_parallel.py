@@ -7,9 +7,9 @@ from collections.abc import Mapping
 
 import torch
 
+from purestep._hosts import ALONE, Hosts
 from purestep._module.layout import ModuleLayout
 from purestep._values.placement import Grid
-from purestep.parallel._hosts import ALONE, Hosts
 from purestep.parallel._on_mesh import OnMesh
 from purestep.parallel._shards import placement_for
 from purestep.parallel._strategy import Strategy
@@ -45,6 +45,9 @@ class DataParallel(Strategy):
     def _grid(self) -> Grid:
         return Grid.of((self.size, 1, 1), self.rank)
 
+    def home(self) -> torch.device | None:
+        return self.device
+
     def applied_to(self, layout: ModuleLayout, accumulates: bool) -> Strategy:
         if self.size == 1:
             return self
@@ -64,8 +67,9 @@ class Mesh(DataParallel):
     def _grid(self) -> Grid:
         return self._axes
 
-    def home(self) -> torch.device | None:
-        return None if self._is_imagined else self.device
+    @property
+    def fills_meta(self) -> bool:  # type: ignore[override]
+        return not self._is_imagined
 
     def applied_to(self, layout: ModuleLayout, accumulates: bool) -> Strategy:
         if self.size == 1:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from purestep import _torch
+from purestep._hosts import hosts_of
 from purestep._module.attributes import joined
 from purestep._module.gathering import placement_of
 from purestep._module.layout import ModuleLayout, Place, held
@@ -17,8 +18,8 @@ from purestep._module.lock import LOCK
 from purestep._values import checks, tree
 from purestep._values.placement import padded
 from purestep._values.randomness import Seeded, derive_key
+from purestep._values.roles import frozen_names
 from purestep._values.state import TrainState
-from purestep.parallel._hosts import hosts_of
 from purestep.parallel._pretrained import Files, PathLike
 
 
@@ -31,17 +32,24 @@ def with_first_weights(
     """
     tensors, placement = {**state.params, **state.buffers}, placement_of(state)
     real = (tensor.device for tensor in tensors.values() if not tensor.is_meta)
-    device = next(real, torch.device("cpu") if home is None else home)
+    device = home if home and layout.is_on_meta() else next(real, torch.device("cpu"))
     cuts, found = placement.cuts if placement else {}, {}
     files = None if path is None else Files(path, layout)
+    if files is not None:
+        _tell_of_the_missing(state, layout, files, path)
     for name in files.found if files else ():
         assert files is not None
         like, cut = tensors[name], cuts.get(name)
         box = cut.box(placement.grid) if cut and placement else None
         part = files.read(name, cut.shape if cut else tuple(like.shape), box)
+        if part.dtype != like.dtype and not all(
+            x.is_floating_point() and x.itemsize > 1 for x in (part, like)
+        ):
+            raise ValueError(
+                f"{name} is {part.dtype} in {path}, but {like.dtype} in the model. Quantized "
+                "weights would lose their scales: use files that are not quantized."
+            )
         found[name] = torch.empty_like(like, device=device).copy_(padded(part, like.shape))
-    if files is not None:
-        _tell_of_the_missing(state, files, path)
     if missing := [name for name, x in tensors.items() if x.is_meta and name not in found]:
         with LOCK:
             _refuse_lost_attributes(layout)
@@ -49,22 +57,35 @@ def with_first_weights(
                 piece = placement.pieces({name: whole})[name] if placement else whole
                 found[name] = piece.to(tensors[name].dtype)
     params, buffers = (
-        {n: found.get(n, x) for n, x in own.items()} for own in (state.params, state.buffers)
+        {n: found.get(n, x).to(device) for n, x in own.items()}
+        for own in (state.params, state.buffers)
     )
     state = state.replace(params=params, buffers=buffers)
     made = tree.map_tensors(lambda x: torch.ones_like(x, device=device), state.ranks)
     return state.replace(samples=torch.zeros_like(state.samples, device=device), ranks=made)
 
 
-def _tell_of_the_missing(state: TrainState, files: Files, path: object) -> None:
-    absent = [name for name in state.params if name not in files.found]
-    if len(absent) == len(state.params):
+def _tell_of_the_missing(
+    state: TrainState, layout: ModuleLayout, files: Files, path: object
+) -> None:
+    params, frozen, passing = held(layout.params), frozen_names(state), layout.non_persistent()
+    absent = [name for name in (*params, *state.buffers) if name not in files.found]
+    absent = [name for name in absent if name not in passing and ".lora_" not in name]
+    spare = f" It has {tree.listing(files.unused, 3)}, which the model has not." * bool(
+        files.unused
+    )
+    lacking = sum(params[name].numel() for name in absent if name in params)
+    is_most = 2 * lacking > sum(param.numel() for param in params.values())
+    if is_most or any(name in frozen and params[name].is_meta for name in absent):
         raise ValueError(
-            f"{path} has none of the model's parameters. It has {tree.listing(files.keys, 3)}, and "
-            f"the model has {tree.listing(absent, 3)}. Build the model that was saved there."
+            f"{path} does not have {tree.listing(absent, 3)}, which "
+            f"{'is most of the model' if is_most else 'would stay random where it is frozen'}."
+            f"{spare} Build the model that was saved there, or save it under this model's names."
         )
     if absent and hosts_of(state).is_first:
-        checks.warn(f"{path} does not have {tree.listing(absent)}, so those are not pretrained.")
+        checks.warn(
+            f"{path} does not have {tree.listing(absent)}, so those are not pretrained.{spare}"
+        )
 
 
 def _refuse_lost_attributes(layout: ModuleLayout) -> None:
@@ -85,7 +106,7 @@ def _initialised(
     blanks = {id(x): _like(x, torch.empty_like(x, device="meta")) for x in own.values()}
     model = ModuleLayout(copy.deepcopy(layout.model, blanks))
     prefixes = {id(module): prefix for prefix, module in model.modules.items()}
-    by_layer: dict[str, list[Place]] = {}
+    by_layer, unrepeated = dict[str, list[Place]](), list[str]()
     for place in model.params + model.buffers:
         prefix = prefixes[id(place.module)]
         if place.name in names and place.name == joined(prefix, place.key):
@@ -109,7 +130,16 @@ def _initialised(
                     "reset_parameters() of its module, give the module a tensor with values in "
                     "its place, or pass init weights= that have it."
                 )
+            # A tensor on the meta device still counts the writes to it.
+            if value is given[name][0] and _torch.version(own[name]) > _torch.version(value):
+                unrepeated.append(name)
             yield name, value.detach().to(device)
+    if unrepeated:
+        checks.warn(
+            f"The model's constructor seems to set {tree.listing(unrepeated)} by itself. For the "
+            "meta device init cannot repeat that, so they get their layer's usual values. Move "
+            "that code into a method reset_parameters() of the module."
+        )
 
 
 def _like(own: Tensor, values: Tensor) -> Tensor:
@@ -117,7 +147,7 @@ def _like(own: Tensor, values: Tensor) -> Tensor:
 
 
 def _run_initialisers(model: ModuleLayout, prefix: str) -> None:
-    """In the order of construction: torch's from the inside out, and then Hugging Face's."""
+    """In the order of construction: torch's from the inside out, Hugging Face's, and PEFT's."""
     keys = prefix.split(".") if prefix else []
     around = [model.modules[".".join(keys[:depth])] for depth in reversed(range(len(keys) + 1))]
     for module in around:
@@ -127,3 +157,9 @@ def _run_initialisers(model: ModuleLayout, prefix: str) -> None:
         found = (getattr(outer, "_init_weights", None) for outer in around[at:])
         if initialise := next(filter(None, found), None):
             initialise(module)
+    for module in around if ".lora_" in f".{prefix}" else ():
+        for adapter in getattr(module, "lora_A", ()):
+            way = getattr(model.model, "peft_config", {})[adapter].init_lora_weights
+            if way not in (True, "gaussian"):
+                raise ValueError(f"init_lora_weights={way!r} needs a model that is not on meta.")
+            module.reset_lora_parameters(adapter, way)  # type: ignore[operator]

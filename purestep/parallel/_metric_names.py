@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 
 from purestep import _torch
+from purestep._hosts import Hosts
 from purestep._values import tree
-from purestep.parallel._hosts import Hosts
 
 
 def other_names(names: Iterable[str]) -> ValueError:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from purestep import _torch
+from purestep._hosts import Hosts
 from purestep._module.layout import ModuleLayout, held
 from purestep._module.lookups import sparse_tables
 from purestep._tracing.context import tracer
@@ -40,7 +41,6 @@ from purestep.parallel._collectives import (
     summed,
     summed_exactly,
 )
-from purestep.parallel._hosts import Hosts
 from purestep.parallel._metric_names import SameNames
 from purestep.parallel._rows import summed_rows
 from purestep.parallel._shards import scattered
@@ -70,7 +70,7 @@ class OnMesh(Strategy):
         accumulates: bool,
     ) -> None:
         self._parallel, self._grid, self.placement, self._hosts = parallel, grid, placement, hosts
-        self._layout, self._accumulates = layout, accumulates
+        self._layout, self._accumulates, self.fills_meta = layout, accumulates, parallel.fills_meta
         for name, module in layout.modules.items():
             if getattr(module, "max_norm", None) is not None:
                 raise ValueError(
@@ -107,39 +107,43 @@ class OnMesh(Strategy):
         return self._parallel.home()
 
     def place(self, state: TrainState) -> TrainState:
-        state = self._from_the_first_rank(state) if self._hosts.size > 1 else state
-        active = torch.ones((), dtype=torch.bool, device=state.device)
-        return state.replace(
-            params=self.placement.pieces(state.params) if self.placement else state.params,
-            ranks=Ranks(active, self._parallel.rank, self._parallel.size, self.placement),
-        )
+        """Every rank starts from rank 0's weights and seed. Only one tensor at a time is whole."""
+        seed, equal = self._compared(state) if self._hosts.size > 1 else (state.seed, ())
+        cuts, frozen = self.placement.cuts if self.placement else {}, set(frozen_names(state))
 
-    def _from_the_first_rank(self, state: TrainState) -> TrainState:
-        """Every rank starts from rank 0's weights and seed. Equal frozen weights do not travel."""
-        weights, size = state.params | state.buffers, self._parallel.size
-        shapes = {
-            (name, (*value.shape, value.dtype, value.is_meta)) for name, value in weights.items()
-        }
-        everyone: list[Any] = [None] * size
-        digests = {name: seals.digest(weights[name]) for name in frozen_names(state)}
+        def own(name: str, tensor: Tensor) -> Tensor:
+            if not (name in equal or tensor.is_meta):
+                # Those are the module's own memory, where the others are fresh copies.
+                tensor = _from_the_first_rank(
+                    tensor.clone() if name in frozen or name in cuts else tensor
+                )
+            if name not in cuts:
+                return tensor
+            piece = cuts[name].piece(tensor, self._grid)
+            return (
+                piece.float() if piece.itemsize < 4 and name in self._layout.trainable() else piece
+            )
+
+        params, buffers = (
+            {name: own(name, tensor) for name, tensor in weights.items()}
+            for weights in (state.params, state.buffers)
+        )
+        active = torch.ones((), dtype=torch.bool, device=state.device)
+        ranks = Ranks(active, self._parallel.rank, self._parallel.size, self.placement)
+        return state.replace(params=params, buffers=buffers, seed=seed, ranks=ranks)
+
+    def _compared(self, state: TrainState) -> tuple[int, set[str]]:
+        """Rank 0's seed, and the frozen weights that need not travel, as all ranks have them."""
+        weights = state.params | state.buffers
+        shapes = {(name, (*x.shape, x.dtype, x.is_meta)) for name, x in weights.items()}
+        digests = {(name, seals.digest(weights[name])) for name in frozen_names(state)}
+        everyone: list[Any] = [None] * self._parallel.size
         torch.distributed.all_gather_object(everyone, (shapes, int(state.seed), digests))
         for other, (theirs, *_) in enumerate(everyone):
             if odd := sorted({name for name, _ in theirs ^ everyone[0][0]}):
                 raise ValueError(f"Ranks 0 and {other} have other models: see {tree.listing(odd)}.")
-        (_, seed, firsts), params = everyone[0], dict(state.params)
-        for name, tensor in weights.items():
-            is_same = firsts.get(name) and all(
-                own.get(name) == firsts[name] for *_, own in everyone
-            )
-            if is_same or tensor.is_meta:
-                continue
-            if digests.get(name):  # the module's own memory, where the others are fresh copies
-                tensor = params[name] = tensor.clone()
-            whole = tensor.contiguous()
-            # As bytes, since a back end knows only some dtypes.
-            torch.distributed.broadcast(whole.as_strided([whole.numel()], [1]).view(torch.uint8), 0)
-            tensor.copy_(whole)
-        return state.replace(params=params, seed=seed)
+        common = digests.intersection(*(own for *_, own in everyone))
+        return everyone[0][1], {name for name, digest in common if digest}
 
     def place_optimizer(self, opt_state: Tree, params: Mapping[str, Tensor]) -> Tree:
         if not self._parallel.shard_optimizer:
@@ -214,10 +218,11 @@ class OnMesh(Strategy):
         counts = loss, examples, pending.spoiled, pending.lost_statistics
         statistics = pending.statistics if share.has_statistics else None
 
-        exact, means, rows, (large, statistics), inverse = self._exchanged(
+        exact, means, rows, (large, statistics) = self._exchanged(
             share, (counts, flags, small, meters), (large, statistics)
         )
         (loss, examples, spoiled, lost), flags, small, meters = exact
+        inverse = divisor(loss.weight).reciprocal()
 
         buffers = buffers | {
             name: torch.where(loss.weight == 0, buffers[name], (total * inverse).to(buffers[name]))
@@ -242,7 +247,7 @@ class OnMesh(Strategy):
         return zero_unless(values, self._grid.tensor.place == 0)
 
     def _exchanged(self, share: Share, exact: Tree, rest: Tree) -> tuple[Any, ...]:
-        """All ranks' ``exact``; the mean gradients; the used rows; ``rest``; 1 / the weight."""
+        """All ranks' ``exact``; the mean gradients; the used rows of sparse tables; ``rest``."""
         sums, half, world = share.pending.sums, self._parallel.exchange, self._grid.world
         rows = {name: used for name, used in share.pending.used.items() if used.ndim}
         # For a small model a collective costs by the call, not by the byte, so all goes in one.
@@ -250,7 +255,7 @@ class OnMesh(Strategy):
         if is_small and half is None and self.placement is None:
             exact, sums, rows, rest = summed_exactly((exact, sums, rows, rest), world)
             inverse = divisor(exact[0][0].weight).reciprocal()
-            return exact, times_each(sums, inverse), rows, rest, inverse
+            return exact, times_each(sums, inverse), rows, rest
         weight = start_summing(self._once(share.weight), over=world, early=True)()
         inverse = divisor(weight).reciprocal()
         # Divided first, so that a gradient fits half precision whenever one batch's would.
@@ -265,7 +270,16 @@ class OnMesh(Strategy):
         exact, rest = summed_exactly(exact, world), summed(rest, over=world)
         for wait in waits:
             means |= wait()
-        return exact, means, rows, rest, inverse
+        return exact, means | self._of_the_first_slice(means, rows), rows, rest
+
+    def _of_the_first_slice(self, means: dict[str, Tensor], rows: Tree) -> dict[str, Tensor]:
+        """A GPU's sums come in any order, so weights that are not sliced would drift apart."""
+        if self.placement is None or (ranks := self._grid.tensor).size == 1:
+            return {}
+        sliced = {name for name, cut in self.placement.cuts.items() if cut.tensor_axis is not None}
+        own = self._once({name: mean for name, mean in means.items() if name not in sliced})
+        tables = {name: summed_rows(own.pop(name), rows[name], ranks)[0] for name in rows}
+        return tables | summed(own, over=ranks)
 
     def _buffer_terms(
         self, buffers: FrozenMap, weight: Tensor
@@ -284,3 +298,10 @@ class OnMesh(Strategy):
             terms = small if bits.numel() <= _SMALL_BUFFER else large
             terms[name] = torch.zeros_like(bits) if self._parallel.rank else bits
         return small, large
+
+
+def _from_the_first_rank(tensor: Tensor) -> Tensor:
+    whole = tensor.contiguous()
+    # As bytes, since a back end knows only some dtypes.
+    torch.distributed.broadcast(whole.as_strided([whole.numel()], [1]).view(torch.uint8), 0)
+    return tensor.copy_(whole)

@@ -15,6 +15,7 @@ import safetensors
 import safetensors.torch
 from torch import Tensor, nn
 
+from purestep._hosts import hosts_of
 from purestep._module.attributes import joined
 from purestep._module.export import weights
 from purestep._module.gathering import in_turn, placement_of, wholes
@@ -22,7 +23,6 @@ from purestep._module.layout import ModuleLayout, held
 from purestep._module.lock import LOCK
 from purestep._values.placement import Box, as_index
 from purestep._values.state import TrainState, require_state
-from purestep.parallel._hosts import hosts_of
 
 PathLike = str | os.PathLike[str]
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
@@ -39,13 +39,18 @@ class Files:
             with _opened(file) as opened:
                 self.keys |= dict.fromkeys(opened.keys(), file)
         # A Hugging Face model's file may be that of its base, or of one with a head.
-        base = f"{getattr(layout.model, 'base_model_prefix', '')}."
+        base, used = f"{getattr(layout.model, 'base_model_prefix', '')}.", set()
         prefixes = {id(module): prefix for prefix, module in layout.modules.items()}
         self.found: dict[str, str] = {}
         for name, module, _, attribute in layout.params + layout.buffers:
             own = joined(prefixes[id(module)], attribute)
-            for key in filter(self.keys.__contains__, (own, own.removeprefix(base), base + own)):
+            plain = own.removeprefix("base_model.model.").replace(".base_layer.", ".")  # PEFT's
+            for key in filter(
+                self.keys.__contains__, (own, plain, plain.removeprefix(base), base + plain)
+            ):
                 self.found.setdefault(name, key)
+                used.add(key)
+        self.unused = [key for key in self.keys if key not in used]
 
     def read(self, name: str, shape: tuple[int, ...], box: Box | None) -> Tensor:
         key = self.found[name]
@@ -96,7 +101,8 @@ def export(folder: PathLike, model: nn.Module, state: TrainState, *, ema: bool =
     """Write a state's weights, or their averages, to a folder that ``from_pretrained`` reads.
 
     The files are safetensors, in the model's dtypes, with tied weights once. They replace those of
-    an earlier export. A Hugging Face model's configuration goes with them. All ranks must call it,
+    an earlier export. A Hugging Face model's configuration goes with them, and of a PEFT model only
+    the adapter is written. All ranks must call it,
     and rank 0 holds one file's weights at a time. ``init(weights=folder)`` reads them on any mesh.
 
     >>> model = nn.Linear(2, 1)
@@ -118,12 +124,24 @@ def export(folder: PathLike, model: nn.Module, state: TrainState, *, ema: bool =
             "This model's train() or eval() rewrites its weights, which export cannot follow. Save "
             "ps.to_module(model, state) instead."
         )
+    hosts.meet_in("ps.parallel.export")
+    if hasattr(model, "peft_config"):
+        return _export_adapter(folder, layout, state, ema)
     hosts.on_first(lambda: partial.mkdir(parents=True, exist_ok=True))
     for number, tensors in enumerate(_by_file(layout, own, state, ema)):
         names.append(list(tensors))
         path = partial / str(number)
         hosts.on_first(lambda: safetensors.torch.save_file(tensors, path, {"format": "pt"}))  # noqa: B023
     hosts.on_first(lambda: _publish(partial, layout.model, names, own))
+
+
+def _export_adapter(folder: PathLike, layout: ModuleLayout, state: TrainState, ema: bool) -> None:
+    (params, buffers), own, model = weights(state, ema), held(layout.params), layout.model
+    trained = {name: params[name].detach().to(own[name].dtype) for name in layout.trainable()}
+    tensors = {
+        name: x.cpu() for name, x in (wholes(placement_of(state), trained) | dict(buffers)).items()
+    }
+    hosts_of(state).on_first(lambda: model.save_pretrained(folder, state_dict=tensors))  # type: ignore[operator]
 
 
 def _by_file(
@@ -155,18 +173,20 @@ def _publish(
     partial: Path, model: nn.Module, names: list[list[str]], own: Mapping[str, Tensor]
 ) -> None:
     folder, count = partial.parent, len(names)
-    for old in folder.iterdir():  # from_pretrained would prefer a single file to the index
-        if _WEIGHTS.fullmatch(old.name):
-            old.unlink()
     files = [f"model-{number + 1:05d}-of-{count:05d}.safetensors" for number in range(count)]
-    for number, file in enumerate(files):
-        (partial / str(number)).rename(folder / (file if count > 1 else _SINGLE))
-    shutil.rmtree(partial)
+    written = {str(number): file if count > 1 else _SINGLE for number, file in enumerate(files)}
     if count > 1:
         where = {name: file for file, some in zip(files, names, strict=True) for name in some}
         size = sum(own[name].nbytes for name in where)
         index = {"metadata": {"total_size": size}, "weight_map": where}
-        (folder / _INDEX).write_text(json.dumps(index, indent=2), encoding="ascii")
+        (partial / _INDEX).write_text(json.dumps(index, indent=2), encoding="ascii")
+        written[_INDEX] = _INDEX
+    for name, file in written.items():
+        (partial / name).replace(folder / file)
+    shutil.rmtree(partial)
+    for old in folder.iterdir():  # from_pretrained would prefer a single file to the index
+        if _WEIGHTS.fullmatch(old.name) and old.name not in written.values():
+            old.unlink()
     if hasattr(config := getattr(model, "config", None), "save_pretrained"):
         described: Any = copy.deepcopy(config)
         described.architectures = [type(model).__name__]

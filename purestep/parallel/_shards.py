@@ -13,7 +13,7 @@ from purestep._module.lookups import sparse_tables
 from purestep._tracing.context import Exchange, tracer
 from purestep._values.placement import Cut, Grid, Placement, in_buckets, padded, thriftiest_axis
 from purestep._values.rows import Gradient, Rows, times
-from purestep._values.scalars import divisor
+from purestep._values.scalars import divisor, wide_float
 from purestep.parallel import _tensor_plan
 from purestep.parallel._collectives import start_summing, summed
 from purestep.parallel._rows import summed_rows
@@ -57,6 +57,7 @@ def scattered(
     via: torch.dtype | None,
 ) -> tuple[dict[str, Gradient], Tensor]:
     """This rank's piece of the mean gradient of all shards' batches, and the weight of those."""
+    weight = weight.to(wide_float(weight.device))
     shards, cuts, has_examples = placement.grid.shards, placement.cuts, weight != 0
     names = _used_anywhere(placement, grads, has_examples, trained)
     total = start_summing(weight, over=shards, early=True)()

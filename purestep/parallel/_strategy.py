@@ -45,6 +45,8 @@ class Strategy:
 
     exchanges = False
     """Whether every update needs `reduce`, also one of a single batch."""
+    fills_meta = False
+    """Whether a model on the meta device gets weights even if `init` is given none."""
     placement: Placement | None = None
     """Which pieces of the parameters a state holds, if not the whole."""
 
@@ -70,7 +72,7 @@ class Strategy:
     # Place
 
     def home(self) -> torch.device | None:
-        """Where a model on the meta device gets its weights. None leaves it without any."""
+        """Where a model on the meta device gets its weights, if the strategy has a say."""
         return None
 
     def place(self, state: TrainState) -> TrainState:

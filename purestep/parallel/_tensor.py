@@ -129,6 +129,11 @@ def check_borders(
         if node is None or visit in seen:
             continue
         seen.add(visit)
+        if hasattr(node, "run_function"):
+            raise ValueError(
+                "A checkpoint with use_reentrant=True hides its layers, so the plan of tensor= "
+                "cannot be checked. Pass use_reentrant=False."
+            )
         name, belongs_inside = names.get(id(getattr(node, "variable", None))), False
         if hasattr(node, "border_of"):
             name, belongs_inside = node.border_of, not node.joins

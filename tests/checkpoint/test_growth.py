@@ -17,9 +17,9 @@ import purestep as ps
 from kit import assert_trees_equal
 from purestep._checkpoint import checkpoint, storage, tensor_file, volumes
 from purestep._checkpoint.run_directory import RunDirectory
+from purestep._hosts import ALONE
 from purestep._values import tree
 from purestep.metrics import ExactAUC
-from purestep.parallel._hosts import ALONE
 
 
 @pytest.fixture

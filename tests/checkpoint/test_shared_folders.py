@@ -17,7 +17,7 @@ import purestep as ps
 from kit import assert_trees_equal
 from purestep._checkpoint import storage, tensor_file
 from purestep._checkpoint.run_directory import RunDirectory, locked
-from purestep.parallel._hosts import ALONE
+from purestep._hosts import ALONE
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="removes open files, and forks")
 READS = [

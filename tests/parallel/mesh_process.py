@@ -99,6 +99,12 @@ def two_ranks(folder, found):
         moved = step(state, torch.arange(3 + parallel.rank) * 5)[0].params["weight"]
     found["rows"] = traffic.sent, (state.params["weight"] - moved)[:, 0].nonzero().flatten()
 
+    torch.manual_seed(0)
+    parts = kit.noisy_mlp(), kit.cross_entropy, optim.sgd()
+    init, step = ps.make_step(*parts, accumulate=2, parallel=ps.parallel.data_parallel())
+    before = step(init(), batch := kit.batch(dtype=torch.float32))[0]
+    kit.assert_trees_close(step(before, kit.poisoned(batch))[0].buffers, before.buffers)
+
     def by_length(model, x):
         return model["ab"[x.shape[1] % 2]](x[:, :4]).sum()
 
@@ -117,6 +123,12 @@ def two_ranks(folder, found):
         ps.jit(step, backend="eager")(init(), texts(2))
     with pytest.raises(ValueError, match="only one rank's pieces"):
         ps.save(folder / "nested", {"state": init()})
+    with pytest.raises(ValueError, match="only one rank's pieces"):
+        ps.save(folder / "bare", init().params)
+    with pytest.raises(RuntimeError, match="every rank must call"):
+        ps.to_module(net(), init()) if parallel.rank else ps.load(folder / "narrow", init())
+    with pytest.raises(ZeroDivisionError):
+        ps.evaluate(lambda *_: {"loss": torch.tensor(1 / parallel.rank)}, init(), [texts(2)] * 2)
     with pytest.raises(ValueError, match="needs whole moments"):
         optim.export_state(init(), net(), torch.optim.SGD(net().parameters()))
     with pytest.raises(ValueError, match="needs 3 processes, but this run has 2"):
@@ -129,6 +141,8 @@ def two_ranks(folder, found):
         sliced(sliced_init(), texts(2 + parallel.rank))
     with pytest.raises(ValueError, match="have different batches"):
         ps.evaluate(sliced.evaluate, sliced_init(), [texts(2 + parallel.rank)])
+    with pytest.raises(ValueError, match="have different batches"):
+        ps.fit(sliced, sliced_init(), [texts(2), texts(3 + parallel.rank)], loggers=[])
 
     wider = nn.Linear(4, 8, bias=False)  # whose piece has the shape of the saved whole
     like = ps.make_step(wider, loss_fn, optim.sgd(), parallel=parallel)[0]()

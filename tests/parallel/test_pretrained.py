@@ -99,7 +99,8 @@ def test_weights_that_are_read_leave_the_modules_frozen_ones_alone(tmp_path):
     ("fault", "error", "message"),
     [
         ("shape", ValueError, r"weight is \[3, 5\] in .* but \[3, 4\] in the model"),
-        ("names", ValueError, "has none of the model's parameters"),
+        ("names", ValueError, "weight, which is most of the model. It has other"),
+        ("quantized", ValueError, "would lose their scales"),
         ("cut short", ValueError, "not a whole safetensors file"),
         ("absent", FileNotFoundError, "no safetensors file"),
         ("checkpoint", ValueError, r"Read it with ps\.load"),
@@ -109,6 +110,8 @@ def test_weights_that_do_not_fit_are_refused(tmp_path, fault, error, message):
     file, model = tmp_path / "model.safetensors", nn.Linear(4, 3, bias=False)
     if fault == "checkpoint":
         ps.save(tmp_path, first_state(model))
+    elif fault == "quantized":
+        safetensors.torch.save_file({"weight": torch.ones(3, 4, dtype=torch.int8)}, file)
     elif fault != "absent":
         safetensors.torch.save_file(
             {"other" if fault == "names" else "weight": torch.ones(3, 5)}, file
@@ -117,3 +120,28 @@ def test_weights_that_do_not_fit_are_refused(tmp_path, fault, error, message):
         file.write_bytes(file.read_bytes()[:-4])
     with pytest.raises(error, match=message):
         first_state(model, weights=tmp_path)
+
+
+def test_what_a_constructor_sets_by_itself_is_named():
+    model = on_meta(kit.mlp)
+    nn.init.zeros_(model[2].weight)
+    with pytest.warns(ps.PurestepWarning, match=r"seems to set 2\.weight by itself"):
+        first_state(model)
+
+
+def test_lora_starts_at_the_base_in_the_files_and_exports_an_adapter_for_peft(tmp_path):
+    import peft
+
+    base, data = mesh_kit.language_model("llama"), mesh_kit.language_batches()
+    base.save_pretrained(tmp_path / "base")
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"])
+    model = peft.get_peft_model(on_meta(mesh_kit.language_model, "llama"), config)
+    parts = mesh_kit.next_token_loss, optim.adam(0.1)
+    init, step = ps.make_step(model, *parts, parallel=ps.parallel.mesh())
+    apply, tokens = ps.make_apply(model, lambda m, x: m(x).logits), next(iter(data))[0]
+    state = init(weights=tmp_path / "base")
+    kit.assert_trees_close(apply(state, tokens), base(tokens).logits.detach())
+    state = kit.run(step, state, data)
+    ps.parallel.export(tmp_path / "adapter", model, state)
+    loaded = peft.PeftModel.from_pretrained(base, tmp_path / "adapter")
+    kit.assert_trees_close(apply(state, tokens), loaded(tokens).logits.detach())

@@ -10,11 +10,11 @@ import torch.distributed as dist
 
 import kit
 import purestep as ps
+from purestep import _hosts as group
 from purestep._checkpoint.run_directory import RunDirectory
+from purestep._hosts import ALONE
 from purestep._loop import survivor
 from purestep.hooks._hook import Run
-from purestep.parallel import _hosts as group
-from purestep.parallel._hosts import ALONE
 
 MINUTE = datetime.timedelta(minutes=1)
 

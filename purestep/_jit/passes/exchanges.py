@@ -16,10 +16,10 @@ import torch
 from torch import fx
 
 from purestep import _torch
+from purestep._hosts import Hosts
 from purestep._jit import nodes
 from purestep._jit.trace import Trace
 from purestep._tracing.context import Exchange, Section
-from purestep.parallel._hosts import Hosts
 
 aten = torch.ops.aten
 _REMEMBERED = 3
@@ -56,7 +56,7 @@ class _Fetch:
             sources = (x for x in node.all_input_nodes if len(x.users) == 1 and x not in written)
             packing += filter(_only_moves_data, sources)
         for node in unpacking:
-            users = (x for x in node.users if len(x.all_input_nodes) == 1 and x not in written)
+            users = (x for x in node.users if len(nodes.reads(x)) == 1 and x not in written)
             unpacking += filter(_only_moves_data, users)
         return _Fetch(bucket, sorted(packing), set(unpacking))
 
@@ -85,7 +85,7 @@ def fetch_weights_when_needed(trace: Trace) -> None:
         if node in copies:
             return copies[node]
         if not _torch.is_wait(node):
-            fetched(node.all_input_nodes[0], copies, user)
+            fetched(next(filter(owners.__contains__, node.all_input_nodes)), copies, user)
             return _copied(node, copies, user)
         *_, start = packing = owners[node].packing
         place = max(start, latest_wait or start).next
@@ -125,8 +125,9 @@ def send_gradients_when_ready(trace: Trace) -> None:
             trace.is_scheduled |= bool(work)
         if kind is Exchange.SCATTER:  # until its wait, a scatter holds whole gradients
             for start, following in itertools.pairwise(sorted(some)):
-                following.prepend(wait := _wait_for(start))
-                wait.meta["section"] = nodes.section(following)
+                wait = _wait_for(start)
+                (place := min(following, *wait.users)).prepend(wait)
+                wait.meta["section"] = nodes.section(place)
 
 
 def _before(node: fx.Node, test: Callable[[fx.Node], object]) -> fx.Node:

@@ -12,6 +12,7 @@ from purestep._loop.observers.divergence import Divergence
 from purestep._loop.observers.metrics import Metrics
 from purestep._loop.progress import Progress
 from purestep._loop.survivor import save_alone
+from purestep._module.gathering import placement_of
 from purestep._values import tree
 from purestep._values.selection import all_finite
 from purestep._values.state import is_donated
@@ -119,7 +120,9 @@ class Saving(Hook):
     def _save_if_sound(self, run: Run, error: BaseException) -> None:
         with contextlib.suppress(FloatingPointError):
             self._metrics.read()
-        if not all_finite(frozen.trainable(self._progress.current)):
+        state = self._progress.current
+        is_bad = not all_finite(frozen.trainable(state))
+        if self._progress.hosts.agree(is_bad)[0] if placement_of(state) else is_bad:
             return  # a hand-written step that keeps bad updates
         self._save(run)
         if run.step:

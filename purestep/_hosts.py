@@ -160,6 +160,17 @@ class Hosts:
                 raise failure
         return [result for result, _ in outcomes]
 
+    def meet_in(self, call: str) -> None:
+        """Begins a call that takes all ranks, so that none waits in an exchange for ever."""
+        rule = f"On a mesh each rank has only pieces, so every rank must call {call}."
+        try:
+            calls = self.gather(call)
+        except RuntimeError as error:
+            error.add_note(rule)
+            raise
+        if any(other != call for other in calls):
+            raise RuntimeError(f"The ranks have made different calls. {rule}")
+
     def on_first(self, action: Callable[[], object]) -> None:
         """Rank 0 acts, and the others wait for it."""
 
