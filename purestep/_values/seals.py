@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import mmap
 import random
 import weakref
 from collections.abc import Iterable
@@ -26,6 +27,13 @@ def _factors(device: torch.device) -> Tensor:
     return torch.tensor([draw(31) | 1 for _ in range(_BLOCK)], dtype=torch.int32, device=device)
 
 
+def _scratch(like: Tensor) -> Tensor:
+    """Not from malloc: a seal's small tensors would land in it, and keep it from being reused."""
+    if not like.is_cpu or like.numel() < _BLOCK * 16:
+        return torch.empty_like(like, dtype=torch.int32)
+    return torch.frombuffer(mmap.mmap(-1, 4 * like.numel()), dtype=torch.int32).view(like.shape)
+
+
 class _Seal:
     """What a tensor held: a sample of its bits, and a weighted sum of each block of them."""
 
@@ -42,7 +50,7 @@ class _Seal:
         bits = self._bits.view(torch.int16) if self._bits.itemsize > 2 else self._bits
         whole, factors = len(bits) // _BLOCK * _BLOCK, _factors(bits.device)
         blocks = bits[:whole].view(-1, _BLOCK).split(_BLOCK)
-        room = torch.empty_like(blocks[0], dtype=torch.int32)
+        room = _scratch(blocks[0])
         sums = [room[: len(x)].copy_(x).mul_(factors).sum(1, dtype=torch.int32) for x in blocks]
         return torch.cat([*sums, bits[whole:]])
 
