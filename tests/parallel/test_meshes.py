@@ -97,7 +97,7 @@ def test_a_run_goes_on_with_any_other_mesh(surveys, folder, case, source, sizes)
 
 
 def test_a_run_holds_each_piece_once_and_frozen_ones_outside_its_checkpoints(surveys, folder):
-    (saved,) = stopped(folder, "accumulation", (2, 2, 1)).glob("checkpoints/*")
+    (saved,) = stopped(folder, "accumulation", (2, 2, 1)).glob("checkpoints/*4")
     keys = list(ps._checkpoint.storage.read(saved)[0])
     assert sorted(key for key in keys if key.endswith("params/blocks.0.up.weight")) == [
         f"rank/{rank}/params/blocks.0.up.weight" for rank in (0, 1)
@@ -108,7 +108,7 @@ def test_a_run_holds_each_piece_once_and_frozen_ones_outside_its_checkpoints(sur
 @pytest.mark.parametrize("fault", ["file", "frozen", "bit", "shape"])
 def test_a_checkpoint_with_a_piece_amiss_is_refused(surveys, folder, tmp_path, fault):
     run = shutil.copytree(stopped(folder, "accumulation", (1, 2, 2)), tmp_path / "run")
-    (saved,) = run.glob("checkpoints/*")
+    (saved,) = run.glob("checkpoints/*4")
     if fault == "file":
         next(saved.glob("*.safetensors")).unlink()
     elif fault == "shape":
