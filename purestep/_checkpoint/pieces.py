@@ -205,13 +205,15 @@ def leaves_from(
 ) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     """The leaves that all ranks share, and each rank's own."""
     ranks = range(values["ranks"])
-    shared = {k.removeprefix("state/"): v for k, v in tensors.items() if k.startswith("state/")}
+    shared: dict[str, Any] = {
+        k.removeprefix("state/"): v for k, v in tensors.items() if k.startswith("state/")
+    }
     shared |= codec.decode(values["state"], tensors)
-    own = [codec.unpacked(tensors, f"own/{rank}/") or {} for rank in ranks]
+    own: list[dict[str, Any]] = [codec.unpacked(tensors, f"own/{rank}/") or {} for rank in ranks]
     for name, entry in values["spread"].items():
         keys = [f"rank/{rank}/{name}" for rank in ranks]
         if entry["sharded"]:
-            shared[name] = Sharded([tensors[key] for key in keys], tuple(entry["shape"]))  # type: ignore[assignment]
+            shared[name] = Sharded([tensors[key] for key in keys], tuple(entry["shape"]))
             continue
         if "shard_axis" in entry:
             cut, mesh = tiles.from_entry(entry), tuple(values["mesh"])

@@ -51,7 +51,8 @@ def peak_bytes(graph: fx.Graph, parts: Sequence[Part], *, on_gloo: bool) -> int:
     for node in order:
         for source in nodes.reads(node):
             readers[source].append(node)
-    changes, read_until = [0] * (len(order) + 1), {}
+    changes = [0] * (len(order) + 1)
+    read_until: dict[fx.Node, int] = {}
 
     def hold(size: int, start: int, end: int) -> None:
         changes[start] += size

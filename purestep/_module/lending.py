@@ -146,7 +146,8 @@ class Loan:
     ) -> None:
         self._module, self._training, self._keep_graph = module, trained is not None, keep_graph
         self._given, self._tracer = (params, buffers), tracer()
-        self.own = module.layout.check_state(params, buffers, placement and placement.slice_shapes)
+        shapes = placement.slice_shapes if placement else None
+        self.own = module.layout.check_state(params, buffers, shapes)
         self._lazy = lazy_copies(
             {n: params[n] for n in module.frozen if params[n].dtype is self.own[n].dtype}
         )

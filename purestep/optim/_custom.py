@@ -115,7 +115,8 @@ class WholeTensors:
         each = state.counts.to(wide_float(state.counts.device)).unbind()
         counts = dict(zip(sorted(state.slots), each, strict=True))
         h, placement = hyper.constants | hyper.scheduled, in_force()
-        updates, slots = {}, dict(state.slots)
+        updates: Tensors = {}
+        slots = dict(state.slots)
         for names in in_turn(None if self.settings.is_users else placement, grads):
             dense = {name: densified(self.title, grads[name], self.warn_once) for name in names}
             own, new = self._applied(

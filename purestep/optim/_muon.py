@@ -119,7 +119,8 @@ def orthogonalize(
             x = _newton_schulz(grad.flatten(2), (a, b, c), ns_steps, h["eps"], ns_dtype)
             return {"grad": x.to(grad.dtype).reshape(grad.shape) * gain_for(rows, columns or 1)}
 
-        updates, placement = {}, in_force()
+        updates: dict[str, Tensor] = {}
+        placement = in_force()
         for names in in_turn(placement, grads):
             dense = wholes(placement, {n: densified("Muon", grads[n], warn_once) for n in names})
             done = map_stacked(iterated, {name: {"grad": grad} for name, grad in dense.items()})

@@ -114,7 +114,7 @@ def from_bits(bits: Tensor, like: Tensor) -> Tensor:
 def gathered(parts: Sequence[Tensor], size: int) -> list[Tensor]:
     """Each flat part joined with the same part of the other ranks, in the order of ranks."""
     joined, placement = list(parts), in_force()
-    group = _group(placement and placement.grid.world)
+    group = placement.grid.world.group if placement else None
     for bucket in _buckets(parts):
         rows = _torch.wait(
             _torch.start_gather(torch.cat([parts[at] for at in bucket]), size, group)

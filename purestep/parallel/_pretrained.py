@@ -154,7 +154,8 @@ def _by_file(
     passing = layout.non_persistent()
     pieces = {**params, **{name: x for name, x in buffers.items() if name not in passing}}
     share = sum(own[name].nbytes for name in pieces) // hosts.size
-    limit, size, tensors = min(max(share, _LEAST_FILE_BYTES), _MOST_FILE_BYTES), 0, {}
+    limit, size = min(max(share, _LEAST_FILE_BYTES), _MOST_FILE_BYTES), 0
+    tensors: dict[str, Tensor] = {}
     for names in in_turn(placement, pieces):
         some = wholes(
             placement, {name: pieces[name].detach().to(own[name].dtype) for name in names}

@@ -100,8 +100,8 @@ def _styles(layout: ModuleLayout, plan: Mapping[str, str] | None, size: int) -> 
     rules = _models_own(layout.model, size) if plan is None else plan
     styles = {}
     for name in layout.modules:
-        if glob := next((glob for glob in rules if fnmatchcase(name, glob)), None):
-            styles[name] = rules[glob]
+        if matching := [glob for glob in rules if fnmatchcase(name, glob)]:
+            styles[name] = rules[matching[0]]
     return styles
 
 
