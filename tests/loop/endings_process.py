@@ -117,6 +117,7 @@ def as_slurm_does():
 
 
 def main(folder):
+    torchrun = os.getppid()  # asked later, an orphan would name the system's first process
     parallel = ps.parallel.data_parallel(timeout=120)
     rank, numbers = parallel.rank, torch.arange(20)
     with mock.patch.dict(waits._grace, {code: grace / 4 for code, grace in waits._grace.items()}):
@@ -131,7 +132,7 @@ def main(folder):
     fit(DATA[rank::2], Counter(), steps=2, run_dir=folder / "equal values")
     found["slurm"] = signalled(folder / "slurm", rank, as_slurm_does)
     # Last, as torchrun then waits only for the ranks to end.
-    to_torchrun = lambda: rank == 0 and os.kill(os.getppid(), signal.SIGTERM)  # noqa: E731
+    to_torchrun = lambda: rank == 0 and os.kill(torchrun, signal.SIGTERM)  # noqa: E731
     found["torchrun"] = signalled(folder / "torchrun", rank, to_torchrun)
     torch.save(found, folder / f"rank-{rank}.pt")
 
