@@ -8,6 +8,9 @@ export PYTHONPATH=.:tests
 "$python" $scripts/test_formats.py "$folder/alone"
 "$python" $scripts/test_frozen_fixture.py "$folder/frozen"
 "$python" $scripts/test_format_3_runs.py "$folder/features"
-"$python" -m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2 \
-    $scripts/test_formats.py "$folder/sharded"
+on_ranks() {
+    "$python" -m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node "$@"
+}
+on_ranks 2 $scripts/test_formats.py "$folder/sharded"
+on_ranks 4 $scripts/test_mesh_fixture.py "$folder/mesh"
 find "$folder" -name .lock -delete
