@@ -117,8 +117,8 @@ _PHASES = {
     "blocks": ps.Phase(loss_fn, _ADAMW, "blocks.*"),
     "rest": ps.Phase(loss_fn, _SGD, ("[thlip]*",), ps.Window(every=2)),
 }
-# The first step overflows, and then the scale is 64.
-_HALF = ps.Precision(torch.float16, init_scale=2.0**26, backoff_factor=2.0**-20)
+# The first step overflows, and then the scale is 4096.
+_HALF = ps.Precision(torch.float16, init_scale=2.0**26, backoff_factor=2.0**-14)
 # name: (options of the model, of make_step, of the mesh; tolerance)
 CASES = {
     "plain": ({}, {"optimizer": _ADAMW, "ema": 0.9}, {}, 1e-9),
