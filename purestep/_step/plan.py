@@ -31,7 +31,7 @@ from purestep._values.tree import Tree
 from purestep.optim import Transform
 from purestep.optim._transform import may_draw, require_transform, takes_pieces, uphill
 from purestep.parallel._first_weights import with_first_weights
-from purestep.parallel._pretrained import PathLike
+from purestep.parallel._pretrained import Weights
 from purestep.parallel._strategy import Strategy
 
 SINCE_AVERAGE = "since_ema"
@@ -204,10 +204,10 @@ def context_of(plan: Plan, state: TrainState, **known: Any) -> Context:
     return Context(state.step, state.epoch, plan.name, updates=updates, _seed=state.seed, **known)
 
 
-def init(*plans: Plan, seed: int = 0, weights: PathLike | None = None) -> TrainState:
+def init(*plans: Plan, seed: int = 0, weights: Weights | None = None) -> TrainState:
     """The first state for some plans of one model, with copies of its current weights.
 
-    ``weights`` is a safetensors file, or a folder of them, to read in their place.
+    ``weights`` is a safetensors file, a folder of them or a list of such, to read in their place.
 
     >>> plan = ps.stages.Plan(nn.Linear(2, 1), lambda m, x: m(x).mean(), optim.sgd(), ema=0.9)
     >>> ps.stages.init(plan, seed=3)
@@ -244,7 +244,7 @@ def warn_of_the_untrained(plans: Sequence[Plan]) -> None:
         )
 
 
-def first_state(plans: Sequence[Plan], seed: int, weights: PathLike | None = None) -> TrainState:
+def first_state(plans: Sequence[Plan], seed: int, weights: Weights | None = None) -> TrainState:
     first = plans[0]
     layout, placement = first.module.layout, first.parallel.placement
     fills_meta = weights is not None or first.parallel.fills_meta

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -36,6 +35,7 @@ from purestep._values.tree import Tree
 from purestep._values.window import has_closed
 from purestep.optim import Transform
 from purestep.optim._transform import require_transform
+from purestep.parallel._pretrained import Weights
 from purestep.parallel._strategy import Strategy
 
 
@@ -126,11 +126,11 @@ class Step:
             outcomes.append(outcome)
         return stages.finish(self._plans[0], state, *outcomes)
 
-    def init(self, seed: int = 0, *, weights: str | os.PathLike[str] | None = None) -> TrainState:
+    def init(self, seed: int = 0, *, weights: Weights | None = None) -> TrainState:
         """The first state, with the module's current weights. All but frozen ones are copied.
 
-        ``weights`` is a safetensors file, or a folder of them, to read in their place. The module
-        may then be on the meta device, and a rank on a mesh reads only its own pieces.
+        ``weights`` is a safetensors file, a folder of them or a list of such, to read in their
+        place. The module may then be on the meta device, and a rank reads only its own pieces.
         """
         return first_state(self._plans, seed, weights)
 

@@ -46,6 +46,7 @@ def data_parallel(
         exchange: ``torch.bfloat16`` or ``torch.float16``, to send gradients in half the bytes.
         sync_batch_norm: BatchNorm layers normalise with all ranks' examples.
         timeout: Seconds that a rank waits for another before it raises. It must cover compiling.
+            That of the process's first call holds.
 
     >>> parallel = ps.parallel.data_parallel()
     >>> parallel.rank, parallel.size

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from purestep import _torch
-from purestep._hosts import hosts_of
+from purestep._hosts import Hosts, hosts_of
 from purestep._module.attributes import joined
 from purestep._module.gathering import placement_of
 from purestep._module.layout import ModuleLayout, Place, held
@@ -20,11 +20,11 @@ from purestep._values.placement import padded
 from purestep._values.randomness import Seeded, derive_key
 from purestep._values.roles import frozen_names
 from purestep._values.state import TrainState
-from purestep.parallel._pretrained import Files, PathLike
+from purestep.parallel._pretrained import Files, Weights
 
 
 def with_first_weights(
-    state: TrainState, layout: ModuleLayout, path: PathLike | None, home: torch.device | None
+    state: TrainState, layout: ModuleLayout, weights: Weights | None, home: torch.device | None
 ) -> TrainState:
     """A placed state with what the files have, and with values for all else that is on meta.
 
@@ -33,23 +33,9 @@ def with_first_weights(
     tensors, placement = {**state.params, **state.buffers}, placement_of(state)
     real = (tensor.device for tensor in tensors.values() if not tensor.is_meta)
     device = home if home and layout.is_on_meta() else next(real, torch.device("cpu"))
-    cuts, found = placement.cuts if placement else {}, {}
-    files = None if path is None else Files(path, layout)
-    if files is not None:
-        _tell_of_the_missing(state, layout, files, path)
-    for name in files.found if files else ():
-        assert files is not None
-        like, cut = tensors[name], cuts.get(name)
-        box = cut.box(placement.grid) if cut and placement else None
-        part = files.read(name, cut.shape if cut else tuple(like.shape), box)
-        if part.dtype != like.dtype and not all(
-            x.is_floating_point() and x.itemsize > 1 for x in (part, like)
-        ):
-            raise ValueError(
-                f"{name} is {part.dtype} in {path}, but {like.dtype} in the model. Quantized "
-                "weights would lose their scales: use files that are not quantized."
-            )
-        found[name] = torch.empty_like(like, device=device).copy_(padded(part, like.shape))
+    found = {} if weights is None else _read(state, layout, weights, device)
+    if weights is None and (frozen := [n for n in frozen_names(state) if tensors[n].is_meta]):
+        _warn(state, f"The frozen {tree.listing(frozen, 3)} will stay random. Pass init weights=.")
     if missing := [name for name, x in tensors.items() if x.is_meta and name not in found]:
         with LOCK:
             _refuse_lost_attributes(layout)
@@ -65,27 +51,67 @@ def with_first_weights(
     return state.replace(samples=torch.zeros_like(state.samples, device=device), ranks=made)
 
 
-def _tell_of_the_missing(
-    state: TrainState, layout: ModuleLayout, files: Files, path: object
-) -> None:
+def _read(
+    state: TrainState, layout: ModuleLayout, weights: Weights, device: torch.device
+) -> dict[str, Tensor]:
+    """This rank's pieces of all that the files have."""
+    tensors, placement, found = {**state.params, **state.buffers}, placement_of(state), {}
+    files = _same_on_all_ranks(hosts_of(state), weights, layout)
+    _tell_of_misfits(state, layout, files)
+    for name in files.found:
+        like, cut = tensors[name], placement.cuts.get(name) if placement else None
+        box = cut.box(placement.grid) if cut and placement else None
+        part = files.read(name, cut.shape if cut else tuple(like.shape), box)
+        if part.dtype != like.dtype and not all(
+            x.is_floating_point() and x.itemsize > 1 for x in (part, like)
+        ):
+            raise ValueError(
+                f"{name} is {part.dtype} in {files.title}, but {like.dtype} in the model. "
+                "Quantized weights would lose their scales: use files that are not quantized."
+            )
+        found[name] = torch.empty_like(like, device=device).copy_(padded(part, like.shape))
+    return found
+
+
+def _same_on_all_ranks(hosts: Hosts, weights: Weights, layout: ModuleLayout) -> Files:
+    everyone = hosts.attempt(lambda: Files(weights, layout))
+    for rank, files in enumerate(everyone):
+        if odd := sorted(dict(files.samples.items() ^ everyone[0].samples.items())):
+            raise ValueError(
+                f"{everyone[0].title} on rank 0 and {files.title} on rank {rank} differ in "
+                f"{tree.listing(odd, 3)}. Give every machine the same files."
+            )
+    return everyone[hosts.rank]
+
+
+def _tell_of_misfits(state: TrainState, layout: ModuleLayout, files: Files) -> None:
     params, frozen, passing = held(layout.params), frozen_names(state), layout.non_persistent()
     absent = [name for name in (*params, *state.buffers) if name not in files.found]
-    absent = [name for name in absent if name not in passing and ".lora_" not in name]
-    spare = f" It has {tree.listing(files.unused, 3)}, which the model has not." * bool(
-        files.unused
-    )
+    # An adapter may be new, and PEFT does not use a layer of which it trains a copy.
+    absent = [n for n in absent if not (n in passing or ".lora_" in n or ".original_module." in n)]
+    spare = f"has {tree.listing(files.unused, 3)}, which the model has not."
+    also = f" It {spare}" if files.unused else ""
     lacking = sum(params[name].numel() for name in absent if name in params)
     is_most = 2 * lacking > sum(param.numel() for param in params.values())
     if is_most or any(name in frozen and params[name].is_meta for name in absent):
+        repair = "Build the model that was saved there, or save it under this model's names."
+        if any(".lora_" in name for name in files.found):
+            repair = "An adapter needs its base: pass weights=[base, adapter]."
         raise ValueError(
-            f"{path} does not have {tree.listing(absent, 3)}, which "
+            f"{files.title} does not have {tree.listing(absent, 3)}, which "
             f"{'is most of the model' if is_most else 'would stay random where it is frozen'}."
-            f"{spare} Build the model that was saved there, or save it under this model's names."
+            f"{also} {repair}"
         )
-    if absent and hosts_of(state).is_first:
-        checks.warn(
-            f"{path} does not have {tree.listing(absent)}, so those are not pretrained.{spare}"
-        )
+    if absent:
+        lacks = f"does not have {tree.listing(absent)}, so those are not pretrained."
+        _warn(state, f"{files.title} {lacks}{also}")
+    elif files.unused:
+        _warn(state, f"{files.title} {spare} Those are left out.")
+
+
+def _warn(state: TrainState, message: str) -> None:
+    if hosts_of(state).is_first:
+        checks.warn(message)
 
 
 def _refuse_lost_attributes(layout: ModuleLayout) -> None:

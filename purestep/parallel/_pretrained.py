@@ -7,12 +7,13 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import safetensors
 import safetensors.torch
+import torch
 from torch import Tensor, nn
 
 from purestep._hosts import hosts_of
@@ -25,31 +26,41 @@ from purestep._values.placement import Box, as_index
 from purestep._values.state import TrainState, require_state
 
 PathLike = str | os.PathLike[str]
+Weights = PathLike | Sequence[PathLike]
+_COPY, _ORIGINAL = re.compile(r"\.modules_to_save\.[^.]+\."), ".original_module."
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 _LEAST_FILE_BYTES, _MOST_FILE_BYTES = 2**26, 2**31
 
 
 class Files:
-    """The tensors in a file or a folder, under the names that a module's state has."""
+    """The tensors in some files or folders, under the names that a module's state has."""
 
-    def __init__(self, path: PathLike, layout: ModuleLayout) -> None:
-        self.keys: dict[str, Path] = {}
-        for file in _files(Path(path)):
+    def __init__(self, weights: Weights, layout: ModuleLayout) -> None:
+        paths = [weights] if isinstance(weights, str | os.PathLike) else weights
+        self.title, self.keys = " with ".join(map(str, paths)), dict[str, Path]()
+        self.samples: dict[str, str] = {}
+        """A few values of each tensor, to compare. No rank has the time to read them all."""
+        for file in (file for path in paths for file in _files(Path(path))):
             with _opened(file) as opened:
                 self.keys |= dict.fromkeys(opened.keys(), file)
-        # A Hugging Face model's file may be that of its base, or of one with a head.
-        base, used = f"{getattr(layout.model, 'base_model_prefix', '')}.", set()
+                self.samples |= {key: _sample(opened, key) for key in opened.keys()}  # noqa: SIM118
         prefixes = {id(module): prefix for prefix, module in layout.modules.items()}
+        places = layout.params + layout.buffers
+        names = {joined(prefixes[id(x.module)], x.key): x.name for x in places}
         self.found: dict[str, str] = {}
-        for name, module, _, attribute in layout.params + layout.buffers:
-            own = joined(prefixes[id(module)], attribute)
-            plain = own.removeprefix("base_model.model.").replace(".base_layer.", ".")  # PEFT's
-            for key in filter(
-                self.keys.__contains__, (own, plain, plain.removeprefix(base), base + plain)
-            ):
-                self.found.setdefault(name, key)
-                used.add(key)
+        used = set()
+        for own, name in names.items():
+            keys = [key for key in _spellings(own, layout.model) if key in self.keys]
+            used |= set(keys)
+            if keys and self.samples[self.found.setdefault(name, keys[0])] != self.samples[keys[0]]:
+                raise ValueError(
+                    f"The model ties {self.found[name]} to {keys[0]}, but {self.title} has other "
+                    "values for each. Untie them, as with tie_word_embeddings=False."
+                )
+        for own, name in names.items():  # PEFT's copy of a layer, which may be a tied one
+            if (original := names.get(_COPY.sub(_ORIGINAL, own))) in self.found:
+                self.found.setdefault(name, self.found[original])
         self.unused = [key for key in self.keys if key not in used]
 
     def read(self, name: str, shape: tuple[int, ...], box: Box | None) -> Tensor:
@@ -65,6 +76,29 @@ class Files:
             if box is not None and not all(box):  # only padding
                 return stored[:0].new_empty(list(map(len, box)))
             return opened.get_tensor(key) if box is None else stored[as_index(box)]
+
+
+def _spellings(name: str, model: nn.Module) -> list[str]:
+    """The keys that files may have for a tensor, the closest first."""
+    found = [name]
+    if hasattr(model, "peft_config"):
+        adapter = re.escape(str(model.active_adapter))
+        in_adapter = re.sub(rf"(\.modules_to_save)?\.{adapter}(?=\.|$)", "", name)
+        found += [in_adapter, in_adapter.removesuffix(".weight")]
+    plain = name.removeprefix("base_model.model.")  # without PEFT's wrappers
+    plain = plain.replace(".base_layer.", ".").replace(_ORIGINAL, ".")
+    # A Hugging Face model's file may be that of its base, or of one with a head.
+    base = f"{getattr(model, 'base_model_prefix', '')}."
+    return [*found, plain, plain.removeprefix(base), base + plain]
+
+
+def _sample(opened: Any, key: str) -> str:
+    stored = opened.get_slice(key)
+    if len(shape := stored.get_shape()) > 1 and all(shape):
+        some = stored[shape[0] // 2 : shape[0] // 2 + 1]  # a table's first row may be all zeros
+    else:
+        some = opened.get_tensor(key)
+    return f"{shape}: {some.flatten()[:8].tolist()}"
 
 
 def _opened(file: Path) -> Any:
@@ -102,8 +136,8 @@ def export(folder: PathLike, model: nn.Module, state: TrainState, *, ema: bool =
 
     The files are safetensors, in the model's dtypes, with tied weights once. They replace those of
     an earlier export. A Hugging Face model's configuration goes with them, and of a PEFT model only
-    the adapter is written. All ranks must call it,
-    and rank 0 holds one file's weights at a time. ``init(weights=folder)`` reads them on any mesh.
+    the adapter is written. All ranks must call it, and rank 0 holds one file's weights at a time.
+    ``init(weights=folder)`` reads them on any mesh, and ``weights=[base, folder]`` an adapter.
 
     >>> model = nn.Linear(2, 1)
     >>> init, step = ps.make_step(model, lambda m, x: m(x).sum(), optim.sgd(0.1))
@@ -149,7 +183,8 @@ def _by_file(
 ) -> Iterator[dict[str, Tensor]]:
     """Each file's tensors. Only rank 0 keeps them, and only until it is asked for the next."""
     (params, buffers), placement, hosts = weights(state, ema), placement_of(state), hosts_of(state)
-    shaped = {name: own.get(name, params[name]) for name in (placement.cuts if placement else ())}
+    cuts = placement.cuts if placement else {}
+    shaped = {name: torch.empty(cut.shape, device="meta") for name, cut in cuts.items()}
     layout.check_state({**params, **shaped}, buffers)
     passing = layout.non_persistent()
     pieces = {**params, **{name: x for name, x in buffers.items() if name not in passing}}

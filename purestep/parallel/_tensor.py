@@ -103,10 +103,22 @@ def _hooked(
             if style in _JOINS:
                 hook = functools.partial(join, name)
                 stack.enter_context(module.register_forward_hook(hook, prepend=True))
+        for name, module in modules.items():
+            if getattr(module.forward, "__func__", None) is nn.Linear.forward:
+                stack.enter_context(module.register_forward_pre_hook(functools.partial(_fit, name)))
         for param in _shared(styles, modules).values():
             if param.requires_grad:  # each rank has the part of the gradient that its slices gave
                 stack.enter_context(param.register_hook(functools.partial(_sum, ranks=ranks)))
         yield
+
+
+def _fit(name: str, module: Any, inputs: tuple[Tensor, ...]) -> None:
+    if inputs and (given := inputs[0].shape[-1]) != (taken := module.weight.shape[1]):
+        raise ValueError(
+            f"Under tensor=, {name} gets {given} features, but takes {taken}. A {COLUMNS!r} layer "
+            f"gives a slice of its outputs, and only a {ROWS!r} one takes such a slice. Pair them "
+            "in plan=, in that order."
+        )
 
 
 def _shared(styles: Mapping[str, str], modules: Mapping[str, nn.Module]) -> dict[int, Tensor]:

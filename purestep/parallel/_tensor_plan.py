@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -81,7 +81,8 @@ def _obstacle(
     module: nn.Module, own: Mapping[str, str], axis: int, size: int, is_tied: bool
 ) -> str | None:
     if type(module).forward is not nn.Linear.forward or "weight" not in own:
-        return f"it is a {type(module).__name__}, and only a plain nn.Linear can be sliced"
+        kind = f"{type(module).__module__}.{type(module).__name__}"
+        return f"it is a {kind}, and only a plain nn.Linear can be sliced"
     if is_tied:
         return "it shares a parameter with another layer"
     features = module.in_features if axis else module.out_features
@@ -91,18 +92,31 @@ def _obstacle(
 def _styles(layout: ModuleLayout, plan: Mapping[str, str] | None, size: int) -> dict[str, str]:
     """By module. The first glob that matches decides."""
     for glob in plan or ():
-        if not any(fnmatchcase(name, glob) for name in layout.modules):
+        if not any(_matches(name, glob) for name in layout.modules):
             linear = [name for name, part in layout.modules.items() if isinstance(part, nn.Linear)]
             raise ValueError(
                 f"The glob {glob!r} of plan= matches no module. The linear layers are: "
                 f"{tree.listing(linear, 12)}."
             )
     rules = _models_own(layout.model, size) if plan is None else plan
-    styles = {}
-    for name in layout.modules:
-        if matching := [glob for glob in rules if fnmatchcase(name, glob)]:
-            styles[name] = rules[matching[0]]
-    return styles
+    styles: dict[str, str] = {}
+    for name, module in layout.modules.items():
+        if matching := [glob for glob in rules if _matches(name, glob)]:
+            style = rules[matching[0]]
+            styles = dict.fromkeys(_linear_parts(name, module, style), style) | styles
+    return {name: styles[name] for name in layout.modules if name in styles}
+
+
+def _matches(name: str, glob: str) -> bool:
+    return fnmatchcase(name, glob) or fnmatchcase(name.removeprefix("base_model.model."), glob)
+
+
+def _linear_parts(name: str, module: Any, style: str) -> list[str]:
+    """PEFT's LoRA layer is Wx + BAx. So B is sliced with W's outputs, or A with its inputs."""
+    if style not in _WEIGHT_AXES or not hasattr(module, "lora_A") or any(module.use_dora.values()):
+        return [name]
+    factor = "lora_A" if _WEIGHT_AXES[style] else "lora_B"
+    return [f"{name}.base_layer", *(f"{name}.{factor}.{key}" for key in getattr(module, factor))]
 
 
 def _models_own(model: nn.Module, size: int) -> dict[str, str]:

@@ -221,6 +221,13 @@ def language_model(kind):
     return transformers.AutoModelForCausalLM.from_config(config).train()
 
 
+def adapted():
+    import peft
+
+    config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
+    return peft.get_peft_model(language_model("llama"), config)
+
+
 def next_token_loss(model, batch):
     return model(input_ids=batch[0], labels=batch[1])
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import mesh_kit
 import pytest
+import safetensors.torch
 import torch
 from mesh_kit import CASES, PLAN, loss_fn, net, texts, train
 from torch import nn
@@ -148,6 +149,26 @@ def two_ranks(folder, found):
     like = ps.make_step(wider, loss_fn, optim.sgd(), parallel=parallel)[0]()
     with pytest.raises(ps.CheckpointError, match="another model"):
         ps.load(folder / "narrow", like)
+    found["lora"] = pretrained(folder)
+
+
+def pretrained(folder):
+    """On two ranks: LoRA under the model's own plan, and files or models that do not fit."""
+    model, parallel = mesh_kit.adapted(), ps.parallel.mesh(tensor=2)
+    init, step = ps.make_step(model, mesh_kit.next_token_loss, optim.sgd(0.5), parallel=parallel)
+    state = kit.run(step, init(), mesh_kit.language_batches(parallel))
+
+    layer, parallel = nn.Linear(4, 4), ps.parallel.mesh()
+    init, _ = ps.make_step(layer, loss_fn, optim.sgd(), parallel=parallel)
+    own = folder / f"rank {parallel.rank}.safetensors"
+    safetensors.torch.save_file({n: x + parallel.rank for n, x in layer.state_dict().items()}, own)
+    with pytest.raises(ValueError, match="differ in bias, weight"):
+        init(weights=own)
+    with pytest.raises(FileNotFoundError):
+        init(weights=folder / "absent" if parallel.rank else own)
+    with pytest.raises(ValueError, match=r"weight is \[4, 4\], not \[4, 5\]"):
+        ps.parallel.export(folder / "another", nn.Linear(5, 4), init())
+    return ps.to_module(model, state).state_dict()
 
 
 def four_ranks(folder, found):

@@ -130,6 +130,13 @@ def test_a_plan_with_a_gap_is_refused_by_name(changes, message):
         ps.parallel.estimate(model, loss_fn, optim.sgd(), texts(2), tensor=2, plan=plan)
 
 
+def test_an_error_of_shapes_points_to_the_plan():
+    with pytest.raises(RuntimeError, match=r"1\.0 gets 64 features, but takes 128.* in plan="):
+        ps.parallel.estimate(
+            stack(2), squares, optim.sgd(), torch.ones(1, 128), tensor=2, plan={"0.0": "colwise"}
+        )
+
+
 def test_a_loss_that_reads_a_sliced_weight_is_refused():
     def penalised(model, batch):
         return model(batch[0]).mean() + model.blocks[0].up.weight.square().sum()

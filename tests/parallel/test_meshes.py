@@ -86,6 +86,13 @@ def test_language_models_go_from_a_folder_through_any_mesh_into_a_folder(surveys
         assert_trees_close(found.state_dict(), expected.state_dict(), rtol=0, atol=2e-6)
 
 
+def test_lora_is_sliced_with_the_layers_that_it_adapts(surveys):
+    model, sgd = mesh_kit.adapted(), functools.partial(torch.optim.SGD, lr=0.5)
+    data = mesh_kit.language_batches()
+    expected = kit.by_hand(model, lambda m, b: mesh_kit.next_token_loss(m, b).loss, sgd, data)
+    assert_trees_close(surveys[2][1]["lora"], expected.state_dict(), rtol=0, atol=2e-6)
+
+
 @pytest.mark.parametrize("case", MOVED)
 @pytest.mark.parametrize(("source", "sizes"), [(a, b) for a in MOVES for b in MOVES[a]], ids=str)
 def test_a_run_goes_on_with_any_other_mesh(surveys, folder, case, source, sizes):

@@ -129,13 +129,40 @@ def test_what_a_constructor_sets_by_itself_is_named():
         first_state(model)
 
 
-def test_lora_starts_at_the_base_in_the_files_and_exports_an_adapter_for_peft(tmp_path):
+def test_tensors_that_the_model_has_no_place_for_are_named(tmp_path):
+    safetensors.torch.save_file(nn.Linear(4, 3).state_dict(), tmp_path / "model.safetensors")
+    with pytest.warns(ps.PurestepWarning, match="has bias, which the model has not"):
+        first_state(nn.Linear(4, 3, bias=False), weights=tmp_path)
+
+
+def test_a_model_that_ties_weights_takes_two_in_its_files_only_if_they_are_equal(tmp_path):
+    tensors = {name: x.clone() for name, x in mesh_kit.net().state_dict().items()}
+    safetensors.torch.save_file(tensors, tmp_path / "model.safetensors")
+    first_state(mesh_kit.net(), weights=tmp_path)
+    tensors["head.weight"] += 1
+    safetensors.torch.save_file(tensors, tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match=r"ties table\.weight to head\.weight"):
+        first_state(mesh_kit.net(), weights=tmp_path)
+
+
+def test_frozen_weights_that_stay_random_are_named():
+    model = on_meta(kit.mlp)
+    model[0].bias.requires_grad_(False)
+    with pytest.warns(ps.PurestepWarning, match=r"frozen 0\.bias will stay random"):
+        first_state(model)
+
+
+@pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
+@pytest.mark.parametrize(
+    ("kind", "copied"), [("llama", None), ("llama", ["lm_head"]), ("qwen3", ["lm_head"])]
+)
+def test_lora_starts_at_the_base_and_exports_an_adapter_to_go_on_from(tmp_path, kind, copied):
     import peft
 
-    base, data = mesh_kit.language_model("llama"), mesh_kit.language_batches()
+    base, data = mesh_kit.language_model(kind), mesh_kit.language_batches()
     base.save_pretrained(tmp_path / "base")
-    config = peft.LoraConfig(r=2, target_modules=["q_proj"])
-    model = peft.get_peft_model(on_meta(mesh_kit.language_model, "llama"), config)
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"], modules_to_save=copied)
+    model = peft.get_peft_model(on_meta(mesh_kit.language_model, kind), config)
     parts = mesh_kit.next_token_loss, optim.adam(0.1)
     init, step = ps.make_step(model, *parts, parallel=ps.parallel.mesh())
     apply, tokens = ps.make_apply(model, lambda m, x: m(x).logits), next(iter(data))[0]
@@ -145,3 +172,19 @@ def test_lora_starts_at_the_base_in_the_files_and_exports_an_adapter_for_peft(tm
     ps.parallel.export(tmp_path / "adapter", model, state)
     loaded = peft.PeftModel.from_pretrained(base, tmp_path / "adapter")
     kit.assert_trees_close(apply(state, tokens), loaded(tokens).logits.detach())
+    assert_trees_equal(init(weights=[tmp_path / "base", tmp_path / "adapter"]).params, state.params)
+    with pytest.raises(ValueError, match=r"weights=\[base, adapter\]"):
+        init(weights=tmp_path / "adapter")
+
+
+def test_lora_for_classification_gets_a_new_head(tmp_path):
+    import peft
+    import transformers
+
+    base = mesh_kit.language_model("llama").model
+    base.save_pretrained(tmp_path)
+    model = on_meta(transformers.AutoModelForSequenceClassification.from_config, base.config)
+    model = peft.get_peft_model(model, peft.LoraConfig(r=2, task_type="SEQ_CLS"))
+    with pytest.warns(ps.PurestepWarning, match=r"does not have \S*score\.modules_to_save\S*, so"):
+        state = first_state(model, weights=tmp_path)
+    assert state.params["base_model.model.score.modules_to_save.default.weight"].std() > 0.01
