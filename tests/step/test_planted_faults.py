@@ -77,7 +77,12 @@ FAULTS = {
     "unused parameters decay where the host cannot tell": Fault(
         stages.optimize, "if total.unsure:", "if False:", IDLE
     ),
-    "the average is stale": Fault(stages.finish, "state.replace(ema=average)", "state", STEP),
+    "the average is stale": Fault(
+        stages.finish,
+        "next_average(plan.ema, state, plan.module.trainable, when)",
+        "state.ema",
+        STEP,
+    ),
     "the average moves on a skipped update": Fault(
         stages.finish, "functools.reduce(operator.or_, tried)", "True", STEP
     ),
