@@ -19,6 +19,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from purestep._values.scratch import scratch
+
 BLOCK_BYTES = 2**22
 _LARGEST_HEADER = 100_000_000  # as the format has it
 _DTYPES = {
@@ -61,8 +63,11 @@ def _bytes_of(flat: Tensor) -> memoryview:
 
 
 def contents(tensor: Tensor, dtype: torch.dtype | None = None) -> Iterator[memoryview]:
-    for block in _blocks(tensor.detach()):
-        flat = torch.empty(block.numel(), dtype=dtype or block.dtype, device="cpu")
+    """A tensor's bytes, in blocks. Each is overwritten by the next."""
+    blocks = list(_blocks(tensor.detach()))
+    room = scratch(max(map(Tensor.numel, blocks), default=0), dtype or tensor.dtype)
+    for block in blocks:
+        flat = room[: block.numel()]
         flat.view(block.shape).copy_(block)
         yield _bytes_of(flat)
 
@@ -132,7 +137,8 @@ class Stored(NamedTuple):
 
     @staticmethod
     def of(tensor: Tensor) -> Stored:
-        return Stored(io.BytesIO(b"".join(contents(tensor))), 0, tensor.dtype, tensor.shape)
+        whole = b"".join(map(bytes, contents(tensor)))
+        return Stored(io.BytesIO(whole), 0, tensor.dtype, tensor.shape)
 
     def load(self) -> Tensor:
         return fill(torch.empty(self.shape, dtype=self.dtype, device="cpu"), [self])

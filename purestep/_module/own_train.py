@@ -20,6 +20,7 @@ from purestep._values import tree
 
 _TENSOR: Any = Tensor
 _SETS_REQUIRES_GRAD = (_TENSOR.requires_grad.__set__, Tensor.requires_grad_)
+_DESCRIBES = (_TENSOR.device.__get__, _TENSOR.dtype.__get__, _TENSOR.shape.__get__)  # with no copy
 
 
 class _Sandbox(TorchFunctionMode):
@@ -44,6 +45,8 @@ class _Sandbox(TorchFunctionMode):
             return args[0]
         if func == _TENSOR.requires_grad.__get__:
             return self.requires_grad.get(id(args[0]), func(*args))
+        if func in _DESCRIBES:
+            return func(*args)
         args, kwargs = tree.map_tensors(self._stand_in, (args, kwargs or {}))
         # Neither a trace, vmap nor a tensor's version sees what is done through .data.
         if func == _TENSOR.data.__get__:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import mmap
 import random
 import weakref
 from collections.abc import Iterable
@@ -15,6 +14,7 @@ from torch import Tensor
 from purestep import _torch
 from purestep._values import checks, tree
 from purestep._values.bundles import bits_of
+from purestep._values.scratch import scratch
 
 _SAMPLED = 64  # elements of each tensor
 _BLOCK = 1024  # terms in each sum, and sums that are found at once
@@ -25,13 +25,6 @@ def _factors(device: torch.device) -> Tensor:
     """A plain sum would miss rows that change places, or signs that flip in pairs."""
     draw = random.Random(0).getrandbits
     return torch.tensor([draw(31) | 1 for _ in range(_BLOCK)], dtype=torch.int32, device=device)
-
-
-def _scratch(like: Tensor) -> Tensor:
-    """Not from malloc: a seal's small tensors would land in it, and keep it from being reused."""
-    if not like.is_cpu or like.numel() < _BLOCK * 16:
-        return torch.empty_like(like, dtype=torch.int32)
-    return torch.frombuffer(mmap.mmap(-1, 4 * like.numel()), dtype=torch.int32).view(like.shape)
 
 
 class _Seal:
@@ -50,7 +43,7 @@ class _Seal:
         bits = self._bits.view(torch.int16) if self._bits.itemsize > 2 else self._bits
         whole, factors = len(bits) // _BLOCK * _BLOCK, _factors(bits.device)
         blocks = bits[:whole].view(-1, _BLOCK).split(_BLOCK)
-        room = _scratch(blocks[0])
+        room = scratch(blocks[0].numel(), torch.int32, bits.device).view(blocks[0].shape)
         sums = [room[: len(x)].copy_(x).mul_(factors).sum(1, dtype=torch.int32) for x in blocks]
         return torch.cat([*sums, bits[whole:]])
 
