@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import time
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -188,5 +189,6 @@ def llama_estimates() -> None:
 
 
 if __name__ == "__main__":
+    warnings.filterwarnings("ignore", ".*returned a view tensor")  # nothing writes to the logits
     ps.parallel.mesh(timeout=1800)
     globals()[sys.argv[1]](*sys.argv[2:])

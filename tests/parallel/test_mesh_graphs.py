@@ -60,7 +60,7 @@ def hidden(order, start):
 
 
 @pytest.mark.parametrize("sizes", [(1, 4), (2, 2)])
-def test_nine_in_ten_collectives_travel_while_the_rank_multiplies(sizes):
+def test_most_collectives_travel_while_the_rank_multiplies(sizes):
     order = in_order(stack(32), squares, torch.ones(4, 128), mesh(*sizes))
     starts = starts_of(order)
     assert len(starts) > 40 and sum(hidden(order, x) for x in starts) >= 0.85 * len(starts)
