@@ -25,7 +25,11 @@ from purestep import optim
 WORDS = 512
 # layers, width, tokens in a row, rows on each rank
 FOR_SPEED = (8, 256, 64, 4)
-FOR_MEMORY = {"4×64 tokens": (8, 768, 64, 4), "8×256 tokens": (8, 768, 256, 8)}
+FOR_MEMORY = {
+    "203M, 4×64 tokens": (16, 1024, 64, 4),
+    "58M, 4×64 tokens": (8, 768, 64, 4),
+    "58M, 8×256 tokens": (8, 768, 256, 8),
+}
 PEER, COMPILED_PEER = "`fully_shard`", "`fully_shard`, compiled blocks"
 
 
@@ -164,7 +168,7 @@ def mesh_memory() -> None:
         for label, (process, training, _) in found.items():
             estimate = f"{guess.memory / 2**20:.0f}" if label == JITTED else ""
             rows.append([size, label, f"{process:.0f}", f"{training:.0f}", estimate])
-    timing.table(["Each rank's batch", "Step", "Process, MiB", "Training, MiB", "Estimate"], rows)
+    timing.table(["GPT and batch", "Step", "Process, MiB", "Training, MiB", "Estimate"], rows)
 
 
 def llama_estimates() -> None:
