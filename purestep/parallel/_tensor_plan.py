@@ -103,8 +103,9 @@ def _styles(layout: ModuleLayout, plan: Mapping[str, str] | None, size: int) -> 
     for name, module in layout.modules.items():
         if matching := [glob for glob in rules if _matches(name, glob)]:
             style = rules[matching[0]]
-            styles = dict.fromkeys(_linear_parts(name, module, style), style) | styles
-    return {name: styles[name] for name in layout.modules if name in styles}
+            for part in _linear_parts(name, module, style):
+                styles.setdefault(part, style)
+    return styles
 
 
 def _matches(name: str, glob: str) -> bool:
