@@ -6,37 +6,15 @@ import collections
 import itertools
 from collections.abc import Mapping, Sequence
 
-import torch
 from torch import fx
 
 from purestep import _torch
-from purestep._jit import nodes
+from purestep._jit import fusion, nodes
 from purestep._jit.regions.update import Part
-
-aten = torch.ops.aten
-# A compiler computes these where they are read. They lack torch's tag for pointwise operators.
-_ALSO_COMPUTED_IN_PLACE = {
-    *(aten._to_copy, aten.clone, aten.constant_pad_nd, aten.masked_fill, aten.slice_backward),
-    *(aten.zeros, aten.zeros_like, aten.ones_like, aten.full, aten.full_like, aten.new_zeros),
-    *(aten.select_backward, aten.gelu, aten.gelu_backward, aten.silu, aten.silu_backward),
-    *(aten.nll_loss_backward, aten.scatter, aten.embedding),
-}
-_ALSO_GENERATED = {
-    *(aten.cat, aten.stack, aten.copy_, aten.sum, aten.mean, aten.amax, aten.var_mean),
-    *(aten._log_softmax, aten._log_softmax_backward_data, aten.nll_loss_forward),
-    *(aten._softmax, aten._softmax_backward_data, aten.embedding_dense_backward),
-    *(aten.native_layer_norm, aten.native_layer_norm_backward),
-}
 
 
 def _bytes(node: fx.Node) -> int:
     return sum(form.elements({}) * form.dtype.itemsize for form in nodes.forms(node))
-
-
-def _is_inlined(node: fx.Node) -> bool:
-    return nodes.has_tag(node, torch.Tag.pointwise) or nodes.is_one_of(
-        node, _ALSO_COMPUTED_IN_PLACE
-    )
 
 
 def peak_bytes(graph: fx.Graph, parts: Sequence[Part], *, on_gloo: bool) -> int:
@@ -63,9 +41,8 @@ def peak_bytes(graph: fx.Graph, parts: Sequence[Part], *, on_gloo: bool) -> int:
 
     for node in reversed(order[:-1]):
         at, own = place[node], readers[node]
-        takes_formulas = (_is_inlined(x) or nodes.is_one_of(x, _ALSO_GENERATED) for x in own)
-        is_alone = all(part_of.get(x) == part_of[node] for x in own)
-        if _torch.is_wait(node) or (_is_inlined(node) and is_alone and all(takes_formulas)):
+        is_fused = all(part_of.get(x) == part_of[node] and fusion.is_generated(x) for x in own)
+        if _torch.is_wait(node) or (fusion.is_inlined(node) and is_fused):
             read_until[node] = last_read(node, at)  # it has no memory of its own
         elif not nodes.writes(node):
             results = [x for x in node.users if nodes.base(x) is x and not nodes.is_work(x)]

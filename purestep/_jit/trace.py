@@ -171,6 +171,7 @@ def trace(
     section = Section.FORWARD
     for node in module.graph.nodes:
         node.meta["section"], section = section, recording.sections.get(node, section)
+        node.meta.pop("tensor_meta", None)  # repeats the value's form, in a tenth of the memory
     if checks.causes and any(map(_torch.exchange_of, module.graph.nodes)):
         raise TraceError(
             f"its graph would need to run eagerly when {checks.causes[0].partition(';')[0]}, and "

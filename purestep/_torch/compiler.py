@@ -196,12 +196,13 @@ def evaluate(expression: Any, symbols: Mapping[Any, Any]) -> Any:
 
 
 def worth_saving(
-    joint: fx.GraphModule, outputs: int, lasting: list[int], budget: float
+    joint: fx.GraphModule, outputs: int, lasting: list[int], budget: float | None
 ) -> list[fx.Node]:
     """The values that torch's partitioner would keep for the backward pass.
 
     ``joint`` is in AOTAutograd's form: its inputs are named primals and tangents, and the first
     ``outputs`` of its results are the forward pass's. The primals at ``lasting`` cost nothing.
+    Without a ``budget``, it keeps the fewest bytes that spare repeating a product or a reduction.
     """
     from torch._functorch import partitioners
 
@@ -211,7 +212,10 @@ def worth_saving(
         nearest = min((user.dist_from_bw + 1 for user in node.users), default=10**9)
         is_forward = node.op == "output" or kinds.is_required_fw(node)
         node.dist_from_bw = min(nearest, 10**9) if is_forward else 0
-    return partitioners.choose_saved_values_set(joint.graph, kinds, budget)
+    if budget is not None:
+        return partitioners.choose_saved_values_set(joint.graph, kinds, budget)
+    bans = partitioners.MinCutOptions(False, False, False, False, ban_if_reduction=True)
+    return partitioners.solve_min_cut(joint.graph, kinds, bans)[0]
 
 
 IN_BACKWARD = {"partitioner_tag": "must_be_in_backward"}  # a node's notes for the partitioner

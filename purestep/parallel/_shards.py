@@ -19,6 +19,7 @@ from purestep.parallel._collectives import start_summing, summed
 from purestep.parallel._rows import summed_rows
 
 _LEAST_BYTES, _MOST_BYTES = 2**14, 2**29
+_MOST_BYTES_OF_A_RANK = 2**22  # a longer message would travel hardly faster
 
 
 def placement_for(
@@ -44,7 +45,8 @@ def placement_for(
     travels_as = {name: params[name].dtype for name in trainable if params[name].itemsize < 4}
     if gather is not None:
         travels_as |= {name: gather for name in cuts if params[name].dtype is torch.float32}
-    buckets = in_buckets({name: params[name] for name in cuts}, _LEAST_BYTES, _MOST_BYTES)
+    most = min(_MOST_BYTES_OF_A_RANK * grid.shards.size * grid.tensor.size, _MOST_BYTES)
+    buckets = in_buckets({name: params[name] for name in cuts}, _LEAST_BYTES, most)
     return Placement(grid, cuts, buckets, travels_as, styles, once)
 
 

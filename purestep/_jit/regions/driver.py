@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import gc
 import itertools
 import operator
 from collections.abc import Callable, Sequence
@@ -53,7 +54,10 @@ class Tuning:
 def in_regions(trace: Trace, compiler: Compiler, tuning: Tuning, wrap: Wrap = lambda x: x) -> Run:
     """The graph, compiled region by region. Each region's code goes through ``wrap``."""
     count = len(trace.inputs)
+    # Python seldom gives memory back, so each stage had better reuse the last one's garbage.
+    gc.collect()
     salts, parts = planned(trace, compiler.memory_budget, tuning.lanes)
+    gc.collect()
     driver = _Driver(trace, compiler, tuning, wrap)
     for part in parts:
         driver.add(part)

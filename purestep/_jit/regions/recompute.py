@@ -10,14 +10,19 @@ import torch
 from torch import fx
 
 from purestep import _torch
-from purestep._jit import nodes
+from purestep._jit import fusion, nodes
 from purestep._jit.trace import Trace
 from purestep._tracing.context import Section
 from purestep._tracing.keyed_random import draws_numbers
 
 
 def recompute(trace: Trace, blocks: Sequence[Sequence[fx.Node]], budget: float) -> None:
-    """Each block of the forward pass is decided alone, so that equal blocks stay equal."""
+    """Each block of the forward pass is decided alone, so that equal blocks stay equal.
+
+    A model is cut over a mesh for lack of memory. So there, whatever one pass over a kept result
+    can make again is dropped, even if a product then needs it stored, as a GELU's output is.
+    """
+    is_lean = trace.recording.lockstep is not None
     order = {node: at for at, node in enumerate(trace.graph.nodes)}
     # The update overwrites the parameters, but only when nothing is left to recompute.
     backward = [at for node, at in order.items() if nodes.section(node) is Section.BACKWARD]
@@ -32,6 +37,7 @@ def recompute(trace: Trace, blocks: Sequence[Sequence[fx.Node]], budget: float) 
             and node not in last_write
             and not _torch.has_effect(node)
             and not _draws_numbers(node)
+            and (not is_lean or _is_cheap(node))
             and all(last_write.get(source, -1) < order[node] for source in nodes.reads(node))
         )
 
@@ -47,7 +53,7 @@ def recompute(trace: Trace, blocks: Sequence[Sequence[fx.Node]], budget: float) 
         masks = {node for node in own if budget == 1 and _is_mask(node)}
         kept |= leaving | masks
         if readers := _backward_readers(own, leaving):
-            kept |= _worth_saving(trace, own, readers, kept, budget)
+            kept |= _worth_saving(trace, own, readers, kept, None if is_lean else budget)
             _copy_into_backward(trace.graph, inside - kept, readers)
     trace.graph.eliminate_dead_code(_torch.has_effect)
 
@@ -56,6 +62,11 @@ def _draws_numbers(node: Any) -> bool:
     return nodes.has_tag(node, torch.Tag.nondeterministic_seeded) and draws_numbers(
         node.target, _torch.named_arguments(node.target, node.args, dict(node.kwargs))
     )
+
+
+def _is_cheap(node: fx.Node) -> bool:
+    """Reading an exchange's result is not: it would keep a whole bucket of weights."""
+    return fusion.is_generated(node) and not any(map(_torch.is_wait, nodes.reads(node)))
 
 
 def _is_mask(node: fx.Node) -> bool:
@@ -80,7 +91,11 @@ def _backward_readers(own: Sequence[fx.Node], leaving: set[fx.Node]) -> list[fx.
 
 
 def _worth_saving(
-    trace: Trace, own: list[fx.Node], readers: list[fx.Node], kept: set[fx.Node], budget: float
+    trace: Trace,
+    own: list[fx.Node],
+    readers: list[fx.Node],
+    kept: set[fx.Node],
+    budget: float | None,
 ) -> set[fx.Node]:
     """Shows the partitioner one block and its readers."""
     joint = fx.Graph()
