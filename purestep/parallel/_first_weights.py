@@ -20,6 +20,7 @@ from purestep._values.placement import padded
 from purestep._values.randomness import Seeded, derive_key
 from purestep._values.roles import frozen_names
 from purestep._values.state import TrainState
+from purestep.parallel import _peft
 from purestep.parallel._pretrained import Files, Weights
 
 
@@ -87,15 +88,14 @@ def _same_on_all_ranks(hosts: Hosts, weights: Weights, layout: ModuleLayout) -> 
 def _tell_of_misfits(state: TrainState, layout: ModuleLayout, files: Files) -> None:
     params, frozen, passing = held(layout.params), frozen_names(state), layout.non_persistent()
     absent = [name for name in (*params, *state.buffers) if name not in files.found]
-    # An adapter may be new, and PEFT does not use a layer of which it trains a copy.
-    absent = [n for n in absent if not (n in passing or ".lora_" in n or ".original_module." in n)]
+    absent = [name for name in absent if not (name in passing or _peft.needs_no_weights(name))]
     spare = f"has {tree.listing(files.unused, 3)}, which the model has not."
     also = f" It {spare}" if files.unused else ""
     lacking = sum(params[name].numel() for name in absent if name in params)
     is_most = 2 * lacking > sum(param.numel() for param in params.values())
     if is_most or any(name in frozen and params[name].is_meta for name in absent):
         repair = "Build the model that was saved there, or save it under this model's names."
-        if any(".lora_" in name for name in files.found):
+        if any(map(_peft.is_of_lora, files.found)):
             repair = "An adapter needs its base: pass weights=[base, adapter]."
         raise ValueError(
             f"{files.title} does not have {tree.listing(absent, 3)}, which "
@@ -183,9 +183,5 @@ def _run_initialisers(model: ModuleLayout, prefix: str) -> None:
         found = (getattr(outer, "_init_weights", None) for outer in around[at:])
         if initialise := next(filter(None, found), None):
             initialise(module)
-    for module in around if ".lora_" in f".{prefix}" else ():
-        for adapter in getattr(module, "lora_A", ()):
-            way = getattr(model.model, "peft_config", {})[adapter].init_lora_weights
-            if way not in (True, "gaussian"):
-                raise ValueError(f"init_lora_weights={way!r} needs a model that is not on meta.")
-            module.reset_lora_parameters(adapter, way)  # type: ignore[operator]
+    for module in around if _peft.is_of_lora(prefix) else ():
+        _peft.reset_lora(module, model.model)

@@ -24,10 +24,10 @@ from purestep._module.layout import ModuleLayout, held
 from purestep._module.lock import LOCK
 from purestep._values.placement import Box, as_index
 from purestep._values.state import TrainState, require_state
+from purestep.parallel import _peft
 
 PathLike = str | os.PathLike[str]
 Weights = PathLike | Sequence[PathLike]
-_COPY, _ORIGINAL = re.compile(r"\.modules_to_save\.[^.]+\."), ".original_module."
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 _LEAST_FILE_BYTES, _MOST_FILE_BYTES = 2**26, 2**31
@@ -59,7 +59,7 @@ class Files:
                     "values for each. Untie them, as with tie_word_embeddings=False."
                 )
         for own, name in names.items():  # PEFT's copy of a layer, which may be a tied one
-            if (original := names.get(_COPY.sub(_ORIGINAL, own))) in self.found:
+            if (original := names.get(_peft.original_of(own))) in self.found:
                 self.found.setdefault(name, self.found[original])
         self.unused = [key for key in self.keys if key not in used]
 
@@ -80,16 +80,10 @@ class Files:
 
 def _spellings(name: str, model: nn.Module) -> list[str]:
     """The keys that files may have for a tensor, the closest first."""
-    found = [name]
-    if hasattr(model, "peft_config"):
-        adapter = re.escape(str(model.active_adapter))
-        in_adapter = re.sub(rf"(\.modules_to_save)?\.{adapter}(?=\.|$)", "", name)
-        found += [in_adapter, in_adapter.removesuffix(".weight")]
-    plain = name.removeprefix("base_model.model.")  # without PEFT's wrappers
-    plain = plain.replace(".base_layer.", ".").replace(_ORIGINAL, ".")
+    plain = _peft.in_base(name)
     # A Hugging Face model's file may be that of its base, or of one with a head.
     base = f"{getattr(model, 'base_model_prefix', '')}."
-    return [*found, plain, plain.removeprefix(base), base + plain]
+    return [name, *_peft.in_adapter(name, model), plain, plain.removeprefix(base), base + plain]
 
 
 def _sample(opened: Any, key: str) -> str:
@@ -159,7 +153,7 @@ def export(folder: PathLike, model: nn.Module, state: TrainState, *, ema: bool =
             "ps.to_module(model, state) instead."
         )
     hosts.meet_in("ps.parallel.export")
-    if hasattr(model, "peft_config"):
+    if _peft.is_adapted(model):
         return _export_adapter(folder, layout, state, ema)
     hosts.on_first(lambda: partial.mkdir(parents=True, exist_ok=True))
     for number, tensors in enumerate(_by_file(layout, own, state, ema)):

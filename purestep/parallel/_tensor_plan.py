@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import nn
 
 from purestep._module.layout import ModuleLayout, Place
 from purestep._values import tree
+from purestep.parallel import _peft
 
 COLUMNS, COLUMNS_JOINED = "colwise", "colwise_gather_output"
 ROWS, ROWS_OF_WHOLE = "rowwise", "rowwise_split_input"
@@ -103,21 +104,14 @@ def _styles(layout: ModuleLayout, plan: Mapping[str, str] | None, size: int) -> 
     for name, module in layout.modules.items():
         if matching := [glob for glob in rules if _matches(name, glob)]:
             style = rules[matching[0]]
-            for part in _linear_parts(name, module, style):
+            axis = _WEIGHT_AXES.get(style)
+            for part in [name] if axis is None else _peft.linear_parts(name, module, axis):
                 styles.setdefault(part, style)
     return styles
 
 
 def _matches(name: str, glob: str) -> bool:
-    return fnmatchcase(name, glob) or fnmatchcase(name.removeprefix("base_model.model."), glob)
-
-
-def _linear_parts(name: str, module: Any, style: str) -> list[str]:
-    """PEFT's LoRA layer is Wx + BAx. So B is sliced with W's outputs, or A with its inputs."""
-    if style not in _WEIGHT_AXES or not hasattr(module, "lora_A") or any(module.use_dora.values()):
-        return [name]
-    factor = "lora_A" if _WEIGHT_AXES[style] else "lora_B"
-    return [f"{name}.base_layer", *(f"{name}.{factor}.{key}" for key in getattr(module, factor))]
+    return fnmatchcase(name, glob) or fnmatchcase(name.removeprefix(_peft.PREFIX), glob)
 
 
 def _models_own(model: nn.Module, size: int) -> dict[str, str]:

@@ -177,6 +177,19 @@ def test_lora_starts_at_the_base_and_exports_an_adapter_to_go_on_from(tmp_path, 
         init(weights=tmp_path / "adapter")
 
 
+def test_dora_goes_on_from_its_adapter_in_a_model_on_meta(tmp_path):
+    import peft
+
+    base = mesh_kit.language_model("llama")
+    base.save_pretrained(tmp_path / "base")
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"], use_dora=True, init_lora_weights=False)
+    trained = peft.get_peft_model(base, config)
+    trained.save_pretrained(tmp_path / "adapter")
+    model = peft.get_peft_model(on_meta(mesh_kit.language_model, "llama"), config)
+    state = first_state(model, weights=[tmp_path / "base", tmp_path / "adapter"])
+    assert_trees_equal(dict(state.params), dict(trained.state_dict()))
+
+
 def test_lora_for_classification_gets_a_new_head(tmp_path):
     import peft
     import transformers
