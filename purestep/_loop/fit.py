@@ -40,7 +40,7 @@ from purestep._loop.progress import Progress, StepFn
 from purestep._loop.ranks import SharedFeed, check_orders, check_ranks
 from purestep._values import checks, randomness, tree
 from purestep._values.plain import plain_config
-from purestep._values.state import TrainState, counter, first_seed, require_state
+from purestep._values.state import WITHOUT_VALUES, TrainState, counter, first_seed, require_state
 from purestep._values.tree import Tree
 from purestep.data._sources import require_batches
 from purestep.hooks._hook import Cadence, Call, Every, Hook, Run
@@ -115,6 +115,8 @@ def fit(
         raise TypeError(f"step must be a function, but is a {type(step).__name__}.")
     if run_dir is None and checkpoint_every is not None:
         raise ValueError("checkpoint_every needs a run_dir to write to.")
+    if state.device.type == "meta":
+        checks.warn(WITHOUT_VALUES)
     if state.device.type == "cuda" if compile is None else compile:
         step = step if isinstance(step, Jitted) else jit(step, donate=True)
         if eval_step is not None and not isinstance(eval_step, Jitted):

@@ -22,7 +22,7 @@ from purestep._tracing.context import tracer
 from purestep._values import tree
 from purestep._values.checks import WarnOnce
 from purestep._values.placement import Placement
-from purestep._values.state import TrainState
+from purestep._values.state import WITHOUT_VALUES, TrainState
 from purestep._values.tree import Tree
 
 _LOOK_EVERY = 32  # compiled calls, after as many in a row
@@ -345,9 +345,10 @@ def private_batch(batch: Tree, device: torch.device) -> Tree:
             and (value.is_floating_point() or not value.is_cpu)
         ):
             name = "/".join(filter(None, ["batch", tree.path_names(structure)[at]]))
+            repair = "Move the batch, as fit and evaluate do, or the state with state.to(device)."
             raise ValueError(
                 f"{name} is on {value.device}, but the state is on {device}. "
-                "Move the batch, as fit and evaluate do, or the state with state.to(device)."
+                + (WITHOUT_VALUES if device.type == "meta" else repair)
             )
         tracked = value.requires_grad and not _torch.under_func_transform()
         values[at] = tracer().clone(value.detach() if tracked else value)

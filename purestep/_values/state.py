@@ -271,6 +271,12 @@ def first_seed(state: TrainState) -> int:
     return int(state.seed.flatten()[0])
 
 
+WITHOUT_VALUES = (
+    "A state on the meta device has no values. For a model on that device, pass make_step "
+    "parallel=ps.parallel.mesh(), or call init(weights=folder)."
+)
+
+
 def require_state(value: object, caller: str) -> None:
     if not isinstance(value, TrainState):
         raise TypeError(
