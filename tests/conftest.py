@@ -1,3 +1,4 @@
+import logging
 import os
 
 import hypothesis
@@ -16,6 +17,9 @@ hypothesis.settings.load_profile("seeded")
 # The models are tiny, and two test processes share the machine.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+# pytest listens to loggers that do not propagate, and torch would then describe each graph to it.
+logging.getLogger("torch.__trace").handlers.clear()
+logging.getLogger("torch.__trace").propagate = True
 
 
 @pytest.fixture(autouse=True)
