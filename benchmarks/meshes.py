@@ -6,6 +6,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import time
 import warnings
 from pathlib import Path
@@ -126,7 +127,8 @@ def _resident() -> float:
 def memory(label: str, size: str) -> None:
     """The whole process's peak over two steps, and how much of it goes with the training."""
     model, batches = gpt(*FOR_MEMORY[size])
-    train = with_a_mesh(model) if label == JITTED else with_fully_shard(model)
+    is_ours = label == JITTED
+    train = with_a_mesh(model) if is_ours else with_fully_shard(model, label == COMPILED_PEER)
     losses = _mean(train(batches[:1]))
     gc.collect()
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak of building and compiling
@@ -152,14 +154,18 @@ def mesh_speed() -> None:
     print(_on_ranks(2, "speed"))
 
 
+def _measured(label: str, size: str) -> list[Any]:
+    # An empty cache, as a process that has compiled stays larger than one that has only loaded.
+    with tempfile.TemporaryDirectory() as cache:
+        # With this, malloc gives a freed tensor's pages back, so that the peak is that of tensors.
+        environment = {"MALLOC_MMAP_THRESHOLD_": "65536", "TORCHINDUCTOR_CACHE_DIR": cache}
+        return json.loads(_on_ranks(4, "memory", label, size, **environment))
+
+
 def mesh_memory() -> None:
     rows = []
     for size, shape in FOR_MEMORY.items():
-        # With this, malloc gives a freed tensor's pages back, so that the peak is that of tensors.
-        found = {
-            label: json.loads(_on_ranks(4, "memory", label, size, MALLOC_MMAP_THRESHOLD_="65536"))
-            for label in (PEER, JITTED)
-        }
+        found = {label: _measured(label, size) for label in (PEER, COMPILED_PEER, JITTED)}
         timing.require_same({label: losses for label, (*_, losses) in found.items()})
         model, (batch, *_) = gpt(*shape)
         guess = ps.parallel.estimate(

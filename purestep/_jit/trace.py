@@ -105,6 +105,11 @@ class Trace:
     def inputs(self) -> list[fx.Node]:
         return self.graph.find_nodes(op="placeholder")
 
+    @property
+    def is_lean(self) -> bool:
+        """Whether memory is worth a little time. A model is cut over a mesh for lack of it."""
+        return self.recording.lockstep is not None
+
 
 class StandIns(NamedTuple):
     """What a trace passes in the place of some of a call's leaves, by position."""
@@ -171,7 +176,7 @@ def trace(
     section = Section.FORWARD
     for node in module.graph.nodes:
         node.meta["section"], section = section, recording.sections.get(node, section)
-        node.meta.pop("tensor_meta", None)  # repeats the value's form, in a tenth of the memory
+        node.meta.pop("tensor_meta", None)  # only repeats the value's form
     if checks.causes and any(map(_torch.exchange_of, module.graph.nodes)):
         raise TraceError(
             f"its graph would need to run eagerly when {checks.causes[0].partition(';')[0]}, and "

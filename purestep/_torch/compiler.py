@@ -196,13 +196,13 @@ def evaluate(expression: Any, symbols: Mapping[Any, Any]) -> Any:
 
 
 def worth_saving(
-    joint: fx.GraphModule, outputs: int, lasting: list[int], budget: float | None
+    joint: fx.GraphModule, outputs: int, lasting: list[int], budget: float, lean: bool
 ) -> list[fx.Node]:
     """The values that torch's partitioner would keep for the backward pass.
 
     ``joint`` is in AOTAutograd's form: its inputs are named primals and tangents, and the first
     ``outputs`` of its results are the forward pass's. The primals at ``lasting`` cost nothing.
-    Without a ``budget``, it keeps the fewest bytes that spare repeating a product or a reduction.
+    With ``lean``, they are the fewest bytes that spare repeating a product or a reduction.
     """
     from torch._functorch import partitioners
 
@@ -212,7 +212,7 @@ def worth_saving(
         nearest = min((user.dist_from_bw + 1 for user in node.users), default=10**9)
         is_forward = node.op == "output" or kinds.is_required_fw(node)
         node.dist_from_bw = min(nearest, 10**9) if is_forward else 0
-    if budget is not None:
+    if not lean:
         return partitioners.choose_saved_values_set(joint.graph, kinds, budget)
     bans = partitioners.MinCutOptions(False, False, False, False, ban_if_reduction=True)
     return partitioners.solve_min_cut(joint.graph, kinds, bans)[0]

@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import kit
 import purestep as ps
 from purestep import optim
+from purestep._jit.backends import job
 from purestep._values import placement, tree
 from purestep.parallel import _on_mesh, _shards
 
@@ -204,6 +205,8 @@ def survey(folder):
     """Everything that one launch can check, as starting processes is slow."""
     as_for_a_large_model()
     size = ps.parallel.mesh().size
+    if size != 3:  # in regions, whose backward pass computes some activations again
+        job.MOST_ELEMENTS = 0
     found = {run: train(*run) for run in RUNS[size]}
     {2: two_ranks, 3: lambda *_: None, 4: four_ranks}[size](folder, found)
     for source, targets in MOVES.items():

@@ -1,5 +1,6 @@
 """What can be told of a mesh without its processes: the traced step, refusals and estimates."""
 
+import copy
 import functools
 import itertools
 
@@ -94,6 +95,20 @@ def test_a_rank_holds_a_few_layers_even_if_the_loss_calls_the_model_twice():
     assert ps.parallel.estimate(model, twice, optim.sgd(), batch, shards=64).working < whole / 3
 
 
+def test_a_mesh_keeps_the_results_of_products_and_computes_the_rest_again():
+    def working(layers, **sizes):
+        with torch.device("meta"):
+            parts = nn.LayerNorm(8), nn.Linear(8, 32), nn.GELU(), nn.Linear(32, 8)
+            model = nn.Sequential(*(copy.deepcopy(part) for _ in range(layers) for part in parts))
+        return ps.parallel.estimate(model, squares, optim.sgd(), batch, **sizes).working
+
+    batch = torch.ones(10_000, 8)
+    # A replica keeps the inputs and outputs of the norm and the GELU, and the norm's statistics.
+    for sizes, floats in (({"replicas": 2}, 2 * (8 + 32) + 2), ({"shards": 2}, 8 + 32)):
+        each = (working(6, **sizes) - working(4, **sizes)) / 2
+        assert each == pytest.approx(floats * 4 * len(batch), rel=0.01)
+
+
 def test_the_estimate_has_the_textbook_state_and_traffic():
     model, batch = stack(width=256), torch.ones(2, 256)
     whole = sum(param.nbytes for param in model.parameters())
@@ -186,6 +201,14 @@ def test_what_cannot_combine_is_refused_by_make_step(options, message):
 def test_a_mesh_that_cannot_be_is_refused(options, message):
     with pytest.raises(ValueError, match=message):
         ps.parallel.mesh(**options)
+
+
+@pytest.mark.parametrize(("shards", "most"), [(2, 2), (8, 8), (64, 16)])
+def test_a_bucket_is_at_most_a_sixteenth_of_the_model_and_4_mib_of_each_rank(shards, most):
+    layout = ps._module.layout.ModuleLayout(stack(256, width=1024))  # of 4 MiB each
+    assert set(map(len, mesh(shards=shards).applied_to(layout, False).placement.buckets[1:])) == {
+        most
+    }
 
 
 def test_equal_layers_get_equal_buckets():

@@ -22,6 +22,8 @@ from purestep._jit.compiler import Run
 from purestep._module.lock import Turn
 
 MOST_KEPT_BYTES = 32 * 2**20
+MOST_SPENT_BYTES = 4 * MOST_KEPT_BYTES
+"""A graph that needs more would gain little time, and idle buffers would add to its peak."""
 
 
 class Tape:
@@ -123,8 +125,8 @@ class _Notes:
 def _tape_of(notes: _Notes) -> list[Tensor | None]:
     """A tensor to use again in the place of each, or None. Results must stay new on each call."""
     spent = {memory: slot for memory, slot in notes.slots.items() if memory.expired()}
-    storages, total = {}, 0
-    for slot in sorted(set(spent.values())):
+    slots, storages, total = sorted(set(spent.values())), {}, 0
+    for slot in slots if sum(slot.size for slot in slots) <= MOST_SPENT_BYTES else ():
         total += slot.size
         if total <= MOST_KEPT_BYTES:
             storages[slot] = torch.UntypedStorage(slot.size, device="cpu")

@@ -54,15 +54,20 @@ class Tuning:
 def in_regions(trace: Trace, compiler: Compiler, tuning: Tuning, wrap: Wrap = lambda x: x) -> Run:
     """The graph, compiled region by region. Each region's code goes through ``wrap``."""
     count = len(trace.inputs)
-    # Python seldom gives memory back, so each stage had better reuse the last one's garbage.
-    gc.collect()
+    _drop_garbage(trace)
     salts, parts = planned(trace, compiler.memory_budget, tuning.lanes)
-    gc.collect()
+    _drop_garbage(trace)
     driver = _Driver(trace, compiler, tuning, wrap)
     for part in parts:
         driver.add(part)
     forward = driver.finish()
     return lambda inputs: forward(*inputs[:count], *salts, *inputs[count:])
+
+
+def _drop_garbage(trace: Trace) -> None:
+    """Python seldom gives memory back, so each stage should reuse that of the one before."""
+    if trace.is_lean:
+        gc.collect()
 
 
 def planned(trace: Trace, budget: float | None, lanes: int) -> tuple[list[Any], list[Part]]:
@@ -76,7 +81,7 @@ def planned(trace: Trace, budget: float | None, lanes: int) -> tuple[list[Any], 
 def _plan(trace: Trace, budget: float | None, lanes: int) -> list[Part]:
     """The parts in turn. Where one section meets the next, their outer blocks are one region."""
     # Where the two passes meet, one region spares storing the last layer's results.
-    joins_passes = budget is None and not trace.recording.recomputes
+    joins_passes = budget is None and not (trace.is_lean or trace.recording.recomputes)
     apart: list[list[fx.Node]] = []
     for section, span in _spans(trace):
         if section is Section.FORWARD:

@@ -19,10 +19,9 @@ from purestep._tracing.keyed_random import draws_numbers
 def recompute(trace: Trace, blocks: Sequence[Sequence[fx.Node]], budget: float) -> None:
     """Each block of the forward pass is decided alone, so that equal blocks stay equal.
 
-    A model is cut over a mesh for lack of memory. So there, whatever one pass over a kept result
-    can make again is dropped, even if a product then needs it stored, as a GELU's output is.
+    A lean trace drops whatever one pass over a kept result can make again, even if a product
+    then needs that stored, as it does a GELU's output.
     """
-    is_lean = trace.recording.lockstep is not None
     order = {node: at for at, node in enumerate(trace.graph.nodes)}
     # The update overwrites the parameters, but only when nothing is left to recompute.
     backward = [at for node, at in order.items() if nodes.section(node) is Section.BACKWARD]
@@ -37,7 +36,7 @@ def recompute(trace: Trace, blocks: Sequence[Sequence[fx.Node]], budget: float) 
             and node not in last_write
             and not _torch.has_effect(node)
             and not _draws_numbers(node)
-            and (not is_lean or _is_cheap(node))
+            and (not trace.is_lean or _is_cheap(node))
             and all(last_write.get(source, -1) < order[node] for source in nodes.reads(node))
         )
 
@@ -53,7 +52,7 @@ def recompute(trace: Trace, blocks: Sequence[Sequence[fx.Node]], budget: float) 
         masks = {node for node in own if budget == 1 and _is_mask(node)}
         kept |= leaving | masks
         if readers := _backward_readers(own, leaving):
-            kept |= _worth_saving(trace, own, readers, kept, None if is_lean else budget)
+            kept |= _worth_saving(trace, own, readers, kept, budget)
             _copy_into_backward(trace.graph, inside - kept, readers)
     trace.graph.eliminate_dead_code(_torch.has_effect)
 
@@ -91,11 +90,7 @@ def _backward_readers(own: Sequence[fx.Node], leaving: set[fx.Node]) -> list[fx.
 
 
 def _worth_saving(
-    trace: Trace,
-    own: list[fx.Node],
-    readers: list[fx.Node],
-    kept: set[fx.Node],
-    budget: float | None,
+    trace: Trace, own: list[fx.Node], readers: list[fx.Node], kept: set[fx.Node], budget: float
 ) -> set[fx.Node]:
     """Shows the partitioner one block and its readers."""
     joint = fx.Graph()
@@ -115,8 +110,9 @@ def _worth_saving(
             copies[node].meta |= _torch.NEVER_RECOMPUTED if node in kept else {}
     joint.output([copies[node] for node in (*own, *readers)])
     lasting = [at for at, node in enumerate(primals) if nodes.base(node).op == "placeholder"]
+    module = fx.GraphModule({}, joint)
     with trace.world.inferring():
-        saved = set(_torch.worth_saving(fx.GraphModule({}, joint), len(own), lasting, budget))
+        saved = set(_torch.worth_saving(module, len(own), lasting, budget, trace.is_lean))
     return {nodes.base(node) for node in own if copies[node] in saved}
 
 
