@@ -187,3 +187,13 @@ def test_results_that_alias_each_other_keep_their_values():
     with torch.inference_mode():  # the first call makes the buffers
         fast(inputs[0])
     assert_trees_close([fast(x) for x in inputs], [parts(x) for x in inputs], atol=1e-4)
+
+
+def test_a_graph_that_needs_much_memory_keeps_none_between_calls():
+    def kept(*mebibytes):
+        notes = cpu_replay._Notes()
+        for size in mebibytes:
+            notes.add(torch.empty(size * 2**20, dtype=torch.uint8), is_allocation=True)
+        return [tensor is not None for tensor in cpu_replay._tape_of(notes)]
+
+    assert kept(40, 1, 2) == [False, True, True] and kept(130, 1, 2) == [False] * 3
