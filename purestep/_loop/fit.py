@@ -115,8 +115,8 @@ def fit(
         raise TypeError(f"step must be a function, but is a {type(step).__name__}.")
     if run_dir is None and checkpoint_every is not None:
         raise ValueError("checkpoint_every needs a run_dir to write to.")
-    if state.device.type == "meta":
-        checks.warn(WITHOUT_VALUES)
+    if state.device.type == "meta" and hasattr(step, "flush"):  # its metrics could not be read
+        raise ValueError(WITHOUT_VALUES)
     if state.device.type == "cuda" if compile is None else compile:
         step = step if isinstance(step, Jitted) else jit(step, donate=True)
         if eval_step is not None and not isinstance(eval_step, Jitted):

@@ -106,8 +106,7 @@ def test_batches_move_to_the_states_device_recursively():
         return state.replace(step=state.step + 1), {}
 
     data = [{"a": [torch.ones(2), (torch.ones(2).numpy(), "name")], "b": None}]
-    with pytest.warns(ps.PurestepWarning, match="meta device has no values"):
-        ps.fit(step, ps.TrainState({"w": torch.ones(1, device="meta")}), data, loggers=[])
+    ps.fit(step, ps.TrainState({"w": torch.ones(1, device="meta")}), data, loggers=[])
     assert seen[0]["a"][0].is_meta and seen[0]["a"][1][0].is_meta and seen[0]["a"][1][1] == "name"
 
 

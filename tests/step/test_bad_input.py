@@ -57,6 +57,7 @@ CASES = {
         INIT(), (batch()[0].to("meta"), batch()[1])
     ),
     "the meta device has no values": lambda: STEP(INIT().to("meta"), batch()),
+    "For a model on that device, pass": lambda: ps.fit(STEP, INIT().to("meta"), [batch()]),
     "does not fit this model": lambda: STEP(ps.init_state(nn.Linear(1, 1), optim.sgd()), batch()),
     "needs a TrainState, but got a tuple": lambda: STEP(STEP(INIT(), batch()), batch()),
     r"lr must be in \[0, inf\), but is -1": lambda: optim.adam(-1),
