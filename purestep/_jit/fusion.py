@@ -20,6 +20,8 @@ _ALSO_GENERATED = {
     *(aten._log_softmax, aten._log_softmax_backward_data, aten.nll_loss_forward),
     *(aten._softmax, aten._softmax_backward_data, aten.embedding_dense_backward),
     *(aten.native_layer_norm, aten.native_layer_norm_backward),
+    *(aten.native_group_norm, aten.native_group_norm_backward),
+    *(aten._fused_rms_norm, aten._fused_rms_norm_backward),
 }
 
 

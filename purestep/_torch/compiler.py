@@ -214,7 +214,13 @@ def worth_saving(
         node.dist_from_bw = min(nearest, 10**9) if is_forward else 0
     if not lean:
         return partitioners.choose_saved_values_set(joint.graph, kinds, budget)
-    bans = partitioners.MinCutOptions(False, False, False, False, ban_if_reduction=True)
+    bans = partitioners.MinCutOptions(
+        ban_if_used_far_apart=True,  # or a residual stream would be made again all at once
+        ban_if_long_fusible_chains=True,
+        ban_if_materialized_backward=False,
+        ban_if_not_in_allowlist=False,
+        ban_if_reduction=True,
+    )
     return partitioners.solve_min_cut(joint.graph, kinds, bans)[0]
 
 

@@ -1,6 +1,5 @@
 """What can be told of a mesh without its processes: the traced step, refusals and estimates."""
 
-import copy
 import functools
 import itertools
 
@@ -95,18 +94,34 @@ def test_a_rank_holds_a_few_layers_even_if_the_loss_calls_the_model_twice():
     assert ps.parallel.estimate(model, twice, optim.sgd(), batch, shards=64).working < whole / 3
 
 
-def test_a_mesh_keeps_the_results_of_products_and_computes_the_rest_again():
-    def working(layers, **sizes):
-        with torch.device("meta"):
-            parts = nn.LayerNorm(8), nn.Linear(8, 32), nn.GELU(), nn.Linear(32, 8)
-            model = nn.Sequential(*(copy.deepcopy(part) for _ in range(layers) for part in parts))
-        return ps.parallel.estimate(model, squares, optim.sgd(), batch, **sizes).working
+class Residual(nn.Sequential):
+    def forward(self, x):
+        return x + super().forward(x)
 
-    batch = torch.ones(10_000, 8)
-    # A replica keeps the inputs and outputs of the norm and the GELU, and the norm's statistics.
-    for sizes, floats in (({"replicas": 2}, 2 * (8 + 32) + 2), ({"shards": 2}, 8 + 32)):
-        each = (working(6, **sizes) - working(4, **sizes)) / 2
-        assert each == pytest.approx(floats * 4 * len(batch), rel=0.01)
+
+def feed_forward():
+    return Residual(nn.LayerNorm(8), nn.Linear(8, 32), nn.GELU(), nn.Linear(32, 8))
+
+
+def convolution():
+    return Residual(nn.Conv1d(8, 8, 1), nn.GroupNorm(2, 8), nn.GELU())
+
+
+@pytest.mark.parametrize(
+    ("block", "mesh_axis", "copies"),
+    [
+        (feed_forward, "replicas", 1 + 1 + 4 + 4 + 2 / 8),  # the last are the norm's statistics
+        (feed_forward, "shards", 1 + 4),
+        (convolution, "shards", 1 + 1),
+    ],
+)
+def test_shards_keep_only_a_blocks_input_and_its_products(block, mesh_axis, copies):
+    def working(layers):
+        model = nn.Sequential(*(block() for _ in range(layers)))
+        return ps.parallel.estimate(model, squares, optim.sgd(), batch, **{mesh_axis: 2}).working
+
+    batch = torch.ones(1000, 8, 8)
+    assert (working(5) - working(3)) / 2 == pytest.approx(copies * batch.nbytes, rel=0.02)
 
 
 def test_the_estimate_has_the_textbook_state_and_traffic():
