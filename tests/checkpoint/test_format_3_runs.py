@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import released_runs
+import torch
 import torchmetrics
 from released_runs import END, STOP, batches, cross_entropy, curved, mlp, untimed
 from schedulefree import AdamWScheduleFree
@@ -17,6 +18,7 @@ from torch import nn
 import kit
 import purestep as ps
 from purestep import curvature, optim
+from purestep.optim import _soap
 
 FIXTURES = kit.TESTS / "fixtures" / "format-3" / "features"
 
@@ -80,10 +82,27 @@ def train(name, run_dir, steps):
     return state, [untimed(entry) for entry in history], best
 
 
+def start_soap_in_the_saved_bases(monkeypatch):
+    """Its first gradient has rank 1, so each kind of CPU finds other eigenvectors for the rest."""
+    (folder,) = (FIXTURES / "optimizers" / "checkpoints").iterdir()
+    slot = ps.load(folder, like=optimizers()[1]).opt_state["2.weight"][0].slots["2.weight"]
+    bases = [slot["basis1"][None], slot["basis2"][None]]  # not yet refreshed at STOP
+
+    def eigenvectors(gram):
+        basis, values = bases.pop(0), torch.linalg.eigvalsh(gram).flip(1)
+        torch.testing.assert_close(basis @ basis.mT, torch.eye(3).double()[None])
+        torch.testing.assert_close(basis @ gram, values[..., None] * basis, rtol=0, atol=1e-15)
+        return basis
+
+    monkeypatch.setattr(_soap, "_eigenvectors", eigenvectors)
+
+
 @pytest.mark.parametrize("name", RUNS)
-def test_a_saved_run_finishes_as_an_unbroken_one(name, tmp_path, caplog):
+def test_a_saved_run_finishes_as_an_unbroken_one(name, tmp_path, caplog, monkeypatch):
     resumed = train(name, shutil.copytree(FIXTURES / name, tmp_path / "resumed"), END)
     assert [message.rpartition(", ")[2] for message in caplog.messages] == [f"at step {STOP}."]
+    if name == "optimizers":
+        start_soap_in_the_saved_bases(monkeypatch)
     kit.assert_trees_close(resumed, train(name, tmp_path / "unbroken", END))
 
 
