@@ -136,17 +136,23 @@ def _newton_schulz(
 ) -> Tensor:
     if x.shape[1] > x.shape[2]:  # XXᵀ should be the smaller square
         return _newton_schulz(x.mT, coefficients, steps, eps, dtype).mT
-    # A bfloat16 product sums in float32 and rounds once. A CPU without instructions for that gets
-    # the same numbers in half the time from float32's kernels.
-    is_emulated = dtype is torch.bfloat16 and x.is_cpu and not _torch.cpu_has_bfloat16()
-    rounded = _rounded_to_bfloat16 if is_emulated else lambda exact: exact
     a, b, c = coefficients
-    x = rounded(x.to(torch.float32 if is_emulated else dtype))
+    rounds_by_hand = dtype is torch.bfloat16 and x.is_cpu
+    rounded = _rounded_to_bfloat16 if rounds_by_hand else _unchanged
+    x = rounded(x.to(torch.float32 if rounds_by_hand else dtype))
     norm = rounded(torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True))
     x = rounded(x / norm.clamp(min=eps))
+    # A bfloat16 product sums in float32 and rounds once. A CPU without instructions for that gets
+    # the same numbers in half the time from float32's kernels.
+    if rounds_by_hand and _torch.cpu_has_bfloat16():
+        x, rounded = x.to(dtype), _unchanged
     for _ in range(steps):
         gram = rounded(x @ x.mT)
         x = rounded(x.baddbmm(rounded(gram.baddbmm(gram, gram, beta=b, alpha=c)), x, beta=a))
+    return x
+
+
+def _unchanged(x: Tensor) -> Tensor:
     return x
 
 

@@ -91,7 +91,9 @@ def test_it_keeps_the_contract():
 
 
 @pytest.mark.slow
-def test_inductor_keeps_the_rounding_to_bfloat16():
+@pytest.mark.parametrize("has_bfloat16", [False, True])
+def test_inductor_keeps_the_rounding_to_bfloat16(has_bfloat16, monkeypatch):
+    monkeypatch.setattr(_torch, "cpu_has_bfloat16", lambda: has_bfloat16)
     grads, piece = {"w": torch.outer(torch.randn(8), torch.randn(12))}, optim.orthogonalize()
     arguments = grads, piece.init(grads), grads
     assert_trees_close(ps.jit(piece.update, strict=True)(*arguments), piece.update(*arguments))
