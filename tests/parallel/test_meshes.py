@@ -90,7 +90,8 @@ def test_lora_is_sliced_with_the_layers_that_it_adapts(surveys):
     model, sgd = mesh_kit.adapted(), functools.partial(torch.optim.SGD, lr=0.5)
     data = mesh_kit.language_batches()
     expected = kit.by_hand(model, lambda m, b: mesh_kit.next_token_loss(m, b).loss, sgd, data)
-    assert_trees_close(surveys[2][1]["lora"], expected.state_dict(), rtol=0, atol=2e-6)
+    # This loop is 5e-5 from itself in float64, and moves every adapter by more than 1e-3.
+    assert_trees_close(surveys[2][1]["lora"], expected.state_dict(), rtol=0, atol=5e-5)
 
 
 @pytest.mark.parametrize("case", MOVED)
