@@ -163,12 +163,12 @@ class Call:
         own: Sequence[Any] = ()
         has_state = bool(args) and type(args[0]) is TrainState
         # These first: if the state is among them too, that unpacks it.
-        others, self.rest = tree.flatten((args[1:] if has_state else args, kwargs))
+        others, self.rest = tree.flatten_with_attributes((args[1:] if has_state else args, kwargs))
         if has_state and (packed := packed_leaves(args[0])):
             self.layout, own = packed
             self.exposed = False
         elif has_state:
-            own, structure = tree.flatten(args[0])
+            own, structure = tree.flatten_with_attributes(args[0])
             self.layout = state_layout(structure, leaf_types(own, args[0]))  # type: ignore[arg-type]
         self.rest_types = leaf_types(others)
         self.leaves = [*own, *others]

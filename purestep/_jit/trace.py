@@ -214,8 +214,8 @@ class _Collector:
         self.outputs: list[Tensor] = []
         self._constants: list[Any] = []
         state, rest = _split_state(result)
-        own, own_structure = tree.flatten(state)
-        others, structure = tree.flatten(rest)
+        own, own_structure = tree.flatten_with_attributes(state)
+        others, structure = tree.flatten_with_attributes(rest)
         values = own + others
         if own and call.layout and own_structure == call.layout.structure:
             # A leaf that changed its strides would make the next call look like a new one.
@@ -242,9 +242,10 @@ class _Collector:
 
     def _donatable(self, first: Any, result: Any, values: list[Any]) -> list[int]:
         """The places at which the result can take the first argument's memory."""
-        olds, structure = tree.flatten(first)
+        olds, structure = tree.flatten_with_attributes(first)
         candidates = (result, result[0]) if type(result) is tuple and result else (result,)
-        if not olds or not any(tree.flatten(part)[1] == structure for part in candidates):
+        structures = [tree.flatten_with_attributes(part)[1] for part in candidates]
+        if not olds or structure not in structures:
             raise DonationError(
                 "donate=True reuses the first argument's memory for the result, so the function "
                 "must return a value of the same structure, alone or first in a tuple."

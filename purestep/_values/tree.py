@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, dataclass_transform
 
 import numpy as np
@@ -15,7 +14,7 @@ import torch
 from torch import Tensor
 
 from purestep import _torch
-from purestep._values import counting
+from purestep._values import counting, foreign
 
 T = TypeVar("T")
 Tree = Any
@@ -113,42 +112,12 @@ register(
 
 
 def _register_foreign(example: object) -> bool:
-    """Teach optree a user's mapping, sequence or dataclass, in purestep's namespace only."""
-    cls: Any = type(example)
-    if isinstance(example, Mapping):
-        # Keeps attributes beside the items, such as a tokenizer's encodings, out of the structure.
-        blank = None
-        if isinstance(example, MutableMapping) and not dataclasses.is_dataclass(example):
-            blank = copy.copy(example)
-            blank.clear()
-
-        def flatten(value: Any) -> Any:
-            return list(value.values()), tuple(value), tuple(value)
-
-        def unflatten(keys: Any, values: Any) -> Any:
-            items = dict(zip(keys, values, strict=True))
-            if blank is None:
-                return cls(**items) if hasattr(cls, "__dataclass_fields__") else cls(items)
-            rebuilt = copy.copy(blank)
-            rebuilt.update(items)
-            return rebuilt
-
-    elif dataclasses.is_dataclass(cls):
-        names = tuple(field.name for field in dataclasses.fields(cls))
-
-        def flatten(value: Any) -> Any:
-            return [getattr(value, name) for name in names], names, names
-
-        def unflatten(keys: Any, values: Any) -> Any:
-            rebuilt = object.__new__(cls)  # type: ignore[arg-type]
-            for name, value in zip(keys, values, strict=True):
-                object.__setattr__(rebuilt, name, value)
-            return rebuilt
-
-    else:
+    """Teach optree a user's mapping or dataclass, in purestep's namespace only."""
+    functions = foreign.node_functions(type(example))
+    if functions is None:
         return False
     with contextlib.suppress(ValueError):  # another thread was first
-        optree.register_pytree_node(cls, flatten, unflatten, namespace=NAMESPACE)
+        optree.register_pytree_node(type(example), *functions, namespace=NAMESPACE)
     return True
 
 
@@ -170,6 +139,20 @@ def flatten(
         else:
             _known_leaf_types.add(cls)
     return flatten(tree, is_leaf) if learned else (leaves, structure)
+
+
+def flatten_with_attributes(
+    tree: Tree, is_leaf: Callable[[Any], bool] | None = None
+) -> tuple[list[Any], optree.PyTreeSpec]:
+    """`flatten` for a structure that serves other trees too, as a compiled graph's does.
+
+    A mapping's attributes are children like its items, so the structure holds none of them.
+    """
+    token = foreign.attributes_are_children.set(True)
+    try:
+        return flatten(tree, is_leaf)
+    finally:
+        foreign.attributes_are_children.reset(token)
 
 
 def leaves(tree: Tree) -> list[Any]:
