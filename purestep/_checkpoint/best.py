@@ -77,7 +77,7 @@ class BestStates:
     def spare_rival(self, score: Score) -> None:
         """Before a final state is written, so that `withdraw` can undo that."""
         if (rival := self.rival(score)) is None:
-            _remove(self.path / _DISPLACED)
+            storage.remove(self.path / _DISPLACED)
         else:
             _copy(self.folder(rival), self.path / _DISPLACED)
 
@@ -92,25 +92,25 @@ class BestStates:
             elif self.scores:
                 self._settle()
             else:
-                _remove(self.path)
+                storage.remove(self.path)
             if displaced is None or self.folder(displaced) != self.folder(final):
-                _remove(self.folder(final))
+                storage.remove(self.folder(final))
         if not any(kept.is_final for kept in self.scores):
-            _remove(self.path / _DISPLACED)
+            storage.remove(self.path / _DISPLACED)
         return self.scores
 
     def _settle(self) -> list[Score]:
         if self.scores and self._keep > 1:
             _copy(self.folder(self.scores[0]), self.path)
         while len(self.scores) > self._keep:
-            _remove(self.folder(self.scores.pop()))
+            storage.remove(self.folder(self.scores.pop()))
         return self.scores
 
     def _step_folders(self) -> list[Path]:
         folders = [f for f in self.path.glob("step-*") if re.fullmatch(r"step-\d{8,}", f.name)]
         for folder in folders:
             if folder.is_dir() and not (folder / storage.MANIFEST).exists():
-                _remove(folder)
+                storage.remove(folder)
         return folders
 
     def _score_in(self, folder: Path) -> Score | None:
@@ -140,10 +140,3 @@ def _copy(source: Path, target: Path) -> None:
                 storage._sync(partial)
             os.replace(partial, target / name)
             storage._sync(target)
-
-
-def _remove(folder: Path) -> None:
-    """Only a checkpoint's own files go, and then the folder if that leaves it empty."""
-    if folder.is_dir():
-        with storage.writing(folder):
-            (folder / storage.MANIFEST).unlink(missing_ok=True)

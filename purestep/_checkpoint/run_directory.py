@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import shutil
+import re
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +49,8 @@ class RunDirectory:
         folders = checkpoint.saved_steps(self.path)
         for damaged in folders[folders.index(folder) + 1 :]:
             aside = damaged.with_name(f"damaged-{damaged.name}")
-            shutil.rmtree(aside, ignore_errors=True)
+            while aside.exists():
+                aside = aside.with_name(f"damaged-{aside.name}")
             damaged.rename(aside)
 
     def expect(self, state: TrainState) -> None:
@@ -134,13 +136,18 @@ class RunDirectory:
         self.in_flight.start()
 
     def _prune(self) -> None:
-        if self._keep is not None:
-            for folder in checkpoint.saved_steps(self.path)[: -self._keep]:
-                (folder / storage.MANIFEST).unlink()  # first, so that no half is taken for whole
+        """Removes the checkpoints beyond ``keep``, and what a killed write has left."""
+        saved = list(filter(_has_our_name, checkpoint.saved_steps(self.path)))
+        kept = saved if self._keep is None else saved[-self._keep :]
         for folder in (self.path / checkpoint.CHECKPOINTS).glob("step-*"):
-            if folder.name[5:].isdigit() and not (folder / storage.MANIFEST).exists():
-                shutil.rmtree(folder, ignore_errors=True)
+            if _has_our_name(folder) and folder not in kept:
+                with contextlib.suppress(storage.CheckpointError):  # it is another program's
+                    storage.remove(folder)
         self._store.prune(reversed(checkpoint.saved_steps(self.path)))
+
+
+def _has_our_name(folder: Path) -> bool:
+    return bool(re.fullmatch(r"step-\d{8,}", folder.name)) and not folder.is_symlink()
 
 
 def _has_frozen_pieces(part: Part) -> bool:

@@ -104,6 +104,16 @@ def writing(folder: Path) -> Iterator[None]:
                 folder.rmdir()  # only if the write failed and left nothing
 
 
+def remove(folder: Path) -> None:
+    """Deletes a checkpoint's own files, and then its folder if that leaves it empty.
+
+    Raises a CheckpointError, and deletes nothing, if the manifest is another program's.
+    """
+    if folder.is_dir():
+        with writing(folder):
+            (folder / MANIFEST).unlink(missing_ok=True)  # first, so no half is taken for whole
+
+
 def write_file(path: Path, tensors: Mapping[str, Tensor]) -> int:
     """Returns the file's checksum, once it is on the disk."""
     try:

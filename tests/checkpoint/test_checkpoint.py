@@ -159,6 +159,29 @@ def test_a_damaged_checkpoint_is_refused_and_a_run_falls_back(tmp_path, problem)
     assert names(tmp_path) == ["damaged-step-00000004", "step-00000003"]
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        "step-1000/model.pt",
+        "step-00001000/model.pt",
+        "step-00000002/exported/model.safetensors",
+        "step-00000001/manifest.json",
+        "damaged-step-00000004/notes.txt",
+    ],
+)
+def test_a_run_deletes_no_file_that_it_did_not_write(tmp_path, name):
+    fit(tmp_path, 4)
+    (tmp_path / "checkpoints/step-00000004/manifest.json").write_text("{")
+    own = tmp_path / "checkpoints" / name
+    own.parent.mkdir(parents=True, exist_ok=True)
+    own.write_text('"mine"')
+    with pytest.warns(ps.PurestepWarning, match="Falling back"):
+        fit(tmp_path, 8, keep=1)
+    assert own.read_text() == '"mine"'
+    left = tmp_path.glob("checkpoints/step-*/tensors-*")
+    assert [path.parent.name for path in left] == ["step-00000008"]
+
+
 def test_a_run_whose_checkpoints_are_all_damaged_does_not_start_again(tmp_path):
     fit(tmp_path, 2)
     flip_last_bit(tmp_path / "checkpoints/step-00000002")
