@@ -105,12 +105,15 @@ def unwrap_func_tensor(tensor: Tensor) -> Tensor:
 
 def copy_on_write(tensor: Tensor) -> Tensor:
     """A copy that costs nothing until something writes to it."""
-    if not (tensor.is_cpu or tensor.is_cuda):  # unsafe on MPS, and unknown on the others
-        return tensor.clone()
-    try:
-        return torch._lazy_clone(tensor)
-    except RuntimeError:  # memory that torch does not own, such as a NumPy array's
-        return tensor.clone()
+    return torch._lazy_clone(tensor) if can_copy_on_write(tensor) else tensor.clone()
+
+
+def can_copy_on_write(tensor: Tensor) -> bool:
+    """Whether torch's own copy on write is safe for a tensor."""
+    if tensor.layout is not torch.strided or not (tensor.is_cpu or tensor.is_cuda):
+        return False  # unsafe on MPS, and unknown on the other devices
+    # Memory from torch.load has no allocator, so the first write would end the process.
+    return owns_memory(unwrap_func_tensor(tensor))
 
 
 def is_unwritten_copy(tensor: Tensor) -> bool:

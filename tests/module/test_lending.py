@@ -6,6 +6,7 @@ import threading
 import torch
 from torch import nn
 
+import kit
 import purestep as ps
 from kit import (
     assert_trees_close,
@@ -81,3 +82,23 @@ def test_threads_do_not_disturb_each_other(wrap):
         thread.join()
     assert_trees_equal([together[0], together[1]], alone)
     assert_trees_equal(model.state_dict(), weights)
+
+
+FROM_TORCH_LOAD = """
+import io, torch, purestep as ps
+
+def reloaded(value):
+    torch.save(value, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+model = torch.nn.Sequential(torch.nn.Embedding(5, 4, max_norm=0.5), torch.nn.BatchNorm1d(4))
+init, step = ps.make_step(model, lambda m, x: m(x.clamp_(max=3)).exp().mean(), ps.optim.adam())
+state, batch = reloaded(init()), reloaded(torch.arange(5))
+ps.testing.assert_trees_equal(step(state, batch), step(init(), torch.arange(5)))
+ps.testing.assert_trees_equal((state, batch), (init(), torch.arange(5)))
+"""
+
+
+def test_the_model_may_write_to_tensors_that_came_from_torch_load():
+    """In a process of its own, as torch's copy on write would crash it."""
+    assert kit.python("-c", FROM_TORCH_LOAD, check=False).returncode == 0
