@@ -6,13 +6,13 @@ from unittest import mock
 
 from benchmarks import contenders, timing
 from benchmarks.workloads import CPU
-from purestep._jit import program
+from purestep._jit import search
 from purestep._jit.backends import cpu, job, one_thread
 
 ALL = "With all"
 WITHOUT = {
     ALL: contextlib.nullcontext,
-    "Formulas": lambda: mock.patch.object(program, "FORMULAS", {}),
+    "Formulas": lambda: mock.patch.object(search, "FORMULAS", {}),
     "Kept buffers": lambda: mock.patch.object(cpu.Tape, "through", lambda _, code: code),
     "One thread": lambda: mock.patch.object(one_thread, "is_tiny", lambda graph: False),
     "Channels last": lambda: mock.patch.object(cpu, "INDUCTOR_PASSES", ()),

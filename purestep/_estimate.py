@@ -10,12 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from purestep._jit import footprint, passes
+from purestep._jit import footprint
 from purestep._jit.arguments import Call
-from purestep._jit.backends.cpu_formulas import FORMULAS
-from purestep._jit.recording import Recording
 from purestep._jit.regions.driver import planned
-from purestep._jit.trace import stand_ins, trace
+from purestep._jit.search import Search, Tracing
 from purestep._module.layout import ModuleLayout, held
 from purestep._module.lock import LOCK
 from purestep._step.loss import LossFn
@@ -133,7 +131,8 @@ def _untouched(state: TrainState, accumulate: int) -> TrainState:
 def _traced(step: Step, state: TrainState, batch: Tree) -> Any:
     call = Call((state, batch), {})
     with LOCK:
-        recording = Recording(call.leaves, call.state_positions()[1], FORMULAS)
-        traced = trace(step, call, stand_ins(call.types, [], False, False), recording, donate=True)
-    passes.apply(passes.FOR_EVERY_BACKEND, traced)
-    return traced
+        tracing = Tracing(step, donate=True, uses_formulas=True)
+        made = next(Search(tracing, call, dynamic=False).attempts())
+    if made.failure is not None:
+        raise made.failure
+    return made.graph

@@ -11,6 +11,7 @@ import contextvars
 import datetime
 import logging
 import pickle
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -187,3 +188,15 @@ ALONE = Hosts(0, 1)
 def hosts_of(state: object) -> Hosts:
     ranks = state.ranks if isinstance(state, TrainState) else None
     return ALONE if ranks is None else Hosts(ranks.rank, ranks.size, ranks.partners)
+
+
+def finishes(device: torch.device, seconds: float) -> bool:
+    """Whether a device does its work in time. One that is stuck in an exchange never would."""
+    if device.type != "cuda":
+        return True
+    stream, deadline = torch.cuda.current_stream(device), time.monotonic() + seconds
+    while not stream.query():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.01)
+    return True

@@ -1,5 +1,6 @@
 import logging
 import os
+import signal
 
 import hypothesis
 import pytest
@@ -14,6 +15,8 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+# A shell ignores Ctrl-C for a command in the background, and the tests of signals would hang.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 # The models are tiny, and two test processes share the machine.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)

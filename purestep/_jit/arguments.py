@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
 import enum
 import functools
 import operator
 import types
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
+import numpy as np
 import optree
 import torch
 from torch import Tensor, nn
@@ -16,6 +19,7 @@ from torch import Tensor, nn
 from purestep import _torch
 from purestep._jit.donation import DonatedTensor
 from purestep._jit.shapes import size_pattern
+from purestep._jit.unread import Outline
 from purestep._values import tree
 from purestep._values.roles import frozen_names
 from purestep._values.state import (
@@ -27,7 +31,8 @@ from purestep._values.state import (
     packed_leaves,
 )
 
-_BY_VALUE = (int, float, bool, complex, str, bytes, enum.Enum, torch.dtype, torch.device, range)
+_FEW_VALUES = (bool, enum.Enum, torch.dtype, torch.device)
+_MANY_VALUES = (int, float, complex, str, bytes, range, np.number, np.bool_, PurePath)
 _BY_IDENTITY = (types.FunctionType, type, nn.Module, functools.partial)
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _NONE_TAKEN: dict[int, Tensor] = {}
@@ -49,13 +54,33 @@ class TensorType(NamedTuple):
 
 
 class Constant(NamedTuple):
-    """A leaf that is not a tensor, and so is part of the graph."""
+    """A leaf of which each value gets a graph, such as a flag or a function."""
 
     kind: type
     value: Any
 
     def __str__(self) -> str:
         return tree.describe(self.value)
+
+
+@dataclasses.dataclass(frozen=True)
+class Value:
+    """A number or a string. Its value is in no key: a graph that has it built in checks it."""
+
+    kind: type
+
+    def __str__(self) -> str:
+        return f"a {self.kind.__name__}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Hidden:
+    """A part that the function does not read. It may be a container, and hold tensors."""
+
+    kind: type
+
+    def __str__(self) -> str:
+        return f"an unread {self.kind.__name__}"
 
 
 class Unsupported(NamedTuple):
@@ -69,10 +94,6 @@ class Unsupported(NamedTuple):
 
 def tensor_positions(types: Sequence[Any]) -> list[int]:
     return [at for at, kind in enumerate(types) if type(kind) is TensorType]
-
-
-def is_string(kind: object) -> bool:
-    return type(kind) is Constant and kind.kind is str
 
 
 def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
@@ -118,8 +139,12 @@ def leaf_types(leaves: list[Any], state: TrainState | None = None) -> tuple[Hash
             # On every call, and a named tuple's own constructor is Python code.
             fields = leaf.shape, leaf.dtype, leaf.device, form, False
             found.append(tuple.__new__(TensorType, fields))
-        elif isinstance(leaf, _BY_VALUE + _BY_IDENTITY):
+        elif type(leaf) is Hidden:
+            found.append(leaf)
+        elif isinstance(leaf, _FEW_VALUES + _BY_IDENTITY):
             found.append(Constant(type(leaf), leaf))
+        elif isinstance(leaf, _MANY_VALUES):
+            found.append(Value(type(leaf)) if state is None else Constant(type(leaf), leaf))
         elif type(leaf) is DonatedTensor:
             raise RuntimeError(f"A tensor of this state {DONATED}")
         else:
@@ -146,41 +171,68 @@ WAITING, RUNNING, WRITTEN = range(3)
 
 
 class Call:
-    """The leaves of one call: a leading state's first, and then those of the other arguments."""
+    """The leaves of one call: a leading state's first, and then those of the other arguments.
+
+    `select` must come first. It says which parts of the other arguments are the leaves.
+
+    Attributes:
+        given: The other arguments, as ``(args, kwargs)``.
+        all_leaves: Their leaves, with no part left out.
+        structure: Their whole structure.
+        taken: The caller's tensors whose memory the call has taken over.
+        exposed: Whether the caller may hold the first argument's tensors.
+    """
 
     __slots__ = (
-        *("ambient", "args", "exposed", "key", "layout"),
-        *("leaves", "rest", "rest_types", "stage", "taken"),
+        *("all_leaves", "ambient", "args", "examples", "exposed", "given", "key", "layout"),
+        *("leaves", "outline", "own", "rest", "rest_types", "stage", "structure", "taken"),
     )
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.args, self.stage = args, WAITING
         self.taken: Mapping[int, Tensor] = _NONE_TAKEN
-        """The caller's tensors whose memory the call has taken over."""
         self.layout: StateLayout | None = None
         self.exposed = True
-        """Whether the caller may hold the first argument's tensors."""
-        own: Sequence[Any] = ()
+        self.own: Sequence[Any] = ()
         has_state = bool(args) and type(args[0]) is TrainState
         # These first: if the state is among them too, that unpacks it.
-        others, self.rest = tree.flatten_with_attributes((args[1:] if has_state else args, kwargs))
+        self.given = (args[1:] if has_state else args, kwargs)
+        self.all_leaves, self.structure = tree.flatten_with_attributes(self.given)
         if has_state and (packed := packed_leaves(args[0])):
-            self.layout, own = packed
+            self.layout, self.own = packed
             self.exposed = False
         elif has_state:
-            own, structure = tree.flatten_with_attributes(args[0])
-            self.layout = state_layout(structure, leaf_types(own, args[0]))  # type: ignore[arg-type]
-        self.rest_types = leaf_types(others)
-        self.leaves = [*own, *others]
+            self.own, structure = tree.flatten_with_attributes(args[0])
+            self.layout = state_layout(structure, leaf_types(self.own, args[0]))  # type: ignore[arg-type]
         self.ambient = ambient()
+
+    def select(self, outline: Outline | None) -> bool:
+        """Takes an outline's parts as the leaves, or with None all. Says if the outline fits."""
+        self.examples: tuple[int, ...] = ()
+        if outline is None:
+            others, self.rest = self.all_leaves, self.structure
+            self.rest_types = leaf_types(others)
+        elif outline.structure.is_prefix(self.structure):
+            others, self.rest = tree.parts_at(outline.structure, self.given), outline.structure
+            unread = [others[at] for at in outline.unread]
+            for at in outline.unread:
+                others[at] = Hidden(type(others[at]))
+            self.rest_types = leaf_types(others)
+            for at, part in zip(outline.unread, unread, strict=True):
+                others[at] = part  # the function may pass it on to its result
+            self.examples = outline.examples_in(self.given)
+        else:
+            return False
+        self.outline, self.leaves = outline, [*self.own, *others]
         self.key = (self.layout, self.rest, self.ambient)  # a plain tuple, as each call builds one
+        return True
 
     def wants_gradients(self) -> bool:
         """Whether the caller is differentiating through this call with plain autograd."""
         if not torch.is_grad_enabled():
             return False
-        own = self.leaves[: len(self.layout.leaves)] if self.layout else self.leaves
-        return any(getattr(leaf, "requires_grad", False) for leaf in own)
+        leaves = self.own if self.layout else self.all_leaves
+        return any(getattr(leaf, "requires_grad", False) for leaf in leaves)
 
     @property
     def types(self) -> tuple[Any, ...]:
@@ -210,6 +262,11 @@ class Call:
         states = [part for part in parts if type(part) is TrainState]
         counters = [getattr(state, field) for state in states for field in HOST_FIELDS]
         return set(tree.leaves(states)), set(tree.leaves(counters))
+
+    def first_positions(self) -> set[int]:
+        """Where the leaves of the first argument are."""
+        args, _ = self.rebuild(range(len(self.leaves)))
+        return set(tree.flatten_with_attributes(args[:1])[0])
 
     def frozen_positions(self) -> set[int]:
         """Where the frozen weights of states are, in any argument."""

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from purestep import _torch
 from purestep._jit import nodes
 from purestep._tracing.context import TraceError
 from purestep._values.checks import is_library_frame
@@ -76,6 +77,8 @@ def naming_the_call() -> Iterator[None]:
     except TraceError:
         raise
     except Exception as error:
+        if _torch.explain_if_missing(error):
+            raise
         stack = list(_stack_of(error))
         seen = (x.f_locals.get("op") for x, _ in stack if x.f_code.co_name == "__torch_dispatch__")
         op = next(filter(None, seen), None)

@@ -6,19 +6,22 @@ import contextlib
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import torch
 
 from purestep import _torch
 from purestep._jit import donation, interrupts, notice
-from purestep._jit.arguments import Call, is_string
+from purestep._jit.arguments import Call
 from purestep._jit.checks import FailedCheck
 from purestep._jit.compiler import Compiler
-from purestep._jit.program import Options, Program, Subject, cause_of, free_sizes
+from purestep._jit.program import Options, Program, Subject, cause_of
+from purestep._jit.recompiles import Recompiles
 from purestep._jit.retrace import Pace
+from purestep._jit.search import Tracing
 from purestep._jit.trace import Function
+from purestep._jit.unread import Outline
 from purestep._module.gathering import placement_of
 from purestep._module.lock import LOCK, leaves_no_trace
 from purestep._tracing.context import TraceError, tracer
@@ -29,6 +32,7 @@ from purestep._values.state import TrainState
 
 log = logging.getLogger("purestep")
 _MOST_REMEMBERED_SHAPES = 4096
+_SIBLINGS = ("flush", "evaluate")
 _MANY_FAILURES = 3
 _MANY_ADAPTATIONS = 4
 _STALE = (
@@ -49,15 +53,22 @@ class Jitted:
         self.compilations = 0
         self.donates = options.donate
         self._options, self._strict = options, strict
+        self._forget_programs()
+        self._warn_once = WarnOnce()
+        self._pace = Pace()
+        self._recompiles = Recompiles()
+        self._latest_change = "a Python value that it reads changes"
+        compiler = compiler or Compiler(options.backend, options.memory_budget)
+        say = functools.cache(functools.partial(log.warning, "purestep: %s %s.", self.__name__))
+        tracing = Tracing(function, options.donate, uses_formulas=options.backend == "inductor")
+        self._subject = Subject(tracing, options, compiler, say, self._recompiles)
+
+    def _forget_programs(self) -> None:
+        self._outlines: list[Outline | None] = []
         self._by_pattern: dict[Hashable, list[Program]] = {}
         self._by_types: dict[Hashable, list[Program]] = {}
         self._recent: tuple[Hashable, list[Program]] = None, []
         self._latest: Program | None = None
-        self._warn_once = WarnOnce()
-        self._pace = Pace()
-        compiler = compiler or Compiler(options.backend, options.memory_budget)
-        say = functools.cache(functools.partial(log.warning, "purestep: %s %s.", self.__name__))
-        self._subject = Subject(function, options, compiler, say)
 
     @_torch.outside_dynamo
     @leaves_no_trace
@@ -70,25 +81,20 @@ class Jitted:
         if call.exposed and call.wants_gradients():
             self._fall_back(TraceError("autograd is following its inputs; use torch.func.grad"))
             return self.__wrapped__(*args, **kwargs)
-        key, (recent, programs) = (call.key, call.rest_types), self._recent
-        if key != recent:  # comparing takes less time than hashing
-            self._recent = key, (programs := self._by_types.get(key, []))
-        for program in programs:
-            if program.objection(call.leaves) is None:
-                break
-        else:
-            with LOCK:
-                program = self._program_for(call)
+        self._recompiles.calls += 1
+        program = self._known(call) or self._found(call)
         pace = self._pace
         pace.calls += 1
-        if (
-            pace.calls >= pace.next
-            and program.failure is None
-            and pace.is_due(program.trace_seconds)
-        ):
-            with LOCK:
-                program = self._checked(program, call)
-        if (failure := program.failure) is None:
+        is_due = pace.calls >= pace.next and program is not None and program.failure is None
+        if is_due and program is not None and pace.is_due(program.trace_seconds):
+            program = self._checked(program, call)
+
+        failure: Exception
+        if program is None:
+            failure = TraceError(self._recompiles.reason)
+        elif program.failure is not None:
+            failure = program.failure
+        else:
             try:
                 result = program(call)
                 if self.donates:
@@ -114,17 +120,127 @@ class Jitted:
             interrupts.bequeath(args[0], result)
         return result
 
-    def _checked(self, program: Program, call: Call) -> Program:
-        """Traces again, to catch what the guards have missed."""
-        if program.objection(call.leaves) is not None or not program.is_stale(call):
-            return self._program_for(call)
-        self._by_pattern.clear()
-        self._by_types.clear()
-        self._latest, self._recent = None, (None, [])
+    def _known(self, call: Call) -> Program | None:
+        """The quick way: a program that has taken a call of these very types before."""
+        for outline in self._outlines:
+            if not call.select(outline):
+                continue
+            key = (call.key, call.rest_types, call.examples)
+            recent, programs = self._recent
+            if key != recent:  # comparing takes less time than hashing
+                programs = self._by_types.get(key, [])
+                self._recent = key, programs
+            for program in programs:
+                if program.objection(call.leaves) is None:
+                    return program
+        return None
+
+    def _found(self, call: Call) -> Program | None:
+        """A program that fits the call, old or new. None if the function is no longer compiled."""
+        if self._recompiles.reason is not None:
+            return None
+        if self._recompiles.retraces_too_often() and not _has_pieces(call.args):
+            self._give_up(f"it is traced again for almost every call, as {self._latest_change}")
+            return None
+        with LOCK:
+            objections = []
+            for outline in self._outlines:
+                if call.select(outline) and (outline is None or outline.counts_alike(call.given)):
+                    program, objection = self._among(self._family(call), call)
+                    if program is not None:
+                        return self._remember(program, call)
+                    objections.append(objection)
+            return self._new_program(call, next(filter(None, objections), None))
+
+    def _family(self, call: Call) -> list[Program]:
+        """The programs for calls of the same structure, with sizes of the same magnitudes."""
+        return self._by_pattern.get((call.key, call.patterns(self._options.dynamic)), [])
+
+    def _among(self, family: list[Program], call: Call) -> tuple[Program | None, str | None]:
+        """The program that fits; or else why none does."""
+        misfits = [program.conditions.misfit(call.leaves) for program in family]
+        fitting = [program for program, misfit in zip(family, misfits, strict=True) if not misfit]
+        if not fitting:
+            return None, misfits[-1] if misfits else None
+        objections = [program.objection(call.leaves) for program in fitting]
+        if None in objections:
+            return fitting[objections.index(None)], None
+        # Only Python values, and nothing in the call, stand against these.
+        close = [program for program in fitting if program.objection(call.leaves, False) is None]
+        failed = [program for program in close if program.failure is not None]
+        adapted = self._adapted([program for program in close if program.failure is None], call)
+        if adapted is None and len(failed) >= _MANY_FAILURES:
+            return failed[-1], None  # a value changes on every call, and eager is always right
+        return adapted, next(filter(None, reversed(objections)), None)
+
+    def _adapted(self, programs: list[Program], call: Call) -> Program | None:
+        """A program whose graph is still right, although a Python value has changed."""
+        if known := next(filter(Program.recalls, programs), None):
+            return known
+        change = programs and programs[-1].objection(call.leaves)
+        if not change or not programs[-1].adapts(call):
+            return None
+        self._recompiles.note_retrace()
+        self._latest_change = change
+        if programs[-1].adaptations == _MANY_ADAPTATIONS:
+            self._subject.say(f"is traced again whenever a value that it reads changes: {change}")
+        return programs[-1]
+
+    def _remember(self, program: Program, call: Call) -> Program:
+        if len(self._by_types) >= _MOST_REMEMBERED_SHAPES:
+            self._by_types.clear()
+        key = (call.key, call.rest_types, call.examples)
+        others = [other for other in self._by_types.get(key, []) if other is not program]
+        self._by_types[key] = [*others, program]
+        self._recent = None, []
+        return program
+
+    def _new_program(self, call: Call, objection: str | None) -> Program | None:
+        is_on_mesh = _has_pieces(call.args)
+        if self._options.memory_budget is not None and is_on_mesh:
+            raise ValueError(
+                "On a mesh, memory_budget would keep each gathered weight until the backward pass. "
+                "Use torch.utils.checkpoint, or the model's gradient_checkpointing_enable()."
+            )
+        change = "; ".join(filter(None, [self._change(call), objection]))
+        generators = generator_states()
+        is_slow = self._options.backend == "inductor"
+        try:
+            with notice.compiling(self.__name__) if is_slow else contextlib.nullcontext():
+                program = Program(self._subject, call, may_give_up=not is_on_mesh)
+        finally:
+            set_generator_states(generators)
+        if program.is_the_last:
+            endless = f"it needs one graph after another, as {change or 'its counters move on'}"
+            self._give_up(endless if program.failure is None else cause_of(program.failure))
+            return None
+        if change and program.failure is None:
+            log.warning("purestep: compiled %s again, as %s.", self.__name__, change)
+        if program.failure is None:
+            self.compilations += 1
+            self._latest = program
+        if program.outline not in self._outlines:
+            self._outlines = [*self._outlines, program.outline]
+        key = call.key, call.patterns(self._options.dynamic)
+        self._by_pattern.setdefault(key, []).append(program)
+        return self._remember(program, call)
+
+    def _give_up(self, reason: str) -> None:
         if self._strict:
-            raise TraceError(f"{self.__name__} {_STALE}")
-        self._warn_once(f"{self.__name__} {_STALE} It is compiled again now.")
-        return self._program_for(call)
+            raise TraceError(f"ps.jit cannot compile {self.__name__}: {reason}.")
+        self._recompiles.reason = reason
+        self._forget_programs()
+
+    def _checked(self, program: Program, call: Call) -> Program | None:
+        """Traces again, to catch what the guards have missed."""
+        with LOCK:
+            if program.objection(call.leaves) is not None or not program.is_stale(call):
+                return self._found(call)
+            self._forget_programs()
+            if self._strict:
+                raise TraceError(f"{self.__name__} {_STALE}")
+            self._warn_once(f"{self.__name__} {_STALE} It is compiled again now.")
+            return self._found(call)
 
     def _fall_back(self, failure: Exception) -> None:
         problem = f"ps.jit cannot compile {self.__name__}: {cause_of(failure)}."
@@ -132,86 +248,28 @@ class Jitted:
             raise TraceError(problem) from failure
         self._warn_once(f"{problem} It runs eagerly instead; strict=True makes this an error.")
 
-    def _program_for(self, call: Call) -> Program:
-        patterns = call.patterns(self._options.dynamic)
-        sizes = free_sizes(call, patterns)
-        # A program checks the strings that it read, and ignores the rest.
-        blanked = tuple(str if is_string(pattern) else pattern for pattern in patterns)
-        family = self._by_pattern.setdefault((call.key, blanked), [])
-        fitting = [program for program in family if program.takes_sizes(sizes)]
-        objections = [program.objection(call.leaves) for program in fitting]
-        if None not in objections and (adapted := self._adapted(fitting, call)) is not None:
-            objections[fitting.index(adapted)] = None
-        if None not in objections and len(failed := self._failed(fitting, call)) >= _MANY_FAILURES:
-            return failed[-1]  # a value changes on every call, and running eagerly is always right
-        if None not in objections:
-            change = next(filter(None, reversed(objections)), "") if fitting else self._change(call)
-            if change and family and not fitting:
-                change += "; the code fixes a size, as len(x) does where x.shape[0] would not"
-            if change:
-                log.warning("purestep: compiling %s again, as %s.", self.__name__, change)
-            fitting.append(self._compile(call, patterns))
-            family.append(fitting[-1])
-            objections.append(None)
-        if len(self._by_types) >= _MOST_REMEMBERED_SHAPES:
-            self._by_types.clear()
-        self._by_types[call.key, call.rest_types] = fitting
-        self._recent = (call.key, call.rest_types), fitting
-        return fitting[objections.index(None)]
+    def state_dict(self) -> dict[str, Any]:
+        """What decides when the function stops compiling. `fit` keeps it in its checkpoints."""
+        siblings = {name: vars(self)[name].state_dict() for name in _SIBLINGS if name in vars(self)}
+        return self._recompiles.state_dict() | siblings
 
-    @staticmethod
-    def _failed(programs: list[Program], call: Call) -> list[Program]:
-        return [p for p in programs if p.failure and p.objection(call.leaves, False) is None]
-
-    def _adapted(self, programs: list[Program], call: Call) -> Program | None:
-        """A program whose graph is still right, although a Python value has changed."""
-        programs = [
-            p for p in programs if p.failure is None and p.objection(call.leaves, False) is None
-        ]
-        if known := next(filter(Program.recalls, programs), None):
-            return known
-        change = programs and programs[-1].objection(call.leaves)
-        if not change or not programs[-1].adapts(call):
-            return None
-        if programs[-1].adaptations == _MANY_ADAPTATIONS:
-            self._subject.say(f"is traced again whenever a value that it reads changes: {change}")
-        return programs[-1]
-
-    def _compile(self, call: Call, patterns: tuple[Any, ...]) -> Program:
-        if self._options.memory_budget is not None and _has_pieces(call.args):
-            raise ValueError(
-                "On a mesh, memory_budget would keep each gathered weight until the backward pass. "
-                "Use torch.utils.checkpoint, or the model's gradient_checkpointing_enable()."
-            )
-        generators = generator_states()
-        is_slow = self._options.backend == "inductor"
-        try:
-            with notice.compiling(self.__name__) if is_slow else contextlib.nullcontext():
-                program = Program(self._subject, call, patterns)
-        finally:
-            set_generator_states(generators)
-        if program.failure is None:
-            self.compilations += 1
-            self._latest = program
-            if program.recording.overwritten:
-                self._warn_once(
-                    f"{self.__name__} changes {tree.listing(program.recording.overwritten)} as it "
-                    "runs. Compiled, it will not, so its results may differ from the eager ones. "
-                    "Count with context.step, or keep the value in a buffer of the model."
-                )
-            elif program.recording.side_effects and self.compilations == 1:
-                changed = tree.listing(program.recording.side_effects)
-                self._subject.say(
-                    f"changes {changed} as it runs. Compiled, it will not, and it will go on "
-                    "seeing the old value. Return what you need as a metric, or keep it in the "
-                    "state"
-                )
-        return program
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        """Goes on from a `state_dict`. A strict function does not, as it never runs uncompiled."""
+        if self._strict:
+            return
+        self._recompiles.load_state_dict(saved)
+        if self._recompiles.reason is not None:
+            self._forget_programs()
+        for name in _SIBLINGS:
+            if name in saved and hasattr(self.__wrapped__, name):
+                getattr(self, name).load_state_dict(saved[name])
 
     def _change(self, call: Call) -> str:
         """How a call differs from the last one that was compiled."""
         if (program := self._latest) is None:
             return ""
+        if not call.select(program.outline):
+            return "the structure of its arguments changed"
         old = dict(zip(program.names, program.types, strict=True))
         new = dict(zip(call.names(), call.types, strict=True))
         changes = [

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import math
 import operator
-from collections.abc import Collection, Hashable, Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -33,6 +34,17 @@ class Form(NamedTuple):
 
     def elements(self, sizes: Mapping[Any, int]) -> int:
         return math.prod(_torch.evaluate(size, sizes) for size in self.shape)
+
+    def example(self, sizes: Mapping[Any, Any]) -> Tensor:
+        """An empty tensor of this form, with numbers or symbols for the free sizes."""
+        shape = [_torch.evaluate(size, sizes) for size in self.shape]
+        stride = [_torch.evaluate(step, sizes) for step in self.stride]
+        if not self.offset:
+            return torch.empty_strided(shape, stride, dtype=self.dtype, device=self.device)
+        offset = _torch.evaluate(self.offset, sizes)
+        end = offset + 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
+        memory = torch.empty(end, dtype=self.dtype, device=self.device)
+        return memory.as_strided(shape, stride, offset).detach()
 
     @property
     def is_fixed(self) -> bool:
@@ -116,6 +128,17 @@ def maker(node: Any) -> fx.Node:
     return maker(node.args[0]) if node.target is operator.getitem else node
 
 
+def ancestors(node: fx.Node) -> list[fx.Node]:
+    """The node and all whose values it needs, in order. A size needs none."""
+    found, waiting = {node}, [node]
+    while waiting:
+        child = waiting.pop()
+        parents = set() if is_size(child) else set(child.all_input_nodes) - found
+        found |= parents
+        waiting += parents
+    return sorted(found)
+
+
 def reads(node: fx.Node) -> list[fx.Node]:
     return [base(source) for source in node.all_input_nodes if not is_size(source)]
 
@@ -128,6 +151,38 @@ def writes(node: fx.Node) -> list[fx.Node]:
 
 def written(some: Iterable[fx.Node]) -> set[fx.Node]:
     return {base for node in some for base in writes(node)}
+
+
+class Writes:
+    """Where a graph writes in place. A pass must ask before it reads a value at another place.
+
+    It knows the writes that the graph had when it was made.
+    """
+
+    def __init__(self, graph: fx.Graph) -> None:
+        self._writers: dict[fx.Node, list[fx.Node]] = collections.defaultdict(list)
+        for node in graph.nodes:
+            for owner in writes(node):
+                self._writers[owner].append(node)
+
+    def to(self, node: fx.Node) -> Sequence[fx.Node]:
+        """The operators that write to a value's memory, through whichever view, in order."""
+        return self._writers.get(base(node), ())
+
+    def spare(self, values: Iterable[fx.Node], start: fx.Node, end: fx.Node) -> bool:
+        """Whether some values are still at ``end`` what they were at ``start``."""
+        return not any(start <= writer < end for value in values for writer in self.to(value))
+
+
+def readers(node: fx.Node) -> list[fx.Node]:
+    """The operators, and the output, that read a value's memory through whichever view."""
+    found = []
+    for user in node.users:
+        if is_view(user) and user.args[0] is node:
+            found += readers(user)
+        elif not is_size(user):
+            found.append(user)
+    return found
 
 
 def writes_input(node: fx.Node) -> bool:

@@ -15,15 +15,13 @@ from purestep._values.selection import as_array
 _MOST_OPERATORS = 60  # enough to prepare labels, and too few for a model
 
 
-def peek(tensor: Tensor, leaves: Sequence[Any], written: Any) -> Any:
-    """As a NumPy array. None unless a few plain operators make it from the call's ``leaves``."""
+def peek(tensor: Tensor, given: Sequence[Tensor], written: Any) -> Any:
+    """As a NumPy array. None unless a few plain operators make it from the ``given`` ones."""
     plain = _torch.unwrap_func_tensor(tensor)
     if plain.is_meta or plain.ndim != tensor.ndim or (last := _torch.traced_node(plain)) is None:
         return None
     inputs = last.graph.find_nodes(op="placeholder")
-    values: dict[fx.Node, Any] = dict(
-        zip(inputs, (leaf for leaf in leaves if isinstance(leaf, Tensor)), strict=False)
-    )
+    values: dict[fx.Node, Any] = dict(zip(inputs, given, strict=False))
 
     def value_of(node: fx.Node) -> Any:
         traced = nodes.value(node)

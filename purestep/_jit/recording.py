@@ -6,25 +6,35 @@ import contextlib
 import sys
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, fx, nn
 
 from purestep import _torch
 from purestep._jit import nodes
+from purestep._jit.arguments import Call, tensor_positions
 from purestep._jit.peek import peek
+from purestep._jit.side_effects import SideEffects
+from purestep._jit.transcript import Transcript
 from purestep._tracing.context import Exchange, Section, TraceError, Tracer, tracing
 from purestep._tracing.following import Follower
 from purestep._tracing.keyed_random import KeyedRandom
+from purestep._tracing.opaque import call_schedule
 from purestep._tracing.watching import Watcher
 from purestep._values import checks
 from purestep._values.placement import Axis
 from purestep._values.randomness import derive_key, host_generator_states
 
 aten = torch.ops.aten
+T = TypeVar("T")
+U = TypeVar("U")
 Formulas = Mapping[Any, Callable[..., Any]]
 _REPEATS = "a graph would repeat one draw for ever"
+
+
+class DrawsFromIterator(TraceError):
+    """Not every iterator can be wound back, so code that draws from one is never traced again."""
 
 
 class HostValue:
@@ -34,7 +44,7 @@ class HostValue:
         graph = fx.Graph()
         copies: dict[fx.Node, fx.Node] = {}
         self._positions: list[int] = []
-        for source in _ancestors(node):
+        for source in nodes.ancestors(node):
             value = source.meta.get("val")
             if source in counters:
                 self._positions.append(counters[source])
@@ -60,16 +70,6 @@ class HostValue:
         return self._run(*[inputs[position] for position in self._positions])
 
 
-def _ancestors(node: fx.Node) -> list[fx.Node]:
-    found, waiting = {node}, [node]
-    while waiting:
-        for parent in waiting.pop().all_input_nodes:
-            if parent not in found:
-                found.add(parent)
-                waiting.append(parent)
-    return sorted(found)
-
-
 class Decision(NamedTuple):
     """A branch that the trace took on the host."""
 
@@ -88,6 +88,14 @@ def _users_line() -> str:
     return ""
 
 
+def _draws_numbers(schedule: Callable[[Tensor], Any], dtype: torch.dtype) -> bool:
+    """As one operator, such a schedule would draw from generators that the step has not seeded."""
+    with _torch.unobserved():
+        before = host_generator_states(), torch.get_rng_state().tolist()
+        schedule(torch.zeros((), dtype=dtype, device="cpu"))
+        return before != (host_generator_states(), torch.get_rng_state().tolist())
+
+
 class Recording(_torch.DispatchMode, Tracer):
     """Sees each operator of one trace, and collects what the graph alone does not say.
 
@@ -95,10 +103,8 @@ class Recording(_torch.DispatchMode, Tracer):
         decisions: Branches on the host's counters. The graph holds only if they go the same way.
         frozen: Python values that the graph has frozen.
         buffers: Where the modules that the function can reach keep their own buffers.
-        is_repeat: Set for a trace that only checks an earlier one. It undoes its side effects.
         keys: What to seed the generators with, if the graph still draws from them.
-        side_effects: Python values that the traced code changed, which the graph will not.
-        overwritten: Those of them that the next eager call would read, such as a counter.
+        side_effects: What the traced code changed in Python values around it.
         sections: The section that begins after each of some nodes.
         recomputes: Whether the backward pass ran part of the forward pass again, to save memory.
         exchanges: The starts of the collectives that may be moved.
@@ -107,34 +113,38 @@ class Recording(_torch.DispatchMode, Tracer):
 
     supports_higher_order_operators = makes_graph = looks_inside = True
 
-    def __init__(self, real_inputs: Sequence[Tensor], host: set[int], formulas: Formulas) -> None:
-        """``host`` has the positions of the inputs that are counters on the host.
-
-        ``formulas`` are recorded in the place of some operators.
-        """
+    def __init__(
+        self, call: Call, formulas: Formulas, transcript: Transcript, is_repeat: bool
+    ) -> None:
+        """``formulas`` are recorded in the place of some operators."""
         super().__init__()
-        self._host, self._formulas = host, formulas
-        self._real_inputs = real_inputs
+        self._is_repeat = is_repeat
+        self._host, self._formulas = call.state_positions()[1], formulas
+        self._real_inputs: Sequence[Any] = call.leaves
+        self._tensor_positions = tensor_positions(call.types)
+        self.transcript = transcript
         self._counters: dict[fx.Node, int] = {}
         self._written: dict[int, Tensor] = {}  # holds each storage, so that its id stays its own
         self._clones: dict[int, tuple[Tensor, int, Any]] = {}
         self._watcher = Watcher()
-        self._follower = Follower(self._watcher)
-        self.frozen, self.is_repeat = self._watcher.guards, False
+        self.follower = Follower(self._watcher)
+        self.frozen = self._watcher.guards
         self.buffers: list[Any] = []
-        self.refusal: TraceError | None = None
+        self.refusal: Exception | None = None
         self.decisions: list[Decision] = []
         self.keys: list[HostValue] = []
         self.changes: list[Callable[[Any, Any], str | None]] = []
-        self.side_effects: list[str] = []
-        self.overwritten: list[str] = []
+        self.side_effects = SideEffects()
         self.sections: dict[fx.Node, Section] = {}
         self.recomputes = False
         self.notes: list[tuple[Callable[[int], None], Callable[[Any], int]]] = []
         self.exchanges: dict[Any, tuple[Exchange, Hashable]] = {}
         self.lockstep: Axis | None = None
 
-    def run(self, function: Callable[[], Any], inputs: Mapping[int, Tensor]) -> Any:
+    def run(
+        self, function: Callable[[], T], finish: Callable[[T], U], inputs: Mapping[int, Tensor]
+    ) -> U:
+        """Records the traced code, and then what ``finish`` does with its result."""
         self._counters = {_torch.traced_node(inputs[at]): at for at in self._host}  # type: ignore[misc]
         generators = host_generator_states()
         for leaf in filter(callable, self._real_inputs):
@@ -142,33 +152,40 @@ class Recording(_torch.DispatchMode, Tracer):
         try:
             # A GPU's backward pass would run on a thread of its own, which is not followed.
             one_thread = torch.autograd.set_multithreading_enabled(False)
-            with one_thread, self, tracing(self), self._follower:
+            with one_thread, self, tracing(self), self.follower:
                 result = function()
+        except Exception as error:
+            self.refusal = self.refusal or error
         finally:
-            self.overwritten = self.frozen.overwritten()
-            self.side_effects, moved = self.frozen.forget_changed(undo=self.is_repeat)
+            effects, moved = self.frozen.take_effects()
+            self.side_effects = SideEffects(effects, self._watcher.memoized)
             self.buffers = list(map(_torch.own_buffers, self._watcher.modules()))
             self._watcher.close()
             self._real_inputs = ()
-        if self.refusal is not None:
-            raise self.refusal
         if moved:
-            raise TraceError(f"it draws from {moved[0]}, and {_REPEATS}")
+            raise DrawsFromIterator(f"it draws from {moved[0]}, and {_REPEATS}")
+        if self.refusal is not None:  # the code may have caught it, or raised another for it
+            raise self.refusal
         # A repeat may meet a loader's thread that draws. Its own draws would show in its graph.
-        after = generators if self.is_repeat else host_generator_states()
+        after = generators if self._is_repeat else host_generator_states()
         for name, old, new in zip(("Python", "NumPy"), generators, after, strict=True):
             if old != new:
                 problem = f"it draws from {name}'s random generator, and {_REPEATS}"
                 raise TraceError(f"{problem}; use torch.rand and its kin")
-        return result
+        with self:
+            return finish(result)
+
+    def forget_the_trace(self) -> None:
+        """Lets go of what only the search for a graph needed."""
+        self.transcript, self.side_effects = Transcript(), SideEffects()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        was_following = self._follower.pause()  # nearly all of a trace's time is spent below
+        was_following = self.follower.pause()  # nearly all of a trace's time is spent below
         try:
             return self._record(op, args, kwargs or {})
         finally:
             if was_following:
-                self._follower.resume()
+                self.follower.resume()
 
     def _record(self, op: Any, args: Any, kwargs: Any) -> Any:
         if not hasattr(op, "tags"):  # torch.cond and its kin, whose functions Dynamo has read
@@ -242,8 +259,21 @@ class Recording(_torch.DispatchMode, Tracer):
     def watch_function(self, function: Callable[..., object]) -> None:
         self._watcher.add("self", function)
 
+    def scheduled(self, schedule: Callable[[Tensor], Any], count: Tensor) -> Any:
+        self.watch_function(schedule)
+        earlier = self.refusal
+        try:
+            return schedule(count)
+        except TraceError as refusal:
+            if type(refusal) is not TraceError or _draws_numbers(schedule, count.dtype):
+                raise
+        self.refusal = earlier
+        return call_schedule(schedule, count)
+
     def peek(self, tensor: Tensor) -> Any:
-        return peek(tensor, self._real_inputs, self._written)
+        tensors = [self._real_inputs[at] for at in self._tensor_positions]
+        with self.transcript.paused():  # it sees more in a trace with fixed sizes
+            return peek(tensor, tensors, self._written)
 
     def on_each_call(self, note: Callable[[int], None], count: Tensor) -> None:
         if (value := self._host_value(count)) is not None:
@@ -253,7 +283,7 @@ class Recording(_torch.DispatchMode, Tracer):
         self.changes.append(change)
 
     def clone(self, tensor: Tensor) -> Tensor:
-        copy = tensor.clone()
+        copy = self.transcript.copied(tensor)
         plain = _torch.unwrap_func_tensor(copy)
         self._clones[id(plain)] = (plain, _torch.storage_id(plain), _torch.traced_node(plain))
         return copy

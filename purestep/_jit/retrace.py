@@ -16,10 +16,9 @@ from torch import Tensor, fx
 
 from purestep import _torch
 from purestep._jit import nodes
+from purestep._jit.recording import Recording
 from purestep._jit.trace import Trace
-from purestep._tracing.guards import Guards
 from purestep._values.checks import PurestepWarning
-from purestep._values.randomness import generator_states, set_generator_states
 
 aten = torch.ops.aten
 FIRST_CALL = 16
@@ -31,9 +30,10 @@ _TIMED_CALLS = 4
 class Premises:
     """What one trace took from outside its arguments: Python values, and tensors."""
 
-    def __init__(self, guards: Guards, captured: Sequence[Tensor] = ()) -> None:
-        self._guards, self.captured, self.forms = guards, captured, _forms(captured)
-        self.change = self._change if captured else guards.change  # on every call
+    def __init__(self, recording: Recording, captured: Sequence[Tensor] = ()) -> None:
+        self._guards, self.captured, self.forms = recording.frozen, captured, _forms(captured)
+        self.change = self._change if captured else self._guards.change  # on every call
+        self.writers = [effect.write for effect in recording.side_effects.stored]
 
     def _change(self) -> str | None:
         if _forms(self.captured) != self.forms:
@@ -78,17 +78,13 @@ class Pace:
 @contextlib.contextmanager
 def unnoticed(modes: tuple[bool, bool]) -> Iterator[None]:
     """The context of a second trace: the first one's `grad_modes`, and no warning twice."""
-    generators = generator_states()
-    try:
-        with (
-            warnings.catch_warnings(record=True) as caught,
-            torch.inference_mode(modes[0]),
-            torch.set_grad_enabled(modes[1]),
-        ):
-            warnings.simplefilter("always")
-            yield
-    finally:
-        set_generator_states(generators)
+    with (
+        warnings.catch_warnings(record=True) as caught,
+        torch.inference_mode(modes[0]),
+        torch.set_grad_enabled(modes[1]),
+    ):
+        warnings.simplefilter("always")
+        yield
     for one in caught:
         if one.category is PurestepWarning:  # each of these is given only once
             warnings.warn_explicit(one.message, one.category, one.filename, one.lineno)
@@ -115,6 +111,19 @@ def fingerprint(trace: Trace) -> str:
         (vars(results) | {"layout": layout}, trace.donated, trace.world.assumed()),
     ]
     return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def digests(
+    graph: Trace | None, recording: Recording, kind: object, values: object
+) -> tuple[str, str]:
+    """Names that are the same in every process: for a kind of call, and for its graph.
+
+    The kind includes the branches on the host's counters.
+    """
+    outcomes = [decision.outcome for decision in recording.decisions]
+    lines = None if graph is None else list(_lines(graph.module))
+    family, variant = (repr(part).encode() for part in ((kind, outcomes), (lines, values)))
+    return hashlib.sha256(family).hexdigest()[:12], hashlib.sha256(variant).hexdigest()[:12]
 
 
 def _needed(graph: fx.Graph) -> set[fx.Node]:

@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-import sys
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import optree
 import torch
 from torch import Tensor, fx
 
 from purestep import _torch
-from purestep._jit import arguments, causes
+from purestep._jit import arguments, causes, nodes
 from purestep._jit.arguments import Call, Constant, StateLayout, TensorType, Unsupported
 from purestep._jit.checks import Checks
+from purestep._jit.numbers import NumbersAsTensors
 from purestep._jit.recording import Recording
+from purestep._jit.side_effects import SideEffects
+from purestep._jit.signature import StandIns, unfit
 from purestep._jit.traceable import TraceableCalls
 from purestep._jit.traceable_operators import TraceableOperators
+from purestep._jit.transcript import Transcript
 from purestep._tracing.context import Section, TraceError
 from purestep._values import tree
 from purestep._values.state import TrainState
@@ -31,34 +36,12 @@ class DonationError(ValueError):
     """A function does not return anything that could take its first argument's memory."""
 
 
-class UnreadText:
-    """Stands in for a string, to learn whether the graph depends on it. File names seldom do."""
-
-    def _read(self, *_: object) -> Any:
-        raise TraceError("it reads a string")
-
-    def __getattr__(self, name: str) -> Any:
-        if not hasattr(str, name):
-            raise AttributeError(name)
-        return self._read()
-
-    __eq__ = __hash__ = __str__ = __repr__ = __format__ = __bool__ = _read
-    __len__ = __getitem__ = __contains__ = __iter__ = __add__ = __radd__ = __lt__ = _read
-    __int__ = __float__ = __fspath__ = _read
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> Any:
-        if not sys._getframe(1).f_globals.get("__name__", "").startswith(("purestep.", "abc")):
-            self._read()
-        return UnreadText
-
-
 @dataclasses.dataclass
 class Results:
     """How to build a function's result from a call's leaves and the graph's outputs.
 
     Each result is named by its place in ``[*leaves, *outputs, *constants]``; a constant, by its
-    place from the end.
+    place from the end. ``stored`` has the structure and the sources of each `SideEffects.stored`.
     """
 
     layout: StateLayout | None
@@ -67,6 +50,7 @@ class Results:
     sources: list[int]
     constants: list[Any]
     state_is_alone: bool = False
+    stored: list[tuple[optree.PyTreeSpec, list[int]]] = dataclasses.field(default_factory=list)
 
 
 @dataclasses.dataclass
@@ -74,11 +58,12 @@ class Trace:
     """A function as a graph, which the passes rewrite in place.
 
     Attributes:
-        module: Takes the call's tensors, and then ``captured``.
+        module: Takes the call's tensors, then ``captured``, and then ``scalars``.
         world: Where the graph's tensors without data, and its free sizes, live.
         donated: The positions of the leaves whose memory passes to the result, changed or not.
         checks: What the graph assumes of its data. If anything, its last output has the verdicts.
         captured: The tensors that the function closed over.
+        scalars: The formula and the dtype of each input that the host works out from numbers.
         sizes: For the symbol of each free size, the value to tune the kernels for.
         assumptions: Tests of the free sizes, which the compiled kernels rely on.
         can_be_cut: Whether it is known which of the graph's values share memory.
@@ -92,6 +77,7 @@ class Trace:
     donated: list[int]
     checks: Checks
     captured: list[Tensor] = dataclasses.field(default_factory=list)
+    scalars: list[tuple[Any, torch.dtype]] = dataclasses.field(default_factory=list)
     sizes: dict[Any, int] = dataclasses.field(default_factory=dict)
     assumptions: list[Callable[[Sizes], bool]] = dataclasses.field(default_factory=list)
     can_be_cut: bool = True
@@ -111,68 +97,65 @@ class Trace:
         return self.recording.lockstep is not None
 
 
-class StandIns(NamedTuple):
-    """What a trace passes in the place of some of a call's leaves, by position."""
-
-    world: _torch.FakeWorld
-    tensors: dict[int, Tensor]
-    strings: dict[int, UnreadText]
-
-
-def stand_ins(patterns: Sequence[Any], sizes: list[int], symbolic: bool, unread: bool) -> StandIns:
-    """A tensor without data for each pattern. The free sizes take ``sizes``, in order."""
-    world = _torch.FakeWorld(guard_addresses=True)
-    given = StandIns(world, {}, {})
-    free = iter(list(map(world.symbol, sizes)) if symbolic else sizes)
-    for at, kind in enumerate(patterns):
-        if type(kind) is TensorType:
-            shape = [next(free) if isinstance(size, str) else size for size in kind.shape]
-            with world.mode:
-                given.tensors[at] = _empty(shape, kind)
-        elif unread and arguments.is_string(kind):
-            given.strings[at] = UnreadText()
-    return given
-
-
-def _empty(shape: list[Any], kind: TensorType) -> Tensor:
-    if kind.is_repeated:
-        return _empty(shape[1:], kind._replace(is_repeated=False)).expand(shape).detach()
-    return torch.empty(
-        shape, dtype=kind.dtype, device=kind.device, memory_format=kind.memory_format
-    )
-
-
 def trace(
     function: Function, call: Call, given: StandIns, recording: Recording, donate: bool
 ) -> Trace:
-    for name, kind in zip(call.names(), call.types, strict=True):
-        if type(kind) is Unsupported:
-            advice = "pass tensors in dicts, tuples, lists or dataclasses"
-            raise TraceError(f"{name} is {kind}; {advice}")
+    _refuse_what_no_graph_takes(call)
     collected: list[_Collector] = []
-    checks = Checks()
+    checks, transcript = Checks(), recording.transcript
+    tensor_count = len(given.tensors)
 
-    def flat_function(*tensors: Tensor) -> list[Tensor]:
-        inputs = dict(zip(given.tensors, tensors, strict=True))
-        leaves = [inputs.get(at, given.strings.get(at, x)) for at, x in enumerate(call.leaves)]
+    def flat_function(*values: Any) -> list[Tensor]:
+        inputs = dict(zip(given.tensors, values[:tensor_count], strict=True))
+        numbers = dict(zip(given.numbers, values[tensor_count:], strict=True))
+        stand_ins = inputs | numbers | given.unread
+        leaves = [stand_ins.get(at, leaf) for at, leaf in enumerate(call.leaves)]
         args, kwargs = call.rebuild(leaves)
+        names = call.names()
+        for at, tensor in inputs.items():
+            transcript.name(tensor, names[at])
 
-        def run() -> None:
+        def run() -> Any:
             recording.watch_function(function)
-            with causes.naming_the_call(), TraceableCalls(), TraceableOperators(checks):
-                result = function(*args, **kwargs)
-            if written := [at for at, tensor in inputs.items() if recording.is_written(tensor)]:
-                name = call.names()[written[0]]
-                raise TraceError(f"it changes {name} in place, so it is not pure; clone it first")
-            first = args[0] if args else None
-            collected.append(_Collector(leaves, first, result, call, donate, checks.verdicts()))
+            with contextlib.ExitStack() as modes:
+                modes.enter_context(causes.naming_the_call())
+                modes.enter_context(TraceableCalls())
+                modes.enter_context(TraceableOperators(checks))
+                if numbers:
+                    symbols = [s for x in numbers.values() for s in _torch.symbols_of(x)]
+                    modes.enter_context(NumbersAsTensors(symbols))
+                modes.enter_context(transcript)
+                return function(*args, **kwargs)
 
-        recording.run(run, inputs)
+        def finish(result: Any) -> _Collector:
+            if written := [at for at, tensor in inputs.items() if recording.is_written(tensor)]:
+                name = names[written[0]]
+                raise TraceError(f"it changes {name} in place, so it is not pure; clone it first")
+            stored = [effect.new for effect in recording.side_effects.stored]
+            _transcribe(transcript, (result, stored), call, names, given.unread)
+            first = args[0] if args else None
+            collector = _Collector(leaves, first, result, call, donate)
+            collector.add_stored(recording.side_effects)
+            collector.write_back(checks.verdicts())
+            return collector
+
+        collected.append(recording.run(run, finish, inputs))
         return collected[0].outputs
 
     # TorchScript's own fused kernels would bypass the trace.
     with _torch.quiet_fake_errors(), torch.jit.optimized_execution(False):
-        module = given.world.trace(flat_function, list(given.tensors.values()))
+        try:
+            module = given.world.trace(
+                flat_function, [*given.tensors.values(), *given.numbers.values()]
+            )
+        finally:
+            recording.frozen.take_effects()  # the tracer has taken its own patches away by now
+    # Like a size, a number is worked out from its formula wherever it is needed.
+    for node in module.graph.find_nodes(op="placeholder")[tensor_count:]:
+        with module.graph.inserting_after(module.graph.find_nodes(op="placeholder")[-1]):
+            formula = module.graph.call_function(operator.pos, (0,))
+        formula.meta["val"] = node.meta["val"]
+        nodes.replace(node, formula)
     section = Section.FORWARD
     for node in module.graph.nodes:
         node.meta["section"], section = section, recording.sections.get(node, section)
@@ -184,6 +167,34 @@ def trace(
         )
     (found,) = collected
     return Trace(module, given.world, recording, found.results, found.donated, checks)
+
+
+def _refuse_what_no_graph_takes(call: Call) -> None:
+    """An object among the other arguments is hidden, and does no harm unless it is read."""
+    kinds = dict(enumerate(call.types))
+    refused = [at for at, kind in kinds.items() if type(kind) is Unsupported]
+    if call.outline is not None and not call.outline.counts_alike(call.given):
+        refused += [len(call.own) + at for at in call.outline.unread]
+    if refused:
+        at = refused[0]
+        raise TraceError(unfit(call.names()[at], call.leaves[at]))
+
+
+def _transcribe(
+    transcript: Transcript, results: Any, call: Call, names: list[str], unread: Mapping[int, Any]
+) -> None:
+    """Ends a transcript with the results. An unread part is spelled out as the leaves in it."""
+    positions = {id(stand_in): at for at, stand_in in unread.items()}
+    words = []
+    for leaf in tree.flatten_with_attributes(results)[0]:
+        if (at := positions.get(id(leaf))) is None:
+            words.append(transcript.described(leaf))
+            continue
+        leaves, structure = tree.flatten_with_attributes(call.leaves[at])
+        for inner, path in zip(leaves, structure.paths(), strict=True):
+            name = "/".join(map(str, [names[at], *path]))
+            words.append(name if isinstance(inner, Tensor) else transcript.described(inner))
+    transcript.add(" ".join(words))
 
 
 def _split_state(result: Any) -> tuple[TrainState | None, Any]:
@@ -204,9 +215,8 @@ class _Collector:
         result: Any,
         call: Call,
         donate: bool,
-        verdicts: Tensor | None,
     ) -> None:
-        self._first_output = len(leaves)
+        self._leaves, self._first_output = leaves, len(leaves)
         self._input_memory = {_torch.storage_id(x) for x in leaves if isinstance(x, Tensor)}
         self._position_of = {id(leaf): at for at, leaf in enumerate(leaves)}
         # Never donated: the host's counters, and weights whose memory may be the module's.
@@ -221,24 +231,39 @@ class _Collector:
             # A leaf that changed its strides would make the next call look like a new one.
             values[: len(own)] = map(_laid_out_like, own, leaves)
         self.donated = self._donatable(first, result, values) if donate else []
-        changed = [at for at in self.donated if values[at] is not leaves[at]]
-        self._doomed = {_torch.storage_id(leaves[at]) for at in changed}
+        self._changed = {at: values[at] for at in self.donated if values[at] is not leaves[at]}
+        self._doomed = {_torch.storage_id(leaves[at]) for at in self._changed}
 
         reused = set(self.donated)
         places = [at if at in reused else self._place(value) for at, value in enumerate(values)]
-        if verdicts is not None:  # after a failed check, the eager step needs the old values
-            self.outputs.append(verdicts)
-            passed = verdicts.all()
-            for at in changed:
-                values[at] = torch.where(passed.to(leaves[at].device), values[at], leaves[at])
-        # All are set apart before any is written, as one may be a view of another's old memory.
-        for at, value in {at: self._apart(values[at]) for at in changed}.items():
-            leaves[at].copy_(value.detach() if value.requires_grad else value)
-
         types = tuple(map(_type_of, values[: len(own)]))
         layout = None if state is None else arguments.state_layout(own_structure, types)
         of_state, rest = places[: len(own)], places[len(own) :]
         self.results = Results(layout, of_state, structure, rest, self._constants, state is result)
+
+    def add_stored(self, effects: SideEffects) -> None:
+        for effect in effects.stored:
+            values, structure = tree.flatten_with_attributes(effect.new)
+            tensors = [value for value in values if issubclass(type(value), Tensor)]
+            # One from outside the trace was there before, and may be another at the next call.
+            if any(_torch.traced_node(tensor) is None for tensor in tensors):
+                raise effects.refusal()
+            try:
+                self.results.stored.append((structure, list(map(self._place, values))))
+            except TraceError:
+                raise effects.refusal() from None
+
+    def write_back(self, verdicts: Tensor | None) -> None:
+        """Overwrites the donated leaves. It comes last, when no result needs their old values."""
+        leaves, changed = self._leaves, self._changed
+        if verdicts is not None:  # after a failed check, the eager step needs the old values
+            self.outputs.append(verdicts)
+            passed = verdicts.all()
+            for at, value in changed.items():
+                changed[at] = torch.where(passed.to(leaves[at].device), value, leaves[at])
+        # All are set apart before any is written, as one may be a view of another's old memory.
+        for at, value in {at: self._apart(value) for at, value in changed.items()}.items():
+            leaves[at].copy_(value.detach() if value.requires_grad else value)
 
     def _donatable(self, first: Any, result: Any, values: list[Any]) -> list[int]:
         """The places at which the result can take the first argument's memory."""

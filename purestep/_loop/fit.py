@@ -151,7 +151,8 @@ def fit(
         del state  # or it would outlive the first step
 
         channels = [Channel(logger, progress.members) for logger in loggers]
-        users = UserHooks(progress, hooks, channels)  # type: ignore[arg-type]
+        compiled = [function for function in (step, eval_step) if isinstance(function, Jitted)]
+        users = UserHooks(progress, hooks, channels, compiled)  # type: ignore[arg-type]
         is_watched = bool(users.listeners("on_step"))
         signals, stopwatch = DeferredSignals(progress), Stopwatch(progress.device)
         feed = (Feed if hosts.size == 1 else SharedFeed)(progress, signals, data, is_watched)

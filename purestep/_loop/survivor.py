@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import time
-
 import torch
 
 from purestep._checkpoint import checkpoint, frozen
 from purestep._checkpoint.run_directory import RunDirectory
+from purestep._hosts import finishes
 from purestep._module.gathering import placement_of
 from purestep._values import tree
 from purestep._values.ranks import is_shard
@@ -33,7 +32,7 @@ def save_alone(run: Run, directory: RunDirectory, rank: int, device: torch.devic
         return f"{note} Rank {rank}'s state is lost: it was donated to the step that failed."
     if placement_of(run._state):
         return note  # it has only its own pieces
-    if not _finishes(device):
+    if not finishes(device, _DEVICE_PATIENCE):
         return f"{note} Rank {rank}'s state is lost: its GPU is still waiting for the others."
     state, folder = run.state.replace(ranks=None), directory.path / f"rescued-rank-{rank}"
     if not all_finite(frozen.trainable(state)):
@@ -48,15 +47,3 @@ def save_alone(run: Run, directory: RunDirectory, rank: int, device: torch.devic
         )
     directory.write(folder, state, None)
     return f"{note} The latest state is kept: ps.load({str(folder)!r}, like=init())"
-
-
-def _finishes(device: torch.device) -> bool:
-    """Reading a GPU that waits in an exchange would block until NCCL ends the process."""
-    if device.type != "cuda":
-        return True
-    stream, deadline = torch.cuda.current_stream(device), time.monotonic() + _DEVICE_PATIENCE
-    while not stream.query():
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(0.01)
-    return True

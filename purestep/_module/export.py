@@ -79,7 +79,9 @@ def _copy_with(model: nn.Module, state: TrainState, ema: bool) -> ModuleLayout:
     for name, own in held(layout.params).items():
         param = params[name]
         is_lazy = name in frozen and param.dtype is own.dtype
-        values = lazy_copy(param) if is_lazy else param.detach().to(own.dtype, copy=True)
+        values = (
+            lazy_copy(param, lasts=True) if is_lazy else param.detach().to(own.dtype, copy=True)
+        )
         memo[id(own)] = nn.Parameter(values, own.requires_grad)
     for name, own in held(layout.buffers).items():
         memo[id(own)] = buffers[name].detach().to(own.dtype, copy=True)

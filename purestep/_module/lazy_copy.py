@@ -22,10 +22,15 @@ _TENSOR: Any = Tensor
 _SETS_REQUIRES_GRAD = (_TENSOR.requires_grad.__set__, Tensor.requires_grad_)
 
 
-def lazy_copy(tensor: Tensor) -> Tensor:
-    """torch's own copy on write where that works. It does not for a file that is mapped."""
+def lazy_copy(tensor: Tensor, *, lasts: bool = False) -> Tensor:
+    """torch's own copy on write where that works. It does not for a file that is mapped.
+
+    Nor does it on a GPU for a copy that ``lasts`` beyond the call: the next kernel to read the
+    original would copy that, to whichever device and stream were current then.
+    """
     with _torch.outside_func_transforms():
-        if seals.can_share(tensor) and not _torch.owns_memory(tensor):
+        is_safe = _torch.can_copy_on_write(tensor) and not (lasts and tensor.is_cuda)
+        if not is_safe and seals.can_share(tensor):
             return _Memory(tensor).guard(tensor.data)  # .data has a version of its own
     return _torch.copy_on_write(tensor.detach())
 

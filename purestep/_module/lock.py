@@ -99,6 +99,7 @@ def leaves_no_trace(function: F) -> F:
             _torch.set_thread_switches(switches)
             while _times_held() > held:
                 LOCK.release()
+            _torch.explain_if_missing(error)
             raise
 
     return call  # type: ignore[return-value]

@@ -70,8 +70,8 @@ class EMA:
         if COUNT not in average:
             raise ValueError("This average has no count for its decay. Use the step's own init().")
         count = average[COUNT]
-        tracer().watch_function(self.decay)
-        decay = as_scalar(self.decay(count.to(wide_float(count.device))), count.device)
+        decay = tracer().scheduled(self.decay, count.to(wide_float(count.device)))
+        decay = as_scalar(decay, count.device)
         rate = known(1 - decay.to(count.device).clamp(0, 1))
         moved = bundles.map_rows(functools.partial(_blend, rate), rows)
         return average | moved | {COUNT: count + 1}

@@ -43,9 +43,15 @@ def update(
     plan: Plan, state: TrainState, batch: Tree, sample: Tree, observe: bool
 ) -> tuple[TrainState, Outcome, Tree]:
     """One objective's part of a step, and the model's output. ``sample`` is the augmented batch."""
-    found = stages.differentiate(plan, state, sample, observe=observe)
-    sums = stages.accumulate(plan, state, found, batch)
-    return *settle(plan, state, sums), found.output
+    outputs = []
+
+    def summed() -> Sums:
+        found = stages.differentiate(plan, state, sample, observe=observe)
+        outputs.append(found.output)
+        return stages.accumulate(plan, state, found, batch)
+
+    # No variable here holds the gradient or the sums, so `settle` can free them.
+    return *settle(plan, state, summed()), outputs[0]
 
 
 def settle(plan: Plan, state: TrainState, sums: Sums) -> tuple[TrainState, Outcome]:
@@ -53,6 +59,7 @@ def settle(plan: Plan, state: TrainState, sums: Sums) -> tuple[TrainState, Outco
     if not sums.is_due:
         return stages.hold(plan, state, sums)
     total = stages.reduce(plan, state, sums)
+    del sums  # with the latest gradient, twice the model's size
     total = stages.precondition(plan, state, total)
     proposal = stages.optimize(plan, state, total)
     return stages.commit(plan, state, proposal)

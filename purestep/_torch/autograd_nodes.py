@@ -65,6 +65,8 @@ def unobserved() -> Iterator[None]:
         yield
 
 
-def size_hint(size: Any) -> int:
+def size_hint(size: Any) -> Any:
     """What a free size is in the call that is being traced. Unlike ``int``, this leaves it free."""
-    return size.node.hint if isinstance(size, torch.SymInt) else size
+    return (
+        size.node.hint if isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool) else size
+    )

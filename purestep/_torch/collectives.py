@@ -55,3 +55,8 @@ def exchange_of(node: fx.Node) -> str | None:
 
 def is_wait(node: fx.Node) -> bool:
     return exchange_of(node) == "wait_tensor"
+
+
+def abort_process_groups() -> None:
+    """Ends all of this rank's groups, without a word to the other ranks."""
+    torch.distributed.distributed_c10d._abort_process_group()

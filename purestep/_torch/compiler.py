@@ -8,16 +8,18 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+import sys
 import threading
 import types
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch.utils.checkpoint import CheckpointPolicy
 
+_SYMBOLIC = torch.SymInt | torch.SymFloat | torch.SymBool
 GROUPED_MM = torch.ops.aten._grouped_mm.default
 READ_SCALAR = torch.ops.aten._local_scalar_dense.default  # what `if` and .item() come to
 TENSOR_CHECK = torch._check_tensor_all_with.__code__  # raises unless a tensor is all true
@@ -60,20 +62,68 @@ _EMPTY_KERNEL = """#include <torch/csrc/inductor/cpp_prefix.h>
 extern "C" void kernel(float* nothing) {}"""
 
 
+# Inductor's functions that ask about a size only to choose between two kernels, which are both
+# right at any size: a sum with or without partial sums, a narrower vector, and two joined sums.
+_TUNING = ("need_use_acc_helper", "TilingSelect.select_tiling", "MixOrderReduction.can_fuse")
+
+
+@functools.cache
+def _shape_environment() -> Any:
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    def is_tuning() -> bool:
+        frame: Any = sys._getframe(2)
+        while frame.f_code.co_filename.endswith(
+            ("symbolic_shapes.py", "sizevars.py", "recording.py")
+        ):
+            frame = frame.f_back
+        return frame.f_code.co_qualname.endswith(_TUNING)
+
+    class Shapes(ShapeEnv):
+        """Answers Inductor's questions of tuning by the typical sizes, and assumes nothing."""
+
+        def evaluate_expr(self, *args: Any, **kwargs: Any) -> Any:
+            with self.suppress_guards() if is_tuning() else contextlib.nullcontext():
+                return super().evaluate_expr(*args, **kwargs)
+
+        def guard_or_defer_runtime_assert(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+            return is_tuning() or super().guard_or_defer_runtime_assert(*args, **kwargs)
+
+    return Shapes
+
+
+def _remember_arithmetic_on_sizes() -> None:
+    """Autograd compares the same few sizes for every operator, which is slow in SymPy."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    mode: Any = get_proxy_mode()
+    compute, known = mode.__sym_dispatch__, dict[Any, Any]()
+
+    def recall(func: Any, kinds: Any, args: Any, kwargs: Any) -> Any:
+        if kwargs or not all(isinstance(x, _SYMBOLIC | int) for x in args):
+            return compute(func, kinds, args, kwargs)
+        key = func, *(x.node._expr if isinstance(x, _SYMBOLIC) else x for x in args)
+        if key not in known:
+            known[key] = compute(func, kinds, args, kwargs)
+        return known[key]
+
+    mode.__sym_dispatch__ = recall
+
+
 class FakeWorld:
     """Makes tensors that have no data, and sizes that are symbols."""
 
     def __init__(self, guard_addresses: bool = False) -> None:
         """``guard_addresses`` makes asking for one raise, before a kernel is launched on none."""
         from torch._subclasses.fake_tensor import FakeTensorMode
-        from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-        self._shapes = ShapeEnv()
+        self._shapes = _shape_environment()()
         self.mode = FakeTensorMode(
             shape_env=self._shapes, allow_non_fake_inputs=True, static_shapes=True
         )
         self.mode._allow_unsafe_data_ptr_access = not guard_addresses
         self.symbols: list[Any] = []
+        self.numbers: set[Any] = set()
 
     def symbol(self, size: int) -> Any:
         from torch._dynamo.source import LocalSource
@@ -86,6 +136,18 @@ class FakeWorld:
         self.symbols.append(self._shapes.create_symintnode(expression, hint=size, source=source))
         return self.symbols[-1]
 
+    def number(self, value: float) -> Any:
+        """A symbol for an int or a float of any size and sign."""
+        from torch._dynamo.source import LocalSource
+        from torch.fx.experimental.symbolic_shapes import DimDynamic
+
+        source, shapes = LocalSource(f"number{len(self.symbols)}"), self._shapes
+        expression = shapes.create_unspecified_symbol(value, source, DimDynamic.DYNAMIC)
+        make = shapes.create_symintnode if type(value) is int else shapes.create_symfloatnode
+        self.symbols.append(make(expression, hint=value, source=source))
+        self.numbers.add(expression)
+        return self.symbols[-1]
+
     def formulas(self) -> list[Any]:
         """Each symbol as a SymPy expression of those that have stayed free."""
         return [symbol.node.expr for symbol in self.symbols]
@@ -94,20 +156,41 @@ class FakeWorld:
         """All that has been assumed of the symbols so far, as code."""
         return self._shapes.produce_guards_expression(self.symbols) if self.symbols else None
 
-    def assumptions(self) -> Callable[[Sequence[int]], bool]:
-        """A test of whether sizes meet all that has been assumed of the symbols so far."""
-        code = self.assumed()
-        if not code:
-            return lambda sizes: True
-        return lambda sizes: bool(self._shapes.evaluate_guards_expression(code, sizes))
+    def assumptions(self, without: Collection[int] = ()) -> Callable[[Sequence[Any]], bool]:
+        """A test of whether values meet all that has been assumed of the symbols so far.
 
-    def trace(self, function: Callable[..., Any], inputs: Sequence[Tensor]) -> fx.GraphModule:
+        It leaves out the symbols at the places ``without``, and whatever involves them.
+        """
+        from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
+
+        left_out = {self.symbols[at].node._expr for at in without}
+        symbols = [x for at, x in enumerate(self.symbols) if at not in without]
+        guards = [g for g in self._shapes.guards if left_out.isdisjoint(g.expr.free_symbols)]
+        text = symbols and self._shapes.produce_guards_expression(symbols, guards=guards)
+        if not text:
+            return lambda values: True
+        code, names = compile(text, "<guards>", "eval"), [f"t{at}" for at in range(len(symbols))]
+        return lambda values: bool(
+            eval(code, SYMPY_INTERP, {"L": dict(zip(names, values, strict=True))})
+        )
+
+    def trace(self, function: Callable[..., Any], inputs: Sequence[Any]) -> fx.GraphModule:
         from torch.fx._lazy_graph_module import _use_lazy_graph_module
         from torch.fx.experimental.proxy_tensor import make_fx
 
-        with self.mode, _use_lazy_graph_module(True):  # writes its code once, after the passes
+        def traced(*values: Any) -> Any:
+            _remember_arithmetic_on_sizes()
+            return function(*values)
+
+        with (
+            # Dynamo would give up for good on any function that it met under a trace's modes.
+            torch.compiler.set_stance("force_eager"),
+            torch._dynamo.config.patch(error_on_nested_fx_trace=False),
+            self.mode,
+            _use_lazy_graph_module(True),  # writes its code once, after the passes
+        ):
             mode = "symbolic" if self.symbols else "fake"
-            return make_fx(function, tracing_mode=mode)(*inputs)  # type: ignore[arg-type]
+            return make_fx(traced, tracing_mode=mode)(*inputs)  # type: ignore[arg-type]
 
     @contextlib.contextmanager
     def inferring(self) -> Iterator[None]:
@@ -179,19 +262,29 @@ def emptying_its_inputs(module: fx.GraphModule) -> Callable[[list[Any]], Any]:
 
 def formula(size: Any) -> Any:
     """A size as a number, or as a SymPy expression of the symbols that have stayed free."""
-    if not isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool):
+    if not isinstance(size, _SYMBOLIC):
         return size
     expression = size.node.expr
     return int(expression) if expression.is_Integer else expression
 
 
+def symbols_of(size: Any) -> set[Any]:
+    return size.node.expr.free_symbols if isinstance(size, _SYMBOLIC) else set()
+
+
 def evaluate(expression: Any, symbols: Mapping[Any, Any]) -> Any:
     """A `formula`'s value, by Python's operators on whatever stands for its symbols."""
+    from torch.utils._sympy.functions import CeilToInt, FloorDiv, IntTrueDiv
     from torch.utils._sympy.interp import sympy_interp
     from torch.utils._sympy.reference import PythonReferenceAnalysis
 
     if isinstance(expression, int):
         return expression
+    # Attention pads to ceil(length / 32) * 32, and a proxy can follow only integer arithmetic.
+    for rounded in expression.atoms(CeilToInt):
+        if isinstance(rounded.args[0], IntTrueDiv):
+            top, bottom = rounded.args[0].args
+            expression = expression.xreplace({rounded: FloorDiv(top + bottom - 1, bottom)})
     return sympy_interp(PythonReferenceAnalysis, dict(symbols), expression)
 
 

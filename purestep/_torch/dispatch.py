@@ -15,6 +15,8 @@ from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from purestep._torch.collectives import exchange_of
+from purestep._torch.compiler import is_fake
+from purestep._torch.cuda import is_on_default_stream
 
 T = TypeVar("T")
 DispatchMode = TorchDispatchMode
@@ -25,6 +27,7 @@ _dispatch_modes = torch._C._len_torch_dispatch_stack
 set_grad_enabled = torch._C._set_grad_enabled
 without_autocast = torch._C._DisableAutocast
 outside_func_transforms = torch._C._DisableFuncTorch
+without_function_modes = torch._C.DisableTorchFunction
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 
 
@@ -112,23 +115,15 @@ def can_copy_on_write(tensor: Tensor) -> bool:
     """Whether torch's own copy on write is safe for a tensor."""
     if tensor.layout is not torch.strided or not (tensor.is_cpu or tensor.is_cuda):
         return False  # unsafe on MPS, and unknown on the other devices
+    # The copy is made on the current device, and waits only for the default stream.
+    if tensor.is_cuda and not is_on_default_stream(tensor.device):
+        return False
     # Memory from torch.load has no allocator, so the first write would end the process.
     return owns_memory(unwrap_func_tensor(tensor))
 
 
 def is_unwritten_copy(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
-
-
-def stop_allocating_to(pool: Any, device: torch.device) -> None:
-    """What a CUDA graph leaves undone when the end of its recording raises."""
-    with contextlib.suppress(RuntimeError):  # it had stopped
-        torch._C._cuda_endAllocateToPool(device.index, pool)
-        torch._C._cuda_releasePool(device.index, pool)
-
-
-def current_cuda_stream(index: int) -> int:
-    return torch._C._cuda_getCurrentRawStream(index)
 
 
 copy_each: Callable[..., Any] = torch._foreach_copy_
@@ -138,7 +133,8 @@ def gradients(
     output: Tensor, inputs: list[Tensor], seed: Tensor | None, *, create_graph: bool
 ) -> tuple[Tensor | None, ...]:
     """``torch.autograd.grad`` of a scalar. Its checks take 3% of a small model's step."""
-    if torch.overrides.has_torch_function([output, *inputs]):
+    # The public call would switch a trace's modes off, and hide hooks and functions from them.
+    if torch.overrides.has_torch_function([output, *inputs]) and not is_fake(output):
         return torch.autograd.grad(output, inputs, seed, None, create_graph, allow_unused=True)
     seeds = (torch.ones_like(output) if seed is None else seed,)
     return torch.autograd.graph._engine_run_backward(

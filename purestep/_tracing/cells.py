@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import collections
 import copy
+import functools
 import itertools
 import operator
+import pickle
 import random
 import types
 from collections.abc import Collection, Iterator
@@ -15,12 +17,13 @@ import numpy as np
 from torch import Tensor, nn
 
 from purestep import _torch
+from purestep._tracing.effects import ABSENT as ABSENT
+from purestep._tracing.effects import Effect
 from purestep._values import tree
 
 LONGEST = 1000
 DEEPEST = 3
 PLAIN = (int, float, bool, str, type(None))
-ABSENT = object()
 _UNWATCHED = ("purestep.", "logging")  # modules whose objects change with no effect on a graph
 _SOURCES = (Tensor, np.random.Generator, np.random.RandomState, random.Random, itertools.count)
 _ITERATORS: Any = (types.GeneratorType, type(iter([])), type(iter(())), type(iter(range(0))))
@@ -80,24 +83,47 @@ class Cell:
         self.remember()  # equal, so the next look can be the quick one
         return None
 
-    def kept_items(self) -> list[tuple[Any, Any]]:
-        """Of a dict, the value now and before under each key that it had."""
+    def effects(self) -> list[Effect]:
+        """What has changed: of a dict each item, and of any other container all of it."""
         if not isinstance(self.value, dict):
-            return []
-        return [(dict.get(self.value, key, old), old) for key, old in self._before.items()]
+            return [Effect(self.label, self._before, copy.copy(self.value), self._fill)]
+        now, found = dict(self.value.items()), []
+        for key in {**self._before, **now}:
+            old, new = self._before.get(key, ABSENT), now.get(key, ABSENT)
+            if not equal(new, old):
+                label = f"{self.label}.{key}" if isinstance(key, str) else self.label
+                found.append(Effect(label, old, new, functools.partial(put_item, self.value, key)))
+        return found
 
     def restore(self) -> None:
+        self._fill(self._before)
+
+    def _fill(self, items: Any) -> None:
         self.value.clear()
         fill = self.value.update if isinstance(self.value, dict | set) else self.value.extend
-        fill(self._before)
+        fill(items)
+
+
+def put_item(store: Any, key: object, value: object) -> None:
+    if value is ABSENT:
+        store.pop(key, None)
+    else:
+        store[key] = value
+
+
+def put_attribute(owner: object, name: str, value: object) -> None:
+    if value is ABSENT:
+        delattr(owner, name)
+    else:
+        setattr(owner, name, value)
 
 
 class _Array(Cell):
     def change(self) -> str | None:
         return None if self.value.tobytes() == self._before.tobytes() else f"{self.label} changed"
 
-    def restore(self) -> None:
-        self.value[...] = self._before
+    def _fill(self, items: Any) -> None:
+        self.value[...] = items
 
 
 class _Source(Cell):
@@ -105,16 +131,25 @@ class _Source(Cell):
 
     undoable = False
 
-    def _position(self) -> object:
+    def _position(self) -> Any:
         value = self.value
         if isinstance(value, Tensor):
             return _torch.version(value)
         if isinstance(value, np.random.Generator):
-            return repr(value.bit_generator.state)
+            return pickle.dumps(value.bit_generator.state)
         if isinstance(value, np.random.RandomState):
-            parts = value.get_state()
-            return hash(tuple(x.tobytes() if isinstance(x, np.ndarray) else x for x in parts))
+            return pickle.dumps(value.get_state())
         return value.getstate() if type(value) is random.Random else repr(value)
+
+    def restore(self) -> None:
+        """Winds a random generator back. A counter and a generator function cannot be."""
+        value = self.value
+        if isinstance(value, np.random.Generator):
+            value.bit_generator.state = pickle.loads(self._before)
+        elif isinstance(value, np.random.RandomState):
+            value.set_state(pickle.loads(self._before))
+        elif type(value) is random.Random:
+            value.setstate(self._before)
 
     def remember(self) -> None:
         self._before = self._position()
@@ -129,6 +164,13 @@ class _Iterator(_Source):
             return operator.length_hint(self.value)
         frame = self.value.gi_frame
         return frame and (frame.f_lasti, *map(id, frame.f_locals.values()))
+
+    def restore(self) -> None:
+        if isinstance(self.value, types.GeneratorType):
+            return
+        _, (items,), *_ = self.value.__reduce__()
+        if items:  # an iterator that has run out has dropped them
+            self.value.__setstate__(len(items) - self._before)
 
 
 def leaf_cell(label: str, value: Any, longest: int) -> Cell | None:

@@ -85,6 +85,10 @@ class Tracer:
         """A tensor as a NumPy array where that costs a step nothing, or None. Only for warnings."""
         return selection.as_array(tensor) if selection.is_free_to_read(tensor) else None
 
+    def scheduled(self, schedule: Callable[[Tensor], Any], count: Tensor) -> Any:
+        """A schedule's value. It may read the count in Python, as ``if`` and ``math.cos`` do."""
+        return schedule(count)
+
     def clone(self, tensor: Tensor) -> Tensor:
         """A copy that code may write to. It is free, or nearly so, if nothing does."""
         if tensor.requires_grad or tensor.is_meta or _torch.is_observed():

@@ -12,9 +12,13 @@ from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, Protocol
 
+import torch
+
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
 _TRACING_LIBRARIES = ("torch", "numpy", "optree", "sympy", "mpmath")
+_TYPE_TESTS = frozenset({"isinstance", "type"})
+_SIZE_AS_TEXT = (torch.SymInt.__repr__.__code__, torch.SymFloat.__repr__.__code__)
 
 
 class Origin(enum.Enum):
@@ -42,12 +46,19 @@ def origin(module: str | None) -> Origin:
 
 
 class Names(NamedTuple):
-    """What a line mentions. A string counts as an attribute, since getattr may be given it."""
+    """What a line mentions. A string counts as an attribute, since getattr may be given it.
+
+    Attributes:
+        used: The names of variables and attributes that it needs for more than their length.
+        measured: Those that it gives to ``len``.
+    """
 
     attributes: list[str]
     variables: list[str]
     enclosed: list[str]
     imports: list[str]
+    used: list[str]
+    measured: list[str]
 
 
 def strings(constants: Iterable[object]) -> Iterator[str]:
@@ -60,9 +71,12 @@ def strings(constants: Iterable[object]) -> Iterator[str]:
 
 def names_by_line(code: CodeType) -> dict[int, Names]:
     lines: dict[int, Names] = {}
-    for op in dis.get_instructions(code):
+    ops = list(dis.get_instructions(code))
+    measured = _arguments_of_len(ops)
+    for op in ops:
         line = (op.positions and op.positions.lineno) or code.co_firstlineno
-        names = lines.setdefault(line, Names([], [], [], []))
+        names = lines.setdefault(line, Names([], [], [], [], [], []))
+        (names.measured if op.offset in measured else names.used).extend(strings([op.argval]))
         if op.opname.endswith(("_GLOBAL", "LOAD_NAME")):
             names.variables.append(op.argval)
         elif op.opcode in dis.hasname or op.opcode in dis.hasconst:
@@ -72,6 +86,21 @@ def names_by_line(code: CodeType) -> dict[int, Names]:
         else:
             names.enclosed.extend(name for name in strings([op.argval]) if name in code.co_freevars)
     return lines
+
+
+def _arguments_of_len(ops: list[dis.Instruction]) -> set[int]:
+    """The offsets at which ``rows`` is loaded in each ``len(rows)`` or ``len(self.rows)``."""
+    found = set()
+    for at, op in enumerate(ops):
+        if op.opname != "LOAD_GLOBAL" or op.argval != "len":
+            continue
+        last = at + 1
+        while ops[last + 1].opname == "LOAD_ATTR":
+            last += 1
+        call = ops[last + 1]
+        if call.opname in ("PRECALL", "CALL") and call.arg == 1:
+            found.add(ops[last].offset)
+    return found
 
 
 class Listener(Protocol):
@@ -89,9 +118,15 @@ class Follower:
     """A context in which this thread's code is reported to a listener, before it runs.
 
     It takes a hook of Python's only if that is free, so debuggers, coverage and profilers go on.
+
+    Attributes:
+        path: The instructions that ran in those of the user's functions that ask for a type.
+        printed_size: The file and line at which the user's code first made text of a free size.
     """
 
     def __init__(self, listener: Listener) -> None:
+        self.path: set[tuple[CodeType, int]] = set()
+        self.printed_size: str | None = None
         self._listener, self._hook = listener, self._on_call
         self._sees_lines = sys.gettrace() is None
         self._get: Callable[[], Any] = sys.gettrace if self._sees_lines else sys.getprofile
@@ -120,13 +155,27 @@ class Follower:
     def _on_call(self, frame: FrameType, event: str, _: object) -> Any:
         if event != "call":
             return None
-        whose = origin(frame.f_globals.get("__name__"))
-        if whose is Origin.PURESTEP or not self._listener.on_call(frame, whose):
+        code, whose = frame.f_code, origin(frame.f_globals.get("__name__"))
+        if whose is Origin.PURESTEP:
             return None
-        self._listener.on_line(frame.f_code, frame.f_lineno if self._sees_lines else None)
+        if code.co_name == "__repr__" and code in _SIZE_AS_TEXT:
+            self._note_printing(frame.f_back)
+        asks_for_type = whose is Origin.USER and not _TYPE_TESTS.isdisjoint(code.co_names)
+        if asks_for_type:
+            frame.f_trace_opcodes = True
+        if not self._listener.on_call(frame, whose) and not asks_for_type:
+            return None
+        self._listener.on_line(code, frame.f_lineno if self._sees_lines else None)
         return self._on_line
+
+    def _note_printing(self, caller: FrameType | None) -> None:
+        if caller is not None and origin(caller.f_globals.get("__name__")) is Origin.USER:
+            place = f"{caller.f_code.co_filename}:{caller.f_lineno}"
+            self.printed_size = self.printed_size or place
 
     def _on_line(self, frame: FrameType, event: str, _: object) -> Any:
         if event == "line":
             self._listener.on_line(frame.f_code, frame.f_lineno)
+        elif event == "opcode":
+            self.path.add((frame.f_code, frame.f_lasti))
         return self._on_line

@@ -9,18 +9,26 @@ from collections.abc import Callable, Collection, Hashable, Iterable
 from itertools import chain, compress, starmap
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
 from purestep._tracing.cells import Cell, described, equal
+from purestep._tracing.effects import Effect
+
+
+def _cannot_write(value: object) -> None:
+    """For a place that nothing can be put back into, such as an object's type."""
 
 
 class Variable(NamedTuple):
-    """Anything that holds one value: a variable, an attribute, or an object's type."""
+    """Anything that holds one value: a variable, an attribute, or an object's type.
+
+    Attributes:
+        details: For the length of a container, gives the effects behind a change of it.
+    """
 
     label: str
     read: functools.partial[Any]
     before: object
     write: Callable[[object], object] | None = None
+    details: Callable[[], list[Effect]] | None = None
 
     @property
     def undoable(self) -> bool:
@@ -30,9 +38,10 @@ class Variable(NamedTuple):
         now = self.read()
         return None if equal(now, self.before) else described(self.label, now, self.before)
 
-    def restore(self) -> None:
-        if self.write is not None:
-            self.write(self.before)
+    def effects(self) -> list[Effect]:
+        if self.details is not None:
+            return self.details()
+        return [Effect(self.label, self.before, self.read(), self.write or _cannot_write)]
 
 
 Guard = Variable | Cell
@@ -93,14 +102,6 @@ def _columns(variables: list[Variable]) -> list[tuple[Any, ...]]:
     return list(zip(*(one.read.args for one in variables), strict=True)) or [()] * 4
 
 
-def _is_overwritten(guard: Guard) -> bool:
-    pairs = [(guard.read(), guard.before)] if isinstance(guard, Variable) else guard.kept_items()
-    return any(
-        (type(old) in (int, float) or isinstance(old, Tensor)) and not equal(new, old)
-        for new, old in pairs
-    )
-
-
 class Guards:
     """Some variables, attributes and containers, with the values that they had."""
 
@@ -130,18 +131,20 @@ class Guards:
             self._glance = _Glance(self._guards.values())
         return change
 
-    def overwritten(self) -> list[str]:
-        """The user's numbers and tensors that were replaced: a counter, but not a cache."""
-        guards = (guard for place, guard in self._guards.items() if place in self._users)
-        return list(dict.fromkeys(guard.label for guard in guards if _is_overwritten(guard)))
+    def take_effects(self) -> tuple[list[Effect], list[str]]:
+        """Stops watching what has changed, and gives the changes.
 
-    def forget_changed(self, undo: bool = False) -> tuple[list[str], list[str]]:
-        """Stop watching what has changed. Names the values, and the generators that have moved."""
-        changed = {place: guard for place, guard in self._guards.items() if guard.change()}
-        self._guards = {p: g for p, g in self._guards.items() if g.undoable and p not in changed}
-        users = [guard for place, guard in changed.items() if place in self._users]
-        values = [guard for guard in users if guard.undoable]
-        for guard in values if undo else ():
-            guard.restore()
-        moved = [guard.label for guard in users if not guard.undoable]
-        return list(dict.fromkeys(guard.label for guard in values)), moved
+        It also names the user's generators that have moved, and winds them back where it can.
+        """
+        effects: list[Effect] = []
+        moved: list[str] = []
+        for place, guard in list(self._guards.items()):
+            is_users, has_changed = place in self._users, guard.change() is not None
+            if has_changed or not guard.undoable:
+                del self._guards[place]
+            if has_changed and guard.undoable:
+                effects += [effect._replace(is_users=is_users) for effect in guard.effects()]
+            elif has_changed and is_users and isinstance(guard, Cell):
+                moved.append(guard.label)
+                guard.restore()
+        return effects, moved

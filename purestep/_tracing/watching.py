@@ -11,6 +11,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import contextvars
+import functools
 import gc
 import os
 import sys
@@ -23,7 +24,8 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from purestep import _torch
-from purestep._tracing.cells import ABSENT, LONGEST, PLAIN, Cell, leaf_cell
+from purestep._tracing.cells import ABSENT, LONGEST, PLAIN, Cell, leaf_cell, put_attribute, put_item
+from purestep._tracing.effects import Effect
 from purestep._tracing.following import Names, Origin, names_by_line, origin, strings
 from purestep._tracing.guards import Guards, Variable, attribute_of_item
 
@@ -36,13 +38,14 @@ _MOST_GUESSES = 3
 _REFLECTION = frozenset(
     "getattr hasattr vars __dict__ attrgetter asdict astuple replace copy deepcopy eval".split()  # noqa: SIM905
 )
-_ANY_NAME, _ANY_CODE = object(), object()
+_ANY_NAME, _ANY_CODE, _WHOLE = object(), object(), object()
 _CONTAINERS = (dict, list, set, collections.deque)
 _WRAPPERS: tuple[type, ...] = (
     *(tuple, frozenset, partial, property, staticmethod, classmethod),
     *(types.MethodType, types.BuiltinMethodType, types.MappingProxyType, type({}.values())),
 )
 _CODE = (types.FunctionType, types.ModuleType, type)
+_MEMOIZED = type(functools.cache(len))
 _BOOKKEEPING = ("purestep._module", "purestep._jit", "purestep._tracing", "logging")
 
 
@@ -72,7 +75,11 @@ class _Code(NamedTuple):
 
 
 class Watcher:
-    """Collects the ``guards`` of one trace. It is a `Listener`."""
+    """Collects the ``guards`` of one trace. It is a `Listener`.
+
+    Attributes:
+        memoized: The functions under ``functools.cache`` that the trace may have called.
+    """
 
     def __init__(self) -> None:
         self.guards = Guards()
@@ -82,7 +89,10 @@ class Watcher:
         self._waiting: dict[Hashable, list[Callable[[], object]]] = collections.defaultdict(list)
         self._codes: dict[int, _Code] = {}
         self._classes: set[str] = set()
+        self._owners: dict[int, type] = {}  # by the id of a class's namespace, which is read-only
         self._room = MOST_ITEMS
+        self._measured: set[str] = set()
+        self.memoized: list[Any] = []
 
     def add(self, label: str, value: object) -> None:
         self._reach(_Trail(label), value)
@@ -106,7 +116,7 @@ class Watcher:
 
     def close(self) -> None:
         """Lets go of all that the guards do not need."""
-        for store in (self._seen, self._heard, self._waiting, self._codes):
+        for store in (self._seen, self._heard, self._waiting, self._codes, self._owners):
             store.clear()
 
     def on_call(self, frame: types.FrameType, whose: Origin) -> bool:
@@ -159,6 +169,8 @@ class Watcher:
     def _read(self, known: _Code, lines: list[int]) -> None:
         scope, is_users = known.scope, origin(known.scope.get("__name__")) is Origin.USER
         for names in filter(None, [known.unread.pop(line, None) for line in lines]):
+            self._measured.update(names.measured)
+            self._hear((_WHOLE, name) for name in names.used)
             mentioned = {*names.attributes, *names.variables}
             for name in names.variables + (names.attributes if "globals" in mentioned else []):
                 if name in scope:
@@ -178,8 +190,17 @@ class Watcher:
         self.guards.add(place, Variable(trail.label, read, value, write), trail.is_users)
         self._reach(trail, value)
 
+    def _watch_length(self, trail: _Trail, value: Any, details: Any = None) -> None:
+        guard = Variable(trail.label, partial(len, value), len(value), details=details)
+        self.guards.add((id(value), len), guard, trail.is_users)
+
+    def _writer(self, store: Any, key: str) -> Callable[[object], object]:
+        if isinstance(store, dict):
+            return partial(put_item, store, key)
+        return partial(put_attribute, self._owners[id(store)], key)
+
     def _watch_item(self, trail: _Trail, store: Any, key: str, value: object) -> None:
-        write = partial(store.__setitem__, key) if isinstance(store, dict) else None
+        write = self._writer(store, key)
         guard = Variable(trail.label, partial(type(store).get, store, key, ABSENT), value, write)
         self.guards.add((id(store), key), guard, trail.is_users)
         if not trail.is_inside or issubclass(type(value), _CODE):
@@ -201,6 +222,8 @@ class Watcher:
     def _visit(self, trail: _Trail, value: Any) -> None:
         kind = type(value)  # isinstance would ask the object
         whose = origin(kind.__module__)
+        if kind is _MEMOIZED:
+            self.memoized.append(value)
         if kind is types.FunctionType:
             self._visit_function(trail, value)
         elif whose is Origin.PURESTEP and not issubclass(kind, (*_CONTAINERS, tuple)):
@@ -257,16 +280,23 @@ class Watcher:
             return
         self._classes.add(cls.__name__)
         trail = _Trail(cls.__name__, whose is Origin.USER, is_inside=whose is Origin.CORE)
-        self._visit_namespace(trail, vars(cls), can_grow=whose is Origin.USER)
+        namespace = vars(cls)
+        self._owners[id(namespace)] = cls
+        self._visit_namespace(trail, namespace, can_grow=whose is Origin.USER)
         for base in cls.__bases__:
             self._reach(_Trail(base.__name__), base)
 
     def _visit_contents(self, trail: _Trail, value: Any) -> None:
         kind, parts = type(value), []
         if issubclass(kind, (*_CONTAINERS, tuple, frozenset)):
-            if _is_long(value, self._limit(trail)):
+            name = trail.label.rpartition(".")[2]
+            is_only_measured = name in self._measured and (_WHOLE, name) not in self._heard
+            if is_only_measured and _is_long(value, _SHORT):  # such as a whole data set
+                self._when((_WHOLE, name), partial(self._reach, trail, value))
+            if _is_long(value, _SHORT if is_only_measured else self._limit(trail)):
                 del self._seen[id(value), False]  # a surer trail may lead here too
-                return self._watch(trail, (id(value), len), partial(len, value))
+                added = partial(_added_items, trail.label, value, len(value))
+                return self._watch_length(trail, value, added)
             self._room -= len(value) if len(value) > _SHORT else 0
             if issubclass(kind, _CONTAINERS):
                 self.guards.add(id(value), Cell(trail.label, value), trail.is_users)
@@ -328,8 +358,9 @@ class Watcher:
     ) -> None:
         """Each attribute waits for its name. Those that are not named wait for ``others``."""
         if can_grow:  # a new attribute may hide a class's, or take the place of a default
+            added = partial(self._added_attributes, trail, store, set(store))
             label = f"the attributes of {trail.label}"
-            self._watch(trail._replace(label=label), (id(store), len), partial(len, store))
+            self._watch_length(trail._replace(label=label), store, added)
         guesses = trail.guesses + 1
         for key, value in list(store.items()):
             if key not in ignored:
@@ -337,6 +368,13 @@ class Watcher:
                 self._when(key, partial(watch, 0))
                 if others is not None and guesses <= _MOST_GUESSES:
                     self._when(others, partial(watch, guesses))
+
+    def _added_attributes(self, trail: _Trail, store: Any, known: set[str]) -> list[Effect]:
+        added = [key for key in store if key not in known and not key.startswith("__")]
+        return [
+            Effect(trail.to(key).label, ABSENT, store[key], self._writer(store, key))
+            for key in added
+        ]
 
     def _watch_attribute(
         self, owner: _Trail, store: Any, key: str, value: Any, guesses: int
@@ -350,6 +388,15 @@ def _users_hooks(stores: list[dict[int, Any]]) -> tuple[Any, ...]:
         return ()
     hooks = (hook for store in stores for hook in store.values())
     return tuple(x for x in hooks if not getattr(x, "__module__", "").startswith("torch.utils."))
+
+
+def _added_items(label: str, container: Any, length: int) -> list[Effect]:
+    """Of a container that is too long to keep a copy of. New items are taken to be the last."""
+    if isinstance(container, dict):
+        added = list(container.items())[length:]
+        return [Effect(label, ABSENT, x, partial(put_item, container, key)) for key, x in added]
+    now, cell = list(container), Cell(label, container)
+    return [effect._replace(old=now[:length]) for effect in cell.effects()]
 
 
 def _is_long(value: Any, limit: int) -> bool:

@@ -111,7 +111,7 @@ register(
 )
 
 
-def _register_foreign(example: object) -> bool:
+def _register_foreign(example: Any) -> bool:
     """Teach optree a user's mapping or dataclass, in purestep's namespace only."""
     functions = foreign.node_functions(type(example))
     if functions is None:
@@ -148,9 +148,18 @@ def flatten_with_attributes(
 
     A mapping's attributes are children like its items, so the structure holds none of them.
     """
+    return _with_attributes(flatten, tree, is_leaf)
+
+
+def parts_at(structure: optree.PyTreeSpec, tree: Tree) -> list[Any]:
+    """The subtrees at the leaves of a structure that comes from `flatten_with_attributes`."""
+    return _with_attributes(structure.flatten_up_to, tree)
+
+
+def _with_attributes(function: Callable[..., T], *arguments: Any) -> T:
     token = foreign.attributes_are_children.set(True)
     try:
-        return flatten(tree, is_leaf)
+        return function(*arguments)
     finally:
         foreign.attributes_are_children.reset(token)
 

@@ -121,8 +121,7 @@ class Settings:
             scheduled, memory = {}, dict(state.memory)
             for name, schedule in self.schedules.items():
                 if not isinstance(schedule, StatefulSchedule):
-                    tracer().watch_function(schedule)
-                    value = schedule(count)
+                    value = tracer().scheduled(schedule, count)
                 elif context is None:
                     raise ValueError(
                         f"The schedule for {name} needs a fourth argument to update(): "

@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch import Tensor
 
+from purestep._tracing.context import tracer
 from purestep._values import checks, tree
 from purestep._values.context import Context
 from purestep._values.scalars import wide_float
@@ -46,7 +47,7 @@ class _ByEpoch(StatefulSchedule):
 
     def advance(self, count: Tensor, memory: Any, context: Context) -> tuple[Tensor | float, Tree]:
         epoch = torch.zeros_like(count) + (context.epoch - self.start)
-        return self.schedule(epoch.clamp(min=0)), ()
+        return tracer().scheduled(self.schedule, epoch.clamp(min=0)), ()
 
 
 def by_epoch(schedule: Callable[[Tensor], Tensor | float], *, start: int = 0) -> StatefulSchedule:

@@ -1,7 +1,8 @@
 """Schedules: values that follow the number of updates applied so far.
 
-A schedule is any function from that count, a float64 scalar tensor, to a number. Write your own
-with torch operations, so that it compiles. A skipped update does not advance the count.
+A schedule is any function from that count, a float64 scalar tensor, to a number. Your own may
+use ``if`` and ``math``; on a GPU, torch's operations spare a wait. A skipped update does not
+advance the count.
 
 >>> lr = optim.schedules.warmup(optim.schedules.cosine(1e-3, steps=900), steps=100)
 >>> optimizer = optim.adamw(lr)

@@ -7,6 +7,7 @@ import datetime
 import importlib
 import math
 import os
+import sys
 import weakref
 from collections.abc import Mapping
 from typing import Any
@@ -16,13 +17,14 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 from purestep import _torch
-from purestep._hosts import wait_at_most
+from purestep._hosts import finishes, wait_at_most
 from purestep._values import checks
 from purestep._values.placement import Grid
 from purestep.parallel import _tensor_plan
 from purestep.parallel._data_parallel import DataParallel, Mesh
 
 _TIME_TO_SAVE = datetime.timedelta(minutes=5)
+_TIME_TO_FINISH = 60.0
 _AXES = ("replicas", "shards", "tensor")
 # Equal meshes share their groups, and so their states. Weak, as in _hosts.py.
 _groups: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
@@ -153,7 +155,9 @@ def _joined(timeout: float) -> tuple[int, int, torch.device]:
     patience = datetime.timedelta(seconds=checks.finite_number("timeout", timeout, 1.0))
     device = torch.device("cpu")
     if torch.cuda.is_available():
-        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        # Another launcher than torchrun leaves the choice to the script's set_device.
+        current = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", current)))
     if dist.is_available() and (dist.is_initialized() or int(os.environ.get("WORLD_SIZE", 1)) > 1):
         if not dist.is_initialized():
             _join(device, patience)
@@ -175,5 +179,18 @@ def _join(device: torch.device, patience: datetime.timedelta) -> None:
         if device.index < torch.cuda.device_count():  # further ranks may mean to use the CPU
             torch.cuda.set_device(device)
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
-    # A thread of gloo's that outlives the interpreter aborts the process.
-    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    atexit.register(_leave, device)
+
+
+def _leave(device: torch.device) -> None:
+    """Ends the groups, as a thread of gloo's that outlives the interpreter aborts the process."""
+    if not dist.is_initialized():
+        return
+    if device.type != "cuda":
+        dist.destroy_process_group()
+        return
+    # To destroy NCCL's groups is a collective, in which a rank that has failed would wait for ever.
+    has_raised = hasattr(sys, "last_value")
+    if torch.cuda.is_initialized() and not has_raised:  # the others may need its last exchanges
+        finishes(torch.device("cuda", torch.cuda.current_device()), _TIME_TO_FINISH)
+    _torch.abort_process_groups()

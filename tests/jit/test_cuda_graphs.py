@@ -272,3 +272,103 @@ def test_running_out_of_memory_in_the_passes_spares_the_state():
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert "still valid" in caught.value.__notes__[-1]
     assert_trees_equal(state, init())
+
+
+def attended(model, x):
+    queries = model(x).unsqueeze(1)  # in float32, attention takes its efficient kernel
+    return F.scaled_dot_product_attention(queries, queries, queries).squeeze(1)
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_the_seed_of_efficient_attention_is_not_taken_for_the_devices_memory(accumulate):
+    def loss_fn(model, batch):
+        logits, labels = attended(model, batch[0]).flatten(0, 1), batch[1].flatten()
+        return ps.Mean(F.cross_entropy(logits, labels, reduction="sum"), (labels != -100).sum())
+
+    init, step = training(nn.Linear(8, 8), loss_fn, optim.adamw(), accumulate=accumulate)
+    data = [(torch.randn(8, 8, 8).cuda(), torch.randint(8, (8, 8)).cuda())] * 6
+    close(run(compiled(step), init(), data), run(step, init(), data))
+
+
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_efficient_attention_has_one_graph_for_all_lengths(is_masked):
+    def loss_fn(model, x):
+        queries = model(x).unsqueeze(1)
+        mask = (x[:, None, None, :, 0] > -1) if is_masked else None
+        return F.scaled_dot_product_attention(queries, queries, queries, mask).square().mean()
+
+    init, step = training(nn.Linear(4, 8), loss_fn)
+    fast, data = compiled(step, memory_budget=1), sequences(5, 24, 37, 48)
+    close(run(fast, init(), data), run(step, init(), data))
+    assert fast.compilations == 1
+
+
+def test_an_operator_that_is_unsafe_to_replay_runs_on_every_step(caplog):
+    calls = []
+
+    @torch.library.custom_op("tests::count", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+    def count(x: torch.Tensor) -> torch.Tensor:
+        calls.append(None)
+        return x.clone()
+
+    count.register_fake(torch.empty_like)
+    init, step = training(loss_fn=lambda model, x: reconstruction(model, count(x)))
+    run(compiled(step, backend="eager"), init(), sequences(8) * 5)
+    assert len(calls) == 5 and "cudagraph_unsafe" in said(caplog)[0]
+
+
+def test_a_number_that_changes_is_replayed(replays):
+    init, step = training(loss_fn=lambda model, batch: reconstruction(model, batch[0]) * batch[1])
+    data = [(x, 0.5 + at) for at, x in enumerate(sequences(8, 8, 8, 8))]
+    close(run(compiled(step), init(), data), run(step, init(), data))
+    assert len(replays) == 3
+
+
+def test_a_schedule_in_python_says_why_it_is_not_replayed(caplog):
+    init, step = training(optimizer=optim.sgd(lambda t: 0.1 if t < 2 else 0.01))
+    data = sequences(8, 8, 8, 8)
+    close(run(compiled(step), init(), data), run(step, init(), data))
+    assert ["a schedule reads its count" in message for message in said(caplog)] == [True]
+
+
+def test_lengths_beyond_the_limit_do_not_push_out_each_others_recordings(replays, monkeypatch):
+    monkeypatch.setattr(cuda_graph, "_MOST_RECORDINGS", 2)
+    begun, begin = [], torch.cuda.CUDAGraph.capture_begin
+    init, step = training()
+    fast, data = compiled(step, backend="eager"), sequences(5, 7, 9, 11)
+    state = run(fast, init(), data * 2)
+    monkeypatch.setattr(
+        torch.cuda.CUDAGraph, "capture_begin", lambda *a, **k: begun.append(begin(*a, **k))
+    )
+    close(run(fast, state, data * 3), run(step, init(), data * 5))
+    assert (len(begun), len(replays)) == (0, 2 * 4)
+
+
+def test_an_export_leaves_the_frozen_weights_where_they_are():
+    model = nn.Sequential(nn.Linear(4, 4).requires_grad_(False), nn.Linear(4, 4))
+    init, step = training(model)
+    state, address = init(), model[0].weight.data_ptr()
+    exported = ps.to_module(model, state)
+    state = run(compiled(step), state, sequences(8, 8, 8))
+    exported[0].weight.zero_()
+    assert state.params["0.weight"].data_ptr() == address
+    assert state.params["0.weight"].any()
+
+
+def test_an_uncompiled_step_on_a_side_stream_copies_nothing_on_write():
+    """Such a copy would not wait for the stream."""
+    lazy = []
+
+    def loss_fn(model, x):
+        lazy.extend(map(torch._C._is_cow_tensor, (x, *model.parameters(), *model.buffers())))
+        return reconstruction(model, x.flatten(0, 1))
+
+    model = nn.Sequential(nn.Linear(4, 4).requires_grad_(False), nn.BatchNorm1d(4))
+    init, step = training(model, loss_fn)
+    data, state, stream = sequences(8, 8), init(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        found = run(step, state, data)
+    stream.synchronize()
+    assert not any(lazy) and found.params["0.weight"] is state.params["0.weight"]
+    assert_trees_equal(found, run(step, state, data))

@@ -48,3 +48,22 @@ def test_the_callers_state_leaves_the_gpu_and_comes_back_unchanged():
     assert before - torch.cuda.memory_allocated() >= 3 * model.weight.nbytes
     assert held.params["weight"].is_cuda and held.params["weight"].stride() == model.weight.stride()
     assert_trees_equal(held, expected)
+
+
+def test_the_host_waits_for_the_step_before_the_last(monkeypatch):
+    """Or a checkpoint on SIGTERM would first have to wait for a long queue."""
+    recorded, waited = [], []
+
+    class Event(torch.Event):
+        def record(self, stream):
+            recorded.append(self)
+            super().record(stream)
+
+        def synchronize(self):
+            waited.append((len(recorded) // 2, [id(one) for one in recorded].index(id(self)) // 2))
+            super().synchronize()
+
+    monkeypatch.setattr(torch, "Event", Event)
+    init, step = ps.make_step(nn.Linear(2, 1).cuda(), lambda m, x: m(x).sum(), optim.sgd())
+    ps.fit(step, init(), [torch.ones(4, 2)] * 5, compile=False, loggers=[])
+    assert waited == [(2, 0), (3, 1), (4, 2)]

@@ -1,6 +1,8 @@
 """What a rank asks of CUDA and NCCL, with mocks in their place."""
 
+import atexit
 import datetime
+import sys
 import types
 from unittest import mock
 
@@ -36,8 +38,10 @@ def cuda(monkeypatch):
     monkeypatch.setattr(dist, "init_process_group", calls.init_process_group)
     monkeypatch.setattr(dist, "get_backend_config", lambda: "cpu:gloo,cuda:nccl")
     monkeypatch.setattr(dist, "new_group", calls.new_group)
+    monkeypatch.setattr(atexit, "register", calls.at_exit)
     yield calls
-    dist.destroy_process_group()
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 def hosts_timeout(cuda):
@@ -47,7 +51,7 @@ def hosts_timeout(cuda):
 
 def test_a_rank_takes_its_gpu_before_joining_and_its_host_gives_up_well_before_nccl(cuda):
     ps.parallel.data_parallel(timeout=120)
-    first, second = cuda.mock_calls
+    first, second, _ = cuda.mock_calls
     assert first == mock.call.set_device(torch.device("cuda", 1))
     assert second.args == ("cpu:gloo,cuda:nccl",)
     assert hosts_timeout(cuda) == 2 * MINUTE <= second.kwargs["timeout"] - 5 * MINUTE
@@ -63,6 +67,31 @@ def test_a_rank_without_a_gpu_of_its_own_still_joins(cuda, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     ps.parallel.data_parallel()
     assert cuda.init_process_group.called and not cuda.set_device.called
+
+
+def test_without_torchrun_a_rank_keeps_the_gpu_that_its_script_chose(cuda, monkeypatch):
+    monkeypatch.delenv("LOCAL_RANK")
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 1)
+    cuda.init_process_group(timeout=10 * MINUTE)
+    assert ps.parallel.data_parallel().device == torch.device("cuda", 1)
+
+
+@pytest.mark.parametrize("has_raised", [False, True])
+def test_a_rank_leaves_without_a_collective(cuda, monkeypatch, has_raised):
+    ps.parallel.data_parallel()
+    leave, *arguments = cuda.at_exit.call_args.args
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "is_initialized", lambda: True)
+        patch.setattr(torch.cuda, "current_device", lambda: 1)
+        patch.setattr(torch.cuda, "current_stream", cuda.current_stream)
+        patch.setattr(dist, "destroy_process_group", cuda.destroy)
+        patch.setattr(sys, "last_value", ValueError(), raising=False)
+        if not has_raised:
+            patch.delattr(sys, "last_value")
+        leave(*arguments)
+    assert not dist.is_initialized() and not cuda.destroy.called
+    assert cuda.current_stream.called is not has_raised  # it lets its last exchanges end
 
 
 def test_a_gpu_that_waits_in_an_exchange_is_not_read(tmp_path, monkeypatch):

@@ -64,10 +64,8 @@ def test_a_strict_function_raises_and_spares_the_state(always, tmp_path):
 
 def test_tracing_again_changes_nothing(monkeypatch):
     monkeypatch.setattr(retrace, "FIRST_CALL", 3)
-    calls = []
 
     def loss_fn(model, batch):
-        calls.append(1)
         warnings.warn("a user's own", stacklevel=1)
         inputs = batch[0] + 0 * model[0].weight.sum()
         return cross_entropy(lambda _: checkpoint(model, inputs, use_reentrant=True), batch)
@@ -77,11 +75,11 @@ def test_tracing_again_changes_nothing(monkeypatch):
     with pytest.warns(UserWarning, match="own"):
         expected = run(fast, init(), data)
     monkeypatch.setattr(retrace.Pace, "is_due", lambda self, seconds: True)
-    before = len(calls), torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[2]
+    before = torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[2]
     with warnings.catch_warnings(record=True) as caught, torch.no_grad():
         warnings.simplefilter("always")
         assert_trees_equal(run(fast, init(), data), expected)
-    after = len(calls), torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[2]
+    after = torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[2]
     assert (after, caught, fast.compilations) == (before, [], 1)
 
 

@@ -44,26 +44,6 @@ def test_python_values_that_change_between_calls_are_not_frozen(caplog):
     assert "model.temperature changed from 1.0 to 2.0" in caplog.text
 
 
-def test_a_side_effect_that_a_graph_drops_is_announced(caplog):
-    calls = []
-    init, step = momentum_step(lambda m, b: (calls.append(1), cross_entropy(m, b))[1])
-    run(traced(step), init(), batches(3))
-    assert len(calls) == 1
-    assert "changes calls as it runs" in caplog.text
-
-
-def test_strings_cost_a_graph_only_if_they_are_read():
-    for loss_fn, graphs in (
-        (cross_entropy, 1),
-        (lambda m, b: cross_entropy(m, b) * (2 if b[2][0] == "a" else 1), 3),
-        (lambda m, b: cross_entropy(m, b) * (2 if isinstance(b[2][0], str) else 1), 3),
-    ):
-        init, step = momentum_step(loss_fn)
-        fast, data = traced(step), [(*batch(), [name]) for name in "abc"]
-        assert_trees_close(run(fast, init(), data), run(step, init(), data))
-        assert fast.compilations == graphs
-
-
 @pytest.mark.parametrize("make", [np.random.default_rng, np.random.RandomState, random.Random])
 def test_a_private_generator_is_not_frozen(make):
     generator = make(0)
@@ -85,22 +65,11 @@ def test_closed_over_modules_and_arrays_are_watched():
         assert_trees_close(fast(init(), batch()), step(init(), batch()))
 
 
-def test_a_counter_that_a_graph_would_freeze_is_a_warning():
-    seen = {"calls": 0}
-
-    def warming_up(model, one):
-        seen["calls"] += 1
-        return cross_entropy(model, one) * min(1, seen["calls"] / 4)
-
-    init, step = momentum_step(warming_up)
-    with pytest.warns(ps.PurestepWarning, match="changes seen.* results may differ"):
-        run(traced(step), init(), batches(2))
-
-
-def test_a_step_that_cannot_be_traced_is_not_tried_on_every_call(caplog):
+def test_a_step_that_cannot_be_traced_is_not_tried_on_every_call(capsys):
     losses = []
 
     def noting(model, one):
+        print("ran")
         loss = cross_entropy(model, one)
         losses.append(loss.item())
         return loss
@@ -108,7 +77,8 @@ def test_a_step_that_cannot_be_traced_is_not_tried_on_every_call(caplog):
     init, step = momentum_step(noting)
     with pytest.warns(ps.PurestepWarning, match="runs eagerly"):
         run(traced(step, strict=False), init(), batches(8))
-    assert len(losses) == 8 and caplog.text.count("again") == 2
+    # Three calls are traced, each with its real sizes and with free ones.
+    assert len(losses) == 8 and capsys.readouterr().out.count("ran") == 8 + 3 * 2
 
 
 def test_a_warning_that_is_an_error_is_not_lost_in_a_trace():

@@ -6,9 +6,13 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
+from purestep import _torch
 from purestep._jit import nodes, passes
 from purestep._jit.arguments import picker
 from purestep._jit.backends.cuda_graph import CudaGraphed, obstacle, on_device
+from purestep._jit.backends.cuda_pool import give_way
 from purestep._jit.backends.host_split import HostNeedsDevice, split_off_host
 from purestep._jit.backends.job import Job
 from purestep._jit.backends.one_thread import is_tiny
@@ -26,10 +30,26 @@ _FEW_LAUNCHES = {
     "combo_kernels_autotune": 0,
     "triton.autotune_pointwise": False,
 }
+# Kernels that each rank had chosen by timing would add in other orders, and replicas would drift.
+_AS_ON_EVERY_RANK = {"deterministic": True}
 TUNING = Tuning(for_update=_FEW_LAUNCHES, width=8, lanes=16)
 
 
 def compiled(job: Job) -> Run:
+    run = _compiled(job)
+    if job.device.type != "cuda":
+        return run
+    index = job.device.index
+
+    def on_its_device(inputs: list[Any]) -> Sequence[Any]:
+        """A tensor that is copied on write would be copied to the current device."""
+        with torch.cuda.device(index):
+            return run(inputs)
+
+    return run if torch.cuda.device_count() == 1 else on_its_device
+
+
+def _compiled(job: Job) -> Run:
     device, inputs = job.device, job.trace.inputs
     count = len(inputs)
     wants_graph = job.cuda_graphs and device.type == "cuda"
@@ -44,18 +64,19 @@ def compiled(job: Job) -> Run:
         split = split_off_host(job.trace, device)
     except HostNeedsDevice as reason:
         lose_graph(str(reason))
-        return _kernels(job)
+        return _beside_the_pool(_kernels(job), device)
     cause = obstacle(split.device.graph, job.uses_inductor)
     plain = _kernels(dataclasses.replace(job, trace=split.device))
     if cause is None and wants_graph:
         staying = {at for at in job.resident if not nodes.value(inputs[at]).is_cpu}
         is_resident = [at in staying for at in split.device_inputs]
-        run: Run = CudaGraphed(plain, device, is_resident, len(split.constants), lose_graph)
+        # A custom operator may keep a tensor, which a replay would then overwrite.
+        is_plain = all(map(nodes.is_aten, nodes.work(split.device.graph)))
+        count_of_constants = len(split.constants)
+        run: Run = CudaGraphed(plain, device, is_resident, count_of_constants, is_plain, lose_graph)
     else:
         lose_graph(cause or "")
-
-        def run(values: list[Any]) -> Sequence[Any]:
-            return plain(on_device(values, device))
+        run = _beside_the_pool(lambda values: plain(on_device(values, device)), device)
 
     for_host, for_device = picker(split.host_inputs), picker(split.device_inputs)
     host, constants, given_by_host = split.host, split.constants, split.given_by_host
@@ -68,11 +89,33 @@ def compiled(job: Job) -> Run:
     return run_both
 
 
+def _beside_the_pool(run: Run, device: torch.device) -> Run:
+    """For a graph that is never recorded, such as SOAP's refresh. It may need the pool's memory."""
+    if device.type != "cuda":
+        return run
+    most_needed: int | None = None
+
+    def with_room(inputs: list[Any]) -> Sequence[Any]:
+        nonlocal most_needed
+        if not give_way(device, most_needed):
+            return run(inputs)
+        # With the cache just emptied, what it grows by is what a call needs.
+        before = torch.cuda.memory_reserved(device)
+        outputs = run(inputs)
+        most_needed = max(torch.cuda.memory_reserved(device) - before, most_needed or 0)
+        return outputs
+
+    return with_room
+
+
 def _kernels(job: Job) -> Run:
     is_cuda = job.device.type == "cuda"
+    tuning = TUNING if is_cuda else Tuning()
+    if is_cuda and any(map(_torch.exchange_of, job.trace.graph.nodes)):
+        tuning = dataclasses.replace(tuning, for_update=_FEW_LAUNCHES | _AS_ON_EVERY_RANK)
     if not job.stays_whole(is_tiny=False):
-        return in_regions(job.trace, job.compiler, TUNING if is_cuda else Tuning())
+        return in_regions(job.trace, job.compiler, tuning)
     if is_cuda and is_tiny(job.trace.graph):
         # One block sums so little sooner than two kernels start.
-        return job.as_one_region(_FEW_LAUNCHES | {"split_reductions": False})
-    return job.as_one_region(_FEW_LAUNCHES if is_cuda else {})
+        return job.as_one_region(tuning.for_update | {"split_reductions": False})
+    return job.as_one_region(tuning.for_update)

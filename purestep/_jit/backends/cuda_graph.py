@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-import weakref
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -13,9 +11,11 @@ from torch import Tensor, fx
 from purestep import _torch
 from purestep._jit import nodes
 from purestep._jit.arguments import picker
+from purestep._jit.backends.cuda_pool import Pool, pool_for
 from purestep._jit.backends.job import Say
 from purestep._jit.compiler import Run
-from purestep._module.lock import Turn
+from purestep._jit.regions.driver import NothingWritten
+from purestep._tracing.opaque import SCHEDULE
 
 aten = torch.ops.aten
 # These read values on the host, or talk to other processes, which a CUDA graph cannot record.
@@ -29,7 +29,10 @@ _WAITING = {
     "aten.multinomial": "{} waits for the device",
 }
 _MOST_RECORDINGS = 256
+_IDLE_CALLS = 16 * _MOST_RECORDINGS
 _MOST_NEW_CALLS = 64
+_CALLS_BETWEEN_LOOKS = 256
+_SHORT_OF_MEMORY = "its recordings would hold over an eighth of the memory that is left"
 _MOST_AS_BYTES = 2**17
 
 
@@ -39,6 +42,10 @@ def obstacle(graph: fx.Graph, uses_inductor: bool = False) -> str | None:
         if _torch.exchange_of(node):
             return "it exchanges tensors with other ranks"
         name = str(node.target)
+        if nodes.has_tag(node, torch.Tag.cudagraph_unsafe):
+            return f"{name} is tagged cudagraph_unsafe"
+        if name.startswith("purestep.opaque") and str(node.args[0]).startswith(SCHEDULE):
+            return "a schedule reads its count in Python; write it with torch's operations"
         is_put = name.startswith(("aten.index_put", "aten._index_put"))
         if is_put and _writes_by_mask(node) and not (uses_inductor and _is_fill(node)):
             return "a write through a boolean mask waits for the device; use torch.where"
@@ -57,78 +64,30 @@ def _is_fill(node: Any) -> bool:
     return len(node.args[1]) == 1 and nodes.is_scalar(node.args[2])
 
 
-class _Pool:
-    """The work memory of all recordings on one stream.
+class _Recording:
+    """One CUDA graph. It owns no memory: its copied inputs and its outputs lie in the pool.
 
-    They can share it, as they run in turn and each one's outputs are copied out at once.
+    Any other call may use that memory, so a replay fills the inputs and copies the outputs out.
     """
 
-    def __init__(self, device: torch.device) -> None:
-        self.device, self.turn = device, Turn()
-        self._stream = torch.cuda.Stream(device)  # memory is reused only within a stream
-        self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
-        self.users: weakref.WeakSet[CudaGraphed] = weakref.WeakSet()
-        self._bytes = 0
-
-    @contextlib.contextmanager
-    def recording(self) -> Iterator[torch.cuda.CUDAGraph]:
-        other = next(iter(self._graphs), None)  # a pool ends with its last graph
-        graph = torch.cuda.CUDAGraph()
-        torch.cuda.empty_cache()
-        before = torch.cuda.memory_reserved(self.device) - (self._bytes if other else 0)
-        memory = other.pool() if other else torch.cuda.graph_pool_handle()
-        try:
-            with self._capturing(graph, memory):
-                yield graph
-        except BaseException:
-            self._recover(memory)
-            raise
-        self._graphs.add(graph)
-        self._bytes = torch.cuda.memory_reserved(self.device) - before
-
-    @contextlib.contextmanager
-    def _capturing(self, graph: torch.cuda.CUDAGraph, memory: Any) -> Iterator[None]:
-        restoring = torch.cuda.stream(torch.cuda.current_stream(self.device))  # even on a failure
-        with restoring, torch.cuda.graph(graph, memory, self._stream, "thread_local"):
-            yield
-
-    def _recover(self, memory: Any) -> None:
-        """After a wait spoils a recording, torch's allocator and generator think it goes on."""
-        _torch.stop_allocating_to(memory, self.device)
-        self._graphs.clear()  # later recordings start another pool
-        with self._capturing(torch.cuda.CUDAGraph(), None):  # its end releases the generator
-            torch.zeros((), device=self.device)
-
-    def make_room(self) -> None:
-        """Before a plain run, which needs as much again: give the pool up if both do not fit."""
-        if self._graphs and torch.cuda.mem_get_info(self.device)[0] < 1.25 * self._bytes:
-            for user in self.users:
-                user.recordings.clear()
-            torch.cuda.empty_cache()
-
-
-_pools: dict[Hashable, _Pool] = {}
-
-
-def _pool_for(device: torch.device) -> _Pool:
-    key = device.index, _torch.current_cuda_stream(device.index)
-    return _pools.get(key) or _pools.setdefault(key, _Pool(device))
-
-
-class _Recording:
-    """One CUDA graph, with the buffers that its copied inputs and its outputs lie in."""
-
-    def __init__(self, run: Run, inputs: list[Any], copied: Sequence[int], pool: _Pool) -> None:
+    def __init__(self, run: Run, inputs: list[Any], copied: Sequence[int], pool: Pool) -> None:
         fixed = list(inputs)
-        with torch.inference_mode(False):  # or later calls could not write to them
+        # Without inference mode, or later calls could not write to the inputs.
+        with pool.running(), torch.inference_mode(False):
             for at in copied:
                 fixed[at] = torch.empty_like(inputs[at], device=pool.device)
-        self._from_host = [(n, fixed[at]) for n, at in enumerate(copied) if inputs[at].is_cpu]
-        self._on_device = picker([n for n, at in enumerate(copied) if not inputs[at].is_cpu])
-        self._inputs = _Buffers([fixed[at] for at in copied if not inputs[at].is_cpu])
+        own = [fixed[at] for at in copied]
         with pool.recording() as self._graph:
             outputs = run(fixed)
-        self._outputs = _Buffers(outputs)
+        with torch.inference_mode(False):
+            buffers = list(map(_torch.without_ownership, own))
+            self._outputs = _Buffers(list(map(_torch.without_ownership, outputs)))
+        is_from_host = [inputs[at].is_cpu for at in copied]
+        on_the_device = [n for n, from_host in enumerate(is_from_host) if not from_host]
+        self._from_host = [(n, buffers[n]) for n, from_host in enumerate(is_from_host) if from_host]
+        self._on_device = picker(on_the_device)
+        self._inputs = _Buffers([buffers[n] for n in on_the_device])
+        self.last_call = 0
 
     def replay(self, values: Sequence[Tensor]) -> list[Any]:
         for at, buffer in self._from_host:
@@ -184,59 +143,112 @@ class CudaGraphed:
     donated state, are used where they lie: a recording is for their addresses, and holds none of
     them alive. Others are copied in. Outputs are copied out, so that they keep their values.
 
-    A call that is new runs plainly, which tunes the kernels. Both ways give the same bits.
+    A call that is new runs plainly, which tunes the kernels. Both ways give the same bits. If the
+    function ``keeps_nothing`` between calls, it does so in the recordings' own memory.
     """
 
     def __init__(
-        self, run: Run, device: torch.device, resident: list[bool], constants: int, lose_graph: Say
+        self,
+        run: Run,
+        device: torch.device,
+        resident: list[bool],
+        constants: int,
+        keeps_nothing: bool,
+        lose_graph: Say,
     ) -> None:
         self._run, self._device, self._lose_graph = run, device, lose_graph
+        self._keeps_nothing = keeps_nothing
         self._tensors = len(resident) + constants
         self._copied = [at for at, stays in enumerate(resident) if not stays]
         self._pick_resident = picker([at for at, stays in enumerate(resident) if stays])
         self._pick_copied = picker(self._copied)
+        self._pools: dict[int, Pool] = {}
         self.recordings: dict[Hashable, _Recording] = {}
         self._seen: set[Hashable] = set()
-        self._new_calls_in_a_row = 0
+        self._calls = self._new_calls_in_a_row = 0
         self._recordable = True
 
     def __call__(self, inputs: list[Any]) -> Sequence[Any]:
-        pool, values = _pool_for(self._device), self._pick_copied(inputs)
+        stream = _torch.current_cuda_stream(self._device.index)
+        pool = self._pools.get(stream) or self._pools.setdefault(stream, pool_for(self._device))
         # Asking for an address also gives a copy-on-write tensor memory that will not move again.
         addresses = map(Tensor.data_ptr, self._pick_resident(inputs))
-        key = (pool, *addresses, *inputs[self._tensors :])
+        key = (stream, *addresses, *inputs[self._tensors :])
+        self._calls += 1
         # Waiting for another thread could be for ever, as it may be waiting for this one.
-        if pool.turn.take():
+        if self._recordable and pool.turn.take():
             try:
+                if self._calls % _CALLS_BETWEEN_LOOKS == 0:
+                    self._keep_to_the_share(pool)
                 recording = self.recordings.get(key) or self._record(key, inputs, pool)
                 if recording is not None:
-                    self._new_calls_in_a_row = 0
-                    return recording.replay(values)
-                pool.make_room()
+                    recording.last_call, self._new_calls_in_a_row = self._calls, 0
+                    return recording.replay(self._pick_copied(inputs))
+                if self._recordable and self._keeps_nothing and self._calls > 1:
+                    return self._in_the_pool(inputs, pool)
+                if self._calls == 1:  # nobody knows yet how much it needs
+                    pool.release()
             finally:
                 pool.turn.give_back()
         return self._run(on_device(inputs, self._device))
 
-    def _record(self, key: Hashable, inputs: list[Any], pool: _Pool) -> _Recording | None:
-        if not self._recordable:
-            return None
+    def _in_the_pool(self, inputs: list[Any], pool: Pool) -> Sequence[Any]:
+        values = on_device(inputs, self._device)  # held until the pool's stream is done with them
+        try:
+            with pool.running():
+                outputs = self._run(list(values))
+        except NothingWritten as carrier:
+            if not isinstance(carrier.__cause__, torch.OutOfMemoryError):
+                raise
+        else:
+            with torch.no_grad():
+                outputs = _Buffers(outputs).copies()
+            self._keep_to_the_share(pool)
+            return outputs
+        self._give_up(pool, _SHORT_OF_MEMORY)  # here the error, and its tensors, are gone
+        return self._run(values)
+
+    def _record(self, key: Hashable, inputs: list[Any], pool: Pool) -> _Recording | None:
         if key not in self._seen:
             self._note_new_call(key)
             return None
-        if len(self.recordings) >= _MOST_RECORDINGS:
-            del self.recordings[next(iter(self.recordings))]
-        try:
-            with torch.cuda.device(self._device):
-                self.recordings[key] = _Recording(self._run, inputs, self._copied, pool)
-        except Exception as error:  # recording runs no kernel, so the state is intact
-            self._recordable = False
-            self._lose_graph(f"recording it failed with {_first_line(error)}")
+        if not self._recordable or not self._has_a_free_place():
             return None
-        pool.users.add(self)
-        return self.recordings[key]
+        try:
+            recording = _Recording(self._run, inputs, self._copied, pool)
+        except Exception as error:  # recording runs no kernel, so the state is intact
+            cause = f"recording it failed with {_first_line(error)}"
+        else:
+            if not pool.is_too_large():
+                pool.users.add(self)
+                self.recordings[key] = recording
+                return recording
+            del recording
+            cause = _SHORT_OF_MEMORY
+        self._give_up(pool, cause)
+        return None
+
+    def _has_a_free_place(self) -> bool:
+        """Only an idle recording makes way, or with many lengths most calls would record."""
+        if len(self.recordings) < _MOST_RECORDINGS:
+            return True
+        oldest = min(self.recordings, key=lambda key: self.recordings[key].last_call)
+        is_idle = self._calls - self.recordings[oldest].last_call > _IDLE_CALLS
+        if is_idle:
+            del self.recordings[oldest]
+        return is_idle
+
+    def _keep_to_the_share(self, pool: Pool) -> None:
+        if pool.is_too_large():
+            self._give_up(pool, _SHORT_OF_MEMORY)
+
+    def _give_up(self, pool: Pool, cause: str) -> None:
+        self._recordable = False
+        pool.release()
+        self._lose_graph(cause)
 
     def _note_new_call(self, key: Hashable) -> None:
-        if len(self._seen) >= 16 * _MOST_RECORDINGS:
+        if len(self._seen) >= _IDLE_CALLS:
             self._seen.clear()
         self._seen.add(key)
         self._new_calls_in_a_row += 1

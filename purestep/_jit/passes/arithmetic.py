@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from purestep import _torch
-from purestep._jit.nodes import form, has_tag, insert, is_one_of, is_scalar, value, writes
+from purestep._jit.nodes import Writes, form, has_tag, insert, is_one_of, is_scalar, value
 from purestep._jit.trace import Trace
 
 aten = torch.ops.aten
@@ -60,6 +60,8 @@ def hoist_scalars(graph: fx.Graph) -> None:
     Left alone it would inline Adam's bias correction, and call pow() for every weight.
     It may be a vector too, with a value for each parameter, or under ``vmap`` for each member.
     ``as_strided`` needs memory to look at, so it makes Inductor store the value.
+
+    Writes: it only adds views.
     """
     for node in list(graph.nodes):
         if _spreads_member_scalars(node) or _picks_scalars(node):
@@ -94,8 +96,11 @@ def precondition_factors(trace: Trace) -> None:
     """L·((P·Q)·R) → (L·P)·(Q·R), for square L and R, where that takes fewer operations.
 
     A layer's gradient is such a product, as thin as the batch, and L and R its preconditioner.
+
+    Writes: it is left as it is if a factor, or a partial product, changes before the last product.
     """
     graph = trace.graph
+    writes = Writes(graph)
     for outer in graph.find_nodes(op="call_function", target=aten.mm.default):
         left, inner = outer.args
         if inner.target is not aten.mm.default or len(inner.users) > 1:
@@ -110,7 +115,10 @@ def precondition_factors(trace: Trace) -> None:
             continue
         if thin * (rows**2 + columns**2 + rows * columns) >= rows * columns * (rows + columns):
             continue
-        parts = product.args
+        parts: Any = product.args
+        is_unchanged = writes.spare([product, *parts], product, outer)
+        if not (is_unchanged and writes.spare([inner, right], inner, outer)):
+            continue
         if flipped:
             parts = tuple(insert(outer, aten.t.default, part) for part in reversed(parts))
         sides = (left, parts[0]), (parts[1], right)
@@ -119,8 +127,12 @@ def precondition_factors(trace: Trace) -> None:
 
 
 def join_small_norms(trace: Trace) -> None:
-    """‖(‖a‖, ‖b‖, …)‖ → ‖(a, b, …)‖, for a few small tensors, where launches take all the time."""
+    """‖(‖a‖, ‖b‖, …)‖ → ‖(a, b, …)‖, for a few small tensors, where launches take all the time.
+
+    Writes: it is left as it is if a tensor, or a norm, changes before the outer norm.
+    """
     graph, norm = trace.graph, aten.linalg_vector_norm.default
+    writes = Writes(graph)
     for outer in graph.find_nodes(op="call_function", target=norm):
         stack: Any = outer.args[0]
         if stack.target is not aten.stack.default or len(stack.args[0]) > MOST_JOINED:
@@ -132,7 +144,7 @@ def join_small_norms(trace: Trace) -> None:
         if (
             all(x.is_fixed and x.dtype is value(outer).dtype for x in map(form, parts))
             and sum(value(part).numel() for part in parts) <= MOST_JOINED_ELEMENTS
-            and not any(writes(node) for node in graph.nodes if min(norms) < node < outer)
+            and writes.spare([stack, *norms[1:], *parts], min(norms), outer)
         ):
             flat = [insert(outer, aten.reshape.default, part, [-1]) for part in parts]
             outer.update_arg(0, insert(outer, aten.cat.default, flat))

@@ -32,8 +32,11 @@ def _may_read_strides(node: fx.Node) -> bool:
 
 
 def keep_channels_last(trace: Trace) -> None:
-    """Leaves a graph as it is if other strides could change its meaning."""
-    if trace.sizes or not trace.can_be_cut:
+    """Leaves a graph as it is if other strides could change its meaning.
+
+    Writes: so it does if one goes through a view of an image, as that may have to become a copy.
+    """
+    if trace.sizes:
         return
     graph = trace.graph
     convolutions = [n for n in graph.nodes if n.target in _IMAGES and _ndim(n.args[0]) == 4]
@@ -42,7 +45,6 @@ def keep_channels_last(trace: Trace) -> None:
         if node.op == "call_function" and not affected.isdisjoint(node.all_input_nodes):
             affected.add(node)
     views = [node for node in graph.nodes if node in affected and node.target in _VIEWS]
-    # A view may have to become a copy, which no write would reach.
     changed = nodes.written(graph.nodes)
     written = {node for node in views if nodes.base(node) in changed}
     if any(map(_may_read_strides, affected)) or any(_ndim(n.args[0]) > 2 for n in written):

@@ -72,6 +72,8 @@ def fetch_weights_when_needed(trace: Trace) -> None:
     """Each gather starts when the one before it is first used, and its result lives briefly.
 
     So the backward pass gathers again, as does a second call of the model.
+
+    Writes: a value that any write reaches is neither moved nor made again.
     """
     marks, starts = trace.recording.exchanges, _starts(trace, Exchange.FETCH)
     written = nodes.written(trace.graph.nodes) if starts else set()
@@ -108,7 +110,10 @@ def fetch_weights_when_needed(trace: Trace) -> None:
 
 
 def send_gradients_when_ready(trace: Trace) -> None:
-    """Each exchange of the update starts in the backward pass, once it has all that it sends."""
+    """Each exchange of the update starts in the backward pass, once it has all that it sends.
+
+    Writes: it starts after the last one to anything that it reads.
+    """
     marks = trace.recording.exchanges
     starts = _starts(trace, Exchange.SCATTER, Exchange.SUM)
     writers = list(filter(nodes.writes, trace.graph.nodes)) if starts else []
@@ -167,7 +172,10 @@ def _ready(
 
 
 def settle_the_order(trace: Trace) -> None:
-    """Ranks whose graphs exchange other things would mix their tensors up, so each call checks."""
+    """Ranks whose graphs exchange other things would mix their tensors up, so each call checks.
+
+    Writes: it does not change the graph.
+    """
     marks, ranks = trace.recording.exchanges, trace.recording.lockstep
     # Inductor does not know that this one is a collective, and might let it pass another.
     has_rows = any(_torch.exchange_of(node) == "sum_of_rows" for node in trace.graph.nodes)

@@ -15,7 +15,10 @@ aten = torch.ops.aten
 
 
 def lift_salts(trace: Trace) -> list[Tensor]:
-    """Make inputs of the numbers that tell one layer's dropout from another's. Returns them."""
+    """Make inputs of the numbers that tell one layer's dropout from another's. Returns them.
+
+    Writes: the new inputs are only read.
+    """
     salts = []
     for node in trace.graph.find_nodes(op="call_function", target=aten.bitwise_xor.Scalar):
         key = nodes.value(node)
@@ -27,7 +30,10 @@ def lift_salts(trace: Trace) -> list[Tensor]:
 
 
 def copy_inputs_where_used(trace: Trace) -> None:
-    """A layer's buffers and cast weights are copied in its own region, and not all at the start."""
+    """A layer's buffers and cast weights are copied in its own region, and not all at the start.
+
+    Writes: no copy moves past the first one to an input.
+    """
     first_write = next(filter(nodes.writes_input, trace.graph.nodes), trace.graph.output_node())
     for node in nodes.work(trace.graph):
         is_copy = node.target in (aten.clone.default, aten._to_copy.default)
@@ -38,7 +44,10 @@ def copy_inputs_where_used(trace: Trace) -> None:
 
 
 def widen_gradients_in_the_update(trace: Trace) -> None:
-    """The update reads 16-bit gradients as they are, and no float32 copy of them is stored."""
+    """The update reads 16-bit gradients as they are, and no float32 copy of them is stored.
+
+    Writes: a gradient that any write reaches is left as it is.
+    """
     written = nodes.written(trace.graph.nodes)
     node: Any
     for node in trace.graph.find_nodes(op="call_function", target=aten._to_copy.default):

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
 from purestep import _torch
 from purestep._jit import fusion, nodes
 from purestep._jit.trace import Trace
 from purestep._tracing.context import Section
 from purestep._tracing.keyed_random import draws_numbers
+from purestep._values import tree
 
 
 def recompute(trace: Trace, blocks: Sequence[Sequence[fx.Node]], budget: float) -> None:
@@ -21,6 +23,8 @@ def recompute(trace: Trace, blocks: Sequence[Sequence[fx.Node]], budget: float) 
 
     A lean trace drops whatever one pass over a kept result can make again, even if a product
     then needs that stored, as it does a GELU's output.
+
+    Writes: a value that is written to is kept, and so is one whose inputs are overwritten.
     """
     order = {node: at for at, node in enumerate(trace.graph.nodes)}
     # The update overwrites the parameters, but only when nothing is left to recompute.
@@ -40,6 +44,11 @@ def recompute(trace: Trace, blocks: Sequence[Sequence[fx.Node]], budget: float) 
             and all(last_write.get(source, -1) < order[node] for source in nodes.reads(node))
         )
 
+    @functools.cache
+    def examples(form: nodes.Form) -> Tensor:
+        with trace.world.inferring():
+            return form.example(trace.sizes)
+
     values: dict[fx.Node, list[fx.Node]] = {}
     for node in order:
         values.setdefault(nodes.maker(node), []).append(node)
@@ -52,7 +61,7 @@ def recompute(trace: Trace, blocks: Sequence[Sequence[fx.Node]], budget: float) 
         masks = {node for node in own if budget == 1 and _is_mask(node)}
         kept |= leaving | masks
         if readers := _backward_readers(own, leaving):
-            kept |= _worth_saving(trace, own, readers, kept, budget)
+            kept |= _worth_saving(trace, own, readers, kept, budget, examples)
             _copy_into_backward(trace.graph, inside - kept, readers)
     trace.graph.eliminate_dead_code(_torch.has_effect)
 
@@ -90,23 +99,37 @@ def _backward_readers(own: Sequence[fx.Node], leaving: set[fx.Node]) -> list[fx.
 
 
 def _worth_saving(
-    trace: Trace, own: list[fx.Node], readers: list[fx.Node], kept: set[fx.Node], budget: float
+    trace: Trace,
+    own: list[fx.Node],
+    readers: list[fx.Node],
+    kept: set[fx.Node],
+    budget: float,
+    examples: Callable[[nodes.Form], Tensor],
 ) -> set[fx.Node]:
-    """Shows the partitioner one block and its readers."""
+    """Shows the partitioner one block and its readers, at the typical sizes.
+
+    At the call's own sizes its choice, and so the last bits, would depend on which call came first.
+    """
     joint = fx.Graph()
-    copies: dict[fx.Node, fx.Node] = {}
+    copies: dict[fx.Node, Any] = {}
     primals: list[fx.Node] = []
     present = {*own, *readers}
+
+    def typical(node: fx.Node) -> Any:
+        return tree.map_tensors(lambda x: examples(nodes.Form.of(x)), nodes.value(node))
+
     for kind, users in (("primals", own), ("tangents", readers)):
         for source in (source for user in users for source in user.all_input_nodes):
-            if source not in present and source not in copies:
+            if nodes.is_size(source):
+                copies[source] = _torch.evaluate(_torch.formula(nodes.value(source)), trace.sizes)
+            elif source not in present and source not in copies:
                 copies[source] = joint.placeholder(f"{kind}_{len(copies)}")
-                copies[source].meta["val"] = nodes.value(source)
+                copies[source].meta["val"] = typical(source)
                 primals += [source] * (kind == "primals")
     for notes, part in (({}, own), (_torch.IN_BACKWARD, readers)):
         for node in part:
             copies[node] = joint.node_copy(node, copies.__getitem__)
-            copies[node].meta = {"val": nodes.value(node), **notes}
+            copies[node].meta = {"val": typical(node), **notes}
             copies[node].meta |= _torch.NEVER_RECOMPUTED if node in kept else {}
     joint.output([copies[node] for node in (*own, *readers)])
     lasting = [at for at, node in enumerate(primals) if nodes.base(node).op == "placeholder"]

@@ -1,4 +1,4 @@
-"""Times and memory, measured without waiting for the device between log points."""
+"""Times and memory, measured without letting the device run idle between log points."""
 
 from __future__ import annotations
 
@@ -15,6 +15,9 @@ from purestep._values.meters import Mean
 from purestep._values.state import TrainState
 from purestep._values.tree import Tree
 from purestep.hooks import Hook, Run
+
+_MOST_AHEAD = 2
+"""A step is queued once the one so many before it has ended. That keeps the device busy."""
 
 
 def peak_memory(device: torch.device) -> float:
@@ -53,6 +56,9 @@ class Stopwatch(Hook):
             if self._is_paused:  # leaves out validation, and finding the place in the data
                 self._is_paused, self._since = False, time.perf_counter() - progress.fetch_time
             self._fetching += progress.fetch_time
+            if self._asynchronous and len(self._marks) >= 2 * _MOST_AHEAD:
+                # A signal is obeyed when the device has caught up, so it must not lag far behind.
+                self._marks[1 - 2 * _MOST_AHEAD].synchronize()
             self.mark()
             return step(state, batch)
 

@@ -8,6 +8,7 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
+from purestep._jit.jit import Jitted
 from purestep._loop import storable, waits
 from purestep._loop.observers.logs import Channel
 from purestep._loop.progress import Progress
@@ -19,15 +20,19 @@ from purestep.hooks._hook import Hook, obey, overrides
 
 
 class UserHooks(Hook):
-    """Gives hooks random numbers of their own, obeys them, and saves them and the loggers."""
+    """Gives hooks random numbers of their own, obeys them, and saves the user's objects."""
 
-    def __init__(self, progress: Progress, hooks: list[Hook], channels: list[Channel]) -> None:
+    def __init__(
+        self, progress: Progress, hooks: list[Hook], channels: list[Channel], compiled: list[Jitted]
+    ) -> None:
         self._progress, self._hooks = progress, hooks
         self.needs_last_batch = any(hook.needs_last_batch for hook in self._hooks)
         self.listeners = functools.cache(lambda name: [h for h in hooks if overrides(h, name)])
         # By class, and by number within it, so that adding a hook disturbs no other.
         self._named: dict[str, tuple[Callable[[], Any], Callable[[Any], None]]] = {}
         kept: list[Any] = [(hook, hook.state_dict, hook.load_state_dict) for hook in self._hooks]
+        # A step that turns to running uncompiled computes other bits from then on.
+        kept += [(function, function.state_dict, function.load_state_dict) for function in compiled]
         for owner, save, load in kept + [(c.logger, c.saved, c.restore) for c in channels]:
             kind = f"{type(owner).__name__}/"
             self._named[f"{kind}{sum(name.startswith(kind) for name in self._named)}"] = save, load
@@ -116,7 +121,7 @@ class UserHooks(Hook):
         by_rank = saved.get("observers_by_rank", [])
         if len(by_rank) == hosts.size:
             values = values | by_rank[hosts.rank]
-        elif odd := {_kind(name) for own in by_rank for name in own if name in self._named}:
+        elif odd := {_kind(n) for own in by_rank for n in own if n in self._named} - {"Jitted"}:
             checks.warn(
                 f"{tree.listing(sorted(odd))} kept other values on each of {len(by_rank)} ranks, "
                 f"and all {hosts.size} now get rank 0's. To keep them, resume on {len(by_rank)}."
