@@ -23,6 +23,8 @@ BENCHMARKS = {name: ("steps", "main", name) for name in CPU} | {
     **{name: ("cold_starts", name) for name in ("depth", "finetune_start")},
     "memory": ("processes", "memory"),
     "lora": ("lora", "main"),
+    "instruct": ("instruct", "main"),
+    **({"gpu_instruct": ("instruct", "memory_on_a_gpu")} if ON_GPU else {}),
     **{name: ("meshes", name) for name in ("mesh_speed", "mesh_memory", "llama_estimates")},
     "tensors": ("scaling", "main"),
     "long_run": ("processes", "long_runs"),

@@ -16,6 +16,7 @@ import purestep as ps
 Split = tuple[Tensor, Tensor]
 History = list[dict[str, float]]
 InitAndStep = tuple[Callable[..., ps.TrainState], Any]
+NEW_TOKENS = 32
 
 
 def needed(module: str) -> Any:
@@ -44,6 +45,21 @@ def pretrained(name: str) -> tuple[Any, Any]:
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="right")
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     return transformers.AutoModelForCausalLM.from_pretrained(name).train(), tokenizer
+
+
+class Samples(ps.hooks.Hook):
+    """After each validation, logs how the model goes on from a prompt."""
+
+    def __init__(self, model: nn.Module, tokenizer: Any, prompt: Any) -> None:
+        def write(model: Any, prompt: Any) -> str:
+            options = {"max_new_tokens": NEW_TOKENS, "pad_token_id": tokenizer.pad_token_id}
+            tokens = model.generate(**prompt, do_sample=True, **options)
+            return str(tokenizer.decode(tokens[0], skip_special_tokens=True))
+
+        self._write, self._prompt = ps.make_apply(model, write), prompt
+
+    def on_validation(self, run: ps.hooks.Run) -> None:
+        run.log({"sample": self._write(run.state, self._prompt)})
 
 
 def loss_and_accuracy(model: nn.Module, batch: Split) -> tuple[Tensor, dict[str, Any]]:

@@ -14,6 +14,7 @@ from purestep import optim
 from purestep.examples._shared import (
     History,
     InitAndStep,
+    Samples,
     argument_parser,
     fit,
     needed,
@@ -22,7 +23,7 @@ from purestep.examples._shared import (
 )
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
-WARMUP, NEW_TOKENS = 10, 32
+WARMUP = 10
 
 
 def read_text(path: Path | None) -> str:
@@ -65,21 +66,6 @@ def loss_fn(model: nn.Module, tokens: Tensor) -> tuple[Any, dict[str, Any]]:
 def build(model: nn.Module, lr: float) -> InitAndStep:
     adamw = optim.adamw(optim.schedules.warmup(lr, steps=WARMUP))
     return ps.make_step(model, loss_fn, optim.chain(optim.clip_by_global_norm(1.0), adamw))
-
-
-class Samples(ps.hooks.Hook):
-    """After each validation, logs how the model goes on from a prompt."""
-
-    def __init__(self, model: nn.Module, tokenizer: Any, prompt: Any) -> None:
-        def write(model: Any, prompt: Any) -> str:
-            options = {"max_new_tokens": NEW_TOKENS, "pad_token_id": tokenizer.pad_token_id}
-            tokens = model.generate(**prompt, do_sample=True, **options)
-            return str(tokenizer.decode(tokens[0], skip_special_tokens=True))
-
-        self._write, self._prompt = ps.make_apply(model, write), prompt
-
-    def on_validation(self, run: ps.hooks.Run) -> None:
-        run.log({"sample": self._write(run.state, self._prompt)})
 
 
 def main(arguments: list[str] | None = None) -> History:
