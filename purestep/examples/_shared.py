@@ -44,7 +44,9 @@ def pretrained(name: str) -> tuple[Any, Any]:
     transformers = needed("transformers")
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="right")
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    return transformers.AutoModelForCausalLM.from_pretrained(name).train(), tokenizer
+    # On a GPU it would otherwise fetch kernels from the Hub, which a compiler cannot fuse.
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, use_kernels=False)
+    return model.train(), tokenizer
 
 
 class Samples(ps.hooks.Hook):

@@ -52,7 +52,6 @@ def _workspaces():
     """cuBLAS keeps one for each stream, whatever the step's size."""
     init, fast = wide_step()
     run(fast, init(), rows(2, 2, 2))
-    yield  # the function lives on, and so its pool keeps that stream
 
 
 def test_many_lengths_take_the_memory_of_plain_launches():

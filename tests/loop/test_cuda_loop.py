@@ -54,14 +54,15 @@ def test_the_host_waits_for_the_step_before_the_last(monkeypatch):
     """Or a checkpoint on SIGTERM would first have to wait for a long queue."""
     recorded, waited = [], []
 
-    class Event(torch.Event):
+    class Event:
+        def __init__(self, *args, **kwargs):
+            self.elapsed_time = lambda other: 1.0
+
         def record(self, stream):
             recorded.append(self)
-            super().record(stream)
 
         def synchronize(self):
-            waited.append((len(recorded) // 2, [id(one) for one in recorded].index(id(self)) // 2))
-            super().synchronize()
+            waited.append((len(recorded) // 2, recorded.index(self) // 2))  # two marks a step
 
     monkeypatch.setattr(torch, "Event", Event)
     init, step = ps.make_step(nn.Linear(2, 1).cuda(), lambda m, x: m(x).sum(), optim.sgd())

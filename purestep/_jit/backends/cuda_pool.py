@@ -8,6 +8,7 @@ given up when it holds more than a small share of what the device has left.
 from __future__ import annotations
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Hashable, Iterator
 from typing import Any
@@ -29,10 +30,10 @@ class Pool:
         users: Those with ``recordings`` in it.
     """
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, stream: torch.cuda.Stream) -> None:
         self.device, self.turn = device, Turn()
         self.users: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._stream = torch.cuda.Stream(device)  # memory is reused only within a stream
+        self._stream = stream  # memory is reused only within a stream
         self._anchor: torch.cuda.CUDAGraph | None = None  # a pool ends with its last graph
         self.bytes = 0
 
@@ -126,8 +127,14 @@ _pools: weakref.WeakValueDictionary[Hashable, Pool] = weakref.WeakValueDictionar
 
 def pool_for(device: torch.device) -> Pool:
     """That of the current stream. It lives while a compiled function holds it."""
-    key = device.index, _torch.current_cuda_stream(device.index)
-    return _pools.get(key) or _pools.setdefault(key, Pool(device))
+    key = device, _torch.current_cuda_stream(device.index)
+    return _pools.get(key) or _pools.setdefault(key, Pool(device, _side_stream(*key)))
+
+
+@functools.cache
+def _side_stream(device: torch.device, callers: int) -> torch.cuda.Stream:
+    """It outlives its pools, as cuBLAS never frees the workspace that it keeps for a stream."""
+    return torch.cuda.Stream(device)
 
 
 def give_way(device: torch.device, needed: int | None) -> bool:
