@@ -249,7 +249,11 @@ class Jitted:
         self._warn_once(f"{problem} It runs eagerly instead; strict=True makes this an error.")
 
     def state_dict(self) -> dict[str, Any]:
-        """What decides when the function stops compiling. `fit` keeps it in its checkpoints."""
+        """What decides when the function stops compiling. `fit` keeps it in its checkpoints.
+
+        >>> resumed = ps.jit(torch.sin)
+        >>> resumed.load_state_dict(ps.jit(torch.sin).state_dict())
+        """
         siblings = {name: vars(self)[name].state_dict() for name in _SIBLINGS if name in vars(self)}
         return self._recompiles.state_dict() | siblings
 

@@ -241,7 +241,13 @@ class Search:
             if (difference := _difference(made, real)) is not None:
                 self.setback = difference
                 return None
-            if made.failure is None and _tidy(made) and (stuck := _stuck_numbers(made, call)):
+            if made.failure is not None:  # as it does with the real values
+                return made
+            _tidy(made)
+            if made.failure is not None:
+                self.setback = str(made.failure).partition("; ")[0]
+                return None
+            if stuck := _stuck_numbers(made, call):
                 built_in.update(paths[at] for at in stuck)
                 continue
             return made
@@ -253,13 +259,11 @@ def _is_number(call: Call, at: int) -> bool:
     return type(value) in (int, float) and math.fabs(value) < 2**62  # and so not NaN
 
 
-def _tidy(made: Attempt) -> bool:
-    """Says whether the graph is still sound."""
+def _tidy(made: Attempt) -> None:
     try:
         made.tidy()
-    except TraceError as failure:
+    except Exception as failure:  # whatever a pass cannot do, running eagerly still works
         made.failure = failure
-    return made.failure is None
 
 
 def _difference(made: Attempt, real: Attempt) -> str | None:

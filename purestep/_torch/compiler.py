@@ -170,9 +170,14 @@ class FakeWorld:
         if not text:
             return lambda values: True
         code, names = compile(text, "<guards>", "eval"), [f"t{at}" for at in range(len(symbols))]
-        return lambda values: bool(
-            eval(code, SYMPY_INTERP, {"L": dict(zip(names, values, strict=True))})
-        )
+
+        def holds(values: Sequence[Any]) -> bool:
+            try:
+                return bool(eval(code, SYMPY_INTERP, {"L": dict(zip(names, values, strict=True))}))
+            except (ArithmeticError, ValueError):  # such as a number that is zero, as a divisor
+                return False
+
+        return holds
 
     def trace(self, function: Callable[..., Any], inputs: Sequence[Any]) -> fx.GraphModule:
         from torch.fx._lazy_graph_module import _use_lazy_graph_module
