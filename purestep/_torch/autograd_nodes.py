@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-__all__ = ["divisor_of_sum", "mean_cross_entropy", "scalar_nodes", "size_hint", "unobserved"]
+__all__ = ["divisor_of_sum", "mean_cross_entropy", "scalar_nodes", "unobserved"]
 _MEAN = 1
 
 
@@ -63,10 +63,3 @@ def unobserved() -> Iterator[None]:
         torch._C._DisablePythonDispatcher(),
     ):
         yield
-
-
-def size_hint(size: Any) -> Any:
-    """What a free size is in the call that is being traced. Unlike ``int``, this leaves it free."""
-    return (
-        size.node.hint if isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool) else size
-    )

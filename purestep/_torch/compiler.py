@@ -8,18 +8,18 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
-import sys
 import threading
 import types
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-_SYMBOLIC = torch.SymInt | torch.SymFloat | torch.SymBool
+from purestep._torch.sizes import remember_arithmetic_on_sizes, shape_environment
+
 GROUPED_MM = torch.ops.aten._grouped_mm.default
 READ_SCALAR = torch.ops.aten._local_scalar_dense.default  # what `if` and .item() come to
 TENSOR_CHECK = torch._check_tensor_all_with.__code__  # raises unless a tensor is all true
@@ -62,54 +62,6 @@ _EMPTY_KERNEL = """#include <torch/csrc/inductor/cpp_prefix.h>
 extern "C" void kernel(float* nothing) {}"""
 
 
-# Inductor's functions that ask about a size only to choose between two kernels, which are both
-# right at any size: a sum with or without partial sums, a narrower vector, and two joined sums.
-_TUNING = ("need_use_acc_helper", "TilingSelect.select_tiling", "MixOrderReduction.can_fuse")
-
-
-@functools.cache
-def _shape_environment() -> Any:
-    from torch.fx.experimental.symbolic_shapes import ShapeEnv
-
-    def is_tuning() -> bool:
-        frame: Any = sys._getframe(2)
-        while frame.f_code.co_filename.endswith(
-            ("symbolic_shapes.py", "sizevars.py", "recording.py")
-        ):
-            frame = frame.f_back
-        return frame.f_code.co_qualname.endswith(_TUNING)
-
-    class Shapes(ShapeEnv):
-        """Answers Inductor's questions of tuning by the typical sizes, and assumes nothing."""
-
-        def evaluate_expr(self, *args: Any, **kwargs: Any) -> Any:
-            with self.suppress_guards() if is_tuning() else contextlib.nullcontext():
-                return super().evaluate_expr(*args, **kwargs)
-
-        def guard_or_defer_runtime_assert(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
-            return is_tuning() or super().guard_or_defer_runtime_assert(*args, **kwargs)
-
-    return Shapes
-
-
-def _remember_arithmetic_on_sizes() -> None:
-    """Autograd compares the same few sizes for every operator, which is slow in SymPy."""
-    from torch.fx.experimental.proxy_tensor import get_proxy_mode
-
-    mode: Any = get_proxy_mode()
-    compute, known = mode.__sym_dispatch__, dict[Any, Any]()
-
-    def recall(func: Any, kinds: Any, args: Any, kwargs: Any) -> Any:
-        if kwargs or not all(isinstance(x, _SYMBOLIC | int) for x in args):
-            return compute(func, kinds, args, kwargs)
-        key = func, *(x.node._expr if isinstance(x, _SYMBOLIC) else x for x in args)
-        if key not in known:
-            known[key] = compute(func, kinds, args, kwargs)
-        return known[key]
-
-    mode.__sym_dispatch__ = recall
-
-
 class FakeWorld:
     """Makes tensors that have no data, and sizes that are symbols."""
 
@@ -117,7 +69,7 @@ class FakeWorld:
         """``guard_addresses`` makes asking for one raise, before a kernel is launched on none."""
         from torch._subclasses.fake_tensor import FakeTensorMode
 
-        self._shapes = _shape_environment()()
+        self._shapes = shape_environment()()
         self.mode = FakeTensorMode(
             shape_env=self._shapes, allow_non_fake_inputs=True, static_shapes=True
         )
@@ -184,7 +136,7 @@ class FakeWorld:
         from torch.fx.experimental.proxy_tensor import make_fx
 
         def traced(*values: Any) -> Any:
-            _remember_arithmetic_on_sizes()
+            remember_arithmetic_on_sizes()
             return function(*values)
 
         with (
@@ -263,34 +215,6 @@ def emptying_its_inputs(module: fx.GraphModule) -> Callable[[list[Any]], Any]:
     module.graph.set_codegen(_BoxedCodeGen())
     module.recompile()
     return module.forward
-
-
-def formula(size: Any) -> Any:
-    """A size as a number, or as a SymPy expression of the symbols that have stayed free."""
-    if not isinstance(size, _SYMBOLIC):
-        return size
-    expression = size.node.expr
-    return int(expression) if expression.is_Integer else expression
-
-
-def symbols_of(size: Any) -> set[Any]:
-    return size.node.expr.free_symbols if isinstance(size, _SYMBOLIC) else set()
-
-
-def evaluate(expression: Any, symbols: Mapping[Any, Any]) -> Any:
-    """A `formula`'s value, by Python's operators on whatever stands for its symbols."""
-    from torch.utils._sympy.functions import CeilToInt, FloorDiv, IntTrueDiv
-    from torch.utils._sympy.interp import sympy_interp
-    from torch.utils._sympy.reference import PythonReferenceAnalysis
-
-    if isinstance(expression, int):
-        return expression
-    # Attention pads to ceil(length / 32) * 32, and a proxy can follow only integer arithmetic.
-    for rounded in expression.atoms(CeilToInt):
-        if isinstance(rounded.args[0], IntTrueDiv):
-            top, bottom = rounded.args[0].args
-            expression = expression.xreplace({rounded: FloorDiv(top + bottom - 1, bottom)})
-    return sympy_interp(PythonReferenceAnalysis, dict(symbols), expression)
 
 
 def worth_saving(

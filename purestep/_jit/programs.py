@@ -1,0 +1,195 @@
+"""All the programs of one function: finding the one that fits a call, or making it."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Hashable
+
+from purestep._jit import notice
+from purestep._jit.arguments import Call
+from purestep._jit.program import Program, Subject, cause_of
+from purestep._jit.unread import Outline
+from purestep._module.gathering import placement_of
+from purestep._module.lock import LOCK
+from purestep._tracing.context import TraceError
+from purestep._values import tree
+from purestep._values.checks import WarnOnce
+from purestep._values.randomness import generator_states, set_generator_states
+from purestep._values.state import TrainState
+
+log = logging.getLogger("purestep")
+_MOST_REMEMBERED_SHAPES = 4096
+_MANY_FAILURES = 3
+_MANY_ADAPTATIONS = 4
+_STALE = (
+    "no longer gives the graph that was compiled, so some calls ran with an old value. It reads "
+    "something that ps.jit cannot watch, such as a file, the clock or a variable of torch. Keep "
+    "that value in a Python variable or in a tensor."
+)
+
+
+class Programs:
+    """A method that gives a program leaves the call viewed through that program's outline."""
+
+    def __init__(self, name: str, subject: Subject, strict: bool) -> None:
+        self._name, self._subject, self._strict = name, subject, strict
+        self._options, self._recompiles = subject.options, subject.recompiles
+        self._warn_once = WarnOnce()
+        self._latest_change = "a Python value that it reads changes"
+        self.compilations = 0
+        self.forget()
+
+    def forget(self) -> None:
+        self._outlines: list[Outline | None] = []
+        self._by_pattern: dict[Hashable, list[Program]] = {}
+        self._by_types: dict[Hashable, list[Program]] = {}
+        self._recent: tuple[Hashable, list[Program]] = None, []
+        self._latest: Program | None = None
+
+    def known(self, call: Call) -> Program | None:
+        """The quick way: a program that has taken a call of these very types before."""
+        for outline in self._outlines:
+            if not call.select(outline):
+                continue
+            key = (call.key, call.rest_types, call.examples)
+            recent, programs = self._recent
+            if key != recent:  # comparing takes less time than hashing
+                programs = self._by_types.get(key, [])
+                self._recent = key, programs
+            for program in programs:
+                if program.objection(call.leaves) is None:
+                    return program
+        return None
+
+    def found(self, call: Call) -> Program | None:
+        """A program that fits the call, old or new. None if the function is no longer compiled."""
+        if self._recompiles.reason is not None:
+            return None
+        if self._recompiles.retraces_too_often() and not has_pieces(call.args):
+            self._give_up(f"it is traced again for almost every call, as {self._latest_change}")
+            return None
+        with LOCK:
+            objections = []
+            for outline in self._outlines:
+                if call.select(outline) and (outline is None or outline.counts_alike(call.given)):
+                    program, objection = self._among(self._family(call), call)
+                    if program is not None:
+                        return self._remember(program, call)
+                    objections.append(objection)
+            return self._new_program(call, next(filter(None, objections), None))
+
+    def _family(self, call: Call) -> list[Program]:
+        """The programs for calls of the same structure, with sizes of the same magnitudes."""
+        return self._by_pattern.get((call.key, call.patterns(self._options.dynamic)), [])
+
+    def _among(self, family: list[Program], call: Call) -> tuple[Program | None, str | None]:
+        """The program that fits; or else why none does."""
+        misfits = [program.conditions.misfit(call.leaves) for program in family]
+        fitting = [program for program, misfit in zip(family, misfits, strict=True) if not misfit]
+        if not fitting:
+            return None, misfits[-1] if misfits else None
+        objections = [program.objection(call.leaves) for program in fitting]
+        if None in objections:
+            return fitting[objections.index(None)], None
+        # Only Python values, and nothing in the call, stand against these.
+        close = [program for program in fitting if program.objection(call.leaves, False) is None]
+        failed = [program for program in close if program.failure is not None]
+        adapted = self._adapted([program for program in close if program.failure is None], call)
+        if adapted is None and len(failed) >= _MANY_FAILURES:
+            return failed[-1], None  # a value changes on every call, and eager is always right
+        return adapted, next(filter(None, reversed(objections)), None)
+
+    def _adapted(self, programs: list[Program], call: Call) -> Program | None:
+        """A program whose graph is still right, although a Python value has changed."""
+        if known := next(filter(Program.recalls, programs), None):
+            return known
+        change = programs and programs[-1].objection(call.leaves)
+        if not change or not programs[-1].adapts(call):
+            return None
+        self._recompiles.note_retrace()
+        self._latest_change = change
+        if programs[-1].adaptations == _MANY_ADAPTATIONS:
+            self._subject.say(f"is traced again whenever a value that it reads changes: {change}")
+        return programs[-1]
+
+    def _remember(self, program: Program, call: Call) -> Program:
+        if len(self._by_types) >= _MOST_REMEMBERED_SHAPES:
+            self._by_types.clear()
+        key = (call.key, call.rest_types, call.examples)
+        others = [other for other in self._by_types.get(key, []) if other is not program]
+        self._by_types[key] = [*others, program]
+        self._recent = None, []
+        return program
+
+    def _new_program(self, call: Call, objection: str | None) -> Program | None:
+        is_on_mesh = has_pieces(call.args)
+        if self._options.memory_budget is not None and is_on_mesh:
+            raise ValueError(
+                "On a mesh, memory_budget would keep each gathered weight until the backward pass. "
+                "Use torch.utils.checkpoint, or the model's gradient_checkpointing_enable()."
+            )
+        change = "; ".join(filter(None, [self._change(call), objection]))
+        generators = generator_states()
+        is_slow = self._options.backend == "inductor"
+        try:
+            with notice.compiling(self._name) if is_slow else contextlib.nullcontext():
+                program = Program(self._subject, call, may_give_up=not is_on_mesh)
+        finally:
+            set_generator_states(generators)
+        if program.is_the_last:
+            endless = f"it needs one graph after another, as {change or 'its counters move on'}"
+            self._give_up(endless if program.failure is None else cause_of(program.failure))
+            return None
+        if change and program.failure is None:
+            log.warning("purestep: compiled %s again, as %s.", self._name, change)
+        if program.failure is None:
+            self.compilations += 1
+            self._latest = program
+        if program.outline not in self._outlines:
+            self._outlines = [*self._outlines, program.outline]
+        key = call.key, call.patterns(self._options.dynamic)
+        self._by_pattern.setdefault(key, []).append(program)
+        return self._remember(program, call)
+
+    def _give_up(self, reason: str) -> None:
+        if self._strict:
+            raise TraceError(f"ps.jit cannot compile {self._name}: {reason}.")
+        self._recompiles.reason = reason
+        self.forget()
+
+    def checked(self, program: Program, call: Call) -> Program | None:
+        """Traces again, to catch what the guards have missed."""
+        with LOCK:
+            if program.objection(call.leaves) is not None or not program.is_stale(call):
+                return self.found(call)
+            self.forget()
+            if self._strict:
+                raise TraceError(f"{self._name} {_STALE}")
+            self._warn_once(f"{self._name} {_STALE} It is compiled again now.")
+            return self.found(call)
+
+    def _change(self, call: Call) -> str:
+        """How a call differs from the last one that was compiled."""
+        if (program := self._latest) is None:
+            return ""
+        if not call.select(program.outline):
+            return "the structure of its arguments changed"
+        old = dict(zip(program.names, program.types, strict=True))
+        new = dict(zip(call.names(), call.types, strict=True))
+        changes = [
+            f"{name} changed from {old.get(name, 'absent')} to {new.get(name, 'absent')}"
+            for name in old | new
+            if old.get(name) != new.get(name)
+        ]
+        if changes:
+            return tree.listing(changes, 3)
+        if program.ambient != call.ambient:
+            return "a setting of torch changed, such as autocast, TF32 or the default dtype"
+        return "the structure of its arguments changed" if program.key != call.key else ""
+
+
+def has_pieces(*arguments: object) -> bool:
+    """Whether any state among the arguments is cut over a mesh."""
+    parts = tree.flatten(arguments, lambda part: isinstance(part, TrainState))[0]
+    return any(map(placement_of, parts))
