@@ -70,7 +70,7 @@ class Value:
     kind: type
 
     def __str__(self) -> str:
-        return f"a {self.kind.__name__}"
+        return f"any {self.kind.__name__}"
 
 
 @dataclasses.dataclass(frozen=True)

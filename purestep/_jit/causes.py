@@ -64,6 +64,10 @@ def with_repair(refusal: TraceError) -> str:
     return str(refusal) if repair is None else f"{str(refusal).partition('; ')[0]}; {repair}"
 
 
+def without_repair(message: str) -> str:
+    return message.rsplit("; ", 1)[0]
+
+
 def gist(error: BaseException) -> str:
     first_line = next(iter(str(error).strip().splitlines()), "")
     return f"{type(error).__name__}: {first_line[:300].rstrip('.')}"

@@ -49,6 +49,7 @@ class Conditions:
         self._symbols = {s: self._formulas.index(s) for x in self._formulas for s in x.free_symbols}
         self._meets_the_code = world.assumptions()
         self._of_kernels: list[Test] = []
+        self._numbers_as_sizes: list[int] = []
         self.size_places: list[Place] = []
 
     def built_in(self) -> list[Any]:
@@ -72,6 +73,11 @@ class Conditions:
         values = values_at(self._places, leaves)
         if not self._meets_the_code(values):
             return self._blame(values)
+        for at in self._numbers_as_sizes:
+            old, new = self.values[at], values[at]
+            if new < 2 or shapes.magnitude(new, None) != shapes.magnitude(old, None):
+                name = self._names[self._places[at][0]]
+                return f"{name} serves as a size, and {new} has another magnitude than {old}"
         if not all(test(values) for test in self._of_kernels):
             return "its kernels were made for another range of sizes"
         return None
@@ -106,9 +112,7 @@ class Conditions:
             raise LookupError("the code allows too few sizes")
         traced.sizes = {self._formulas[at]: typical[kept.index(at)] for at in free}
         self.size_places = [self._places[at] for at in free]
-        for at in free:
-            if axes[at] is None:
-                self._of_kernels.append(_has_magnitude(at, self.values[at]))
+        self._numbers_as_sizes = [at for at in free if axes[at] is None]
 
     def kernel_test(self, traced: Trace) -> Test:
         """Whether a trace's kernels, once they are compiled, fit some values."""
@@ -135,12 +139,6 @@ class Conditions:
             number = float(number) if dtype.is_floating_point else int(number)
             scalars.append(torch.scalar_tensor(number, dtype=dtype, device="cpu"))
         return scalars
-
-
-def _has_magnitude(at: int, number: int) -> Test:
-    """A number that serves as a size is sorted like one."""
-    wanted = shapes.magnitude(number, None)
-    return lambda values: values[at] >= 2 and shapes.magnitude(values[at], None) == wanted
 
 
 def _is_same(new: Any, old: Any) -> bool:

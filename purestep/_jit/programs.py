@@ -7,7 +7,7 @@ import logging
 from collections.abc import Hashable
 
 from purestep._jit import notice
-from purestep._jit.arguments import Call
+from purestep._jit.arguments import Call, Hidden
 from purestep._jit.program import Program, Subject, cause_of
 from purestep._jit.unread import Outline
 from purestep._module.gathering import placement_of
@@ -77,18 +77,21 @@ class Programs:
                     if program is not None:
                         return self._remember(program, call)
                     objections.append(objection)
-            return self._new_program(call, next(filter(None, objections), None))
+            return self._new_program(call, self._cause(call, objections))
 
     def _family(self, call: Call) -> list[Program]:
         """The programs for calls of the same structure, with sizes of the same magnitudes."""
         return self._by_pattern.get((call.key, call.patterns(self._options.dynamic)), [])
 
     def _among(self, family: list[Program], call: Call) -> tuple[Program | None, str | None]:
-        """The program that fits; or else why none does."""
+        """The program that fits; or else why none does, which is "" for another kind of call."""
         misfits = [program.conditions.misfit(call.leaves) for program in family]
         fitting = [program for program, misfit in zip(family, misfits, strict=True) if not misfit]
+        if not family:
+            return None, None
         if not fitting:
-            return None, misfits[-1] if misfits else None
+            sizes = tree.listing(_changed_types(family[-1], call), 3)
+            return None, "; ".join(filter(None, [sizes, misfits[-1]]))
         objections = [program.objection(call.leaves) for program in fitting]
         if None in objections:
             return fitting[objections.index(None)], None
@@ -98,7 +101,7 @@ class Programs:
         adapted = self._adapted([program for program in close if program.failure is None], call)
         if adapted is None and len(failed) >= _MANY_FAILURES:
             return failed[-1], None  # a value changes on every call, and eager is always right
-        return adapted, next(filter(None, reversed(objections)), None)
+        return adapted, next(filter(None, reversed(objections)), "")
 
     def _adapted(self, programs: list[Program], call: Call) -> Program | None:
         """A program whose graph is still right, although a Python value has changed."""
@@ -122,14 +125,13 @@ class Programs:
         self._recent = None, []
         return program
 
-    def _new_program(self, call: Call, objection: str | None) -> Program | None:
+    def _new_program(self, call: Call, change: str) -> Program | None:
         is_on_mesh = has_pieces(call.args)
         if self._options.memory_budget is not None and is_on_mesh:
             raise ValueError(
                 "On a mesh, memory_budget would keep each gathered weight until the backward pass. "
                 "Use torch.utils.checkpoint, or the model's gradient_checkpointing_enable()."
             )
-        change = "; ".join(filter(None, [self._change(call), objection]))
         generators = generator_states()
         is_slow = self._options.backend == "inductor"
         try:
@@ -141,7 +143,7 @@ class Programs:
             endless = f"it needs one graph after another, as {change or 'its counters move on'}"
             self._give_up(endless if program.failure is None else cause_of(program.failure))
             return None
-        if change and program.failure is None:
+        if change and program.failure is None and self.compilations:
             log.warning("purestep: compiled %s again, as %s.", self._name, change)
         if program.failure is None:
             self.compilations += 1
@@ -169,24 +171,33 @@ class Programs:
             self._warn_once(f"{self._name} {_STALE} It is compiled again now.")
             return self.found(call)
 
-    def _change(self, call: Call) -> str:
-        """How a call differs from the last one that was compiled."""
+    def _cause(self, call: Call, objections: list[str | None]) -> str:
+        """Why a call needs a new program. Nothing is said of a branch on the host's counters."""
+        if said := [objection for objection in objections if objection is not None]:
+            return max(said, key=len)
         if (program := self._latest) is None:
             return ""
         if not call.select(program.outline):
-            return "the structure of its arguments changed"
-        old = dict(zip(program.names, program.types, strict=True))
-        new = dict(zip(call.names(), call.types, strict=True))
-        changes = [
-            f"{name} changed from {old.get(name, 'absent')} to {new.get(name, 'absent')}"
-            for name in old | new
-            if old.get(name) != new.get(name)
-        ]
-        if changes:
+            call.select(None)
+        if changes := _changed_types(program, call):
             return tree.listing(changes, 3)
         if program.ambient != call.ambient:
             return "a setting of torch changed, such as autocast, TF32 or the default dtype"
         return "the structure of its arguments changed" if program.key != call.key else ""
+
+
+def _changed_types(program: Program, call: Call) -> list[str]:
+    old = dict(zip(program.names, program.types, strict=True))
+    new = dict(zip(call.names(), call.types, strict=True))
+    # Where the program's outline does not fit, the call shows the insides of its unread parts.
+    shows_them = call.outline is None
+    hidden = tuple(f"{name}/" for name, kind in old.items() if shows_them and type(kind) is Hidden)
+    absent = "absent or None"
+    return [
+        f"{name} changed from {old.get(name, absent)} to {new.get(name, absent)}"
+        for name in old | new
+        if old.get(name) != new.get(name) and not f"{name}/".startswith(hidden)
+    ]
 
 
 def has_pieces(*arguments: object) -> bool:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from purestep import _torch
-from purestep._jit import nodes
+from purestep._jit import nodes, schedules
 from purestep._jit.arguments import Call, tensor_positions
 from purestep._jit.peek import peek
 from purestep._jit.side_effects import SideEffects
@@ -20,7 +20,6 @@ from purestep._jit.transcript import Transcript
 from purestep._tracing.context import Exchange, Section, TraceError, Tracer, tracing
 from purestep._tracing.following import Follower
 from purestep._tracing.keyed_random import KeyedRandom
-from purestep._tracing.opaque import call_schedule
 from purestep._tracing.watching import Watcher
 from purestep._values import checks
 from purestep._values.placement import Axis
@@ -86,14 +85,6 @@ def _users_line() -> str:
             return f" in {type(frame.f_locals['self']).__name__}"
         frame = frame.f_back
     return ""
-
-
-def _draws_numbers(schedule: Callable[[Tensor], Any], dtype: torch.dtype) -> bool:
-    """As one operator, such a schedule would draw from generators that the step has not seeded."""
-    with _torch.unobserved():
-        before = host_generator_states(), torch.get_rng_state().tolist()
-        schedule(torch.zeros((), dtype=dtype, device="cpu"))
-        return before != (host_generator_states(), torch.get_rng_state().tolist())
 
 
 class Recording(_torch.DispatchMode, Tracer):
@@ -261,14 +252,15 @@ class Recording(_torch.DispatchMode, Tracer):
 
     def scheduled(self, schedule: Callable[[Tensor], Any], count: Tensor) -> Any:
         self.watch_function(schedule)
-        earlier = self.refusal
+        earlier, trial = self.refusal, schedules.tried(schedule, count.dtype)
         try:
-            return schedule(count)
-        except TraceError as refusal:
-            if type(refusal) is not TraceError or _draws_numbers(schedule, count.dtype):
+            if not trial.looks_up:
+                return schedule(count)
+        except (TraceError, TypeError) as error:  # it needs the count's value
+            if trial.draws or type(error) not in (TraceError, TypeError):
                 raise
         self.refusal = earlier
-        return call_schedule(schedule, count)
+        return schedules.as_operator(schedule, count)
 
     def peek(self, tensor: Tensor) -> Any:
         tensors = [self._real_inputs[at] for at in self._tensor_positions]

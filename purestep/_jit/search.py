@@ -15,7 +15,7 @@ import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from purestep._jit import passes, retrace
+from purestep._jit import causes, passes, retrace
 from purestep._jit.arguments import Call, Constant, TensorType, Unsupported, Value
 from purestep._jit.backends.cpu_formulas import FORMULAS
 from purestep._jit.passes.tidy import symbols_in_use
@@ -182,9 +182,6 @@ class Search:
         effects = first.recording.side_effects
         if first.failure is not None or not effects:
             return first, None
-        if not effects.only_fills():
-            effects.undo()
-            return first, effects.refusal()
         # A second call, which meets what the first has left, shows whether that matters.
         second = self._tracing.attempt(self._call, signature, first.recording.transcript.lines)
         is_harmless = (
@@ -245,7 +242,7 @@ class Search:
                 return made
             _tidy(made)
             if made.failure is not None:
-                self.setback = str(made.failure).partition("; ")[0]
+                self.setback = causes.without_repair(str(made.failure))
                 return None
             if stuck := _stuck_numbers(made, call):
                 built_in.update(paths[at] for at in stuck)
@@ -272,7 +269,7 @@ def _difference(made: Attempt, real: Attempt) -> str | None:
     if made.failure is not None and (
         real.failure is None or type(made.failure) is not type(real.failure)
     ):
-        return str(made.failure).partition("; ")[0]
+        return causes.without_repair(str(made.failure))
     if ours.follower.printed_size is not None and real.failure is None:
         return str(WentAstray(f" at {ours.follower.printed_size}"))
     if real.failure is None and (missed := theirs.follower.path - ours.follower.path):

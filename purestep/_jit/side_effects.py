@@ -23,7 +23,8 @@ class SideEffects:
     Attributes:
         stored: Traced tensors that the code has put somewhere, as a hook does with an activation.
             A graph gives them as further outputs, and each call puts them there.
-        plain: Changes of the user's other values. No graph can repeat them.
+        plain: Changes of the user's other values. No graph can repeat them, so they must be
+            such that a second call changes nothing, as with ``teacher.eval()``.
     """
 
     def __init__(self, effects: Iterable[Effect] = (), memoized: Iterable[Any] = ()) -> None:
@@ -53,10 +54,6 @@ class SideEffects:
             f"it changes {tree.listing(labels)} as it runs, which a graph would not do again; "
             "count with context.step, keep the value in a buffer of the model, or return it"
         )
-
-    def only_fills(self) -> bool:
-        """Whether it may be that only a first call changes plain values."""
-        return all(effect.fills for effect in self.plain)
 
     def only_replaces_tensors(self) -> bool:
         """Whether the places end as they began, but for the values in their tensors."""

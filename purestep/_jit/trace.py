@@ -194,7 +194,7 @@ def _transcribe(
         for inner, path in zip(leaves, structure.paths(), strict=True):
             name = "/".join(map(str, [names[at], *path]))
             words.append(name if isinstance(inner, Tensor) else transcript.described(inner))
-    transcript.add(" ".join(words))
+    transcript.add(" ".join(words), is_last=True)
 
 
 def _split_state(result: Any) -> tuple[TrainState | None, Any]:

@@ -29,7 +29,9 @@ class WentAstray(TraceError):
     """The traced code treats a stand-in otherwise than the value that it stands for."""
 
     def __init__(self, place: str) -> None:
-        super().__init__(f"the code{place} looks at the type or the text of a value")
+        super().__init__(
+            f"the code{place} tells a stand-in from its value, as isinstance(size, int) does"
+        )
 
 
 class Transcript(TorchFunctionMode):
@@ -79,11 +81,11 @@ class Transcript(TorchFunctionMode):
                 self.name(tensor, f"%{len(self.lines)}.{at}")
         return result
 
-    def add(self, line: str) -> None:
+    def add(self, line: str, *, is_last: bool = False) -> None:
         at = len(self.lines)
         self.lines.append(line)
         if self._expected is not None and self._expected[at : at + 1] != [line]:
-            raise WentAstray(causes.place())
+            raise WentAstray("" if is_last else causes.place())
 
     def described(self, value: Any) -> str:
         """The same text for a stand-in as for the value that it stands for."""

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import optree
 
+from purestep._jit import causes
 from purestep._tracing.context import TraceError
 from purestep._values import tree
 
@@ -40,7 +41,9 @@ class Unread:
         self._position, self._kind, self._message = position, kind, message
 
     def _read(self, *_: object, **__: object) -> Any:
-        raise WasRead(self._position, self._message)
+        raise WasRead(
+            self._position, self._message.replace("; ", f", and is read{causes.place()}; ")
+        )
 
     def __getattr__(self, name: str) -> Any:
         is_missing = self._kind in _BUILT_IN and not hasattr(self._kind, name)

@@ -57,6 +57,18 @@ def register_pytree(
     _pytree.register_pytree_node(cls, children, rebuild, flatten_with_keys_fn=keyed_children)
 
 
+@contextlib.contextmanager
+def outside_the_trace() -> Iterator[None]:
+    """No mode sees what runs in this context. Tensors' subclasses still have their say."""
+    with contextlib.ExitStack() as stack:
+        while torch._C._len_torch_function_stack():
+            stack.enter_context(torch.overrides._pop_mode_temporarily())
+        stack.enter_context(without_modes())
+        stack.enter_context(outside_func_transforms())
+        stack.enter_context(torch._C._DisablePythonDispatcher())
+        yield
+
+
 def is_observed() -> bool:
     """Whether a tracer, a dispatch mode or a ``torch.func`` transform sees each operation."""
     return is_dynamo_compiling() or _dispatch_modes() > 0 or under_func_transform()

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from purestep import _torch
-from purestep._values import selection
+from purestep._values import counts, selection
 from purestep._values.placement import Axis
 from purestep._values.randomness import Seeded, derive_key, host_integer
 
@@ -87,7 +87,7 @@ class Tracer:
 
     def scheduled(self, schedule: Callable[[Tensor], Any], count: Tensor) -> Any:
         """A schedule's value. It may read the count in Python, as ``if`` and ``math.cos`` do."""
-        return schedule(count)
+        return counts.value_at(schedule, count)
 
     def clone(self, tensor: Tensor) -> Tensor:
         """A copy that code may write to. It is free, or nearly so, if nothing does."""

@@ -33,9 +33,7 @@ class Effect(NamedTuple):
 
     @property
     def fills(self) -> bool:
-        """Whether it only adds, as a cache does at its first use."""
-        if isinstance(self.old, set) and isinstance(self.new, set):
-            return self.old <= self.new
+        """Whether the place was empty, as a cache is at its first use."""
         return self.old is ABSENT or self.old is None
 
 

@@ -13,11 +13,9 @@ from torch import Tensor
 from purestep import _torch
 from purestep._tracing.context import tracer
 from purestep._values import tree
-from purestep._values.scalars import as_scalar
 
 T = TypeVar("T")
 OPERATOR = "purestep::opaque"
-SCHEDULE = "schedule"
 _functions: dict[str, Callable[[list[Tensor]], list[Tensor]]] = {}
 
 
@@ -53,17 +51,3 @@ def _operator() -> Any:
     operator = torch.library.custom_op(OPERATOR, run, mutates_args=())
     operator.register_fake(shapes)
     return operator
-
-
-_schedules: dict[int, tuple[int, object]] = {}
-"""A number for each by its id. It holds the schedule too, so that the id stays its own."""
-
-
-def call_schedule(schedule: Callable[[Tensor], Any], count: Tensor) -> Tensor:
-    """A schedule as one operator. It is called at each run of the graph, with the real count."""
-    number, _ = _schedules.setdefault(id(schedule), (len(_schedules), schedule))
-
-    def value(count: Tensor, _: object) -> Tensor:
-        return as_scalar(schedule(count.cpu()), None)
-
-    return call_opaque(f"{SCHEDULE} {number}", value, count, ())

@@ -64,6 +64,8 @@ def _checked(record: Any) -> Chat:
     messages = record.get("messages") if isinstance(record, dict) else record
     if not isinstance(messages, list):
         raise ValueError('has no list of "messages"')
+    if any(isinstance(one, dict) and "messages" in one for one in messages):
+        raise ValueError("has a list of chats, so the file is JSON and not JSON Lines")
     for number, message in enumerate(messages, start=1):
         if not isinstance(message, dict) or message.get("role") not in _ROLES:
             raise ValueError(f'has no "role" of {", ".join(_ROLES)} in message {number}')

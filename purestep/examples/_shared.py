@@ -42,7 +42,11 @@ def load_digits() -> tuple[Split, Split]:
 def pretrained(name: str) -> tuple[Any, Any]:
     """A causal language model in training mode, and its tokenizer."""
     transformers = needed("transformers")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="right")
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="right")
+    except OSError as error:
+        problem = f"--model {name} is neither a model's folder nor a name that the Hub gives"
+        raise SystemExit(f"{problem}: {error}") from None
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     # On a GPU it would otherwise fetch kernels from the Hub, which a compiler cannot fuse.
     model = transformers.AutoModelForCausalLM.from_pretrained(name, use_kernels=False)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import argparse
 import functools
+import hashlib
+import json
 import random
 from pathlib import Path
 from typing import Any
@@ -85,6 +87,15 @@ def held_out_loss(step: Any, state: ps.TrainState, batches: list[Batch]) -> floa
     return float(ps.evaluate(step.evaluate, state, batches)["loss"])
 
 
+def chats_digest(chats: dict[str, Chat], run_dir: str) -> str:
+    """For the run's config. With other chats, a resumed run might validate on learned ones."""
+    digest = hashlib.sha256(json.dumps(list(chats.values())).encode()).hexdigest()[:16]
+    config = Path(run_dir, "config.json")
+    if config.is_file() and json.loads(config.read_bytes()).get("chats_digest", digest) != digest:
+        raise SystemExit(f"The run in {run_dir} began with other chats. Give a new --run-dir.")
+    return digest
+
+
 def parsed(arguments: list[str] | None) -> argparse.Namespace:
     parser = argument_parser("instruct", __doc__, epochs=1)
     add = parser.add_argument
@@ -98,13 +109,14 @@ def parsed(arguments: list[str] | None) -> argparse.Namespace:
     add("--batch-size", type=positive, default=4, help="chats in a batch")
     add("--accumulate", type=positive, default=2, help="batches in an update")
     add("--max-length", type=positive, default=256, help="tokens kept of each chat")
-    add("--lr", type=float, default=1e-4, help="AdamW's learning rate")
+    add("--lr", type=float, default=1e-4, help=f"AdamW's rate, reached after {WARMUP} updates")
     return parser.parse_args(arguments)
 
 
 def main(arguments: list[str] | None = None) -> History:
     args = parsed(arguments)
     chats = _chats.read_chats(args.chats) if args.chats else _chats.docstring_chats()
+    digest = chats_digest(chats, args.run_dir)
     model, tokenizer = pretrained(args.model)
     train, held_out = loaders(args, chats, tokenizer)
     # Models are published in 16 bits, in which most of a small update would round away.
@@ -132,7 +144,7 @@ def main(arguments: list[str] | None = None) -> History:
         run_dir=args.run_dir,
         keep=1,
         log_every=10,
-        config=vars(args),
+        config=vars(args) | {"chats_digest": digest},
     )
     print(f"Held-out loss after: {held_out_loss(fast, state, held_out):.4f}")
     print(f"Graphs: {fast.compilations} to train, {fast.evaluate.compilations} to validate.")

@@ -103,7 +103,7 @@ class Settings:
             if isinstance(schedule, StatefulSchedule):
                 value, memory[name] = schedule.init(zero)
             else:
-                value = schedule(zero)
+                value = tracer().scheduled(schedule, zero)
             scheduled[name] = _like(zero, value)
             label = f"The first value of the schedule for {name}"
             _check_if_known(name, scheduled[name], label, is_users=self.is_users)

@@ -43,7 +43,7 @@ class _ByEpoch(StatefulSchedule):
     start: int
 
     def init(self, zero: Tensor) -> tuple[Tensor | float, Tree]:
-        return self.schedule(zero), ()
+        return tracer().scheduled(self.schedule, zero), ()
 
     def advance(self, count: Tensor, memory: Any, context: Context) -> tuple[Tensor | float, Tree]:
         epoch = torch.zeros_like(count) + (context.epoch - self.start)

@@ -17,6 +17,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from purestep._tracing.context import tracer
 from purestep._values import checks
 from purestep._values.scalars import as_scalar, wide_float
 from purestep.optim._stateful_schedules import by_epoch, plateau, require_plain
@@ -58,7 +59,7 @@ def _as_schedule(value: Schedule | float, owner: str) -> Schedule:
     require_plain(value, owner)
     if not callable(value):
         return constant(value)
-    return lambda count: _real(value(_real(count)), _real(count).device)
+    return lambda count: _real(tracer().scheduled(value, _real(count)), _real(count).device)
 
 
 def constant(value: float) -> Schedule:

@@ -114,6 +114,8 @@ def test_it_follows_the_hand_written_loop_and_resumes_to_the_same_bits(
     assert said == pytest.approx(losses, abs=1e-3) and losses[1] < losses[0] - 0.1
 
     example("broken", 5)
+    with pytest.raises(SystemExit, match="began with other chats"):
+        instruct.main(flags(llama, tmp_path / "broken", "\n".join(lines(41)).encode()))
     kit.assert_trees_equal(example("broken", 12), whole)
 
 
@@ -156,6 +158,7 @@ BAD_LINES = {
     'has no list of "messages"': b'{"prompt": "a", "completion": "b"}',
     'has no "role" of .* in message 2': b'[{"role": "user", "content": ""}, 3]',
     'has no text as "content" in message 1': b'[{"role": "user", "content": null}]',
+    "has a list of chats": f"[{lines()[0]}]".encode(),
     "has no message of the assistant": json.dumps(chat("only a question")).encode(),
     "has half a character in message 2": json.dumps(chat("a", "\ud83d")).encode(),
 }

@@ -173,7 +173,9 @@ def test_a_part_that_is_read_only_later_and_one_that_is_passed_on():
 def test_an_object_that_is_read_is_named():
     note = Note()
     note.gain = 2
-    with pytest.raises(ps.TraceError, match="argument 1/0 is a Note; pass tensors in dicts"):
+    with pytest.raises(
+        ps.TraceError, match="argument 1/0 is a Note, and is read at .*arguments.py"
+    ):
         traced(lambda x, notes: x * notes[0].gain)(X, [note])
 
 

@@ -114,3 +114,10 @@ def test_batch_norm_over_transposed_sequences_runs_as_it_was_traced():
     init, step = momentum_step(lambda m, x: m[2](m[1](m[0](x).mT).mT).square().mean(), model)
     data = [torch.randn(8, 8, 5)]
     assert_trees_close(run(traced(step), init(), data), run(step, init(), data))
+
+
+def test_the_first_call_that_updates_is_not_blamed_on_its_size(caplog):
+    init, step = momentum_step(accumulate=2)
+    fast = traced(step)
+    run(fast, init(), [batch(size) for size in (5, 6, 7, 5)])
+    assert fast.compilations == 2 and "again" not in caplog.text

@@ -55,7 +55,7 @@ def test_a_backward_function_that_tells_them_apart(caplog):
     init, step = ps.make_step(nn.Linear(1, 1), lambda m, x: Scaling.apply(m(x)).sum(), optim.sgd())
     data = [torch.ones(5, 1), torch.ones(7, 1)]
     assert_trees_close(run(traced(step), init(), data), run(step, init(), data))
-    assert "test_stand_ins.py:" in caplog.text and "looks at the type or the text" in caplog.text
+    assert "test_stand_ins.py:" in caplog.text and "tells a stand-in from its value" in caplog.text
 
 
 def test_a_test_of_another_values_type_leaves_the_size_free():
@@ -191,6 +191,11 @@ def filling_a_cache_of_numbers():
     return lambda loss: loss * cache.setdefault("gain", math.e), lambda: cache
 
 
+def switching_a_teacher():
+    teacher = nn.Dropout(0.5)
+    return lambda loss: teacher.eval()(loss), lambda: teacher.training
+
+
 def compare(make, wrap):
     """A run with one closure must equal an uncompiled run with another, as must the closures."""
     model, ends = kit.mlp(), []
@@ -214,7 +219,9 @@ def test_a_closure_that_carries_values_runs_uncompiled(make):
     assert len(caught) == 1
 
 
-@pytest.mark.parametrize("make", [storing_the_latest, collecting_anew, filling_a_cache_of_numbers])
+@pytest.mark.parametrize(
+    "make", [storing_the_latest, collecting_anew, filling_a_cache_of_numbers, switching_a_teacher]
+)
 def test_a_closure_that_only_holds_values_is_compiled_and_filled(make):
     compare(make, functools.partial(traced, donate=True))
 
@@ -280,6 +287,24 @@ def test_a_data_set_that_is_measured_and_then_read_is_watched_whole():
 
 def warm_then_cosine(t):
     return 0.1 * (t + 1) / 3 if t < 3 else 0.05 * (1 + math.cos(math.pi * (t - 3) / 5))
+
+
+@pytest.mark.parametrize(
+    "rate",
+    [
+        lambda t: {0: 0.1, 2: 0.2}.get(t, 0.01),
+        lambda t: 0.1 if t + 1 in {1, 3} else 0.01,
+        lambda t: 0.1 / (1 + round(t / 2)),
+        lambda t: [0.1, 0.01][t // 2],
+    ],
+)
+@pytest.mark.parametrize("around", [lambda rate: rate, lambda r: optim.schedules.every(r, 1)])
+def test_a_schedule_may_use_its_count_as_a_number(rate, around, wrap):
+    init, step = ps.make_step(kit.mlp(), cross_entropy, optim.sgd(around(rate)))
+    state, step = init(), wrap(step)
+    for count, batch in enumerate(batches(4)):
+        state, metrics = step(state, batch)
+        assert float(metrics["lr"]) == rate(count)
 
 
 @pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])

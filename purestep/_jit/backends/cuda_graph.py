@@ -9,13 +9,12 @@ import torch
 from torch import Tensor, fx
 
 from purestep import _torch
-from purestep._jit import nodes
+from purestep._jit import nodes, schedules
 from purestep._jit.arguments import picker
 from purestep._jit.backends.cuda_pool import Pool, pool_for
 from purestep._jit.backends.job import Say
 from purestep._jit.compiler import Run
 from purestep._jit.regions.driver import NothingWritten
-from purestep._tracing.opaque import SCHEDULE
 
 aten = torch.ops.aten
 # These read values on the host, or talk to other processes, which a CUDA graph cannot record.
@@ -44,7 +43,7 @@ def obstacle(graph: fx.Graph, uses_inductor: bool = False) -> str | None:
         name = str(node.target)
         if nodes.has_tag(node, torch.Tag.cudagraph_unsafe):
             return f"{name} is tagged cudagraph_unsafe"
-        if name.startswith("purestep.opaque") and str(node.args[0]).startswith(SCHEDULE):
+        if name.startswith("purestep.opaque") and str(node.args[0]).startswith(schedules.NAME):
             return "a schedule reads its count in Python; write it with torch's operations"
         is_put = name.startswith(("aten.index_put", "aten._index_put"))
         if is_put and _writes_by_mask(node) and not (uses_inductor and _is_fill(node)):
