@@ -77,7 +77,7 @@ def _checked(record: Any) -> Chat:
         raise ValueError("has no message of the assistant to learn from")
     if messages[0]["role"] == "assistant":
         raise ValueError("begins with an answer, and not with a prompt")
-    return messages
+    return [{"role": message["role"], "content": message["content"]} for message in messages]
 
 
 def docstring_chats() -> dict[str, Chat]:

@@ -12,7 +12,7 @@ from purestep import _torch
 from purestep._jit import nodes, passes
 from purestep._jit.arguments import picker
 from purestep._jit.backends.cuda_graph import CudaGraphed, obstacle, on_device
-from purestep._jit.backends.cuda_pool import give_way
+from purestep._jit.backends.cuda_pool import give_way, measured
 from purestep._jit.backends.host_split import HostNeedsDevice, split_off_host
 from purestep._jit.backends.job import Job
 from purestep._jit.backends.one_thread import is_tiny
@@ -99,10 +99,8 @@ def _beside_the_pool(run: Run, device: torch.device) -> Run:
         nonlocal most_needed
         if not give_way(device, most_needed):
             return run(inputs)
-        # With the cache just emptied, what it grows by is what a call needs.
-        before = torch.cuda.memory_reserved(device)
-        outputs = run(inputs)
-        most_needed = max(torch.cuda.memory_reserved(device) - before, most_needed or 0)
+        outputs, needed = measured(lambda: run(inputs), device)
+        most_needed = max(needed, most_needed or 0)
         return outputs
 
     return with_room

@@ -11,7 +11,7 @@ from torch import Tensor, fx
 from purestep import _torch
 from purestep._jit import nodes, schedules
 from purestep._jit.arguments import picker
-from purestep._jit.backends.cuda_pool import Pool, pool_for
+from purestep._jit.backends.cuda_pool import Pool, is_too_much, measured, pool_for
 from purestep._jit.backends.job import Say
 from purestep._jit.compiler import Run
 from purestep._jit.regions.driver import NothingWritten
@@ -183,13 +183,21 @@ class CudaGraphed:
                 if recording is not None:
                     recording.last_call, self._new_calls_in_a_row = self._calls, 0
                     return recording.replay(self._pick_copied(inputs))
-                if self._recordable and self._keeps_nothing and self._calls > 1:
+                if self._calls == 1:
+                    return self._first_call(inputs, pool)
+                if self._recordable and self._keeps_nothing:
                     return self._in_the_pool(inputs, pool)
-                if self._calls == 1:  # nobody knows yet how much it needs
-                    pool.release()
             finally:
                 pool.turn.give_back()
         return self._run(on_device(inputs, self._device))
+
+    def _first_call(self, inputs: list[Any], pool: Pool) -> Sequence[Any]:
+        """It gets all the memory that there is, as nobody knows yet how much it needs."""
+        pool.release()
+        outputs, needed = measured(lambda: self._run(on_device(inputs, self._device)), self._device)
+        if is_too_much(needed // 2, self._device):  # half, as tuning its kernels took some
+            self._give_up(pool, _SHORT_OF_MEMORY)
+        return outputs
 
     def _in_the_pool(self, inputs: list[Any], pool: Pool) -> Sequence[Any]:
         values = on_device(inputs, self._device)  # held until the pool's stream is done with them
@@ -218,7 +226,7 @@ class CudaGraphed:
         except Exception as error:  # recording runs no kernel, so the state is intact
             cause = f"recording it failed with {_first_line(error)}"
         else:
-            if not pool.is_too_large():
+            if not is_too_much(pool.bytes, self._device):
                 pool.users.add(self)
                 self.recordings[key] = recording
                 return recording
@@ -238,7 +246,7 @@ class CudaGraphed:
         return is_idle
 
     def _keep_to_the_share(self, pool: Pool) -> None:
-        if pool.is_too_large():
+        if is_too_much(pool.bytes, self._device):
             self._give_up(pool, _SHORT_OF_MEMORY)
 
     def _give_up(self, pool: Pool, cause: str) -> None:

@@ -10,14 +10,15 @@ from __future__ import annotations
 import contextlib
 import functools
 import weakref
-from collections.abc import Hashable, Iterator
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, TypeVar
 
 import torch
 
 from purestep import _torch
 from purestep._module.lock import Turn
 
+T = TypeVar("T")
 SHARE = 1 / 8
 """So other work lacks at most this much of what it would have without CUDA graphs. A step that
 needs more has kernels that take far longer than their launches, and gains little from a replay."""
@@ -89,9 +90,6 @@ class Pool:
                 self._empty_graph()  # its end releases the generator
                 raise
 
-    def is_too_large(self) -> bool:
-        return self.bytes > SHARE * (self.bytes + free_bytes(self.device))
-
     def release(self) -> None:
         """Drops all recordings, and gives the memory back to the device."""
         for user in self.users:
@@ -115,7 +113,18 @@ def _reserved(device: torch.device) -> int:
     return torch.cuda.memory_stats_as_nested_dict(device)["reserved_bytes"]["all"]["current"]
 
 
-def free_bytes(device: torch.device) -> int:
+def measured(work: Callable[[], T], device: torch.device) -> tuple[T, int]:
+    """Some work's result, and the bytes that it needed: what an emptied cache has grown by."""
+    torch.cuda.empty_cache()
+    before = _reserved(device)
+    return work(), _reserved(device) - before
+
+
+def is_too_much(held: int, device: torch.device) -> bool:
+    return held > SHARE * (held + _free_bytes(device))
+
+
+def _free_bytes(device: torch.device) -> int:
     """What this process may still take from a device."""
     free, total = torch.cuda.mem_get_info(device)
     allowed = int(torch.cuda.get_per_process_memory_fraction(device) * total)
@@ -140,7 +149,7 @@ def _side_stream(device: torch.device, callers: int) -> torch.cuda.Stream:
 def give_way(device: torch.device, needed: int | None) -> bool:
     """Releases a device's pools, unless so many bytes are free beside them. Says if it did."""
     pools = [pool for pool in list(_pools.values()) if pool.device == device and pool.bytes]
-    if not pools or (needed is not None and free_bytes(device) >= 2 * needed):
+    if not pools or (needed is not None and _free_bytes(device) >= 2 * needed):
         return False
     for pool in pools:
         if pool.turn.take():
