@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q -n 2 --dist loadgroup --durations=15
 QUICK := not slow or smoke
 
-.PHONY: demo test test-slow test-all lint bench api
+.PHONY: demo test test-slow test-all test-libraries lint bench api
 
 demo: $(VENV)/.examples
 	$(BIN)/python -m purestep.examples.digits
@@ -20,6 +20,11 @@ test-slow: $(VENV)/.dev
 
 test-all: $(VENV)/.dev
 	$(PYTEST)
+
+# In an environment of its own, with the torch that PyPI's torchvision needs.
+test-libraries:
+	$(MAKE) VENV=.venv-libraries TORCH=torchvision .venv-libraries/.libraries
+	.venv-libraries/bin/python -m pytest -q tests/module/test_libraries.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +18,7 @@ from purestep._module.gathering import placement_of
 from purestep._step.gradient import Gradients
 from purestep._tracing.context import TraceError, tracing
 from purestep._tracing.keyed_random import Replay
-from purestep._values import tree
+from purestep._values import checks, tree
 from purestep._values.state import TrainState, require_state
 from purestep._values.tree import Tree
 from purestep.optim import global_norm
@@ -191,7 +190,8 @@ def load(path: PathLike, like: TrainState, batch_like: Tree = None) -> tuple[Tra
 
     >>> ps.debug.explain(step, *ps.debug.load("runs/first", like=init()))  # doctest: +SKIP
     """
-    folder = Path(path) / NONFINITE if (Path(path) / NONFINITE).is_dir() else Path(path)
+    folder = checks.as_path(path)
+    folder = folder / NONFINITE if (folder / NONFINITE).is_dir() else folder
     leaves = checkpoint.read(folder)
     extra = leaves.run()
     if not isinstance(extra, dict) or "batch" not in extra:

@@ -301,7 +301,7 @@ def abandoned(folder):
         ):
             ps.fit(step, state, data, run_dir=folder / name, checkpoint_every=2, hooks=[hang])
         gave_up.touch()
-        notes[name] = caught.value.__notes__[-1]
+        notes[name] = " ".join(caught.value.__notes__)
         dist.barrier()
     return notes
 

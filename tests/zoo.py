@@ -383,6 +383,5 @@ def bert():
 EAGER_ONLY = {
     "cumulative_batch_norm": "reads a tensor's value on the host in BatchNorm1d",
     "data_dependent_branch": "reads a tensor's value on the host at",
-    "data_assignment": r"assigns to a .*\.data",
     "packed_lstm": "packs sequences",
 }

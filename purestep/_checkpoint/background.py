@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
 import threading
 import weakref
 from collections.abc import Callable, Mapping
@@ -18,13 +17,13 @@ from typing import Any, NamedTuple
 from purestep._checkpoint import storage
 from purestep._checkpoint.tensor_file import Packed
 from purestep._hosts import Hosts
+from purestep._module.lock import IN_A_CHILD
 
 PATIENCE = 5.0
 """Seconds for which rank 0 waits for the others' files, where it cannot ask them."""
 _POLL = 0.02
 _writes: weakref.WeakValueDictionary[int, Write] = weakref.WeakValueDictionary()
-if hasattr(os, "register_at_fork"):  # a child has none of the threads
-    os.register_at_fork(after_in_child=_writes.clear)
+IN_A_CHILD.append(_writes.clear)  # it has none of the threads
 
 
 class Job(NamedTuple):

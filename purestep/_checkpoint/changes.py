@@ -1,40 +1,42 @@
-"""What of a checkpoint still applies to a state whose model or step was built otherwise."""
+"""What of a checkpoint, or of another step's state, still applies to a step's own state."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
 
-from purestep._checkpoint import frozen, pieces
+from purestep._checkpoint import attributes, frozen, pieces
 from purestep._checkpoint.differences import Differences, form, is_weight
-from purestep._checkpoint.optimizers import OptimizerMatch
+from purestep._checkpoint.optimizers import OptimizerMatch, values_of
 from purestep._checkpoint.pieces import Saved
-from purestep._hosts import hosts_of
+from purestep._values import tree
+from purestep._values.ranks import is_shard
 from purestep._values.roles import frozen_names
 from purestep._values.state import TrainState
-from purestep._values.transform_state import evaluated_params
+from purestep._values.transform_state import evaluated_params, with_own_settings
 
 _PER_PHASE = ("accumulated", "gathered", "updates")
 """The counters that last only as long as the pending gradients or the gradient maker's state."""
 
 
 class Changes:
-    """Compares the two, and writes nothing before `applied`.
+    """Compares the two, and writes nothing before `loaded`. ``there`` has the leaves by path.
 
     Attributes:
         found: What the state takes, and what is new or dropped.
         other: What the checkpoint is of, if that is more than a change to the same run.
     """
 
-    def __init__(self, saved: Saved, like: TrainState) -> None:
-        self._saved, self._like, self._frozen = saved, like, set(frozen_names(like))
-        self._there, self._here = saved.leaves(hosts_of(like)), pieces.saved_leaves(like)
+    def __init__(self, there: Mapping[str, Any], like: TrainState) -> None:
+        self._like, self._frozen = like, set(frozen_names(like))
+        self._there, self._here = there, pieces.saved_leaves(like)
         self.found = Differences(self._there, self._here)
         self._loaded = self._match_weights()
         self._optimizer = OptimizerMatch(self._there, self._here, like, self._loaded, self.found)
         weights = {name for name in (*self._there, *self._here) if is_weight(name)}
-        has_same_weights = weights <= self.found.sources.keys()
+        has_same_weights = self._has_same_weights = weights <= self.found.sources.keys()
         self._match_average()
         self._match_pending(self._match_maker(has_same_weights) and has_same_weights)
         has_same_extras = self._match_rest()
@@ -46,9 +48,14 @@ class Changes:
         }
         self.other = next((what for what, is_same in same.items() if not is_same), None)
 
-    def applied(self) -> TrainState:
-        """Overwrites the state. A new average begins at the loaded weights."""
-        state = pieces.filled(self._like, self.found.renamed(self._saved))
+    def loaded(self, saved: Saved) -> TrainState:
+        """Overwrites the state with the checkpoint that has those leaves."""
+        if not self._has_same_weights:  # what another model has noted need not hold for this one
+            saved = saved._replace(carried=list(map(attributes.as_weights, saved.carried)))
+        return self.completed(pieces.filled(self._like, self.found.renamed(saved)))
+
+    def completed(self, state: TrainState) -> TrainState:
+        """A new average begins at the weights that the state has got."""
         live, average = state.params | state.buffers, dict(state.ema)
         for name in average.keys() & live.keys():
             if name in self._frozen:
@@ -142,7 +149,7 @@ class Changes:
                 self._take([counter, *sums, *filter(self._fits, [f"counters/gathered{phase}"])])
             elif counter not in there:
                 self.found.new["accumulation"].append(f"in {phase[1:]}" if phase else "")
-            elif count := int(self._there[counter].load().max()):
+            elif count := int(values_of(self._there[counter]).max()):
                 calls = f"{count} call{'s' * (count > 1)}" + (f" in {phase[1:]}" if phase else "")
                 self.found.dropped["the pending gradients of"].append(calls)
             elif counter not in here:
@@ -163,6 +170,30 @@ class Changes:
                     lists["the leaves"].append(path)
                     is_same = False
         return is_same
+
+
+def carried_over(state: TrainState, like: TrainState) -> TrainState:
+    """``like``, which has the weights of ``state``, with all else of it that still applies."""
+    there = pieces.saved_leaves(state)
+    changes = Changes(there, like)
+    found = changes.found
+    taken = {path: there[source] for path, source in found.sources.items()}
+    taken |= {path: stored.load() for path, stored in found.made.items()}
+
+    def leaf(path: str, own: Any) -> Any:
+        if path not in taken or is_weight(path):
+            return own
+        if is_shard(own) != is_shard(taken[path]):
+            raise ValueError(
+                "Of this step and this state, only one has shard_optimizer=True. Use ps.save and "
+                "ps.load to carry the state over."
+            )
+        return taken[path].to(own) if isinstance(own, Tensor) else taken[path]
+
+    named = tree.named_leaves(like, is_shard)
+    adopted: Any = tree.flatten(like, is_shard)[1].unflatten(map(leaf, named, named.values()))
+    adopted = tree.with_notes(adopted, found.renamed_notes(tree.notes_in(state)))
+    return with_own_settings(changes.completed(adopted), like)[0]
 
 
 def _name(path: str) -> str:

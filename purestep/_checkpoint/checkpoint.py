@@ -8,7 +8,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from purestep._checkpoint import codec, migration, pieces, storage, store, volumes
+from purestep._checkpoint import attributes, codec, migration, pieces, storage, store, volumes
 from purestep._checkpoint.frozen import Digests, digests_in, put_back
 from purestep._checkpoint.pieces import Part, Saved
 from purestep._checkpoint.storage import CheckpointError, DamagedCheckpointError
@@ -44,7 +44,7 @@ def save(path: PathLike, state: Tree, *, frozen: bool = True) -> None:
             f"{type(state).__name__}. Pass the state itself."
         )
     part = pieces.own_part(state, hosts_of(state), None if frozen else Digests())
-    write_part(Path(path), hosts_of(state), part, None)
+    write_part(checks.as_path(path), hosts_of(state), part, None)
 
 
 def write(folder: Path, state: Tree, run: Any) -> None:
@@ -97,15 +97,24 @@ def _read(folder: Path, share: slice) -> Saved:
         if len(weights) < len(needed) and not (folder / storage.MANIFEST).exists():
             raise ValueError("it has been removed")  # by a live run, and then its store has too
         put_back([shared, *own], values.get("frozen", {}), weights, folder)
+        common, *by_rank = (_taken_out(leaves) for leaves in (shared, *own))
+        notes = codec.decode(values["notes"], tensors) if version >= 4 else {}
         return Saved(
             migration.upgraded(shared, version),
             own,
             values.get("non_persistent", []),
             lambda: volumes.joined(codec.decode(run, tensors), tensors),
             tuple(values["mesh"]) if "mesh" in values else None,
+            carried=[common | its for its in by_rank],
+            notes=notes | migration.notes_for([shared, *own], version),
+            version=version,
         )
     except (AttributeError, KeyError, TypeError, ValueError, IndexError) as error:
         raise DamagedCheckpointError(f"The checkpoint {folder} is damaged: {error!r}.") from None
+
+
+def _taken_out(leaves: dict[str, Any]) -> dict[str, Any]:
+    return {path: leaves.pop(path) for path in list(filter(attributes.is_their_path, leaves))}
 
 
 def _step_folders(run_dir: Path) -> list[Path]:

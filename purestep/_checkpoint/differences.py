@@ -69,7 +69,18 @@ class Differences:
             {name: leaves[source] for name, source in self.sources.items() if source in leaves}
             for leaves in (saved.shared, *saved.own)
         )
-        return saved._replace(shared=shared | self.made, own=own)
+        notes = self.renamed_notes(saved.notes)
+        return saved._replace(shared=shared | self.made, own=own, notes=notes)
+
+    def renamed_notes(self, notes: Mapping[str, Any]) -> dict[str, Any]:
+        """A node's notes go where its leaves go."""
+        found = {}
+        for path, value in notes.items():
+            node, _, name = path.rpartition("/")
+            for here, there in self.sources.items():
+                if there.startswith(f"{node}/") and here.endswith(rest := there[len(node) :]):
+                    found[f"{here.removesuffix(rest)}/{name}"] = value
+        return found
 
     def __str__(self) -> str:
         new, dropped = _phrases(self.new, self._here), _phrases(self.dropped, self._there)

@@ -9,7 +9,7 @@ import hashlib
 import logging
 import re
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -55,6 +55,7 @@ class LeftOut(NamedTuple):
         store: What the run's store has, by digest.
         folder: The checkpoint's.
         cut: How it was cut over a mesh. There is then a digest for each piece.
+        is_rewritten: Whether the run has changed it, as it does a momentum encoder's.
     """
 
     dtype: torch.dtype
@@ -64,6 +65,7 @@ class LeftOut(NamedTuple):
     store: Mapping[str, Stored]
     folder: Path
     cut: Cut | None = None
+    is_rewritten: bool = False
 
 
 def _name(dtype: torch.dtype) -> str:
@@ -115,10 +117,10 @@ def _distinct(
 
 
 def described(
-    state: tree.Tree, named: Mapping[str, Any], digests: Digests | None
+    state: tree.Tree, named: Mapping[str, Any], digests: Digests | None, rewritten: Collection[str]
 ) -> dict[str, dict[str, Any]]:
     """The manifest's entry for each frozen weight. With ``digests``, they are to be left out."""
-    seals.warn_of_writes(frozen_tensors(state), thorough=True)
+    seals.refuse_writes(frozen_tensors(state), thorough=True)
     entries = {}
     for path, members in paths(state).items():
         weight, average = named[path], named.get(average_of(path))
@@ -128,6 +130,7 @@ def described(
         if digests is not None:
             found = _distinct(weight, members, digests)
             entry = {"dtype": _name(weight.dtype), "shape": list(weight.shape), "sha256": found}
+            entry |= {"rewritten": True} if path in rewritten else {}
             if not is_own_average and isinstance(average, Tensor) and average.dtype == weight.dtype:
                 is_own_average = _distinct(average, members, digests) == found
         if members is not None and (digests is not None or is_repeated(weight)):
@@ -167,7 +170,8 @@ def put_back(
                 raise TypeError(f"{path} has no dtype")
             shape = torch.Size(entry["shape"])
             cut = tiles.from_entry(entry) if "shard_axis" in entry else None
-            ranks[0][path] = LeftOut(dtype, shape, members, entry["sha256"], store, folder, cut)
+            where = store, folder, cut, "rewritten" in entry
+            ranks[0][path] = LeftOut(dtype, shape, members, entry["sha256"], *where)
         elif members is not None:
             one = ranks[0][path]
             ranks[0][path] = Sharded([one] * members, torch.Size([members, *one.shape]))
@@ -230,7 +234,7 @@ def restored(like: tree.Tree, named: Mapping[str, Any], saved: Mapping[str, Any]
 
 def _is_other(own: Tensor, leaf: Any, value: Any, digests: Digests) -> bool:
     """Whether the run's store has given a weight that differs from ``own`` by more than a cast."""
-    if not isinstance(leaf, LeftOut):
+    if not isinstance(leaf, LeftOut) or leaf.is_rewritten:
         return False
     if _distinct(own, leaf.members, digests, leaf.dtype) == leaf.digests:
         return False

@@ -33,7 +33,7 @@ class Handover(Generic[T]):
 
     def __init__(self, given: T) -> None:
         self._leaves, self._structure = tree.flatten(given)
-        seals.warn_of_writes(frozen_tensors(given), thorough=True)
+        seals.refuse_writes(frozen_tensors(given), thorough=True)
         frozen = set(map(id, frozen_tensors(given)))
         self._copied = [
             at

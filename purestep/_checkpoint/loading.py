@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from purestep._checkpoint import background, frozen, pieces, storage
+from purestep._checkpoint import attributes, background, frozen, pieces, storage
 from purestep._checkpoint.changes import Changes
 from purestep._checkpoint.checkpoint import (
     CHECKPOINTS,
@@ -46,7 +46,7 @@ def resume(folder: Path, found: Saved, like: TrainState) -> tuple[TrainState, Di
     found = in_pieces_of(like, found)
     if not (problems := _misfits(found, like)):
         return pieces.filled(like, found), None
-    changes = Changes(found, like)
+    changes = Changes(found.leaves(hosts_of(like)), like)
     if changes.other:
         advice = (
             f"Build the {changes.other.split()[-1]} as it was built then, or use a new run_dir."
@@ -54,7 +54,14 @@ def resume(folder: Path, found: Saved, like: TrainState) -> tuple[TrainState, Di
         if ways := _ways(found, like):
             advice += f" To start that from this one: {ways}"
         raise _refusal(folder, changes.other, problems, advice)
-    return changes.applied(), changes.found
+    return changes.loaded(found), changes.found
+
+
+def require_same_model(folder: Path, found: Saved, state: TrainState) -> None:
+    _require_members(folder, found, state, resumes=True)
+    found = in_pieces_of(state, found)
+    if Changes(found.leaves(hosts_of(state)), state).other == "model":
+        raise _refusal(folder, "model", _misfits(found, state), "Use a new run_dir.")
 
 
 def _require_members(folder: Path, found: Saved, like: Any, *, resumes: bool = False) -> None:
@@ -124,9 +131,9 @@ def load(path: PathLike, like: T, *, weights_only: bool = False, strict: bool = 
 
     ``like`` gives the structure and the devices; a fresh ``init()`` will do. With ``weights_only``,
     only the parameters, the buffers and their average are read, and the rest stays as in ``like``.
-    So do non-persistent buffers, as with ``load_state_dict``. An average that the checkpoint lacks
-    starts from the loaded weights. Of a schedule-free run, the averaged parameters are read. A
-    frozen weight that has the saved values is taken as it is.
+    So do non-persistent buffers and carried attributes, as with ``load_state_dict``. An average
+    that the checkpoint lacks starts from the loaded weights. Of a schedule-free run, the averaged
+    parameters are read. A frozen weight that has the saved values is taken as it is.
 
     With ``strict=False``, it loads what fits, keeps ``like``'s for the rest, and warns once with
     what is new and what was dropped. Moments follow their parameters, and are kept only for the
@@ -139,7 +146,7 @@ def load(path: PathLike, like: T, *, weights_only: bool = False, strict: bool = 
     """
     if weights_only or not strict:
         require_state(like, "load(weights_only=True)" if weights_only else "load(strict=False)")
-    background.wait_for(folder := Path(path))
+    background.wait_for(folder := checks.as_path(path))
     (readers := readers_for(like)).meet_in("ps.load")
     if saved_steps(folder) and not (folder / storage.MANIFEST).exists():
         folder, saved = read_newest(folder, hosts=readers)
@@ -162,8 +169,8 @@ def load(path: PathLike, like: T, *, weights_only: bool = False, strict: bool = 
         return _with_weights(folder, saved, like, strict)  # type: ignore[return-value]
     if not _misfits(saved, like):
         return pieces.filled(like, saved)
-    changes = Changes(saved, like)
-    state = changes.applied()
+    changes = Changes(saved.leaves(hosts_of(like)), like)
+    state = changes.loaded(saved)
     _warn_of(changes.found, folder, state)
     return state  # type: ignore[return-value]
 
@@ -237,4 +244,5 @@ def _with_weights(folder: Path, saved: Saved, like: TrainState, strict: bool) ->
         for paths, lists in ((wanted, found.new), (forms, found.dropped)):
             lists["the weights"] += [n.partition("/")[2] for n in paths if n not in chosen]
         _warn_of(found, folder, like)
-    return tree.flatten(like)[1].unflatten(loaded.values())  # type: ignore[return-value]
+    state: Any = tree.flatten(like)[1].unflatten(loaded.values())
+    return attributes.restored(state, attributes.as_weights(saved.carried[0]), keeps_own=True)

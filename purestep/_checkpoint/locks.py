@@ -11,6 +11,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from purestep._module.lock import IN_A_CHILD, prepare_for_forks
 from purestep._values import checks
 
 if sys.platform == "win32":
@@ -28,13 +29,13 @@ def _close_in_child() -> None:
         os.close(_descriptors.pop())
 
 
-if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_close_in_child)
+IN_A_CHILD.append(_close_in_child)
 
 
 @contextlib.contextmanager
 def _opened(path: Path, flags: int) -> Iterator[int]:
     descriptor = os.open(path, flags, 0o666)
+    prepare_for_forks()
     _descriptors.add(descriptor)
     process = os.getpid()
     try:

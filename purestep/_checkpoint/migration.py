@@ -12,6 +12,7 @@ import torch
 from purestep._checkpoint.tensor_file import Stored
 
 _LEARNING_RATE = re.compile(r"(|.*/)hyper/(?:constants|scheduled)/lr", re.DOTALL)
+_EXAMPLES = re.compile(r"((?:.*/)?pending/(?:(?!sums/|used/)[^/]+/)?)examples", re.DOTALL)
 
 
 _MOVED_MODULES = {
@@ -46,6 +47,16 @@ def current_name(stored: str) -> str:
 
 def upgraded(leaves: dict[str, Any], version: int) -> dict[str, Any]:
     return _with_joined_counts(leaves) if version < 2 else leaves
+
+
+def notes_for(ranks: list[dict[str, Any]], version: int) -> dict[str, Any]:
+    """Before version 4, a scalar loss was weighted by its batch's size, whatever it had counted."""
+    found = (_EXAMPLES.fullmatch(path) for leaves in ranks if version < 4 for path in leaves)
+    return {
+        f"{match[1]}by_examples": True
+        for match in filter(None, found)
+        if any(leaves[match[0]].load().any() for leaves in ranks if match[0] in leaves)
+    }
 
 
 def _with_joined_counts(leaves: dict[str, Any]) -> dict[str, Any]:

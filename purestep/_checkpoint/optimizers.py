@@ -43,7 +43,7 @@ class _Piece:
 
     def constants(self) -> dict[str, Any]:
         own = {name: leaf for name, leaf in self.hyper.items() if "/constants/" in name}
-        return {name: _values(leaf).tolist() for name, leaf in own.items()}
+        return {name: values_of(leaf).tolist() for name, leaf in own.items()}
 
     def moments(self, param: str) -> dict[str, str]:
         return {key: form(leaf) for key, leaf in self.slots[param].items()}
@@ -57,7 +57,7 @@ class _Piece:
         return f"({', '.join(self.kind)})" + (f" in {group}" if group else "")
 
 
-def _values(leaf: Tensor | Stored) -> Tensor:
+def values_of(leaf: Tensor | Stored) -> Tensor:
     return leaf.load() if isinstance(leaf, Stored) else leaf
 
 
@@ -190,7 +190,7 @@ class OptimizerMatch:
         """Parameters without moments have left no names, so their number must tell who they are."""
         if old.counts is None:
             return {}
-        counts = _values(old.counts).unbind(-1)
+        counts = values_of(old.counts).unbind(-1)
         params = {n[7:]: leaf for n, leaf in self._there.items() if n.startswith("params/")}
         trained = [name for name, leaf in params.items() if not isinstance(leaf, frozen.LeftOut)]
         fitting = (n for n in (old.slots, trained, params, new.slots) if len(n) == len(counts))

@@ -10,13 +10,13 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from purestep._checkpoint import codec, frozen, tensor_file, tiles
+from purestep._checkpoint import attributes, codec, frozen, storage, tensor_file, tiles
 from purestep._checkpoint.tensor_file import Sharded as Sharded
 from purestep._checkpoint.tensor_file import Stored, fill
 from purestep._checkpoint.tiles import Tiled
@@ -55,6 +55,9 @@ class Saved(NamedTuple):
         run: Decodes what the loop saved. A reader of the state alone need not define its meters.
         mesh: The replicas, shards and tensor slices that wrote it, if it has pieces.
         is_rearranged: Whether another mesh is reading it.
+        carried: For each rank, the attributes that its model carries.
+        notes: Those of the state's nodes, by path.
+        version: Of the format that it was written in.
     """
 
     shared: dict[str, Any]
@@ -63,6 +66,9 @@ class Saved(NamedTuple):
     run: Callable[[], Any]
     mesh: tuple[int, ...] | None = None
     is_rearranged: bool = False
+    carried: Sequence[attributes.ByPath] = ()
+    notes: Mapping[str, Any] = {}
+    version: int = storage.VERSION
 
     def leaves(self, hosts: Hosts) -> dict[str, Any]:
         """A rank's own; on other ranks, the first one's."""
@@ -88,19 +94,31 @@ def _mesh_of(state: object) -> tuple[int, ...] | None:
 
 
 def saved_leaves(state: tree.Tree) -> dict[str, Any]:
-    named = tree.named_leaves(state, is_shard)
+    named = tree.named_leaves(state, _is_whole)
     if isinstance(state, TrainState):
         named.pop("ranks/active", None)
-    return named
+    return {name: leaf for name, leaf in named.items() if not attributes.are_attributes(leaf)}
 
 
-def own_part(state: tree.Tree, hosts: Hosts, digests: frozen.Digests | None = None) -> Part:
-    """With ``digests``, the frozen weights are left out, but for any in which the ranks differ."""
-    named = saved_leaves(state)
+def _is_whole(value: object) -> bool:
+    return is_shard(value) or attributes.are_attributes(value)
+
+
+def own_part(
+    state: tree.Tree,
+    hosts: Hosts,
+    digests: frozen.Digests | None = None,
+    rewritten: Collection[str] = (),
+) -> Part:
+    """With ``digests``, the frozen weights are left out, but for any in which the ranks differ.
+
+    ``rewritten`` has the paths of those that the run has changed.
+    """
+    named = {**saved_leaves(state), **attributes.storable(state)}
     placement = placement_of(state)
     cuts = tiles.cut_leaves(placement, named)
     holders = {name: cut.holders(placement.grid) for name, cut in cuts.items() if placement}
-    ranks = hosts.attempt(lambda: frozen.described(state, named, digests))
+    ranks = hosts.attempt(lambda: frozen.described(state, named, digests, rewritten))
     mine = {
         name: entry
         for name, entry in ranks[hosts.rank].items()
@@ -134,6 +152,7 @@ def own_part(state: tree.Tree, hosts: Hosts, digests: frozen.Digests | None = No
     if own:
         tensors |= codec.packed(own, f"own/{hosts.rank}/", "state")
     values: dict[str, Any] = {"ranks": hosts.size, "spread": spread, "frozen": entries}
+    values["notes"] = codec.encode(tree.notes_in(state), tensors, "state")
     values["non_persistent"] = list(non_persistent(state) or ())
     if placement is not None:
         values["mesh"] = list(placement.grid.sizes)
@@ -197,7 +216,7 @@ def _check_whole(values: tree.Tree, has_shards: bool) -> None:
     if has_shards:
         raise ValueError(f"This holds only one rank's part of a sharded optimizer. {repair}")
     if any(hosts_of(part).size > 1 and is_accumulating(part) for part in parts):
-        checks.warn(f"This holds only one rank's part of the gradients that are pending. {repair}")
+        raise ValueError(f"This holds only one rank's part of the pending gradients. {repair}")
 
 
 def leaves_from(
@@ -258,7 +277,7 @@ def filled(like: T, saved: Saved) -> T:
             f"read here. Load it on {ranks} ranks, or pass ps.load weights_only=True."
         )
 
-    named = tree.named_leaves(like, is_shard)
+    named = tree.named_leaves(like, _is_whole)
     settled = frozen.restored(like, named, leaves)
 
     def restored(name: str, leaf: Any) -> Any:
@@ -269,7 +288,9 @@ def filled(like: T, saved: Saved) -> T:
             return _all_sums(leaf, saved.parts(name), hosts.rank < _sharers(name, mesh))
         return leaf_from(leaf, leaves[name]) if name in leaves else leaf
 
-    state: Any = tree.flatten(like, is_shard)[1].unflatten(map(restored, named, named.values()))
+    state: Any = tree.flatten(like, _is_whole)[1].unflatten(map(restored, named, named.values()))
+    state = attributes.restored(state, saved.carried[0 if is_moved else hosts.rank])
+    state = tree.with_notes(state, saved.notes)
     if isinstance(state, TrainState) and (ranks == 1) != (hosts.size == 1):
         # One process counts examples as they come; several, when they update.
         waiting = (

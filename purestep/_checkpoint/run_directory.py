@@ -5,20 +5,27 @@ from __future__ import annotations
 import contextlib
 import functools
 import re
+import time
+import uuid
+import weakref
 from pathlib import Path
 from typing import Any
 
-from purestep._checkpoint import background, checkpoint, loading, pieces, storage
+from torch import Tensor
+
+from purestep._checkpoint import background, checkpoint, pieces, storage
 from purestep._checkpoint.locks import locked as locked
-from purestep._checkpoint.pieces import Part
+from purestep._checkpoint.pieces import Part, Saved
 from purestep._checkpoint.snapshot import Snapshots, size_of
 from purestep._checkpoint.store import Store
 from purestep._checkpoint.volumes import Volumes
 from purestep._hosts import Hosts, hosts_of
 from purestep._values import checks
+from purestep._values.roles import frozen_names
 from purestep._values.state import TrainState
 
 NONFINITE = "nonfinite"
+_NETWORK_PATIENCE = 65.0  # seconds for which NFS may remember a folder as it was
 
 
 class RunDirectory:
@@ -26,23 +33,35 @@ class RunDirectory:
         self.path, self._keep, self._hosts = path, keep, hosts
         self._volumes, self._store = Volumes(keep), Store(path)
         self._snapshots, self._warn_once = Snapshots(), checks.WarnOnce()
+        self._first_frozen: dict[str, weakref.ref[Tensor]] = {}
         self.in_flight: background.Write | None = None
 
     def has_checkpoint(self) -> bool:
         return bool(checkpoint.saved_steps(self.path))
 
-    def resume(self, like: TrainState) -> tuple[Path, TrainState, Any]:
-        """The newest whole checkpoint's folder, state and run. It is written over ``like``."""
+    def newest(self, like: TrainState) -> tuple[Path, Saved]:
+        """The newest checkpoint that is whole."""
         advice = "To start again, use a new run_dir."
-        folder, saved = checkpoint.read_newest(self.path, advice, checkpoint.readers_for(like))
-        state, differences = loading.resume(folder, saved, like)
-        resumed = folder, state, saved.run()
+        return checkpoint.read_newest(self.path, advice, checkpoint.readers_for(like))
+
+    def go_on_from(self, folder: Path) -> None:
         self._hosts.gather(None)  # every rank has finished reading
-        if differences is not None:
-            told = f"The step has changed since the checkpoint {folder}. {differences}"
-            self._hosts.on_first(lambda: checks.warn(told))
         self._hosts.on_first(lambda: self._set_aside_after(folder))
-        return resumed
+
+    def require_shared(self) -> None:
+        """Each rank writes its own files, so a folder on each machine would hold no checkpoint."""
+        probe = self.path / self._hosts.gather(f".shared-{uuid.uuid4().hex}")[0]
+        self._hosts.on_first(probe.touch)
+        deadline = time.monotonic() + _NETWORK_PATIENCE
+        while not probe.exists() and time.monotonic() < deadline:
+            time.sleep(0.1)
+        blind = [rank for rank, sees in enumerate(self._hosts.gather(probe.exists())) if not sees]
+        self._hosts.on_first(probe.unlink)
+        if blind:
+            raise ValueError(
+                f"Rank {blind[0]} does not see what rank 0 writes to {self.path}, so the run could "
+                "not resume. Give fit a run_dir on a file system that all machines share."
+            )
 
     def _set_aside_after(self, folder: Path) -> None:
         """Move damaged checkpoints, so that pruning does not keep them in place of whole ones."""
@@ -55,13 +74,14 @@ class RunDirectory:
 
     def expect(self, state: TrainState) -> None:
         """Gets the memory for snapshots ready."""
+        self._first_frozen = {name: weakref.ref(state.params[name]) for name in frozen_names(state)}
         self._snapshots.warm(pieces.usual_bytes(state, self._hosts))
 
     def save(self, state: TrainState, run: Any, *, wait: bool = True) -> Path:
         """Without ``wait``, it waits only for the one before, and leaves this one `in_flight`."""
         self.finish()
         folder = self.path / checkpoint.CHECKPOINTS / f"step-{int(state.step):08d}"
-        part = pieces.own_part(state, self._hosts, self._store.digests)
+        part = pieces.own_part(state, self._hosts, self._store.digests, self._rewritten(state))
         self._add_pieces(self._hosts, part)
         if wait or not self._have_room_for(part):
             self._write(folder, self._hosts, part, run, self._volumes)
@@ -74,13 +94,17 @@ class RunDirectory:
         """As `checkpoint.write`. In the run's folder, the frozen weights go in the run's store."""
         if self.path.resolve() not in folder.resolve().parents:
             return checkpoint.write(folder, state, run)
-        part = pieces.own_part(state, hosts_of(state), self._store.digests)
-        if part.left_out or _has_frozen_pieces(
-            part
-        ):  # the write in flight adds to the store, and prunes it
+        part = pieces.own_part(state, hosts_of(state), self._store.digests, self._rewritten(state))
+        # The write in flight adds to the store, and prunes it.
+        if part.left_out or _has_frozen_pieces(part):
             self.finish()
         self._add_pieces(hosts_of(state), part)
         self._write(folder, hosts_of(state), part, run, None)
+
+    def _rewritten(self, state: TrainState) -> list[str]:
+        """A step passes a frozen weight on as it is, unless the model has written to it."""
+        firsts = self._first_frozen.items()
+        return [f"params/{name}" for name, first in firsts if state.params[name] is not first()]
 
     def _add_pieces(self, hosts: Hosts, part: Part) -> None:
         """On a mesh, each rank has frozen weights that rank 0 has not."""

@@ -24,7 +24,7 @@ from purestep._checkpoint import locks, tensor_file
 from purestep._checkpoint.tensor_file import Stored
 
 FORMAT = "purestep-checkpoint"
-VERSION = 3
+VERSION = 4
 MANIFEST = "manifest.json"
 LARGEST_MANIFEST = 64 * 2**20
 DEEPEST_MANIFEST = 128

@@ -12,6 +12,7 @@ import uuid
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from purestep._checkpoint import frozen, locks, storage, tensor_file
@@ -46,6 +47,7 @@ def around(checkpoint: Path, digests: Collection[str]) -> dict[str, Stored]:
 class Store:
     def __init__(self, run_dir: Path) -> None:
         self._run_dir, self._folder, self.digests = run_dir, run_dir / FOLDER, frozen.Digests()
+        self._checked: set[Path] = set()
 
     def add(self, weights: Mapping[str, Tensor], *, in_turn: bool = True) -> None:
         """Writes those of some weights, by digest, that it does not have yet."""
@@ -54,9 +56,23 @@ class Store:
         self._folder.mkdir(exist_ok=True)
         # Two ranks that outlive a third both come here, with the same weights.
         with locks.in_turn(self._folder) if in_turn else contextlib.nullcontext():
-            held = {digest for file in _files(self._folder).values() for digest in file}
+            files = _files(self._folder).items()
+            held = {x for path, file in files if self._is_whole(path, file, weights) for x in file}
             if missing := {digest: t for digest, t in weights.items() if digest not in held}:
                 self._write(missing)
+
+    def _is_whole(self, path: Path, file: dict[str, Stored], weights: Mapping[str, Tensor]) -> bool:
+        """Compares a file with the weights, once. A damaged one is set aside."""
+        shared = [] if path in self._checked else [digest for digest in file if digest in weights]
+        for digest in shared:
+            weight = weights[digest]
+            stored = torch.view_as_real(weight.resolve_conj()) if weight.is_complex() else weight
+            if not tensor_file.holds(stored, [file[digest]]):
+                with contextlib.suppress(FileNotFoundError):  # another rank was first
+                    path.rename(path.with_name(f"damaged-{path.name}"))
+                return False
+            self._checked.add(path)
+        return True
 
     def _write(self, weights: Mapping[str, Tensor]) -> None:
         partial = self._folder / f"frozen-{uuid.uuid4().hex[:12]}.partial"
@@ -68,6 +84,7 @@ class Store:
                     "Change a run's weights only in a hook's revise, with state.replace."
                 )
             storage.publish(partial, partial.with_suffix(".safetensors"))
+            self._checked.add(partial.with_suffix(".safetensors"))
         finally:
             partial.unlink(missing_ok=True)
 

@@ -38,9 +38,13 @@ _DTYPES = {
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
-def require_storable(tensor: Tensor, where: str) -> None:
+def is_storable(tensor: Tensor) -> bool:
     is_dense = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_meta)
-    if not is_dense or not (tensor.dtype in _NAMES or tensor.is_complex()):
+    return is_dense and (tensor.dtype in _NAMES or tensor.is_complex())
+
+
+def require_storable(tensor: Tensor, where: str) -> None:
+    if not is_storable(tensor):
         raise TypeError(
             f"{where} holds a tensor that a checkpoint cannot store: {tensor.dtype}, "
             f"{tensor.layout}, on {tensor.device}. Keep its values in a dense tensor of numbers."
@@ -206,6 +210,8 @@ def stored_in(file: io.BufferedReader, complex_keys: Collection[str]) -> dict[st
         raise ValueError("its header is too long")
     found = {}
     for key, entry in json.loads(file.read(length)).items():
+        if key == "__metadata__":  # the format's place for text, which other tools fill
+            continue
         dtype, shape = _DTYPES[entry["dtype"]], torch.Size(entry["shape"])
         if key in complex_keys:
             dtype, shape = dtype.to_complex(), shape[:-1]

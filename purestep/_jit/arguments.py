@@ -7,7 +7,8 @@ import enum
 import functools
 import operator
 import types
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
@@ -19,8 +20,8 @@ from torch import Tensor, nn
 from purestep import _torch
 from purestep._jit.donation import DonatedTensor
 from purestep._jit.shapes import size_pattern
-from purestep._jit.unread import Outline
-from purestep._values import tree
+from purestep._jit.unread import ATTRIBUTED, CARRIED, Outline
+from purestep._values import carried, tree
 from purestep._values.roles import frozen_names
 from purestep._values.state import (
     DONATED,
@@ -29,12 +30,14 @@ from purestep._values.state import (
     frozen_tensors,
     is_repeated,
     packed_leaves,
+    with_attributes,
 )
 
 _FEW_VALUES = (bool, enum.Enum, torch.dtype, torch.device)
 _MANY_VALUES = (int, float, complex, str, bytes, range, np.number, np.bool_, PurePath)
 _BY_IDENTITY = (types.FunctionType, type, nn.Module, functools.partial)
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+_LARGEST_FLAG = 16  # elements
 _NONE_TAKEN: dict[int, Tensor] = {}
 _HAS_CUDA = torch.backends.cuda.is_built()
 
@@ -83,6 +86,22 @@ class Hidden:
         return f"an unread {self.kind.__name__}"
 
 
+class Alias(NamedTuple):
+    """A tensor that the arguments have at an earlier place too, as labels often are the inputs."""
+
+    first: int
+
+    def __str__(self) -> str:
+        return "another name for a tensor"
+
+
+class Attributed(NamedTuple):
+    """A tensor of a batch, and the attributes that have been set on it."""
+
+    tensor: Tensor
+    attributes: dict[str, Any]
+
+
 class Unsupported(NamedTuple):
     """A leaf that no graph can take."""
 
@@ -120,12 +139,19 @@ def repeated_type(tensor: Tensor) -> TensorType | None:
     return TensorType(tensor.shape, tensor.dtype, tensor.device, form, True)
 
 
-def leaf_types(leaves: list[Any], state: TrainState | None = None) -> tuple[Hashable, ...]:
+def leaf_types(
+    leaves: list[Any], state: TrainState | None = None, aliases: bool = False
+) -> tuple[Hashable, ...]:
     """What a graph must know of each leaf. Tensors with odd strides are replaced by copies."""
     frozen = set(map(id, frozen_tensors(state))) if state and frozen_names(state) else ()
     found: list[Hashable] = []
-    for position, leaf in enumerate(leaves):
+    firsts: dict[int, int] = {}
+    given = list(leaves) if aliases else leaves  # holds each, so that its id stays its own
+    for position, leaf in enumerate(given):
         if type(leaf) is Tensor or type(leaf) is nn.Parameter:
+            if aliases and firsts.setdefault(id(leaf), position) != position:
+                found.append(Alias(firsts[id(leaf)]))
+                continue
             if leaf.layout is not torch.strided or leaf.is_nested:
                 found.append(Unsupported("a sparse or nested tensor"))
                 continue
@@ -176,9 +202,11 @@ class Call:
     `select` must come first. It says which parts of the other arguments are the leaves.
 
     Attributes:
-        given: The other arguments, as ``(args, kwargs)``.
+        given: The other arguments, as ``(args, kwargs)``. The attributes that the state carries
+            are among them, as those may change their sizes, or go unread, like parts of a batch.
         all_leaves: Their leaves, with no part left out.
         structure: Their whole structure.
+        outputs: The graph's, once it has run.
         taken: The caller's tensors whose memory the call has taken over.
         exposed: Whether the caller may hold the first argument's tensors.
     """
@@ -186,6 +214,7 @@ class Call:
     __slots__ = (
         *("all_leaves", "ambient", "args", "examples", "exposed", "given", "key", "layout"),
         *("leaves", "outline", "own", "rest", "rest_types", "stage", "structure", "taken"),
+        *("has_aliases", "outputs", "_are_columns"),
     )
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -194,37 +223,64 @@ class Call:
         self.layout: StateLayout | None = None
         self.exposed = True
         self.own: Sequence[Any] = ()
-        has_state = bool(args) and type(args[0]) is TrainState
-        # These first: if the state is among them too, that unpacks it.
-        self.given = (args[1:] if has_state else args, kwargs)
-        self.all_leaves, self.structure = tree.flatten_with_attributes(self.given)
-        if has_state and (packed := packed_leaves(args[0])):
-            self.layout, self.own = packed
-            self.exposed = False
-        elif has_state:
-            self.own, structure = tree.flatten_with_attributes(args[0])
-            self.layout = state_layout(structure, leaf_types(self.own, args[0]))  # type: ignore[arg-type]
+        self.outputs: Sequence[Any] | None = None
+        self.has_aliases = self._are_columns = False
+        self.given: Any
+        if args and type(args[0]) is TrainState:
+            self._take_state(args[0], args[1:], kwargs)
+        else:
+            self.given = args, kwargs
+            self.all_leaves, self.structure = tree.flatten_with_attributes(self.given)
         self.ambient = ambient()
+
+    def _take_state(self, state: TrainState, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        packed = packed_leaves(state)
+        attributes = packed[2] if packed else carried.attributes_of(state.buffers)
+        self.given = args, (kwargs | {CARRIED: attributes} if attributes else kwargs)
+        self._are_columns = len(args) == 1 and not self.given[1] and tree.are_columns(args[0])
+        if self._are_columns:
+            leaves, self.structure = list(args[0]), _structure_of(type(args[0]), len(args[0]))
+        else:
+            leaves, self.structure = tree.flatten_with_attributes(self.given)
+        attributed = [Attributed(x, vars(x)) for x in leaves if type(x) is Tensor and x.__dict__]
+        if attributed:
+            self._are_columns = False
+            self.given = args, self.given[1] | {ATTRIBUTED: attributed}
+            leaves, self.structure = tree.flatten_with_attributes(self.given)
+        self.all_leaves, self.has_aliases = leaves, len(set(map(id, leaves))) < len(leaves)
+        # Only now: if the state is among the other arguments too, that has unpacked it.
+        if packed := packed_leaves(state):
+            self.layout, self.own, _ = packed
+            self.exposed = False
+        else:
+            self.own, structure = tree.flatten_with_attributes(with_attributes(state, carried.NONE))
+            self.layout = state_layout(structure, leaf_types(self.own, state))  # type: ignore[arg-type]
 
     def select(self, outline: Outline | None) -> bool:
         """Takes an outline's parts as the leaves, or with None all. Says if the outline fits."""
         self.examples: tuple[int, ...] = ()
+        others: list[Any]
         if outline is None:
-            others, self.rest = self.all_leaves, self.structure
-            self.rest_types = leaf_types(others)
+            others, self.rest = list(self.all_leaves), self.structure
+            self.rest_types = leaf_types(others, None, self.has_aliases)
         elif outline.structure.is_prefix(self.structure):
-            others, self.rest = tree.parts_at(outline.structure, self.given), outline.structure
+            others, self.rest = outline.structure.flatten_up_to(self.given), outline.structure
             unread = [others[at] for at in outline.unread]
             for at in outline.unread:
                 others[at] = Hidden(type(others[at]))
-            self.rest_types = leaf_types(others)
+            self.rest_types = leaf_types(others, None, self.has_aliases)
             for at, part in zip(outline.unread, unread, strict=True):
                 others[at] = part  # the function may pass it on to its result
             self.examples = outline.examples_in(self.given)
         else:
             return False
         self.outline, self.leaves = outline, [*self.own, *others]
-        self.key = (self.layout, self.rest, self.ambient)  # a plain tuple, as each call builds one
+        args, kwargs = self.given
+        orders = () if self._are_columns else _key_orders(args, others)
+        if kwargs:
+            orders += _key_orders([x for name, x in kwargs.items() if name != CARRIED], others)
+        # A plain tuple, as each call builds one.
+        self.key = (self.layout, self.rest, self.ambient, orders)
         return True
 
     def wants_gradients(self) -> bool:
@@ -255,6 +311,31 @@ class Call:
         first = [self.layout.structure.unflatten(leaves[:count])] if self.layout else []
         return (*first, *args), kwargs  # type: ignore[return-value]
 
+    def arguments(self, leaves: list[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """For the function itself, from a trace's stand-ins. It fills in those of the aliases."""
+        count = len(self.own)
+        for at, kind in enumerate(self.rest_types, count):
+            if type(kind) is Alias:
+                leaves[at] = leaves[count + kind.first]
+        args, kwargs = self.rebuild(leaves)
+        for one in kwargs.pop(ATTRIBUTED, ()):
+            vars(one.tensor).update(one.attributes)
+        if CARRIED in kwargs:
+            args = (with_attributes(args[0], kwargs.pop(CARRIED)), *args[1:])
+        return args, kwargs
+
+    def carried_positions(self) -> set[int]:
+        """Where the tensors that the state carries in attributes are."""
+        _, kwargs = self.rebuild(range(len(self.leaves)))
+        return set(tree.leaves(kwargs.get(CARRIED)))
+
+    def flag_positions(self) -> set[int]:
+        """Where the state's small buffers are, on which the model may branch."""
+        args, _ = self.rebuild(range(len(self.leaves)))
+        buffers = args[0].buffers.values() if self.layout else ()
+        dense = set(tensor_positions(self.types))
+        return {at for at in buffers if at in dense and self.leaves[at].numel() <= _LARGEST_FLAG}
+
     def state_positions(self) -> tuple[set[int], set[int]]:
         """Where the leaves of states are, in any argument, and where their host counters are."""
         marked = self.rebuild(range(len(self.leaves)))
@@ -278,6 +359,26 @@ class Call:
         for at in set(tensor_positions(patterns)) - fixed:
             patterns[at] = patterns[at]._replace(shape=size_pattern(self.leaves[at], dynamic))
         return tuple(patterns)
+
+
+@functools.cache
+def _structure_of(kind: type, columns: int) -> optree.PyTreeSpec:
+    return tree.flatten_with_attributes(((kind([0] * columns),), {}))[1]
+
+
+def _key_orders(values: Iterable[Any], leaves: list[Any]) -> tuple[tuple[Any, ...], ...]:
+    """Of the dicts above some leaves. A tree's structure leaves them out, but code sees them."""
+    found: list[tuple[Any, ...]] = []
+    waiting, ends = list(values), None
+    while waiting:
+        kind = type(value := waiting.pop())
+        if kind is Tensor:
+            continue
+        ends = ends or set(map(id, leaves))
+        if id(value) not in ends:
+            found += [tuple(value)] if kind is dict or kind is defaultdict else []
+            waiting += tree.children(value)
+    return tuple(found)
 
 
 def ambient() -> Hashable:

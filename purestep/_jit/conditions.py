@@ -12,10 +12,11 @@ from torch import Tensor
 from purestep import _torch
 from purestep._jit import shapes
 from purestep._jit.arguments import Call, Value
+from purestep._jit.causes import Uncompilable
 from purestep._jit.passes.tidy import symbols_in_use
 from purestep._jit.search import Attempt
 from purestep._jit.signature import Place, values_at
-from purestep._jit.trace import Sizes, Trace
+from purestep._jit.trace import Formula, Sizes, Trace
 from purestep._values import tree
 
 Test = Callable[[Sequence[Any]], bool]
@@ -109,7 +110,7 @@ class Conditions:
         allowed = traced.world.assumptions(without=set(range(len(axes))) - set(kept))
         typical = shapes.typical_sizes(formulas, wanted, allowed)
         if typical is None:
-            raise LookupError("the code allows too few sizes")
+            raise Uncompilable("the code allows too few sizes to share a graph")
         traced.sizes = {self._formulas[at]: typical[kept.index(at)] for at in free}
         self.size_places = [self._places[at] for at in free]
         self._numbers_as_sizes = [at for at in free if axes[at] is None]
@@ -127,13 +128,23 @@ class Conditions:
     def require(self, test: Test) -> None:
         self._of_kernels.append(test)
 
+    def worked_out(self, constants: Sequence[Any], leaves: Sequence[Any]) -> list[Any]:
+        """A graph's constant results, with each `Formula` as its value in a call."""
+        known = self._known(leaves)
+        return [
+            one.kind(_torch.evaluate(one.expression, known)) if type(one) is Formula else one
+            for one in constants
+        ]
+
+    def _known(self, leaves: Sequence[Any]) -> dict[Any, Any]:
+        values = values_at(self._places, leaves)
+        return {symbol: values[at] for symbol, at in self._symbols.items()}
+
     def scalars(
         self, wanted: Sequence[tuple[Any, torch.dtype]], leaves: Sequence[Any]
     ) -> list[Tensor]:
         """The inputs that follow from a call's numbers."""
-        values = values_at(self._places, leaves)
-        known = {symbol: values[at] for symbol, at in self._symbols.items()}
-        scalars = []
+        known, scalars = self._known(leaves), []
         for formula, dtype in wanted:
             number = _torch.evaluate(formula, known)  # it may be one of SymPy's
             number = float(number) if dtype.is_floating_point else int(number)

@@ -12,7 +12,7 @@ import torch
 
 from purestep import _torch
 from purestep._jit import donation, interrupts
-from purestep._jit.arguments import Call
+from purestep._jit.arguments import WAITING, Call
 from purestep._jit.checks import FailedCheck
 from purestep._jit.compiler import Compiler
 from purestep._jit.program import Options, Subject, cause_of
@@ -21,9 +21,10 @@ from purestep._jit.recompiles import Recompiles
 from purestep._jit.retrace import Pace
 from purestep._jit.search import Tracing
 from purestep._jit.trace import Function
-from purestep._module.lock import leaves_no_trace
+from purestep._module.lock import leaves_no_trace, prepare_for_forks
 from purestep._tracing.context import TraceError, tracer
 from purestep._values.checks import WarnOnce, real_number, warn
+from purestep._values.state import IN_USE
 
 log = logging.getLogger("purestep")
 _SIBLINGS = ("flush", "evaluate")
@@ -35,9 +36,11 @@ class Jitted:
     def __init__(
         self, function: Function, options: Options, strict: bool, compiler: Compiler | None = None
     ) -> None:
+        prepare_for_forks()
         self.__wrapped__ = function
         self.__name__ = getattr(function, "__name__", type(function).__name__.lower())
         self.donates = options.donate
+        self.carries = getattr(function, "carries", False)
         self._options, self._strict = options, strict
         self._warn_once = WarnOnce()
         self._pace = Pace()
@@ -93,6 +96,11 @@ class Jitted:
                 if self.donates:
                     program.settle(call, error)
                 raise
+            finally:
+                if (
+                    call.stage == WAITING and call.layout is not None
+                ):  # it was not donated after all
+                    vars(args[0]).pop(IN_USE, None)
         if has_pieces(args, kwargs):
             raise TraceError(
                 f"ps.jit cannot compile {self.__name__}: {cause_of(failure)}. On a mesh it does "
@@ -147,6 +155,11 @@ class Jitted:
     def evaluate(self) -> Jitted:
         """The compiled ``step.evaluate``."""
         return self._sibling("evaluate", donate=False)
+
+    @property
+    def adopt(self) -> Callable[..., Any]:
+        """``step.adopt``, which runs uncompiled."""
+        return self.__wrapped__.adopt  # type: ignore[attr-defined, no-any-return]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Jitted, (self.__wrapped__, self._options, self._strict)

@@ -9,12 +9,11 @@ from collections.abc import Hashable
 from purestep._jit import notice
 from purestep._jit.arguments import Call, Hidden
 from purestep._jit.program import Program, Subject, cause_of
-from purestep._jit.unread import Outline
+from purestep._jit.unread import CARRIED, Outline
 from purestep._module.gathering import placement_of
 from purestep._module.lock import LOCK
 from purestep._tracing.context import TraceError
 from purestep._values import tree
-from purestep._values.checks import WarnOnce
 from purestep._values.randomness import generator_states, set_generator_states
 from purestep._values.state import TrainState
 
@@ -25,7 +24,8 @@ _MANY_ADAPTATIONS = 4
 _STALE = (
     "no longer gives the graph that was compiled, so some calls ran with an old value. It reads "
     "something that ps.jit cannot watch, such as a file, the clock or a variable of torch. Keep "
-    "that value in a Python variable or in a tensor."
+    "that value in a Python variable or in a tensor. The state is intact, and a repeated call "
+    "compiles again."
 )
 
 
@@ -35,7 +35,6 @@ class Programs:
     def __init__(self, name: str, subject: Subject, strict: bool) -> None:
         self._name, self._subject, self._strict = name, subject, strict
         self._options, self._recompiles = subject.options, subject.recompiles
-        self._warn_once = WarnOnce()
         self._latest_change = "a Python value that it reads changes"
         self.compilations = 0
         self.forget()
@@ -166,10 +165,7 @@ class Programs:
             if program.objection(call.leaves) is not None or not program.is_stale(call):
                 return self.found(call)
             self.forget()
-            if self._strict:
-                raise TraceError(f"{self._name} {_STALE}")
-            self._warn_once(f"{self._name} {_STALE} It is compiled again now.")
-            return self.found(call)
+            raise TraceError(f"{self._name} {_STALE}")
 
     def _cause(self, call: Call, objections: list[str | None]) -> str:
         """Why a call needs a new program. Nothing is said of a branch on the host's counters."""
@@ -179,6 +175,8 @@ class Programs:
             return ""
         if not call.select(program.outline):
             call.select(None)
+        if CARRIED in call.given[1] and not program.takes_attributes:
+            return ""  # as after a model's first call, if that leaves a value in an attribute
         if changes := _changed_types(program, call):
             return tree.listing(changes, 3)
         if program.ambient != call.ambient:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import sys
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
@@ -17,7 +18,14 @@ from purestep._jit.arguments import Call, tensor_positions
 from purestep._jit.peek import peek
 from purestep._jit.side_effects import SideEffects
 from purestep._jit.transcript import Transcript
-from purestep._tracing.context import Exchange, Section, TraceError, Tracer, tracing
+from purestep._tracing.context import (
+    DrawsFromIterator,
+    Exchange,
+    Section,
+    TraceError,
+    Tracer,
+    tracing,
+)
 from purestep._tracing.following import Follower
 from purestep._tracing.keyed_random import KeyedRandom
 from purestep._tracing.watching import Watcher
@@ -32,32 +40,35 @@ Formulas = Mapping[Any, Callable[..., Any]]
 _REPEATS = "a graph would repeat one draw for ever"
 
 
-class DrawsFromIterator(TraceError):
-    """Not every iterator can be wound back, so code that draws from one is never traced again."""
-
-
 class HostValue:
-    """A value of the graph that depends on counters alone, so that the host can work it out."""
+    """A value that follows from a few of a call's leaves, so that the host can work it out first.
 
-    def __init__(self, node: fx.Node, counters: dict[Any, int], written: Collection[int]) -> None:
+    ``sources`` has the positions of those leaves, and ``writes`` counts the writes to each storage.
+    """
+
+    def __init__(self, node: fx.Node, sources: dict[Any, int], writes: Mapping[int, int]) -> None:
         graph = fx.Graph()
         copies: dict[fx.Node, fx.Node] = {}
-        self._positions: list[int] = []
-        for source in nodes.ancestors(node):
+        self.positions: list[int] = []
+        ancestors = nodes.ancestors(node)
+        own_writes = collections.Counter(
+            _torch.storage_id(nodes.value(x)) for one in ancestors for x in nodes.writes(one)
+        )
+        for source in ancestors:
             value = source.meta.get("val")
-            if source in counters:
-                self._positions.append(counters[source])
+            if source in sources:
+                self.positions.append(sources[source])
                 copies[source] = graph.placeholder(source.name)
             elif (
                 source.op == "call_function"
                 and isinstance(value, Tensor)
-                and value.is_cpu
-                and _torch.storage_id(value) not in written
+                and writes.get(memory := _torch.storage_id(value), 0) == own_writes[memory]
                 and not nodes.has_tag(source, torch.Tag.nondeterministic_seeded)
             ):
                 copies[source] = graph.node_copy(source, copies.__getitem__)
             else:
                 raise LookupError(source)
+        self.is_on_host = all(nodes.value(source).is_cpu for source in ancestors)
         graph.output(copies[node])
         self.module = fx.GraphModule({}, graph)
         self._run = self.module.forward
@@ -66,7 +77,7 @@ class HostValue:
         return self.tensor(inputs).item()
 
     def tensor(self, inputs: Sequence[Tensor]) -> Tensor:
-        return self._run(*[inputs[position] for position in self._positions])
+        return self._run(*[inputs[position] for position in self.positions])
 
 
 class Decision(NamedTuple):
@@ -74,6 +85,23 @@ class Decision(NamedTuple):
 
     test: HostValue
     outcome: bool
+
+
+def _with_fakes(op: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """An operator's arguments, with the fake tensor for each of the model's own objects."""
+    if (
+        args
+        and id(args[0]) in _torch.FAKE_UNDER
+        and torch.Tag.inplace_view in getattr(op, "tags", ())
+    ):
+        raise TraceError(f"it changes the shape of a parameter or a buffer{_users_line()}")
+
+    def traced(value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(traced, value))
+        return _torch.traced_as(value)
+
+    return traced(args), {key: traced(value) for key, value in kwargs.items()}
 
 
 def _users_line() -> str:
@@ -91,7 +119,8 @@ class Recording(_torch.DispatchMode, Tracer):
     """Sees each operator of one trace, and collects what the graph alone does not say.
 
     Attributes:
-        decisions: Branches on the host's counters. The graph holds only if they go the same way.
+        decisions: Branches on the host's counters and on small buffers. The graph holds only if
+            they go the same way.
         frozen: Python values that the graph has frozen.
         buffers: Where the modules that the function can reach keep their own buffers.
         keys: What to seed the generators with, if the graph still draws from them.
@@ -114,7 +143,16 @@ class Recording(_torch.DispatchMode, Tracer):
         self._real_inputs: Sequence[Any] = call.leaves
         self._tensor_positions = tensor_positions(call.types)
         self.transcript = transcript
-        self._counters: dict[fx.Node, int] = {}
+        self._flag_positions = call.flag_positions()
+        names = call.names()
+        self.may_have_pointers = any(
+            not call.leaves[at].is_floating_point() and not names[at].endswith("_batches_tracked")
+            for at in self._flag_positions
+        )
+        self._counters: dict[Any, int] = {}
+        self._flags: dict[Any, int] = {}
+        self._writes: collections.Counter[int] = collections.Counter()
+        self._constants: dict[int, Tensor] = {}
         self._written: dict[int, Tensor] = {}  # holds each storage, so that its id stays its own
         self._clones: dict[int, tuple[Tensor, int, Any]] = {}
         self._watcher = Watcher()
@@ -136,7 +174,8 @@ class Recording(_torch.DispatchMode, Tracer):
         self, function: Callable[[], T], finish: Callable[[T], U], inputs: Mapping[int, Tensor]
     ) -> U:
         """Records the traced code, and then what ``finish`` does with its result."""
-        self._counters = {_torch.traced_node(inputs[at]): at for at in self._host}  # type: ignore[misc]
+        self._counters = {_torch.traced_node(inputs[at]): at for at in self._host}
+        self._flags = {_torch.traced_node(inputs[at]): at for at in self._flag_positions}
         generators = host_generator_states()
         for leaf in filter(callable, self._real_inputs):
             self.watch_function(leaf)
@@ -173,7 +212,10 @@ class Recording(_torch.DispatchMode, Tracer):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         was_following = self.follower.pause()  # nearly all of a trace's time is spent below
         try:
-            return self._record(op, args, kwargs or {})
+            kwargs = kwargs or {}
+            if _torch.FAKE_UNDER:
+                args, kwargs = _with_fakes(op, args, kwargs)
+            return self._record(op, args, kwargs)
         finally:
             if was_following:
                 self.follower.resume()
@@ -185,7 +227,7 @@ class Recording(_torch.DispatchMode, Tracer):
         if torch.Tag.data_dependent_output in op.tags and not _torch.is_traced_constant(args[0]):
             return self._decide(op, args[0])
         if any(isinstance(value, torch.Generator) for value in (*args, *kwargs.values())):
-            raise TraceError(f"it draws from a torch.Generator of its own{_users_line()}")
+            raise DrawsFromIterator(f"it draws from a torch.Generator of its own{_users_line()}")
         for tensor in _torch.written_arguments(op, args, kwargs):
             if not _torch.is_fake(tensor):
                 raise TraceError(
@@ -193,6 +235,7 @@ class Recording(_torch.DispatchMode, Tracer):
                     "not pure; register the tensor as a buffer, or return it"
                 )
             self._written[_torch.storage_id(tensor)] = tensor
+            self._writes[_torch.storage_id(tensor)] += 1
         self.recomputes |= torch.is_grad_enabled() and _torch.in_backward_pass()
         result = self._formulas[op](*args, **kwargs) if op in self._formulas else NotImplemented
         if result is NotImplemented:
@@ -209,14 +252,30 @@ class Recording(_torch.DispatchMode, Tracer):
         return self.on_the_host(_torch.traced_node(tensor))
 
     def on_the_host(self, node: fx.Node | None) -> HostValue | None:
+        value = self._worked_out(node, self._counters)
+        return value if value is not None and value.is_on_host else None
+
+    def _worked_out(self, node: fx.Node | None, sources: dict[Any, int]) -> HostValue | None:
         try:
-            return None if node is None else HostValue(node, self._counters, self._written)
+            return None if node is None else HostValue(node, sources, self._writes)
         except LookupError:
             return None
 
+    def from_small_buffers(self, tensor: Tensor) -> HostValue | None:
+        """None unless the tensor depends on such a buffer, and otherwise only on the counters."""
+        value = self._worked_out(_torch.traced_node(tensor), self._counters | self._flags)
+        is_of_buffers = value is not None and not self._flag_positions.isdisjoint(value.positions)
+        return value if is_of_buffers else None
+
+    def constant(self, tensor: Tensor) -> Tensor | None:
+        """The real tensor behind a lent copy of one that the model holds, until that is written."""
+        is_known = id(_torch.traced_as(tensor)) in self._constants and not self.is_written(tensor)
+        return self._constants[id(_torch.traced_as(tensor))] if is_known else None
+
     def _decide(self, op: Any, tensor: Tensor) -> bool:
         is_branch = op is aten._local_scalar_dense.default and tensor.dtype is torch.bool
-        if not is_branch or (test := self._host_value(tensor)) is None:
+        test = (self._host_value(tensor) or self.from_small_buffers(tensor)) if is_branch else None
+        if test is None:
             raise TraceError(
                 f"it reads a tensor's value on the host{_users_line()}, as `if`, float() and "
                 ".item() do; use tensor operations such as torch.where"
@@ -246,6 +305,12 @@ class Recording(_torch.DispatchMode, Tracer):
 
     def watch_modules(self, modules: Mapping[str, nn.Module]) -> None:
         self._watcher.add_lent("model", modules)
+
+    def note_undone(self, containers: Iterable[object]) -> None:
+        self.frozen.look_again(set(map(id, containers)))
+
+    def bookkeeping(self) -> contextlib.AbstractContextManager[object]:
+        return self.transcript.paused()
 
     def watch_function(self, function: Callable[..., object]) -> None:
         self._watcher.add("self", function)
@@ -278,10 +343,20 @@ class Recording(_torch.DispatchMode, Tracer):
         copy = self.transcript.copied(tensor)
         plain = _torch.unwrap_func_tensor(copy)
         self._clones[id(plain)] = (plain, _torch.storage_id(plain), _torch.traced_node(plain))
+        if not _torch.is_fake(_torch.unwrap_func_tensor(tensor)):
+            with _torch.outside_the_trace():
+                self._constants[id(copy)] = tensor.detach()
+        elif (real := self.constant(tensor)) is not None:
+            self._constants[id(copy)] = real
         return copy
 
+    def was_read(self, copy: Tensor) -> bool:
+        return bool(self._clones[id(_torch.unwrap_func_tensor(copy))][2].users)
+
     def was_written(self, copy: Tensor) -> bool:
-        plain = _torch.unwrap_func_tensor(copy)
+        plain = _torch.unwrap_func_tensor(_torch.traced_as(copy))
+        if id(plain) not in self._clones:  # its .data was set
+            return True
         storage = self._clones[id(plain)][1]
         if _torch.storage_id(plain) != storage:
             raise TraceError("it assigns to a parameter's .data, which no trace sees; use .copy_()")

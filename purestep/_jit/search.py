@@ -16,15 +16,15 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from purestep._jit import causes, passes, retrace
-from purestep._jit.arguments import Call, Constant, TensorType, Unsupported, Value
+from purestep._jit.arguments import Alias, Call, Constant, TensorType, Unsupported, Value
 from purestep._jit.backends.cpu_formulas import FORMULAS
 from purestep._jit.passes.tidy import symbols_in_use
-from purestep._jit.recording import DrawsFromIterator, Recording
+from purestep._jit.recording import Recording
 from purestep._jit.signature import Signature, StandIns
 from purestep._jit.trace import DonationError, Function, Trace, trace
 from purestep._jit.transcript import Transcript, WentAstray
 from purestep._jit.unread import Hiding, Outline, Path, WasRead
-from purestep._tracing.context import TraceError
+from purestep._tracing.context import DrawsFromIterator, TraceError
 from purestep._tracing.effects import undo
 from purestep._values.checks import PurestepWarning
 from purestep._values.randomness import generator_states, set_generator_states
@@ -199,17 +199,19 @@ class Search:
     def _tensors_used_by(self, real: Attempt) -> set[int]:
         positions = self._positions(TensorType)
         if real.graph is None:
-            return set(positions)
+            return {*positions, *self._positions(Alias)}
         copies = real.recording.idle_copies()
         inputs = real.graph.inputs[len(real.graph.inputs) - len(positions) :]
 
         def is_used(node: Any) -> bool:
             return any(user not in copies or is_used(user) for user in node.users)
 
-        return {at for at, node in zip(positions, inputs, strict=True) if is_used(node)}
+        used = {at for at, node in zip(positions, inputs, strict=True) if is_used(node)}
+        return used | {at for at in self._positions(Alias) if self._kinds[at].first in used}
 
     def _outline_that_counts_alike(self, hiding: Hiding) -> Outline | None:
-        show_tensors = functools.partial(hiding.show_containers, self._positions(TensorType))
+        tensors = [*self._positions(TensorType), *self._positions(Alias)]
+        show_tensors = functools.partial(hiding.show_containers, tensors)
         for show_more in (show_tensors, hiding.show_all):
             outline = hiding.outline()
             if outline is None or outline.counts_alike(self._call.given):

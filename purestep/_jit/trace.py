@@ -24,12 +24,16 @@ from purestep._jit.traceable import TraceableCalls
 from purestep._jit.traceable_operators import TraceableOperators
 from purestep._jit.transcript import Transcript
 from purestep._tracing.context import Section, TraceError
-from purestep._values import tree
-from purestep._values.state import TrainState
+from purestep._values import carried, tree
+from purestep._values.carried import Packed
+from purestep._values.state import TrainState, with_attributes
 
 Function = Callable[..., Any]
 Sizes = Mapping[Any, int]
 """A value for the symbol of each free size."""
+
+
+_CONSTANTS = (int, float, str, bytes, type, torch.dtype, torch.device)
 
 
 class DonationError(ValueError):
@@ -41,7 +45,8 @@ class Results:
     """How to build a function's result from a call's leaves and the graph's outputs.
 
     Each result is named by its place in ``[*leaves, *outputs, *constants]``; a constant, by its
-    place from the end. ``stored`` has the structure and the sources of each `SideEffects.stored`.
+    place from the end. ``stored`` has the structure and the sources of each `SideEffects.stored`,
+    and ``attributes`` those of what the state carries.
     """
 
     layout: StateLayout | None
@@ -51,6 +56,16 @@ class Results:
     constants: list[Any]
     state_is_alone: bool = False
     stored: list[tuple[optree.PyTreeSpec, list[int]]] = dataclasses.field(default_factory=list)
+    attributes: tuple[optree.PyTreeSpec, list[int]] | None = None
+    has_formulas: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Formula:
+    """A constant among the results that the host works out from the call's sizes and numbers."""
+
+    expression: Any
+    kind: type
 
 
 @dataclasses.dataclass
@@ -110,7 +125,7 @@ def trace(
         numbers = dict(zip(given.numbers, values[tensor_count:], strict=True))
         stand_ins = inputs | numbers | given.unread
         leaves = [stand_ins.get(at, leaf) for at, leaf in enumerate(call.leaves)]
-        args, kwargs = call.rebuild(leaves)
+        args, kwargs = call.arguments(leaves)
         names = call.names()
         for at, tensor in inputs.items():
             transcript.name(tensor, names[at])
@@ -119,7 +134,7 @@ def trace(
             recording.watch_function(function)
             with contextlib.ExitStack() as modes:
                 modes.enter_context(causes.naming_the_call())
-                modes.enter_context(TraceableCalls())
+                modes.enter_context(TraceableCalls(recording, checks))
                 modes.enter_context(TraceableOperators(checks))
                 if numbers:
                     symbols = [s for x in numbers.values() for s in _torch.symbols_of(x)]
@@ -194,6 +209,8 @@ def _transcribe(
         for inner, path in zip(leaves, structure.paths(), strict=True):
             name = "/".join(map(str, [names[at], *path]))
             words.append(name if isinstance(inner, Tensor) else transcript.described(inner))
+    parts = tree.flatten(results, lambda part: type(part) is Packed)[0]
+    words += [repr(part.form) for part in parts if type(part) is Packed]
     transcript.add(" ".join(words), is_last=True)
 
 
@@ -221,13 +238,21 @@ class _Collector:
         self._position_of = {id(leaf): at for at, leaf in enumerate(leaves)}
         # Never donated: the host's counters, and weights whose memory may be the module's.
         self._spared = {*(call.layout.host if call.layout else ()), *call.frozen_positions()}
+        self._spared |= call.carried_positions()
         self.outputs: list[Tensor] = []
         self._constants: list[Any] = []
         state, rest = _split_state(result)
+        is_alone, attributes = state is result, carried.NONE
+        if state is not None:  # they are no part of the memory that passes from call to call
+            attributes = carried.attributes_of(state.buffers)
+            state = with_attributes(state, carried.NONE)
+            result = state if is_alone else (state, *rest)
+        if type(first) is TrainState:
+            first = with_attributes(first, carried.NONE)
         own, own_structure = tree.flatten_with_attributes(state)
         others, structure = tree.flatten_with_attributes(rest)
         values = own + others
-        if own and call.layout and own_structure == call.layout.structure:
+        if own and call.layout and own_structure.paths() == call.layout.structure.paths():
             # A leaf that changed its strides would make the next call look like a new one.
             values[: len(own)] = map(_laid_out_like, own, leaves)
         self.donated = self._donatable(first, result, values) if donate else []
@@ -239,7 +264,10 @@ class _Collector:
         types = tuple(map(_type_of, values[: len(own)]))
         layout = None if state is None else arguments.state_layout(own_structure, types)
         of_state, rest = places[: len(own)], places[len(own) :]
-        self.results = Results(layout, of_state, structure, rest, self._constants, state is result)
+        self.results = Results(layout, of_state, structure, rest, self._constants, is_alone)
+        if attributes:
+            values, structure = tree.flatten_with_attributes(attributes)
+            self.results.attributes = structure, list(map(self._place, values))
 
     def add_stored(self, effects: SideEffects) -> None:
         for effect in effects.stored:
@@ -252,6 +280,7 @@ class _Collector:
                 self.results.stored.append((structure, list(map(self._place, values))))
             except TraceError:
                 raise effects.refusal() from None
+        self.results.has_formulas = Formula in map(type, self._constants)
 
     def write_back(self, verdicts: Tensor | None) -> None:
         """Overwrites the donated leaves. It comes last, when no result needs their old values."""
@@ -267,9 +296,11 @@ class _Collector:
 
     def _donatable(self, first: Any, result: Any, values: list[Any]) -> list[int]:
         """The places at which the result can take the first argument's memory."""
-        olds, structure = tree.flatten_with_attributes(first)
+        olds = tree.flatten_with_attributes(first)[0]
         candidates = (result, result[0]) if type(result) is tuple and result else (result,)
-        structures = [tree.flatten_with_attributes(part)[1] for part in candidates]
+        # A state's notes may change, so it is compared without them.
+        flatten = tree.flatten if type(first) is TrainState else tree.flatten_with_attributes
+        structure, structures = flatten(first)[1], [flatten(part)[1] for part in candidates]
         if not olds or structure not in structures:
             raise DonationError(
                 "donate=True reuses the first argument's memory for the result, so the function "
@@ -292,10 +323,11 @@ class _Collector:
         if is_tensor:
             shared = _torch.storage_id(value) in self._input_memory
             value = value.detach().clone() if shared else value.detach()
-        if is_tensor or isinstance(value, torch.SymInt):
             self.outputs.append(value)
             return self._first_output + len(self.outputs) - 1
-        if not isinstance(value, int | float | str | bytes | torch.dtype | torch.device):
+        if type(value) in (torch.SymInt, torch.SymFloat):
+            value = Formula(_torch.formula(value), int if type(value) is torch.SymInt else float)
+        elif not issubclass(type(value), _CONSTANTS):
             raise TraceError(f"it returns a {type(value).__name__}; return tensors in a pytree")
         self._constants.insert(0, value)
         return -len(self._constants)

@@ -13,17 +13,34 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from purestep import _torch
-from purestep._jit import causes, fixed_shapes, recurrent
+from purestep._jit import causes, fixed_shapes, pointers, recurrent
+from purestep._jit.checks import Checks
+from purestep._jit.recording import Recording
 from purestep._module.lookups import without_sparse_gradient
 from purestep._tracing.context import TraceError
+from purestep._values import tree
 from purestep._values.randomness import host_generator_states
 
 _KEEP = "use tensor operations, or wrap that code in a torch.library.custom_op"
+_READS = (Tensor.tolist, Tensor.__bool__, Tensor.item)
+
+
+def _set_data(own: Tensor, values: Tensor) -> None:
+    """From here on, the model's object stands for another tensor. Older views keep the old one."""
+    if id(own) not in _torch.FAKE_UNDER or tree.describe(own) != tree.describe(values):
+        raise TraceError("it assigns to a tensor's .data, which no trace sees; use .copy_()")
+    values = values.detach()
+    if (values.stride(), values.storage_offset()) != (own.stride(), own.storage_offset()):
+        values = torch.empty_like(own).copy_(values)
+    _torch.FAKE_UNDER[id(own)] = values
 
 
 class TraceableCalls(TorchFunctionMode):
-    def __init__(self) -> None:
+    def __init__(self, recording: Recording, checks: Checks) -> None:
         super().__init__()
+        self._recording, self._checks = recording, checks
+        if recording.may_have_pointers:
+            recording.follower.in_place_of_int = pointers.IntInATrace()
         self._selections: list[fixed_shapes.Selection] = []
         self._numpy_state = host_generator_states()[1]
 
@@ -66,8 +83,27 @@ class TraceableCalls(TorchFunctionMode):
         if func in (Tensor.numpy, Tensor.__array__):
             raise TraceError(f"it reads a tensor on the host with numpy(){causes.place()}; {_KEEP}")
         if getattr(func, "__self__", None) is Tensor.data and func.__name__ == "__set__":
-            raise TraceError("it assigns to a tensor's .data, which no trace sees; use .copy_()")
+            return _set_data(*args)
+        if func in _READS and (value := self._read(func, args[0])) is not NotImplemented:
+            return value
+        if func is Tensor.__setitem__ and pointers.has_pointer(args[1]):
+            return pointers.write_at(args[0], args[1], args[2], self._checks)
+        if func is Tensor.__setitem__:
+            args = (*args[:2], pointers.as_operand(args[2]))
         return without_sparse_gradient(func, args, kwargs)
+
+    def _read(self, func: Callable[..., Any], tensor: Tensor) -> Any:
+        """A tensor's value in Python, where a graph can do without it."""
+        recording = self._recording
+        if func is Tensor.tolist and (real := recording.constant(tensor)) is not None:
+            with _torch.outside_the_trace():
+                return real.tolist()
+        if func is Tensor.__bool__ and tensor.dtype is not torch.bool and tensor.numel() == 1:
+            return bool(tensor != 0)  # two outcomes, where the number has many
+        is_number = func is Tensor.item and tensor.dtype in pointers.INTEGERS
+        if is_number and tensor.numel() == 1 and recording.from_small_buffers(tensor) is not None:
+            return pointers.Pointer(tensor.reshape(()).to(torch.int64, copy=True))
+        return NotImplemented
 
     def _refuse_numpys_draws(self) -> None:
         """The end of the trace would notice them too, but could not say where."""

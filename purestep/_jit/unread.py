@@ -12,9 +12,13 @@ import optree
 from purestep._jit import causes
 from purestep._tracing.context import TraceError
 from purestep._values import tree
+from purestep._values.carried import Attributes, Packed
 
 Path = tuple[int, ...]
 """The number of the child at each level of ``(args, kwargs)``."""
+
+CARRIED, ATTRIBUTED = "state/attributes", "batch/attributes"
+"""Keywords that a call is given for the attributes that its state carries, and those of tensors."""
 
 _ARGUMENT_DEPTH = 2
 _SEQUENCES = (optree.PyTreeKind.LIST, optree.PyTreeKind.TUPLE)
@@ -91,7 +95,7 @@ class Outline(NamedTuple):
 
     def counts_alike(self, given: Any) -> bool:
         """A step weighs a batch by its examples, so hiding parts must not change their number."""
-        parts = tree.parts_at(self.structure, given)
+        parts: list[Any] = self.structure.flatten_up_to(given)
         for at in self.unread:
             parts[at] = Unread(at, type(parts[at]), "")
         try:
@@ -143,11 +147,13 @@ class Hiding:
         structure = self._pruned(self._whole)
         unread = tuple(at for at, part in enumerate(self.parts) if self._is_hidden(part))
         paths: Any = structure.paths()
-        arguments = tuple(dict.fromkeys(paths[at][:_ARGUMENT_DEPTH] for at in unread))
+        holders = dict.fromkeys(paths[at][:_ARGUMENT_DEPTH] for at in unread)
+        arguments = tuple(one for one in holders if one[1] not in (CARRIED, ATTRIBUTED))
         return Outline(structure, unread, arguments) if unread else None
 
     def _pruned(self, part: Part) -> optree.PyTreeSpec:
-        if getattr(part.structure.type, "__module__", "").startswith("purestep."):
+        is_ours = getattr(part.structure.type, "__module__", "").startswith("purestep.")
+        if is_ours and part.structure.type not in (Attributes, Packed):
             self._needed.update(part.leaves)  # a state, or a part of one, is no part of a batch
         if part.structure.is_leaf() or self._is_hidden(part):
             self.parts.append(part)
@@ -162,7 +168,11 @@ class Hiding:
             return at in self._unfit or not (at in self._needed or at in self._bare)
         # Of what has no leaves, such as None, only a list is likely to have some in the next call.
         is_empty = not part.leaves and part.structure.kind is not optree.PyTreeKind.LIST
-        if len(part.path) < _ARGUMENT_DEPTH or is_empty:
+        if (
+            len(part.path) < _ARGUMENT_DEPTH
+            or is_empty
+            or part.structure.type in (Attributes, Packed)
+        ):
             return False
         is_closed = self._hides_containers and part.path not in self._opened
         return is_closed and self._needed.isdisjoint(part.leaves)

@@ -14,10 +14,12 @@ from purestep._hosts import hosts_of
 from purestep._loop.lockstep import in_lockstep
 from purestep._loop.tally import Block, Tally
 from purestep._module.gathering import placement_of
-from purestep._values import checks, randomness, tree
+from purestep._module.generators import SeededBetweenSteps
+from purestep._step.evaluation import with_written
+from purestep._values import carried, checks, randomness, tree
 from purestep._values.meters import Meter
 from purestep._values.state import TrainState, first_seed, population_size, require_state
-from purestep._values.tree import Tree
+from purestep._values.tree import FrozenMap, Tree
 from purestep.data._sources import borrowed, parts_of, require_batches
 
 T = TypeVar("T")
@@ -26,14 +28,36 @@ EvalFn = Callable[[TrainState, Tree], Mapping[str, Any]]
 _BLOCK = 100
 
 
+def carrying(function: Callable[..., T]) -> Callable[[TrainState, Tree], T]:
+    """For one pass over some data: each call finds what the model wrote in the calls before it."""
+    if not getattr(function, "carries", False):
+        return function
+    so_far = FrozenMap()
+
+    def call(state: TrainState, batch: Tree) -> T:
+        nonlocal so_far
+        pair: Any = function(with_written(state, so_far), batch, carry=True)
+        result, written = pair
+        so_far = carried.with_attributes({**so_far, **written}, carried.attributes_of(written))
+        return result
+
+    return call
+
+
 def tally_of(
-    eval_step: EvalFn, state: TrainState, data: Iterable[Tree], name: str, limit: int | None
+    eval_step: EvalFn,
+    state: TrainState,
+    data: Iterable[Tree],
+    name: str,
+    limit: int | None,
+    after_each: Callable[[], None] = lambda: None,
 ) -> Tally:
     """The meters of all ranks' batches, or of each one's first ``limit``."""
-    hosts, tally = hosts_of(state), Tally()
+    hosts, tally, evaluated = hosts_of(state), Tally(), carrying(eval_step)
 
     def one(seeded: TrainState, batch: Tree) -> tuple[Mapping[str, Any], int]:
-        metrics = eval_step(seeded, batch)
+        metrics = evaluated(seeded, batch)
+        after_each()
         if not isinstance(metrics, Mapping):
             raise TypeError(
                 "eval_step must return a dict of metrics. Make it with ps.make_eval, or pass "
@@ -73,7 +97,7 @@ def one_pass(
 
     def over_batches(use: Callable[[Iterator[Tree]], Any]) -> Any:
         key = randomness.derive_key(first_seed(state), 0, "val")
-        with randomness.Seeded(key, device), borrowed(data, 0), _unpadded(data):
+        with SeededBetweenSteps(key, device), borrowed(data, 0), _unpadded(data):
             # A rank's share of a batch may be empty.
             return use(filter(tree.count_examples, itertools.islice(data, limit)))
 

@@ -9,10 +9,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
 from typing import Any
-
-import torch
 
 from purestep._checkpoint import run_directory
 from purestep._checkpoint.checkpoint import PathLike
@@ -20,6 +17,7 @@ from purestep._checkpoint.handover import Handover
 from purestep._checkpoint.run_directory import RunDirectory
 from purestep._hosts import hosts_of
 from purestep._jit.jit import Jitted, jit
+from purestep._loop import resuming
 from purestep._loop.config import share_config
 from purestep._loop.evaluate import EvalFn
 from purestep._loop.feed import Bookmark, Feed
@@ -38,9 +36,10 @@ from purestep._loop.observers.users import UserHooks
 from purestep._loop.observers.validation import Validation, ValidationClock
 from purestep._loop.progress import Progress, StepFn
 from purestep._loop.ranks import SharedFeed, check_orders, check_ranks
-from purestep._values import checks, randomness, tree
+from purestep._module.generators import kept_generators
+from purestep._values import checks
 from purestep._values.plain import plain_config
-from purestep._values.state import WITHOUT_VALUES, TrainState, counter, first_seed, require_state
+from purestep._values.state import WITHOUT_VALUES, TrainState, require_state
 from purestep._values.tree import Tree
 from purestep.data._sources import require_batches
 from purestep.hooks._hook import Cadence, Call, Every, Hook, Run
@@ -68,6 +67,7 @@ def fit(
     config: object = None,
     max_nonfinite: int | None = 10,
     compile: bool | None = None,
+    alone: bool = False,
 ) -> tuple[TrainState, list[dict[str, float]]]:
     """Run a step over data. Returns the last state, and the history.
 
@@ -78,9 +78,12 @@ def fit(
     finishes the same run, bit for bit. The caller's ``state`` stays valid. If it is on a GPU, it
     waits in the host's memory until it is next read, to leave the room to the run.
 
+    Any exception that ends the run, Ctrl-C too, has the latest ``error.state`` and the
+    ``error.history``.
+
     Args:
         step: ``step(state, batch) -> (state, metrics)``, compiled or not.
-        state: Where to start, unless ``run_dir`` has a checkpoint.
+        state: Where to start, unless ``run_dir`` has a checkpoint of a later step.
         data: Any iterable of batches. They are moved to the state's device.
         epochs: Stop when this many epochs are finished. Without any other limit, 1.
         steps: Stop at this step. An unfinished epoch gets a last entry in the history.
@@ -101,6 +104,7 @@ def fit(
             ``config.json`` in ``run_dir``, to TensorBoard's HParams, to W&B and to ``run.config``.
         max_nonfinite: Raise FloatingPointError after this many non-finite steps in a row.
         compile: Whether to `jit` the step, with donation. By default only on CUDA.
+        alone: Among several processes, train a state without ``parallel=`` on purpose.
 
     >>> init, step = ps.make_step(nn.Linear(2, 1), lambda m, x: m(x).pow(2).mean(), optim.sgd(0.1))
     >>> state, history = ps.fit(step, init(), [torch.ones(4, 2)] * 5, epochs=2, loggers=[])
@@ -132,23 +136,30 @@ def fit(
     keep = keep if keep is None else checks.whole_number("keep", keep)
     settings = None if config is None else plain_config(config)
     hosts = hosts_of(state)
-    check_ranks(hosts, state, data, run_dir)
+    check_ranks(hosts, state, data, run_dir, alone)
     for batches in (data, *(one for _, one in held_out.sets.values())):
         check_orders(hosts, batches)
-    directory = None if run_dir is None else RunDirectory(Path(run_dir), keep, hosts)
+    path = None if run_dir is None else checks.as_path(run_dir)
+    directory = None if path is None else RunDirectory(path, keep, hosts)
     loggers = _loggers(loggers, log_every, directory is not None)
     loggers, hooks = loggers if hosts.is_first else [], _hooks(hooks, step)
 
     with contextlib.ExitStack() as stack:
-        stack.callback(randomness.set_generator_states, randomness.generator_states())
+        stack.enter_context(kept_generators())
         if directory is not None:
             hosts.on_first(lambda: stack.enter_context(run_directory.locked(directory.path)))
+        if directory is not None and hosts.size > 1:
+            directory.require_shared()
+        was_returned = resuming.is_as_returned(state, path)
         # A step that donates must not take the caller's memory, so the run has a copy.
         handover = Handover(state)
         del state
-        folder, state, saved = _resumed(directory, handover.take(evict=True))
-        progress = Progress(state, None if directory is None else directory.path, *limits)
+        state, launch, folder, saved, news = resuming.start(
+            directory, handover.take(evict=True), was_returned
+        )
+        progress = Progress(state, path, *limits)
         del state  # or it would outlive the first step
+        stack.push(functools.partial(_keep_the_training, progress))
 
         channels = [Channel(logger, progress.members) for logger in loggers]
         compiled = [function for function in (step, eval_step) if isinstance(function, Jitted)]
@@ -174,7 +185,8 @@ def fit(
             Bookmark(progress, feed),  # ends before any that might read the same data
         ]
         if directory is not None:  # last, so that it saves what all others have done
-            observers.append(Saving(progress, directory, observers, agenda, metrics, divergence))
+            saving = Saving(progress, directory, observers, agenda, metrics, divergence, launch)
+            observers.append(saving)
         stack.callback(observers.clear)  # they refer to each other, and to the run's tensors
 
         run = progress.run
@@ -183,6 +195,8 @@ def fit(
             hosts.attempt(lambda: observers.load_state_dict(saved))
         if folder is not None and hosts.is_first:
             _say(loggers, f"Resuming from {folder}, at step {run.step}.")
+        for line in news if hosts.is_first else ():
+            _say(loggers, line)
         if progress.is_finished() and hosts.is_first:
             place = f"step {run.step} and has finished {run.epoch} epochs"
             _say(loggers, f"Nothing to do: epochs and steps are totals, and the run is at {place}.")
@@ -195,7 +209,30 @@ def fit(
             was_idle = folder is not None and run.step == first_step
             if was_idle or any(isinstance(logger, Console) for logger in loggers):
                 _say(loggers, f"Stopped at step {run.step}: {reason}.")
-        return run.state, run.history + progress.unfinished
+        if run.step > first_step and any(isinstance(logger, Console) for logger in loggers):
+            _say(loggers, _where_the_weights_are(progress))
+        resuming.note_returned(state := run.state, path)
+        return state, run.history + progress.unfinished
+
+
+def _where_the_weights_are(progress: Progress) -> str:
+    run_dir = progress.run.run_dir
+    saved = "" if run_dir is None else f", and in {run_dir}"
+    return (
+        f"The trained weights are in the state that fit returns{saved}. Your module is unchanged: "
+        "ps.to_module(model, state) gives a trained copy."
+    )
+
+
+def _keep_the_training(progress: Progress, kind: object, error: Any, trace: object) -> None:
+    if error is None:
+        return
+    error.state, error.history = progress.latest_state(), list(progress.run.history)
+    if error.state is not None and int(error.state.step):
+        error.add_note(
+            f"The state of step {int(error.state.step)} is in error.state, and the history in "
+            "error.history. In a notebook: import sys; state = sys.last_value.state"
+        )
 
 
 def _why_early(progress: Progress, seconds: float) -> str | None:
@@ -250,29 +287,3 @@ def _say(loggers: Iterable[Logger], message: str) -> None:
     else:
         with contextlib.suppress(OSError, ValueError):  # a closed stream must not lose the run
             console.say(message)
-
-
-def _resumed(
-    directory: RunDirectory | None, state: TrainState
-) -> tuple[Path | None, TrainState, Any]:
-    """The newest checkpoint's folder, state and run. Without one, the state as it is."""
-    if directory is None or not directory.has_checkpoint():
-        return None, state, None
-    given = _settings(state)
-    resumed = directory.resume(state)
-    saved = _settings(resumed[1])
-    # A script that was edited and run again would otherwise go on with the old settings.
-    if changed := [name for name, value in given.items() if not torch.equal(value, saved[name])]:
-        logging.getLogger("purestep").warning(
-            "purestep: the run in %s has another %s than the state passed to fit, and goes on with "
-            "its own. To change it, load the state, and fit it in a new run_dir.",
-            directory.path,
-            tree.listing(dict.fromkeys(name.rpartition("/")[2] for name in changed)),
-        )
-    return resumed
-
-
-def _settings(state: TrainState) -> dict[str, torch.Tensor]:
-    leaves = tree.named_leaves((state.opt_state, state.grads_state))
-    constants = {name: leaf.clone() for name, leaf in leaves.items() if "/constants/" in name}
-    return constants | {"seed": counter(first_seed(state))}

@@ -53,22 +53,16 @@ class HeldOut:
         """``show`` is told each set's name, the batches done, and their total if that is known."""
         meters: dict[str, Meter] = {}
         for name, (prefix, data) in self.sets.items():
-            eval_step = self._counting(prefix.removesuffix("/"), data, show)
-            found = tally_of(eval_step, state, data, name, self._batches).meters
+            count = self._counter(prefix.removesuffix("/"), data, show)
+            found = tally_of(self._eval_step, state, data, name, self._batches, count).meters
             meters |= {prefix + metric: meter for metric, meter in found.items()}
         return Tally(meters)
 
-    def _counting(self, name: str, data: Iterable[Tree], show: Show) -> EvalFn:
+    def _counter(self, name: str, data: Iterable[Tree], show: Show) -> Callable[[], None]:
         limits = (limit for limit in (length_of(data), self._batches) if limit is not None)
         total, done = min(limits, default=None), itertools.count(1)
-
-        def eval_step(state: TrainState, batch: Tree) -> Any:
-            metrics = self._eval_step(state, batch)
-            show(name, next(done), total)
-            return metrics
-
         show(name, 0, total)
-        return eval_step
+        return lambda: show(name, next(done), total)
 
 
 def _named(data: ValData) -> list[tuple[str, str, Any]]:

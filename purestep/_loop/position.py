@@ -10,6 +10,7 @@ import collections
 import contextlib
 import copy
 import inspect
+import itertools
 import logging
 import time
 import weakref
@@ -22,12 +23,14 @@ from torch.utils.data import DataLoader
 from purestep import _torch
 from purestep._hosts import Hosts
 from purestep._loop import waits, workers
+from purestep._module.lock import LOCK
 from purestep._values import checks, randomness
 from purestep._values.tree import Tree
 from purestep.data import _Batches
 from purestep.data import _sources as sources
 
 END = object()
+_FROM_THE_START = "state.replace(counters=state.counters | {'cursor': torch.tensor(0)})."
 # Keeping up with the data's own state may take this many seconds, and this share of the time.
 _FREE_SECONDS, _SHARE = 0.5, 0.02
 # Where recent calls of fit left their data, for a call that goes on without a checkpoint.
@@ -37,7 +40,7 @@ _left_off: collections.deque[tuple[Callable[[], object], Any, Any]] = collection
 class _Mark(NamedTuple):
     """The states of the data's generators, and its own ``state_dict()`` if it has one."""
 
-    generators: list[Tensor]
+    generators: list[Any]
     own: Any = None
 
 
@@ -58,6 +61,15 @@ class _Saved(NamedTuple):
     global_generators: Any = None
     behind: int = 0
     in_place: bool = False
+
+
+def _ending_with_the_first(
+    context: contextlib.ExitStack, batches: Iterator[Tree]
+) -> Iterator[Tree]:
+    with context:
+        first = list(itertools.islice(batches, 1))
+    yield from first
+    yield from batches
 
 
 class Position:
@@ -93,18 +105,19 @@ class Position:
     def _is_one_shot(self) -> bool:
         return isinstance(self._source(), Iterator)
 
-    def _generator_states(self) -> list[Tensor]:
-        return [generator.get_state() for generator in self._generators]
+    def _generator_states(self) -> list[Any]:
+        return list(map(sources.state_of, self._generators))
 
     def _set_generators(self, mark: _Mark) -> None:
         for generator, state in zip(self._generators, mark.generators, strict=False):
-            generator.set_state(state)
+            sources.set_state(generator, state)
 
     def _seed_host(self, stream: str) -> None:
         key = randomness.derive_key(
             self._seed, self._epoch, f"{stream}@{self._hosts.rank // self._hosts.partners}"
         )
-        randomness.seed_host(key)
+        with LOCK:  # another thread's step may have the generators
+            randomness.seed_host(key)
 
     @waits.interrupted_after(waits.DATA)
     def start_epoch(self, epoch: int, interrupt: Callable[[], None]) -> None:
@@ -120,7 +133,8 @@ class Position:
         exact = saved.exact if sources.has_own_state(self.data) else None
         self._iterator = self._opened(saved.epoch_start, exact)
         if exact:
-            randomness.set_generator_states(saved.global_generators)
+            with LOCK:
+                randomness.set_generator_states(saved.global_generators)
             self._set_generators(exact)
             self._latest = self.cursor - saved.behind, exact, saved.global_generators
         if count := saved.behind if exact else 0 if saved.in_place else self.cursor:
@@ -130,8 +144,8 @@ class Position:
     def _opened(self, start: _Mark, exact: _Mark | None) -> Iterator[Tree]:
         self._set_generators(start)
         sources.set_epoch(self.data, self._epoch)
-        for part in sources.parts_of(self.data):
-            if isinstance(part, DataLoader) and part.persistent_workers:
+        for part in sources.loaders_in(self.data):
+            if part.persistent_workers:
                 self._warn_once(
                     "fit restarts a loader's persistent workers each epoch, as their random "
                     "generators cannot be saved. Set persistent_workers=False to silence this."
@@ -146,8 +160,12 @@ class Position:
         self._seed_host("shuffle")
         if self._keeps_up and not self._saved and not self.cursor:
             self._note_start()
-        with workers.witnessed(self.data if has_own_state else None) as self._workers_drew:
+        with contextlib.ExitStack() as stack:
+            watched = workers.witnessed(self.data if has_own_state else None)
+            self._workers_drew = stack.enter_context(watched)
             iterator = iter(self.data)
+            if has_own_state and inspect.isgenerator(iterator):  # its loader starts when it is read
+                iterator = _ending_with_the_first(stack.pop_all(), iterator)
         self._seed_host("data")
         return iterator
 
@@ -172,8 +190,7 @@ class Position:
             if batch is END:
                 raise ValueError(
                     f"The state is {self.cursor} batches into its epoch, but data has only "
-                    f"{taken}. Pass the same data, or start the epoch again with "
-                    "state.replace(counters=state.counters | {'cursor': torch.tensor(0)})."
+                    f"{taken}. Pass the same data, or start the epoch again with {_FROM_THE_START}"
                 )
             self._previous = batch
         if self._workers_drew:
@@ -183,10 +200,11 @@ class Position:
                 count,
             )
         if None not in (fingerprint, found := self._fingerprint()) and fingerprint != found:
-            checks.warn(
-                "The data did not repeat its batches, so the resumed run will differ from an "
+            raise ValueError(
+                "The data did not repeat its batches, so the resumed run would differ from an "
                 "unbroken one. If it has a random generator of its own, give it set_epoch(epoch), "
-                "or state_dict() and load_state_dict()."
+                "or state_dict() and load_state_dict(). To go on with other data, start the epoch "
+                f"again: load the state, and pass fit {_FROM_THE_START}"
             )
 
     @waits.interrupted_after(waits.DATA)
@@ -248,7 +266,8 @@ class Position:
 
     def _exact(self) -> tuple[int, _Mark, Any]:
         own = self.own_state() if self._noted is None else self._noted
-        return self.cursor, _Mark(self._generator_states(), own), randomness.generator_states()
+        with LOCK:
+            return self.cursor, _Mark(self._generator_states(), own), randomness.generator_states()
 
     def _now(self) -> _Saved:
         if self._saved:  # loaded, and no batch used since

@@ -13,7 +13,7 @@ from torch.utils import data as loading
 
 from purestep._checkpoint.tensor_file import checksum
 from purestep._hosts import Hosts, hosts_of
-from purestep._loop.evaluate import no_batches, one_pass
+from purestep._loop.evaluate import carrying, no_batches, one_pass
 from purestep._loop.joining import Joiner, on_host
 from purestep._loop.ranks import check_orders
 from purestep._values import checks, tree
@@ -104,9 +104,11 @@ def _check_shares(hosts: Hosts, shares: list[_Share | None]) -> None:
 def _each_ranks_outputs(
     apply: ApplyFn, state: TrainState, data: Iterable[Tree], axis: int, digests: bool
 ) -> list[_Found]:
+    applied = carrying(apply)
+
     def one(seeded: TrainState, batch: Tree) -> tuple[list[str], Tree, int]:
         contents = list(map(_content, tree.leaves(batch))) if digests else []
-        return contents, on_host(apply(seeded, batch)), tree.count_examples(batch)
+        return contents, on_host(applied(seeded, batch)), tree.count_examples(batch)
 
     def collected(results: Iterable[tuple[list[str], Tree, int]]) -> _Found:
         outputs, counts, digest = list[Tree](), list[int](), hashlib.sha256()

@@ -9,7 +9,14 @@ from typing import Any, NamedTuple
 
 from purestep._hosts import hosts_of
 from purestep._loop.tally import Tally
-from purestep._values.state import CURSOR, TrainState, counter, first_seed, population_size
+from purestep._values.state import (
+    CURSOR,
+    TrainState,
+    counter,
+    first_seed,
+    is_donated,
+    population_size,
+)
 from purestep._values.tree import Tree
 from purestep.hooks._hook import LastBatch, Run
 
@@ -67,6 +74,14 @@ class Progress:
     @current.setter
     def current(self, state: TrainState) -> None:
         self.run._state = state
+
+    def latest_state(self) -> TrainState | None:
+        """After an error. None if the step that failed has taken the state's memory."""
+        if is_donated(state := self.current):
+            return None
+        # An interrupt may have come after a step, and before the run had counted it.
+        batch = self.run.batch + int(state.step) - self.run.step
+        return state.replace(counters=state.counters | {CURSOR: counter(batch)})
 
     @property
     def place(self) -> Place:

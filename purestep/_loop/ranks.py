@@ -12,7 +12,7 @@ from purestep._hosts import Hosts
 from purestep._loop.feed import Feed
 from purestep._loop.position import END
 from purestep._module.gathering import placement_of
-from purestep._values import checks, tree
+from purestep._values import tree
 from purestep._values.state import TrainState
 from purestep._values.tree import Tree
 from purestep.data import _Batches
@@ -22,19 +22,27 @@ from purestep.optim import hyperparams
 from purestep.parallel._batch_check import require_same_batches
 
 
-def check_ranks(hosts: Hosts, state: TrainState, data: object, run_dir: object) -> None:
+def check_ranks(
+    hosts: Hosts, state: TrainState, data: object, run_dir: object, alone: bool
+) -> None:
     """Finds the mistakes that would otherwise train on without a word."""
     if hosts.size == 1:
-        if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
-            checks.warn(
-                "This state was made without parallel=, so each process trains a model of its own. "
-                "To train one together, pass make_step parallel=ps.parallel.data_parallel()."
+        is_among_others = (
+            dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+        )
+        if is_among_others and state.ranks is None and not alone:
+            raise ValueError(
+                "This state was made without parallel=, so each process would train a model of its "
+                "own. To train one together, pass make_step parallel=ps.parallel.data_parallel(). "
+                "If that is what you want, pass fit alone=True."
             )
         return
-    is_unsplit = any(isinstance(part, _Batches) and part._ranks == 1 for part in parts_of(data))
-    if is_unsplit and hosts.size > hosts.partners:
-        checks.warn(
-            "Every rank gets the whole of these batches. Pass ps.data.batches parallel= too."
+    unsplit = [part for part in parts_of(data) if isinstance(part, _Batches) and part._ranks == 1]
+    sources = hosts.gather([(part._order, fingerprint_of(part._tensors)) for part in unsplit])
+    if sources[0] and sources[0] in sources[hosts.partners :]:
+        raise ValueError(
+            "Every rank would get the same batches. Pass ps.data.batches parallel= too. To give "
+            "each rank all the examples on purpose, give each another seed."
         )
     cuts = placement.cuts if (placement := placement_of(state)) else ()
     own = {

@@ -208,7 +208,7 @@ class Block:
             for prefix, own in self._lost.items()
         }
         # A step that accumulates says when it updates, and leaves its meters to each rank.
-        is_local = Role.UPDATED in map(_last, self._host)
+        is_local = any(prefix + Role.UPDATED in self._host for prefix in self._lost or [""])
         metrics, steps = dict(self._host), dict(self._steps)
         for name in dict.fromkeys(name for rank in ranks for name in rank.metrics):
             each = [rank.metrics[name] for rank in ranks if name in rank.metrics]
@@ -221,7 +221,7 @@ class Block:
                     by_step.setdefault(step, []).append(meter)
                 steps[name] = sorted(by_step)
                 metrics[name] = Listed(_merged(by_step[step]) for step in steps[name])
-            elif _last(name) in _FAULTS:
+            elif _last(name) in _FAULTS and isinstance(each[0], Tensor):
                 metrics[name] = torch.stack(each).amax(0)
             elif isinstance(each[0], Meter) and is_local:
                 metrics[name] = _merged(each)

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from purestep._values import randomness
-from purestep.data._sources import parts_of
+from purestep.data._sources import loaders_in
 
 
 class _Witness:
@@ -38,17 +38,18 @@ class _Witness:
 @contextlib.contextmanager
 def witnessed(data: object) -> Iterator[Tensor | bool]:
     """Gives a flag that turns true when a worker that was started within draws a random number."""
-    loaders = (part for part in parts_of(data) if isinstance(part, DataLoader))
-    if (loader := next(loaders, None)) is None or not loader.num_workers:
+    if not (loaders := [loader for loader in loaders_in(data) if loader.num_workers]):
         yield False
         return
     has_drawn = torch.zeros((), dtype=torch.bool, device="cpu").share_memory_()
-    witness = _Witness(loader, has_drawn)
-    loader.worker_init_fn, loader.collate_fn = witness.start, witness.collate
+    witnesses = [_Witness(loader, has_drawn) for loader in loaders]
     try:
+        for loader, witness in zip(loaders, witnesses, strict=True):
+            loader.worker_init_fn, loader.collate_fn = witness.start, witness.collate
         yield has_drawn
     finally:
-        loader.worker_init_fn, loader.collate_fn = witness.own
+        for loader, witness in zip(loaders, witnesses, strict=True):
+            loader.worker_init_fn, loader.collate_fn = witness.own
 
 
 def finish_loading(data: object) -> None:
@@ -56,7 +57,7 @@ def finish_loading(data: object) -> None:
 
     Left to ``iter``, that draws a seed for workers which an unbroken run does not draw.
     """
-    for part in parts_of(data):
-        if isinstance(part, DataLoader) and getattr(part, "next_iter_state", None):
+    for part in loaders_in(data):
+        if getattr(part, "next_iter_state", None):
             part.state_dict()  # type: ignore[attr-defined]
             part.load_state_dict({})  # type: ignore[attr-defined]

@@ -1,143 +1,428 @@
-"""Putting a module's Python attributes back after a call."""
+"""Carrying what a model changes in itself: from a state into the model, and back out of it."""
 
 from __future__ import annotations
 
+import functools
 import operator
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from purestep import _torch
-from purestep._module import constants
-from purestep._tracing.cells import ABSENT, cells_in, equal, identical
+from purestep._module import copies, packing
+from purestep._module.copies import Copy, Swaps
+from purestep._module.hooks import Hooks
+from purestep._module.lazy_copy import GUARD_ATTRIBUTES
+from purestep._module.snapshot import Held, Snapshot, contents_of, fill, joined
+from purestep._tracing.cells import ABSENT, PLAIN, put_item
+from purestep._tracing.context import DrawsFromIterator, tracer
 from purestep._tracing.watching import BUILT_IN
-from purestep._values import tree
+from purestep._values import carried, tree
+from purestep._values.carried import Packed
+from purestep._values.selection import Flag, select, surely
+
+CONTENTS = "[:]"
+"""It ends the name of an entry for what is in an object, and not for which object a place has."""
+_UNCARRIED = {*BUILT_IN - {"training"}, *GUARD_ATTRIBUTES}
 
 
-def joined(prefix: str, key: str) -> str:
-    return f"{prefix}.{key}" if prefix else key
+Slot = tuple[int, str]
+"""The id of a module's parameters or buffers, and a key there."""
 
 
-class Attributes:
-    """The attributes and hooks of some modules, and the containers in them.
+class Replacements(NamedTuple):
+    """What a call has done to the places of the parameters and buffers.
 
-    ``followed`` names the attributes that each call gets from the state.
+    Attributes:
+        settled: Those whose new tensors go into the state's parameters or buffers.
+        untied: Those that no longer share their buffer, and so must be carried.
+        replaced: The ids of the tensors that have lost a place.
     """
 
-    def __init__(self, modules: Mapping[str, nn.Module], followed: Collection[str] = ()) -> None:
-        self._modules, self._followed = modules, followed
-        self._constants: dict[str, tuple[object, bool]] = {}
-        seen: set[int] = set()
-        self._cells = [
-            cell
+    settled: set[Slot]
+    untied: set[Slot]
+    replaced: set[int]
+
+
+class Places:
+    """What stays the same from call to call of one model."""
+
+    def __init__(self, modules: Mapping[str, nn.Module]) -> None:
+        self.modules, self.hooks = modules, Hooks(modules)
+        registries = {
+            joined(prefix, key): vars(module).get(key)
             for prefix, module in modules.items()
-            for key, value in vars(module).items()
-            if key not in BUILT_IN and not is_derived(module, key)
-            for cell in cells_in(joined(prefix, key), value, seen)
-        ]
-        self._derived = [
-            value
-            for module in modules.values()
-            for key, value in vars(module).items()
-            if isinstance(value, list) and is_derived(module, key)
-        ]
-        self._hooks = [
-            hooks for module in modules.values() for hooks in _torch.all_hook_stores(module)
-        ]
-        kinds = _torch.own_parameters, _torch.own_buffers, _torch.own_children
-        self._stores = [own(module) for module in modules.values() for own in kinds]
+            for key in ("_parameters", "_buffers")
+        }
+        # A scripted module keeps its tensors in C++.
+        self.registries = {name: x for name, x in registries.items() if isinstance(x, dict)}
+        self.with_extra_state = {
+            joined(prefix, carried.EXTRA_STATE): module
+            for prefix, module in modules.items()
+            if _torch.has_extra_state(module)
+        }
+        self._snapshot: Snapshot | None = None
 
-    def remember(self) -> None:
-        # This and `restore` run on every step, so the usual case stays in loops that are C's.
-        self._attributes = list(map(dict.copy, map(vars, self._modules.values())))
-        self._lists = list(map(list.copy, self._derived))
-        self._sizes = list(map(len, self._stores))
-        self._hook_counts = list(map(len, self._hooks))
-        self._old_hooks = {id(hooks): hooks.copy() for hooks in filter(None, self._hooks)}
-        for cell in self._cells:
+    def snapshot(self) -> Snapshot:
+        if self._snapshot is None or not self._snapshot.is_current():
+            self._snapshot = Snapshot(self.modules)
+        return self._snapshot
+
+
+class Carrier:
+    """One call's changes to a model's attributes. `undo` leaves the model as it was before.
+
+    It is a `packing.Model`. ``tensors`` has the parameters and buffers as the call sees them.
+
+    Attributes:
+        attached: The lent tensors that had a gradient when an earlier call left them.
+    """
+
+    def __init__(self, places: Places, tensors: Mapping[str, Tensor], device: Any = None) -> None:
+        self._places, self._tensors, self._device = places, tensors, device
+        self._snapshot = snapshot = places.snapshot()
+        # These hold tensors, which a lasting snapshot would keep alive.
+        self._dicts = [*places.registries.values(), *map(vars, tensors.values())]
+        self._dicts_before = list(map(dict.copy, self._dicts))
+        self._hooks_before = places.hooks.now()
+        self._positions = {name: packing.position_of(x) for name, x in snapshot.sources.items()}
+        for cell in snapshot.fixed:
             cell.remember()
+        self._extra = {name: x.get_extra_state() for name, x in places.with_extra_state.items()}
+        self._given: Mapping[str, Packed] = carried.NONE
+        self._contents: dict[str, Copy] = {}
+        self._lent: dict[int, tuple[Any, Copy | None, bool]] = {}
+        self._replaced: Collection[int] = ()
+        self._keeps_graph = False
+        self._is_untouched = False  # as far as `changes` has seen, which ends a call
+        self.attached: list[Tensor] = []
 
-    def restore(self, judge: bool = False) -> tuple[list[str], list[str]]:
-        """Undo the changes. To ``judge`` names those that a later call might miss.
+    # What packing asks
 
-        The second list has those that stay. An interrupted call can be repeated.
+    def name_of(self, value: object) -> str | None:
+        if id(value) in self._replaced:
+            return None
+        return self._tensor_names.get(id(value)) or self._snapshot.names.get(id(value))
+
+    @functools.cached_property
+    def _tensor_names(self) -> dict[int, str]:
+        return {id(tensor): f"tensor {name}" for name, tensor in self._tensors.items()}
+
+    def named(self, name: str) -> Any:
+        is_tensor = name.startswith("tensor ")
+        found = self._tensors if is_tensor else self._snapshot.parts
+        if (key := name.removeprefix("tensor ")) not in found:
+            raise _misfit(key)
+        return found[key]
+
+    def defines(self, cls: type) -> bool:
+        return self._snapshot.defines(cls)
+
+    def tensor_in(self, value: Any) -> tuple[Any, bool, bool] | None:
+        if id(value) in self._lent:
+            _, copy, had_gradient = self._lent[id(value)]
+            if copy is None:  # a trace has hidden it, as nothing reads it
+                return value, had_gradient, False
+            if not copy.was_written(if_unsure=True):
+                return copy.source, had_gradient, self._is_on_host(value)
+        if not issubclass(type(value), Tensor) or isinstance(value, nn.Parameter):
+            return None
+        kept = value if self._keeps_graph else value.detach()
+        return kept, value.requires_grad, self._is_on_host(value)
+
+    def _is_on_host(self, tensor: Tensor) -> bool:
+        return self._device is not None and self._device.type != "cpu" and tensor.is_cpu
+
+    # Into the model
+
+    def lend(
+        self, given: Mapping[str, Packed], swaps: Swaps, *, keep_graph: bool, has_gradients: bool
+    ) -> None:
+        """Puts copies of the carried values in their places."""
+        self._given, self._keeps_graph, current = given, keep_graph, tracer()
+        # A tensor that is no buffer may be written to all the same.
+        for name, own in self._snapshot.tensors.items():
+            if id(own) not in self._tensor_names:
+                source = self._contents_for(name, own)
+                self._contents[name] = copies.of_buffer(source, keep_graph, current)
+        if self._contents:
+            pairs = [(self._snapshot.tensors[name], x) for name, x in self._contents.items()]
+            swaps.add(pairs, current.makes_graph)
+        if given:
+            self._put(given, functools.partial(self._lent_copy, has_gradients))
+
+    def _contents_for(self, name: str, own: Tensor) -> Tensor:
+        if name + CONTENTS in self._given:
+            return packing.unpack(name, self._given[name + CONTENTS], self, lambda x, _: x)
+        # The object itself is about to get another tensor. A graph reads it afresh on each call.
+        return tracer().clone(own) if tracer().makes_graph else own.detach()
+
+    def _lent_copy(self, has_gradients: bool, tensor: Any, had_gradient: bool) -> Any:
+        if not isinstance(tensor, Tensor):
+            self._lent[id(tensor)] = tensor, None, had_gradient
+            return tensor
+        is_detached = tensor.requires_grad and not self._keeps_graph
+        copy = Copy(tensor, tracer().clone(tensor.detach() if is_detached else tensor), tracer())
+        self._lent[id(copy.tensor)] = copy.tensor, copy, had_gradient
+        if had_gradient and has_gradients:
+            with _torch.without_function_modes():  # a trace that hides the tensor would differ
+                copy.tensor.requires_grad_().register_hook(functools.partial(self._refuse, tensor))
+            self.attached.append(copy.tensor)
+        return copy.tensor
+
+    def _refuse(self, tensor: Tensor, grad: Tensor | None) -> None:
+        if grad is None:
+            return
+        name = next(n for n, x in self._given.items() if any(t is tensor for t in x.tensors))
+        raise ValueError(
+            f"The loss has a gradient through {name.removesuffix(CONTENTS)}, which the model kept "
+            "from its last call, but that call's backward pass is over. Inside loss_fn or forward, "
+            "detach it to carry it on, or reset it to start afresh. What is done to the module "
+            "between steps does not reach the state."
+        )
+
+    def put_for_good(self, given: Mapping[str, Packed]) -> None:
+        """For a model that is not given back."""
+        for name, own in self._snapshot.tensors.items():
+            if name + CONTENTS in given:
+                own.data = given[name + CONTENTS].tensors[0].detach().to(own.device, copy=True)
+        self._put(given, lambda tensor, _: tensor.detach().clone())
+
+    def _put(self, given: Mapping[str, Packed], lend: Callable[[Any, bool], Any]) -> None:
+        snapshot, values = self._snapshot, dict[str, Any]()
+        # set_extra_state comes first, and another name for a value after that value.
+        for name in sorted(given, key=lambda x: (x not in self._extra, given[x].form[0] == "same")):
+            packed, owner = given[name], name.removesuffix(CONTENTS)
+            if name == Hooks.REMOVED:
+                self._places.hooks.remove(packed.form[1])
+            elif owner != name and owner in snapshot.sources:
+                packing.move_to(snapshot.sources[owner], packed.form)
+            elif packed.form[0] == "same":
+                if packed.form[1] in values:  # or else it was reset
+                    self._write(name, values[packed.form[1]])
+            elif owner == name or owner not in snapshot.tensors:
+                values[name] = packing.unpack(owner, packed, self, lend)
+                self._write(name, values[name])
+
+    def _write(self, name: str, value: Any) -> None:
+        owner = name.removesuffix(CONTENTS)
+        if name in self._extra:
+            self._places.with_extra_state[name].set_extra_state(value)
+        elif owner == name:
+            held, key = self._place_of(name)
+            put_item(held.container, key, value)
+        elif owner in self._snapshot.containers:
+            fill(self._snapshot.containers[owner].container, value)
+        else:
+            raise _misfit(owner)
+
+    @functools.cached_property
+    def _namespaces(self) -> dict[str, Held]:
+        names = [*self._places.registries, *self._tensors]
+        for_this_call = zip(names, map(Held, self._dicts, self._dicts_before), strict=True)
+        return self._snapshot.namespaces | dict(for_this_call)
+
+    def _place_of(self, name: str) -> tuple[Held, str]:
+        owner, _, key = name.rpartition(".")
+        if owner not in self._namespaces:
+            raise _misfit(name)
+        return self._namespaces[owner], key
+
+    def own_values(self, names: Collection[str]) -> Iterator[tuple[str, Any]]:
+        """What the module itself has in some of the places that a state carries."""
+        for name in names:
+            owner, _, key = name.rpartition(".")
+            if name in self._extra:
+                yield name, self._extra[name]
+            elif owner in self._snapshot.namespaces and not name.endswith(CONTENTS):
+                yield name, self._snapshot.namespaces[owner].before.get(key, ABSENT)
+
+    # Out of it
+
+    def extra_state(self) -> dict[str, Packed]:
+        """Copies of what the modules' ``get_extra_state`` gives."""
+        found = {name: self._packed(name, value, {}) for name, value in self._extra.items()}
+        return {name: x.holding(map(Tensor.clone, x.tensors)) for name, x in found.items()}
+
+    def has_same_tensors(self) -> bool:
+        """Whether each parameter and buffer is still in its place, with its own attributes."""
+        now, before = self._dicts, self._dicts_before
+        if list(map(len, now)) != list(map(len, before)):
+            return False
+        news, olds = (chain.from_iterable(map(dict.values, dicts)) for dicts in (now, before))
+        return all(map(operator.is_, news, olds))
+
+    def changes(
+        self, replacements: Replacements, is_finite: Callable[[], Flag]
+    ) -> dict[str, Packed]:
+        """All that the next call must find. What was carried stays so, even if it has not moved.
+
+        Unless the loss ``is_finite``, the carried tensors that the call has read keep their values.
         """
-        lost, kept = [], []
-        if not _same_values(list(map(vars, self._modules.values())), self._attributes):
-            for (prefix, module), old in zip(self._modules.items(), self._attributes, strict=True):
-                if not identical(now := vars(module), old):
-                    lost += self._missed(prefix, now, old, _carried(module, old) if judge else ())
-                    now.clear()
-                    now.update(old)
-        for value, items in zip(self._derived, self._lists, strict=True):
-            value[:] = items
-        if list(map(len, self._stores)) != self._sizes:
-            prefixes = [prefix for prefix in self._modules for _ in range(3)]
-            for prefix, store, size in zip(prefixes, self._stores, self._sizes, strict=True):
-                for key in list(store)[size:] if len(store) > size else ():
-                    del store[key]
-                    lost.append(joined(prefix, key))
-        # Or a model that installs hooks once, behind a flag, would install them on every step.
-        for hooks in self._hooks if list(map(len, self._hooks)) != self._hook_counts else ():
-            hooks.clear()
-            hooks.update(self._old_hooks.get(id(hooks), ()))
-        for cell in self._cells:
-            if not cell.change():
+        self._replaced = replacements.replaced
+        self._refuse_what_cannot_be_carried()
+        lent = [copy for _, copy, _ in self._lent.values() if copy is not None]
+        read = {id(copy.source) for copy in lent if tracer().was_read(copy.tensor)}
+        values = {name: x.get_extra_state() for name, x in self._places.with_extra_state.items()}
+        self._is_untouched = self._snapshot.is_current() and self.has_same_tensors()
+        if self._given or not self._is_untouched:
+            values |= self._changed_values(replacements)
+        found: dict[str, Packed] = {}
+        first_names: dict[int, str] = {}
+        for name in sorted(values):
+            found[name] = self._packed(name, values[name], first_names)
+        for name, copy in self._contents.items():
+            if copy.was_written(if_unsure=False):
+                new = copy.tensor.clone() if self._keeps_graph else copy.tensor.detach()
+                new = select(is_finite(), new, copy.source) if _fits(new, copy.source) else new
+                on_host = (0,) if self._is_on_host(new) else ()
+                found[name + CONTENTS] = Packed((new,), ("tensor", False), (), on_host)
+        for name, source in self._snapshot.sources.items():
+            self._note_position(name, source, found)
+        if read and not surely(flag := is_finite()):
+            for name in filter(self._given.__contains__, sorted(values)):
+                found[name] = self._unspoiled(found[name], self._given[name], read, flag)
+        found = self._places.hooks.settled(found, self._hooks_before, self._given)
+        # A tensor or a generator that the call has left alone keeps its entry.
+        kept = {name: packed for name, packed in self._given.items() if name.endswith(CONTENTS)}
+        return dict(sorted((kept | found).items()))
+
+    def _refuse_what_cannot_be_carried(self) -> None:
+        if moved := [cell.label for cell in self._snapshot.fixed if cell.change()]:
+            raise ValueError(
+                f"The model changes {tree.listing(moved)}, but a state cannot carry an iterator, "
+                "or a container of over 1,000 items. Count in a number, and keep many values in a "
+                "tensor."
+            )
+
+    def _changed_values(self, replacements: Replacements) -> dict[str, Any]:
+        settled, untied, _ = replacements
+        values: dict[str, Any] = {
+            joined(owner, key): store[key]
+            for owner, store in self._places.registries.items()
+            for key in (store if untied else ())
+            if (id(store), key) in untied
+        }
+        for owner, (now, before) in self._namespaces.items():
+            if len(now) == len(before) and all(map(operator.is_, now.values(), before.values())):
                 continue
-            if not cell.undoable:
-                kept.append(cell.label)
-                continue
-            matters = judge and not _is_activation(cell.value)
-            left = dict(cell.value.items()) if matters and isinstance(cell.value, dict) else None
-            cell.restore()
-            if left is not None:
-                old = dict(cell.value.items())
-                keys = [k for k in old | left if not equal(left.get(k, ABSENT), old.get(k, ABSENT))]
-                matters = bool(self._missed(cell.label, left, old, keys))
-            lost += [cell.label] if matters else []
-        return lost, kept
+            for key in {**before, **now}:
+                name, new = joined(owner, key), now.get(key, ABSENT)
+                is_exempt = key in _UNCARRIED or name in self._snapshot.derived
+                is_exempt = is_exempt or (id(now), key) in settled
+                if not (is_exempt or alike(new, before.get(key, ABSENT))):
+                    values[name] = new
+        for owner, held in self._snapshot.containers.items():
+            if owner + CONTENTS in self._given or (
+                owner not in self._snapshot.derived
+                and held.has_changed()
+                and not alike(contents_of(held.container), held.before)
+            ):
+                values[owner + CONTENTS] = contents_of(held.container)
+        for name in self._given:
+            if not (name.endswith(CONTENTS) or name in self._extra or name == Hooks.REMOVED):
+                held, key = self._place_of(name)
+                values[name] = held.container.get(key, ABSENT)
+        for name in list(values):
+            self._move_out_of_registry(name, values)
+        return values
 
-    def _missed(
-        self, prefix: str, now: Mapping[Any, Any], old: Mapping[Any, Any], keys: Iterable[Any]
-    ) -> list[str]:
-        """Leaves out what every call sets to one constant, as a classifier does its task's name."""
-        missed = []
-        for key in keys:
-            label, value = joined(prefix, key), now.get(key, ABSENT)
-            if label in self._followed:
-                continue
-            if isinstance(key, str) and constants.is_constant(value):
-                if label not in self._constants:
-                    code = self._modules.values()
-                    remembers = constants.remembers(code, key, old.get(key) is None, value)
-                    self._constants[label] = value, remembers
-                if self._constants[label] == (value, False):
-                    continue
-            missed.append(label)
-        return missed
+    def _move_out_of_registry(self, name: str, values: dict[str, Any]) -> None:
+        """A new layer or parameter is lost. Among the real ones, `Lost` would stop every walk."""
+        owner, _, key = name.rpartition(".")
+        prefix, _, registry = owner.rpartition(".")
+        is_new = isinstance(values[name], nn.Module | nn.Parameter)
+        if registry in ("_modules", "_parameters") and is_new and not self.name_of(values[name]):
+            values[joined(prefix, key)] = values.pop(name)
+
+    def _packed(self, name: str, value: Any, first_names: dict[int, str]) -> Packed:
+        can_change = type(value) not in (*PLAIN, tuple, torch.SymInt, torch.SymFloat, object)
+        if (
+            can_change
+            and name not in self._extra
+            and first_names.setdefault(id(value), name) != name
+        ):
+            return Packed((), ("same", first_names[id(value)]))
+        if name not in self._extra:
+            return packing.pack(name, value, self)
+        replaced, self._replaced = self._replaced, self._snapshot.names.keys()
+        packed = packing.pack(name, value, self)  # by value, as another model may load it
+        self._replaced = replaced
+        if "('lost'," in repr(packed.form):
+            raise TypeError(
+                f"get_extra_state() gives a value for {name} that a state cannot hold. Return "
+                "tensors, numbers and strings, in dicts, lists and tuples."
+            )
+        return packed
+
+    def _note_position(self, name: str, source: Any, found: dict[str, Packed]) -> None:
+        given = self._given.get(name + CONTENTS)
+        position = packing.position_of(source)
+        if position == (self._positions[name] if given is None else given.form):
+            return
+        if tracer().makes_graph:
+            raise DrawsFromIterator(f"it moves {name} on, which only Python can do")
+        found[name + CONTENTS] = Packed((), position)
+
+    def _unspoiled(self, new: Packed, old: Packed, read: set[int], is_finite: Flag) -> Packed:
+        """Or one bad batch would leave NaN in a hidden state for ever."""
+        if new.form != old.form:
+            return new
+        return new.holding(
+            select(is_finite, now, was) if id(was) in read and _fits(now, was) else now
+            for now, was in zip(new.tensors, old.tensors, strict=True)
+        )
+
+    def undo(self, undone: list[object]) -> None:
+        """It adds the containers that it has put back to a list. It can be repeated."""
+        snapshot, places = self._snapshot, self._places
+        for name, module in places.with_extra_state.items():
+            module.set_extra_state(self._extra[name])
+        is_known = self._is_untouched and not places.with_extra_state
+        if not (is_known or (snapshot.is_current() and self.has_same_tensors())):
+            everything = [*self._namespaces.values(), *snapshot.containers.values()]
+            for held in filter(Held.has_changed, everything):
+                fill(held.container, _with_current_guard(held))
+            undone += [held.container for held in everything]
+        for name, position in self._positions.items():
+            if packing.position_of(snapshot.sources[name]) != position:
+                packing.move_to(snapshot.sources[name], position)
+                undone.append(snapshot.sources[name])
+        places.hooks.restore(self._hooks_before)
 
 
-def _same_values(now: list[dict[str, Any]], before: list[dict[str, Any]]) -> bool:
-    news, olds = (chain.from_iterable(map(dict.values, dicts)) for dicts in (now, before))
-    return list(map(len, now)) == list(map(len, before)) and all(map(operator.is_, news, olds))
+def _with_current_guard(held: Held) -> Any:
+    """A write to a frozen weight ends its guard, which must not come back."""
+    if not isinstance(held.before, dict) or GUARD_ATTRIBUTES[0] in held.container:
+        return held.before
+    return {key: value for key, value in held.before.items() if key not in GUARD_ATTRIBUTES}
 
 
-def is_derived(module: nn.Module, key: str) -> bool:
-    """Whether each forward pass computes an attribute anew, as weight norm does its weight."""
-    own = _torch.own_parameters(module)
-    return key in _torch.RECOMPUTED_ATTRIBUTES or f"{key}_orig" in own or f"{key}_g" in own
+def _fits(new: Any, old: Any) -> bool:
+    return (new.shape, new.dtype, new.device) == (old.shape, old.dtype, old.device)
 
 
-def _is_activation(value: object) -> bool:
-    """Whether a value is part of this call's autograd graph, and so of no use to the next call."""
-    return any(tensor.requires_grad for tensor in tree.tensors(value))
+def _misfit(name: str) -> ValueError:
+    return ValueError(
+        f"The state carries a value for {name}, but this model has no such place. Build the model "
+        "as it was built then, or go on without the carried values: state.reset_attributes()."
+    )
 
 
-def _carried(module: nn.Module, before: dict[str, Any]) -> Iterator[str]:
-    for key, value in vars(module).items():
-        if equal(value, before.get(key, ABSENT)) or key in BUILT_IN or is_derived(module, key):
-            continue
-        if not _is_activation(value) and key not in _torch.HARMLESS_FLAGS:
-            yield key
+def alike(new: Any, old: Any) -> bool:
+    """Whether a value is as good as the one that it has replaced."""
+    kind = type(new)
+    if new is old:
+        return True
+    if kind in (torch.SymInt, torch.SymFloat):
+        return type(old) in (int, float) and bool(new == old)
+    if kind is not type(old):
+        return False
+    if kind in (list, tuple, torch.Size):
+        return len(new) == len(old) and all(map(alike, new, old))
+    if kind is dict:
+        return list(new) == list(old) and all(map(alike, new.values(), old.values()))
+    return kind in (*PLAIN, bytes, set, torch.device) and bool(new == old)

@@ -1,19 +1,21 @@
-"""Noticing a write to the module's own tensors between steps, which no state sees."""
+"""Refusing a write to the module between steps, which would reach no state."""
 
 from __future__ import annotations
 
 import dataclasses
 import operator
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from purestep import _torch
+from purestep._module.attributes import alike
 from purestep._module.lock import LOCK
-from purestep._values import selection
+from purestep._values import selection, tree
+from purestep._values.carried import Packed
 
 _SAMPLED = 256  # elements of each tensor
 _LOOKS_IN_A_ROW = 4  # so that two of them are a step apart, also with several phases
@@ -24,7 +26,10 @@ class _Seen:
     marks: list[Any] = dataclasses.field(default_factory=list)
     samples: list[str | None] | None = None
     looks: int = 0
+    next_sample: int = 0
     excused: set[str] = dataclasses.field(default_factory=set)
+    attributes: dict[str, Any] = dataclasses.field(default_factory=dict)
+    loans: list[object] = dataclasses.field(default_factory=list)
 
 
 # By model, as the init of any of its steps makes a write count.
@@ -45,13 +50,15 @@ class Edits:
         self._seen = _SEEN.setdefault(model, _Seen())
         self.excused = self._seen.excused
         """The names of the tensors that the model writes to by itself."""
+        self.loans = self._seen.loans
+        """Those that are open. The model then holds some state's tensors, and not its own."""
 
     def _tensors(self) -> list[Any]:
         return list(map(operator.getitem, self._stores, self._keys))
 
     def _marks(self) -> list[Any]:
         try:
-            tensors = self._tensors()
+            tensors = [*map(operator.getitem, self._stores, self._keys)]
             return [*map(_torch.version, tensors), *map(_torch.address_of, tensors)]
         except (KeyError, AttributeError, TypeError, RuntimeError):  # one is gone, or not ordinary
             return []
@@ -60,31 +67,65 @@ class Edits:
         """Takes the tensors as they are now for those that a state began with."""
         if not _torch.is_observed():
             seen = self._seen
-            seen.marks, seen.looks = self._marks(), 0
+            seen.marks, seen.attributes = self._marks(), {}
+            seen.looks = seen.next_sample = 0
             seen.samples = list(map(_sample, self._tensors())) if seen.marks else None
+
+    def are_none(self) -> bool:
+        """The look that nearly every call gets by with. If it fails, ask `lost`."""
+        seen = self._seen
+        if seen.looks + 1 >= seen.next_sample or self._marks() != seen.marks:
+            return False
+        seen.looks, seen.samples = seen.looks + 1, None
+        return True
 
     def lost(self, state: Callable[[], Mapping[str, Any]]) -> list[str]:
         """The tensors that were written since the last look, and now differ from the state's."""
         seen = self._seen
         looks = seen.looks = seen.looks + 1
         samples_due = looks - (1 << looks.bit_length() - 1) < _LOOKS_IN_A_ROW
-        if not samples_due and self._marks() == seen.marks:
-            seen.samples = None
-            return []
+        is_next_due = looks + 1 - (1 << looks.bit_length() - 1) < _LOOKS_IN_A_ROW
+        seen.next_sample = looks + 1 if is_next_due else 1 << looks.bit_length()
         with LOCK:  # the tensors may be those of another thread's step
-            if _torch.is_observed() or not (marks := self._marks()) or self._is_lent():
+            if _torch.is_observed() or not (marks := self._marks()) or self.loans:
                 return []
             samples = list(map(_sample, self._tensors())) if samples_due else None
             written = self._written(marks, samples) if len(marks) == len(seen.marks) else {}
-            seen.marks, seen.samples = marks, samples
             leaves = state() if written else {}
-            return [name for name, tensor in written.items() if _is_lost(name, tensor, leaves)]
+            lost = [name for name, tensor in written.items() if _is_lost(name, tensor, leaves)]
+            if lost:  # the next look must find them again
+                seen.looks = seen.next_sample = looks - 1
+            else:
+                seen.marks, seen.samples = marks, samples
+            return lost
 
-    def _is_lent(self) -> bool:
-        return any(
-            place.store is _torch.own_parameters(place.module) and type(tensor) is Tensor
-            for place, tensor in zip(self._places, self._tensors(), strict=True)
-        )
+    def refuse(self, lost: list[str]) -> None:
+        if names := [name for name in lost if name not in self.excused]:
+            raise ValueError(
+                f"Something wrote to the module's own {tree.listing(names)} after init, but a step "
+                "uses the state's tensors. To clamp or mask weights after each update, pass "
+                "make_step(after_update=fn). To set them once, call init again, or use "
+                "state.replace(params=..., buffers=...). For a module with a state's weights, use "
+                "ps.to_module."
+            )
+
+    def note_attributes(self, own: Iterable[tuple[str, Any]]) -> None:
+        """What the module has in the places that a state has begun to carry."""
+        self._seen.attributes.update(own)
+
+    def check_attributes(self, own: Iterable[tuple[str, Any]], carried: Mapping[str, Any]) -> None:
+        """Raises if one of those places has been set since."""
+        for name, value in own:
+            before = self._seen.attributes.setdefault(name, value)
+            if alike(value, before) or not _is_setting(value):
+                continue
+            if not _holds(carried[name], value):
+                raise ValueError(
+                    f"Something set the module's own {name} between steps, but the model changes "
+                    "that too, so the state has its own value. Set it inside loss_fn, or pass the "
+                    f"step state.reset_attributes({name!r}), which then takes the module's."
+                )
+            self._seen.attributes[name] = value
 
     def _written(self, marks: list[Any], samples: list[str | None] | None) -> dict[str, Tensor]:
         seen, count = self._seen, len(self._places)
@@ -99,6 +140,24 @@ class Edits:
             if (replaced or in_place) and name not in seen.excused:
                 written[name] = store[key]
         return written
+
+
+def _is_setting(value: Any) -> bool:
+    """Not what a call of the module itself leaves behind, such as an activation."""
+    leaves = tree.leaves(value)
+    tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+    if not all(isinstance(leaf, Tensor | int | float | str) for leaf in leaves):
+        return False
+    with _torch.outside_the_trace():
+        partners = (tensor for tensor in tensors if not _torch.is_fake(tensor))
+        return not any(tensor.grad_fn is not None or tensor.any() for tensor in partners)
+
+
+def _holds(packed: Packed, value: Any) -> bool:
+    if packed.form[0] == "constant":
+        return bool(packed.form[1] == value) if not isinstance(value, Tensor) else False
+    numbers = [leaf for leaf in tree.leaves(value) if type(leaf) in (int, float)]
+    return bool(numbers) and not packed.tensors and numbers == list(packed.numbers)
 
 
 def _is_ordinary(tensor: Any) -> bool:

@@ -11,14 +11,16 @@ from torch import Tensor, nn
 
 from purestep import _torch
 from purestep._hosts import hosts_of
+from purestep._module.attributes import Carrier, Places
 from purestep._module.gathering import placement_of, wholes
 from purestep._module.layout import ModuleLayout, held
-from purestep._module.lazy_copy import lazy_copy
+from purestep._module.lazy_copy import GUARD_ATTRIBUTES, CopiedOnWrite, lazy_copy
+from purestep._module.lending import without_modes
 from purestep._module.lock import LOCK
 from purestep._module.rope import dynamic_ropes
-from purestep._values import seals
+from purestep._values import carried, seals
 from purestep._values.roles import frozen_names
-from purestep._values.state import TrainState, require_state
+from purestep._values.state import WITHOUT_VALUES, TrainState, require_state
 from purestep._values.transform_state import evaluated_params
 
 M = TypeVar("M", bound=nn.Module)
@@ -33,14 +35,15 @@ def weights(state: TrainState, ema: bool) -> tuple[Mapping[str, Tensor], Mapping
     unaveraged = set(frozen_names(state)).difference(state.ema)
     return (
         state.params | {name: state.ema[name] for name in state.params if name not in unaveraged},
-        {name: state.ema[name].to(buffer.dtype) for name, buffer in state.buffers.items()},
+        state.buffers | {name: state.ema[name].to(x.dtype) for name, x in state.buffers.items()},
     )
 
 
 def to_module(model: M, state: TrainState, *, ema: bool = False) -> M:
     """A copy of ``model`` that holds copies of the state's weights, or of their averages.
 
-    It is on the state's device, in the model's dtypes and mode. Tied weights stay tied, and a
+    It is on the state's device, in the model's dtypes and mode, and has the attributes that the
+    state carries. Tied weights stay tied, and a
     wrapper from ``torch.compile`` is left out, so that parameters have their plain names. The
     copy of a frozen weight takes no memory until something writes to it. If the state is cut over
     a mesh, all ranks must call this, and each gets the whole model.
@@ -51,6 +54,8 @@ def to_module(model: M, state: TrainState, *, ema: bool = False) -> M:
     True
     """
     require_state(state, "to_module(model, state)")
+    if state.device.type == "meta":
+        raise ValueError(WITHOUT_VALUES)
     if placement_of(state):
         hosts_of(state).meet_in("ps.to_module")
     with LOCK:  # another thread's step may have the model
@@ -60,10 +65,14 @@ def to_module(model: M, state: TrainState, *, ema: bool = False) -> M:
         # The weights are those of training mode, whatever the model's attributes say.
         copied.own_train.begin()
         copied.own_train.switch(modes)
+    attributes = without_modes(carried.attributes_of(state.buffers))
+    tensors = held(copied.params) | held(copied.buffers)
+    Carrier(Places(copied.modules), tensors).put_for_good(attributes)
     for module in copied.modules.values():
         _refresh_derived_weights(module)
-    for rope in dynamic_ropes(copied.modules) if state.device.type != "meta" else ():
-        setattr(rope.module, rope.key, int(rope.length()))
+    for rope in dynamic_ropes(copied.modules):
+        if rope.label not in attributes:
+            setattr(rope.module, rope.key, int(rope.length()))
     return copied.model  # type: ignore[return-value]
 
 
@@ -73,7 +82,7 @@ def _copy_with(model: nn.Module, state: TrainState, ema: bool) -> ModuleLayout:
     params = wholes(placement_of(state), params)
     layout.check_state(params, buffers)
     frozen = set(frozen_names(state))
-    seals.warn_of_writes(params.values(), thorough=True)
+    seals.refuse_writes(params.values(), thorough=True)
     # deepcopy takes what its memo holds in place of copying the module's own tensors.
     memo: dict[int, Any] = {}
     for name, own in held(layout.params).items():
@@ -82,7 +91,7 @@ def _copy_with(model: nn.Module, state: TrainState, ema: bool) -> ModuleLayout:
         values = (
             lazy_copy(param, lasts=True) if is_lazy else param.detach().to(own.dtype, copy=True)
         )
-        memo[id(own)] = nn.Parameter(values, own.requires_grad)
+        memo[id(own)] = _parameter_like(own, values)
     for name, own in held(layout.buffers).items():
         memo[id(own)] = buffers[name].detach().to(own.dtype, copy=True)
     for module in layout.modules.values():
@@ -90,6 +99,10 @@ def _copy_with(model: nn.Module, state: TrainState, ema: bool) -> ModuleLayout:
             if isinstance(value, Tensor) and value.grad_fn is not None:  # deepcopy refuses these
                 memo[id(value)] = value.detach().clone()
     result = copy.deepcopy(layout.model, memo)
+    for own in (held(layout.params) | held(layout.buffers)).values():
+        for key, value in vars(own).items():
+            if key not in (*GUARD_ATTRIBUTES, *vars(memo[id(own)])):
+                vars(memo[id(own)])[key] = copy.deepcopy(value, memo)
     copied = ModuleLayout(result)
     pairs = zip(layout.params + layout.buffers, copied.params + copied.buffers, strict=True)
     for source, place in pairs:  # a scripted module ignores the memo
@@ -97,6 +110,17 @@ def _copy_with(model: nn.Module, state: TrainState, ema: bool) -> ModuleLayout:
     for store, key, child in copied.compiled_children:
         store[key] = child
     return copied
+
+
+def _parameter_like(own: Tensor, values: Tensor) -> Tensor:
+    """Of the same class, without calling that: its constructor may want other arguments."""
+    is_subclass = type(own) is not nn.Parameter and issubclass(type(own), nn.Parameter)
+    if is_subclass and not isinstance(own, CopiedOnWrite):
+        values = values.clone() if isinstance(values, CopiedOnWrite) else values
+        parameter: Any = nn.Parameter(values, own.requires_grad)
+        parameter.__class__ = type(own) if type(parameter) is nn.Parameter else type(parameter)
+        return parameter
+    return nn.Parameter(values, own.requires_grad)
 
 
 def _refresh_derived_weights(module: nn.Module) -> None:

@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from purestep import _torch
-from purestep._module.lock import Borrowed
+from purestep._module.lock import LOCK, Borrowed
 from purestep._tracing.context import tracer
-from purestep._values.randomness import LOW_32, derive_key
+from purestep._values.randomness import (
+    LOW_32,
+    Seeded,
+    derive_key,
+    generator_states,
+    set_generator_states,
+)
 from purestep._values.state import TrainState
 
 
@@ -40,3 +47,27 @@ def keyed(seed: Tensor, count: Tensor, stream: str, device: torch.device) -> Bor
         seed = (derive_key(seed.flatten(), members, "member") & LOW_32).sum()
         seed, count = (_torch.unwrap_func_tensor(value) for value in (seed, count.max()))
     return Borrowed(lambda: tracer().randomness(seed, count, stream, device))
+
+
+class SeededBetweenSteps(Seeded):
+    """For code that may run long, and so cannot hold the lock. It waits for any running step."""
+
+    def __enter__(self) -> None:
+        with LOCK:
+            super().__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        with LOCK:
+            super().__exit__(*error)
+
+
+@contextlib.contextmanager
+def kept_generators() -> Iterator[None]:
+    """Afterwards, the host's global generators are as they were."""
+    with LOCK:
+        states = generator_states()
+    try:
+        yield
+    finally:
+        with LOCK:
+            set_generator_states(states)

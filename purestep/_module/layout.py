@@ -12,14 +12,16 @@ import torch
 from torch import Tensor, nn
 
 from purestep import _torch
-from purestep._module.attributes import joined
+from purestep._module.attributes import Carrier, Places
 from purestep._module.edits import Edits
 from purestep._module.lazy_copy import for_reading
 from purestep._module.own_train import OwnTrain
-from purestep._values import seals, tree
+from purestep._module.snapshot import joined
+from purestep._values import carried, seals, tree
 from purestep._values.tree import FrozenMap
 
 _requires_grad = operator.attrgetter("requires_grad")
+_accumulation_hooks = operator.attrgetter(_torch.ACCUMULATION_HOOKS)
 
 
 class Place(NamedTuple):
@@ -79,8 +81,18 @@ class ModuleLayout:
     def edits(self) -> Edits:
         return Edits(self.model, self.params + self.buffers)
 
+    def parameters(self) -> dict[str, Tensor]:
+        return held(self.params)
+
     def requires_grad(self) -> list[bool]:
         return list(map(_requires_grad, starmap(operator.getitem, self._slots)))
+
+    def hooked_after_accumulation(self) -> dict[str, list[Callable[[Tensor], None]]]:
+        """The parameters that have such hooks."""
+        if not any(map(_accumulation_hooks, starmap(operator.getitem, self._slots))):
+            return {}
+        own = held(self.params).items()
+        return {name: list(hooks.values()) for name, x in own if (hooks := _accumulation_hooks(x))}
 
     def trainable(self) -> list[str]:
         """The parameters that require a gradient once the model's ``train()`` has run."""
@@ -109,7 +121,7 @@ class ModuleLayout:
         buffers: Mapping[str, Tensor],
         sliced: Mapping[str, tuple[int, ...]] | None = None,
     ) -> dict[str, Tensor]:
-        """Raises unless the tensors fit the module. Returns the module's own parameters.
+        """Raises unless the tensors fit the module. Returns its own parameters and buffers.
 
         ``sliced`` has the shapes of the parameters that are lent in part.
         """
@@ -119,8 +131,8 @@ class ModuleLayout:
                 n: own.get(n, x) if x.shape == sliced.get(n) else x for n, x in params.items()
             }
         _check_fit("params", params, own)
-        _check_fit("buffers", buffers, held(self.buffers))
-        return own
+        _check_fit("buffers", buffers, own_buffers := held(self.buffers))
+        return own | own_buffers
 
 
 def _check_fit(field: str, given: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> None:
@@ -180,4 +192,6 @@ def copy_tensors(
         dtype = torch.float32 if name in trainable and own.itemsize < 4 else own.dtype
         return name, rewritten.get(name, own).detach().to(dtype, copy=True)
 
-    return FrozenMap(starmap(copied, params.items())), FrozenMap(starmap(copied, buffers.items()))
+    extra_state = Carrier(Places(layout.modules), {}).extra_state()
+    own_buffers = carried.with_attributes(dict(starmap(copied, buffers.items())), extra_state)
+    return FrozenMap(starmap(copied, params.items())), own_buffers

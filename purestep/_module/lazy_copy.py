@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -18,6 +19,7 @@ _WRITING_OPERATORS = {"__setitem__", "__array__", "__dlpack__", "numpy"} | {
     for name in "add sub mul div truediv floordiv mod pow and or xor lshift rshift".split()  # noqa: SIM905
 }
 _WRITING_OPTIONS = ("out", "inplace", "max_norm")
+GUARD_ATTRIBUTES = ("_plain", "_memory")
 _TENSOR: Any = Tensor
 _SETS_REQUIRES_GRAD = (_TENSOR.requires_grad.__set__, Tensor.requires_grad_)
 
@@ -39,7 +41,7 @@ def lazy_copies(frozen: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """For those that are plain values. A trace needs none: it drops a copy that stays unwritten."""
     if not frozen or _torch.under_dispatch_mode():
         return {}
-    seals.warn_of_writes(frozen.values())
+    seals.refuse_writes(frozen.values())
     return {
         name: lazy_copy(weight)
         for name, weight in frozen.items()
@@ -47,13 +49,42 @@ def lazy_copies(frozen: Mapping[str, Tensor]) -> dict[str, Tensor]:
     }
 
 
-def is_unwritten(lazy: Tensor) -> bool:
-    return type(lazy) is CopiedOnWrite or _torch.is_unwritten_copy(_torch.unwrap_func_tensor(lazy))
+def shared_address(lazy: Any) -> int | None:
+    """Of the memory that a lazy copy still shares. None once it is written, or if it is no such."""
+    if issubclass(type(lazy), CopiedOnWrite):
+        return _torch.address_of(_torch.unwrap_func_tensor(lazy._plain))
+    plain = _torch.unwrap_func_tensor(lazy)
+    return _torch.address_of(plain) if _torch.is_unwritten_copy(plain) else None
+
+
+def pass_guard(guarded: Any, heir: Tensor) -> None:
+    """For a parameter that has taken a lazy copy's tensor. It is still of its own class too."""
+    plain, memory = guarded._plain, guarded._memory
+    drop_guard(guarded)
+    memory.watch(heir, plain, _guarded_class(type(heir)))
+
+
+def drop_guard(tensor: Any) -> None:
+    """It may run twice."""
+    if issubclass(kind := type(tensor), CopiedOnWrite):
+        is_plain = kind is CopiedOnWrite
+        unguarded = nn.Parameter if is_plain and _torch.unmark_parameter(tensor) else Tensor
+        tensor.__class__ = unguarded if is_plain else kind.__bases__[1]
+    vars(tensor).pop("_plain", None)
+    if (memory := vars(tensor).pop("_memory", None)) is not None:
+        memory.guarded.pop(id(tensor), None)
+
+
+@functools.cache
+def _guarded_class(cls: type) -> type:
+    if issubclass(cls, CopiedOnWrite):
+        return cls
+    return CopiedOnWrite if cls is Tensor else type(cls.__name__, (CopiedOnWrite, cls), {})
 
 
 def for_reading(tensor: Tensor) -> Tensor:
     """A plain tensor in the same memory."""
-    return (tensor._plain if type(tensor) is CopiedOnWrite else tensor).detach()
+    return (tensor._plain if isinstance(tensor, CopiedOnWrite) else tensor).detach()
 
 
 class _Memory:
@@ -61,7 +92,7 @@ class _Memory:
 
     def __init__(self, source: Tensor) -> None:
         self.source = source
-        self._guarded: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self.guarded: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     def guard(self, value: Any) -> Any:
         if type(value) in (tuple, list):
@@ -69,21 +100,23 @@ class _Memory:
         is_dense = type(value) is Tensor and value.layout is torch.strided
         if not is_dense or not _torch.shares_storage(value, self.source):
             return value
-        guarded: Any = value.detach()
-        guarded.__class__, guarded._plain, guarded._memory = CopiedOnWrite, value, self
-        self._guarded[id(guarded)] = guarded
-        return guarded
+        return self.watch(value.detach(), value, CopiedOnWrite)
+
+    def watch(self, tensor: Any, plain: Tensor, cls: type) -> Any:
+        vars(tensor).update(_plain=plain, _memory=self)
+        tensor.__class__ = cls
+        self.guarded[id(tensor)] = tensor
+        return tensor
 
     def copy(self) -> None:
         """Moves every lazy copy to new memory, as an ordinary tensor."""
         own, start = self.source.clone(), self.source.storage_offset() * self.source.itemsize
-        for tensor in list(self._guarded.values()):
-            plain, _ = map(vars(tensor).pop, ("_plain", "_memory"))
-            tensor.__class__ = nn.Parameter if _torch.unmark_parameter(tensor) else Tensor
+        for tensor in list(self.guarded.values()):
+            plain = tensor._plain
+            drop_guard(tensor)
             offset = plain.storage_offset() - start // plain.itemsize
             place = own.untyped_storage(), offset, plain.shape, plain.stride()
             tensor.data = plain.new_empty(0).set_(*place)
-        self._guarded.clear()
 
 
 class CopiedOnWrite(Tensor):
@@ -104,7 +137,7 @@ class CopiedOnWrite(Tensor):
         def plain(value: Any) -> Any:
             if type(value) in (tuple, list):
                 return type(value)(map(plain, value))
-            if type(value) is not cls:
+            if not issubclass(type(value), CopiedOnWrite):
                 return value
             memories.append(value._memory)
             return value._plain
@@ -118,7 +151,7 @@ class CopiedOnWrite(Tensor):
                 for memory in set(memories):
                     memory.copy()
             return func(*args, **kwargs)
-        seals.warn_of_writes(memory.source for memory in memories)
+        seals.refuse_writes(memory.source for memory in memories)
         return memories[0].guard(func(*plain_args, **plain_kwargs))
 
     def _ordinary(self) -> Tensor:

@@ -1,96 +1,99 @@
-"""Lending the state's tensors to the user's own module for one call."""
+"""Lending a state's tensors and attributes to the user's own module for one call."""
 
 from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from purestep import _torch
-from purestep._module import attributes
-from purestep._module.attributes import joined
+from purestep._module import copies
+from purestep._module.attributes import Carrier, Places, Replacements
+from purestep._module.copies import Copy, Swaps
 from purestep._module.layout import ModuleLayout, Place, held
-from purestep._module.lazy_copy import is_unwritten, lazy_copies
-from purestep._module.lock import LOCK, OWED, repay
+from purestep._module.lazy_copy import lazy_copies
+from purestep._module.lock import LOCK, OWED, prepare_for_forks, repay
 from purestep._module.modes import Modes, Wishes
 from purestep._module.rope import dynamic_ropes
+from purestep._module.snapshot import is_derived, joined
 from purestep._tracing.context import tracer
-from purestep._values import tree
+from purestep._values import carried, tree
+from purestep._values.carried import Packed
 from purestep._values.checks import WarnOnce
 from purestep._values.placement import Placement
-from purestep._values.state import WITHOUT_VALUES, TrainState
+from purestep._values.selection import Flag
+from purestep._values.state import TrainState
 from purestep._values.tree import Tree
-
-_LOOK_EVERY = 32  # compiled calls, after as many in a row
 
 
 class PureModule:
     """A module, with the layers and the trainable parameters that it had when the step was made."""
 
-    frozen: Sequence[str] = ()  # for one that an earlier release pickled
-
     def __init__(self, model: nn.Module) -> None:
+        prepare_for_forks()
         with LOCK:
             self.layout = layout = ModuleLayout(model)
             self.trainable, self.began_on_meta = layout.trainable(), layout.is_on_meta()
             self.frozen = sorted(layout.frozen())
             self.modes, self.ropes = Modes(layout), dynamic_ropes(layout.modules)
-            self.attributes = attributes.Attributes(layout.modules, {r.label for r in self.ropes})
+            self.places = Places(layout.modules)
             _refuse_shared_memory(layout)
             to_train, to_eval = map(layout.own_train.effects, (True, False))
-            self.eval_modes, self.switched = (
-                to_eval.modes,
-                {*to_train.rewritten, *to_eval.rewritten},
-            )
+            self.eval_modes = to_eval.modes
+            self.switched = {*to_train.rewritten, *to_eval.rewritten}
             layout.edits.accept()
             layout.edits.excused.update(self.switched)
+        self.recurrent = [x for x in layout.modules.values() if isinstance(x, nn.RNNBase)]
         self._judged: Wishes = ()
-        self._edited: list[str] = []
-        self._has_warned_of_edits = False
-        self.empty_buffers = [
-            Place(joined(prefix, key), module, _torch.own_buffers(module), key)
-            for prefix, module in layout.modules.items()
-            for key, value in _torch.own_buffers(module).items()
-            if value is None
-        ]
+        self.edited: list[str] = []
         self.warn_once = WarnOnce()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PureModule, (self.layout.model,)
 
     def was_refrozen(self) -> bool:
         with LOCK:
             return self.layout.trainable() != self.trainable
 
-    def follow(self, state: TrainState) -> None:
-        """Before a training pass, and before each call of its graph: what has the user changed?"""
+    def follow(self, state: TrainState) -> Collection[str]:
+        """Before a training pass, and before each call of its graph: what has the user changed?
+
+        Returns the parameters that have been frozen since the step was made.
+        """
         layout, wishes = self.layout, self.modes.wishes()
         if wishes is not self._judged:
             self._judged = wishes
             self._warn_of_eval_mode(list(self.modes.forgotten(self.trainable)))
-        if not tracer().makes_graph:
-            # Said after the pass, which shows what the model writes to whenever it is called.
-            self._edited = layout.edits.lost(lambda: tree.named_leaves(state))
-            return
-        flags, calls = layout.requires_grad(), itertools.count()
+        if tracer().makes_graph:
+            self.edited = []
+            tracer().watch_calls(functools.partial(self._change, wishes, layout.requires_grad()))
+        elif layout.edits.are_none():
+            self.edited = []
+        else:  # refused after the pass, which shows what the model writes to whenever it is called
+            self.edited = layout.edits.lost(lambda: tree.named_leaves(state))
+        if layout.edits.loans or (now := layout.trainable()) == self.trainable:
+            return ()
+        if unfrozen := [name for name in now if name not in self.trainable]:
+            raise ValueError(
+                f"{tree.listing(unfrozen)} got requires_grad=True after make_step, so the "
+                "optimizer has nothing for those. Make a new step, and go on from "
+                "step.adopt(state). To start a part late in one run, use optim.unfreeze."
+            )
+        return set(self.trainable).difference(now)
 
-        def change(names: Sequence[str], leaves: Sequence[Any]) -> str | None:
-            nonlocal calls
-            if (now := self.modes.wishes()) is not wishes and now != wishes:
-                return "a part of the model changed its mode"
-            # The rest only leads to warnings, and its signs last, so it need not cost every call.
-            if (call := next(calls)) > _LOOK_EVERY and call % _LOOK_EVERY:
-                return None
-            if edited := layout.edits.lost(lambda: dict(zip(names, leaves, strict=True))):
-                self._edited = edited
-                self.warn_of_edits()
-            if layout.requires_grad() == flags:
-                return None
-            calls = itertools.count()  # jit asks again before it traces, and must hear the same
-            return "requires_grad changed"
-
-        tracer().watch_calls(change)
+    def _change(
+        self, wishes: Wishes, flags: list[bool], names: Sequence[str], leaves: Sequence[Any]
+    ) -> str | None:
+        layout = self.layout
+        if (now := self.modes.wishes()) is not wishes and now != wishes:
+            return "a part of the model changed its mode"
+        if not (edits := layout.edits).are_none():
+            edits.refuse(edits.lost(lambda: dict(zip(names, leaves, strict=True))))
+        return None if layout.requires_grad() == flags else "requires_grad changed"
 
     def _warn_of_eval_mode(self, parts: list[str]) -> None:
         if parts:
@@ -102,35 +105,16 @@ class PureModule:
                 "only on its dropout and BatchNorm layers."
             )
 
-    def warn_of_edits(self) -> None:
-        names = [name for name in self._edited if name not in self.layout.edits.excused]
-        if names and not self._has_warned_of_edits:
-            self._has_warned_of_edits = True
-            self.warn_once(
-                f"Something wrote to the module's own {tree.listing(names)} after init. A step "
-                "uses the state's tensors, so it does not see that. To clamp or mask weights after "
-                "each update, pass make_step(after_update=fn); to set them once, call init again "
-                "or use state.replace(params=..., buffers=...)."
-            )
-
-    def warn_of_lost(self, names: list[str]) -> None:
-        self.warn_once(
-            f"The model sets {tree.listing(names)} during a step. A pure step undoes that, so if "
-            "a later step reads it, the result differs from a hand-written loop's. To carry a "
-            "value from step to step, make it a buffer of fixed shape when the model is built. To "
-            "fill a cache, call the model once before make_step. Return a record as a metric."
-        )
-
 
 class Loan:
-    """A context in which a module holds copies of a state's tensors. Afterwards it is as before.
+    """A context in which a module holds copies of a state's values. Afterwards it is as before.
 
     The caller holds `LOCK`. ``trained`` names the parameters that get gradients, and is None in
     evaluation. ``keep_graph`` says that the caller's caller is differentiating.
 
     Attributes:
-        own: The module's own parameters.
-        params: The copies in their place.
+        params: The parameters as the module's code sees them. They are its own objects, unless the
+            graph outlives the loan, and might then read one that has its own tensor back.
     """
 
     _unkept: Collection[str] = ()  # what a part's eval() wrote, which is no training
@@ -145,137 +129,199 @@ class Loan:
         placement: Placement | None = None,
     ) -> None:
         self._module, self._training, self._keep_graph = module, trained is not None, keep_graph
-        self._given, self._tracer = (params, buffers), tracer()
+        self._tracer, self._attributes = tracer(), carried.attributes_of(buffers)
         shapes = placement.slice_shapes if placement else None
-        self.own = module.layout.check_state(params, buffers, shapes)
-        self._lazy = lazy_copies(
-            {n: params[n] for n in module.frozen if params[n].dtype is self.own[n].dtype}
-        )
-        self.params = {
-            name: self._lazy[name]
-            if name in self._lazy
-            else self._stand_in(param, self.own[name], name in (trained or ()))
+        self._own = own = module.layout.check_state(params, buffers, shapes)
+        lazy = lazy_copies({n: params[n] for n in module.frozen if params[n].dtype is own[n].dtype})
+        self._copies = {
+            name: Copy(param, lazy[name], self._tracer)
+            if name in lazy
+            else self._copy_of(param, own[name], name in (trained or ()))
             for name, param in params.items()
         }
-        self._buffers = {name: self._copy(buffer, keep_graph) for name, buffer in buffers.items()}
+        for name, buffer in buffers.items():
+            self._copies[name] = copies.of_buffer(buffer, keep_graph, self._tracer)
+        self._swapped, self._seen = [], dict[str, Tensor]()
+        for name, copy in self._copies.items():
+            if copy.source is own[name]:  # a state that was built from the module's own tensors
+                copy.source = copy.source.detach()
+            if not keep_graph and copies.can_go_under(own[name], copy.tensor):
+                self._swapped.append((own[name], copy))
+                self._seen[name] = own[name]
+            else:
+                self._stand_in(copy.tensor, own[name])
+                self._seen[name] = copy.tensor
+        self.params = {name: self._seen[name] for name in params}
 
-    def _was_written(self, name: str, lent: Tensor) -> bool:
-        return not is_unwritten(lent) if name in self._lazy else self._tracer.was_written(lent)
+    def _copy_of(self, param: Tensor, own: Tensor, is_trained: bool) -> Copy:
+        cast = param if param.dtype is own.dtype else param.to(own.dtype)
+        is_attached = self._keep_graph or (is_trained and _torch.under_func_transform())
+        lent = self._tracer.clone(cast if is_attached or not cast.requires_grad else cast.detach())
+        if is_trained and not lent.requires_grad:
+            lent.requires_grad_()
+        return Copy(param, lent, self._tracer)
 
-    def _copy(self, tensor: Tensor, attached: bool) -> Tensor:
-        return self._tracer.clone(
-            tensor if attached or not tensor.requires_grad else tensor.detach()
-        )
+    def _stand_in(self, lent: Tensor, own: Tensor) -> None:
+        copies.dress(lent, own)
+        for hook in _torch.tensor_hooks(own) if self._training and lent.requires_grad else ():
+            lent.register_hook(hook)
 
-    def _stand_in(self, param: Tensor, own: Tensor, is_trained: bool) -> Tensor:
-        param = param if param.dtype is own.dtype else param.to(own.dtype)
-        lent = self._copy(param, self._keep_graph or (is_trained and _torch.under_func_transform()))
-        if is_trained:
-            if not lent.requires_grad:
-                lent.requires_grad_()
-            for hook in _torch.tensor_hooks(own):
-                lent.register_hook(hook)
-        return lent
+    def original(self, name: str) -> Tensor:
+        """During the loan, the object that has the module's own tensor. It must not be read."""
+        return self._swaps.partners.get(id(self._own[name]), self._own[name])
+
+    @property
+    def attached(self) -> list[Tensor]:
+        """The carried tensors that a backward pass must not reach. They raise if it does."""
+        return self._carrier.attached
 
     def __enter__(self) -> nn.Module:
         module, layout = self._module, self._module.layout
         self._tracer.watch_modules(layout.modules)
-        lent: list[tuple[Any, str, Any]] = [
-            *[(store, key, self.params[name]) for name, _, store, key in layout.params],
-            *[(store, key, self._buffers[name]) for name, _, store, key in layout.buffers],
-            *[(store, key, None) for _, _, store, key in module.empty_buffers],
-            *layout.compiled_children,
-        ]
+        self._mark, loans = len(OWED), layout.edits.loans
+        OWED.append(functools.partial(_cut, loans, len(loans)))
+        loans.append(None)
+        undone: list[object] = []
+        if self._tracer.makes_graph:  # it runs last, when the modes too are the module's own again
+            OWED.append(functools.partial(self._tracer.note_undone, undone))
         wishes = module.modes.wishes() if self._training else module.eval_modes
+        settings = self._settings(wishes)
+        OWED.append(functools.partial(_put, [(x, key, x[key]) for x, key, _ in settings]))
+        self._swaps = Swaps()
+        self._swaps.add(self._swapped, self._tracer.makes_graph)
+        _put(settings)  # after the swap, as a scripted module keeps the C++ tensor
+        if not layout.own_train.is_plain:
+            self._call_train(wishes, undone)
+        device = next(iter(self._copies.values())).source.device if self._copies else None
+        self._carrier = Carrier(module.places, self._seen, device)
+        OWED.append(functools.partial(self._carrier.undo, undone))
+        self._lend_attributes()
+        if module.recurrent and device and device.type == "cuda" and not _torch.is_observed():
+            for layer in module.recurrent:  # cuDNN wants a layer's weights in one block
+                layer.flatten_parameters()
+        return layout.model
+
+    def _settings(self, wishes: Sequence[bool | None]) -> list[tuple[Any, str, Any]]:
+        """Stores, keys, and what those hold during the loan."""
+        layout, seen = self._module.layout, self._seen
+        settings: list[tuple[Any, str, Any]] = [
+            (store, key, seen[name])
+            for name, _, store, key in itertools.chain(layout.params, layout.buffers)
+            if type(store) is not dict or store[key] is not seen[name]
+        ]
+        settings += layout.compiled_children
         for part, wish in zip(layout.modules.values(), wishes, strict=True):
             if part.training is (wish is False) and layout.own_train.is_plain:
                 store = vars(part) if "training" in vars(part) else _Attributes(part)
-                lent.append((store, "training", not part.training))
+                settings.append((store, "training", not part.training))
             if vars(part).get(_torch.COMPILED_CALL) is not None:
-                lent.append((vars(part), _torch.COMPILED_CALL, None))
+                settings.append((vars(part), _torch.COMPILED_CALL, None))
         # Validation reads values on the host, and raises on the NaN that a step should skip.
-        lent.append((_Attributes(torch.distributions.Distribution), _torch.VALIDATES, False))
-        self._mark = len(OWED)
-        OWED.append(functools.partial(_put, [(store, key, store[key]) for store, key, _ in lent]))
-        _put(lent)
-        if not layout.own_train.is_plain:
-            self._call_train(wishes)
-        module.attributes.remember()
-        OWED.append(module.attributes.restore)
-        self._inside = len(OWED)
-        for rope in module.ropes:
-            vars(rope.module)[rope.key] = rope.length()
-        return layout.model
+        settings.append((_Attributes(torch.distributions.Distribution), _torch.VALIDATES, False))
+        return settings
 
-    def _call_train(self, wishes: Sequence[bool | None]) -> None:
+    def _lend_attributes(self) -> None:
+        given, edits = self._attributes, self._module.layout.edits
+        if given and not self._training:
+            given = without_modes(given)
+        if given:
+            edits.check_attributes(self._carrier.own_values(given), given)
+        has_gradients = self._training and not (self._keep_graph or _torch.under_func_transform())
+        self._carrier.lend(
+            given, self._swaps, keep_graph=self._keep_graph, has_gradients=has_gradients
+        )
+        for rope in self._module.ropes:
+            if rope.label not in given:
+                vars(rope.module)[rope.key] = rope.length()
+
+    def _call_train(self, wishes: Sequence[bool | None], undone: list[object]) -> None:
         module, own = self._module, self._module.layout.own_train
-        own.owe_undoing()
+        own.owe_undoing(undone)
         own.begin()
         if self._training:
             self._unkept = module.switched if own.switch(wishes) else ()
         elif self._keep_graph and module.switched & self.params.keys():
             own.switch(wishes, calls=False)  # merging an adapter would cut off its gradient
         else:
+            self._unkept = module.switched
             own.evaluate()
 
-    def __exit__(self, error_type: object, *error: object) -> None:
-        module = self._module
-        repay(self._inside)
-        lost, kept = module.attributes.restore(judge=error_type is None and self._training)
-        OWED.pop()
-        lost += [name for name, _, store, key in module.empty_buffers if store[key] is not None]
+    def __exit__(self, *error: object) -> None:
         repay(self._mark)
-        if error_type is not None or not self._training:
-            return
-        module.warn_of_edits()
-        if lost:
-            module.warn_of_lost(lost)
-        if kept:
-            module.warn_once(
-                f"The model moves {tree.listing(kept)} on during a step. That is outside the "
-                "state, so the step is not pure and will not resume exactly. Use a buffer, or for "
-                "random numbers the global generators."
-            )
 
-    def written(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        """Before the loan ends: the parameters and the buffers that the module has changed."""
-        layout, (params, buffers) = self._module.layout, self._given
-        return (
-            self._written(layout.params, self.params, params, False),
-            self._written(layout.buffers, self._buffers, buffers, self._keep_graph),
-        )
+    def released(self, outputs: Tree) -> Tree:
+        """Before the loan ends: a result without the module's own objects, which it takes back."""
+        values, structure = tree.flatten_with_attributes(outputs)
+        lent = self._swaps.partners
+        if lent.keys().isdisjoint(map(id, values)):
+            return outputs
+        return structure.unflatten(x.detach().clone() if id(x) in lent else x for x in values)
 
-    def _written(
-        self, places: list[Place], lent: dict[str, Tensor], old: Mapping[str, Tensor], graph: bool
-    ) -> dict[str, Tensor]:
+    def written(
+        self, is_finite: Callable[[], Flag] = lambda: True
+    ) -> tuple[dict[str, Tensor], dict[str, Tensor], Mapping[str, Packed]]:
+        """Before the loan ends: the changed parameters and buffers, and the attributes."""
+        module, layout = self._module, self._module.layout
+        replacements = Replacements(set(), set(), set())
+        params = self._written(layout.params, replacements, False)
+        buffers = self._written(layout.buffers, replacements, self._keep_graph)
+        attributes = self._carrier.changes(replacements, is_finite)
+        if attributes and not self._training:
+            attributes = without_modes(attributes)
+        if self._training:
+            layout.edits.excused.update(params, buffers)
+            layout.edits.refuse(module.edited)
+            new = [name for name in attributes if name not in self._attributes]
+            layout.edits.note_attributes(self._carrier.own_values(new))
+        return params, buffers, attributes
+
+    def _written(self, places: list[Place], found: Replacements, graph: bool) -> dict[str, Tensor]:
+        """It adds to ``found``."""
+        settled, untied, replaced = found
         written: dict[str, Tensor] = {}
-        for name, module, store, key in places:
-            now = store[key]
-            if now is lent[name] and (name in written or not self._was_written(name, now)):
+        firsts: dict[str, Any] = {}
+        for place in places:
+            name, _, store, key = place
+            copy, now = self._copies[name], store[key] if key in store else None  # noqa: SIM401
+            is_first = name not in firsts
+            if firsts.setdefault(name, now) is not now:
+                self._check_untying(place)
+                untied.add((id(store), key))
+                continue
+            if now is not copy.tensor:
+                replaced.add(id(copy.tensor))
+            elif not (is_first and copy.was_written(if_unsure=self._training)):
                 continue
             if name in self._unkept:
-                continue
-            if now is not lent[name] and len(places) > len(lent):
-                self._warn_of_untying(places, name, now)
-            if now is not None and now.shape == old[name].shape:
-                written[name] = _rewritten(old[name], now if graph else now.detach())
-            elif _torch.is_persistent(module, key):
+                settled.add((id(store), key))
+            elif isinstance(now, Tensor) and now.shape == copy.source.shape:
+                if now is not copy.tensor:
+                    settled.add((id(store), key))
+                written[name] = _rewritten(copy.source, now if graph else now.detach())
+            elif now is copy.tensor or _torch.is_persistent(place.module, key):
                 raise ValueError(
-                    f"The model changes {name} from {tree.describe(old[name])} to "
-                    f"{tree.describe(now)}, but a state's shapes are fixed. Allocate it at its "
-                    "largest size, or register it with persistent=False if it is a cache."
+                    f"The model changes {name} from {tree.describe(copy.source)} to "
+                    f"{tree.describe(now)}, but a state's weights keep their shapes. If that "
+                    "happens once, call the model once before make_step. If it is a cache, make "
+                    "it a plain attribute, or replace a buffer that has persistent=False."
                 )
-            else:
-                self._module.warn_of_lost([name])
-        self._module.layout.edits.excused.update(written)
         return written
 
-    def _warn_of_untying(self, places: list[Place], name: str, now: Tensor | None) -> None:
-        if tied := [p.key for p in places if p.name == name and p.store[p.key] is not now]:
-            self._module.warn_once(
-                f"The model replaces {name}, which is one tensor with {tree.listing(tied)}, but a "
-                "state keeps them tied. Give each a clone of its own before make_step."
+    def _check_untying(self, place: Place) -> None:
+        if place.name in self.params:
+            raise ValueError(
+                f"The model replaces {place.name} in only one of the layers that share it, but a "
+                "state keeps them tied. Give each a parameter of its own before make_step."
             )
+
+
+def without_modes(attributes: Mapping[str, Packed]) -> dict[str, Packed]:
+    """The mode in which a model has left a part holds only for training."""
+    return {n: packed for n, packed in attributes.items() if n.rpartition(".")[2] != "training"}
+
+
+def _cut(items: list[Any], length: int) -> None:
+    del items[length:]
 
 
 def _put(items: list[tuple[Any, str, Any]]) -> None:
@@ -308,8 +354,8 @@ def _refuse_shared_memory(layout: ModuleLayout) -> None:
     tensors = held(layout.params) | held(layout.buffers)
     for prefix, module in layout.modules.items():
         for key, value in vars(module).items():
-            is_constant = isinstance(value, Tensor) and not value.requires_grad
-            if is_constant and not attributes.is_derived(module, key):
+            is_constant = issubclass(type(value), Tensor) and not value.requires_grad
+            if is_constant and not is_derived(module, key):
                 tensors[joined(prefix, key)] = value
     spans = sorted(
         (_torch.address_of(t), _torch.address_of(t) + t.nbytes, name)
@@ -330,26 +376,3 @@ def is_differentiated(params: Mapping[str, Tensor]) -> bool:
     if _torch.under_func_transform():
         return _torch.under_func_grad()
     return torch.is_grad_enabled() and any(param.requires_grad for param in params.values())
-
-
-def private_batch(batch: Tree, device: torch.device) -> Tree:
-    """A copy of the batch for the loss to write to, if it likes."""
-    values, structure = tree.flatten(batch)
-    for at, value in enumerate(values):
-        if not isinstance(value, Tensor):
-            continue
-        # Lengths and other integers often stay on the host on purpose.
-        if (
-            value.device != device
-            and value.ndim
-            and (value.is_floating_point() or not value.is_cpu)
-        ):
-            name = "/".join(filter(None, ["batch", tree.path_names(structure)[at]]))
-            repair = "Move the batch, as fit and evaluate do, or the state with state.to(device)."
-            raise ValueError(
-                f"{name} is on {value.device}, but the state is on {device}. "
-                + (WITHOUT_VALUES if device.type == "meta" else repair)
-            )
-        tracked = value.requires_grad and not _torch.under_func_transform()
-        values[at] = tracer().clone(value.detach() if tracked else value)
-    return structure.unflatten(values)

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from torch.compiler import is_dynamo_compiling
 
 from purestep import _torch
-from purestep._tracing.context import tracer
+from purestep._tracing.context import put_in_charge, tracer
 from purestep._values.randomness import SeededTorch
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -97,6 +97,7 @@ def leaves_no_trace(function: F) -> F:
                 # Contexts made of generators end when they are dropped: now, and not at random.
                 traceback.clear_frames(error.__traceback__)
             _torch.set_thread_switches(switches)
+            put_in_charge(current)
             while _times_held() > held:
                 LOCK.release()
             _torch.explain_if_missing(error)
@@ -114,8 +115,20 @@ def _take_over() -> None:
                 repay(0)
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_torch.end_worker_threads, after_in_child=_take_over)
+IN_A_CHILD: list[Callable[[], object]] = [_take_over]
+"""What a forked child does first, once `prepare_for_forks` has run."""
+
+
+@functools.cache
+def prepare_for_forks() -> None:
+    """For whatever makes a step or locks a folder. Only to import purestep changes nothing."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=_torch.end_worker_threads, after_in_child=_begin_child)
+
+
+def _begin_child() -> None:
+    for task in IN_A_CHILD:
+        task()
 
 
 class Turn:

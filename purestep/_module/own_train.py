@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from purestep import _torch
-from purestep._module.attributes import Attributes
+from purestep._module.attributes import Carrier, Places
 from purestep._module.lock import OWED, Borrowed, leaves_no_trace
 from purestep._values import tree
 
@@ -82,7 +82,7 @@ class OwnTrain:
             return Effects([training] * len(self._modules), {}, {})
         with Borrowed():
             own = self._tensors()
-            self.owe_undoing()
+            self.owe_undoing([])
             with _Sandbox(own) as sandbox:
                 self._model.train() if training else self._model.eval()
             effects = Effects([module.training for module in self._modules], {}, {})
@@ -97,17 +97,15 @@ class OwnTrain:
                     effects.rewritten[name] = new.detach()
             return effects
 
-    def owe_undoing(self) -> None:
+    def owe_undoing(self, undone: list[object]) -> None:
         """Makes `repay` put back the model's attributes, modes, tensors and layers."""
-        kinds = _torch.own_parameters, _torch.own_buffers, _torch.own_children
-        stores = [own(module) for module in self._modules for own in kinds]
-        contents = [(store, store.copy()) for store in stores if isinstance(store, dict)]
         modes = [module.training for module in self._modules]
-        attributes = Attributes(self._named)
-        attributes.remember()
-        OWED.append(functools.partial(_put_back, contents))
-        OWED.append(functools.partial(self._set_modes, modes))
-        OWED.append(attributes.restore)
+        OWED.append(functools.partial(self._set_modes, modes))  # a scripted module's is in C++
+        OWED.append(functools.partial(Carrier(self._attribute_places, {}).undo, undone))
+
+    @functools.cached_property
+    def _attribute_places(self) -> Places:
+        return Places(self._named)
 
     def _set_modes(self, modes: Sequence[bool]) -> None:
         for module, mode in zip(self._modules, modes, strict=True):
@@ -137,9 +135,3 @@ class OwnTrain:
                     module.train(mode)
         self._set_modes(modes)
         return differs
-
-
-def _put_back(contents: list[tuple[dict[str, Any], dict[str, Any]]]) -> None:
-    for store, old in contents:
-        store.clear()
-        store.update(old)

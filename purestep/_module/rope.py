@@ -1,7 +1,7 @@
-"""Hugging Face's dynamic RoPE, which keeps half of what it remembers outside its buffers.
+"""Hugging Face's dynamic RoPE, in states of format 3 or older.
 
-It stretches the buffer ``inv_freq`` for the longest sequence so far, and notes that length in a
-Python attribute. The length follows from the stretch, so the state needs nothing more.
+It stretches the buffer ``inv_freq`` for the longest sequence so far, and notes that length in an
+attribute. Such a state has only the buffer, and the length follows from the stretch.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from purestep._module.attributes import joined
+from purestep._module.snapshot import joined
 
 _LENGTH = "max_seq_len_cached"
 
@@ -51,7 +51,7 @@ def dynamic_ropes(modules: Mapping[str, nn.Module]) -> list[Rope]:
         for layer, kind in kinds.items() if isinstance(kinds, dict) else [("", kinds)]:
             prefix = layer and f"{layer}_"
             table = getattr(module, f"{prefix}inv_freq", None)
-            # In 16 bits the length cannot be read back, so it is a lost attribute like any other.
+            # In 16 bits the length cannot be read back, so it is the module's own.
             if kind == "dynamic" and given and table is not None and table.itemsize >= 4:
                 factor = (given[layer] if layer else given)["factor"]
                 ropes.append(Rope(name, module, prefix, factor))

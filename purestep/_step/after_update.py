@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from torch import Tensor
 
 from purestep import _torch
-from purestep._module.lazy_copy import is_unwritten, lazy_copies
+from purestep._module.lazy_copy import lazy_copies, shared_address
 from purestep._module.lending import is_differentiated
 from purestep._step.draws import shared_draws
 from purestep._step.gradient import like_parameter
@@ -39,7 +39,7 @@ def revised(function: AfterUpdate, state: TrainState, phase: str | None) -> dict
         if new is not copies[name]:
             # A copy, as the function may keep what it returns, and a later step may donate it.
             params[name] = like_parameter(tracer().clone(new if keeps_graph else new.detach()), old)
-        elif not is_unwritten(new) if name in lazy else tracer().was_written(new):
+        elif shared_address(new) is None if name in lazy else tracer().was_written(new):
             params[name] = new if keeps_graph else new.detach()
     return params
 

@@ -91,9 +91,9 @@ def backward(
 def refuse_strays(used: list[str]) -> None:
     if used:
         raise ValueError(
-            f"The loss uses the module's own {tree.listing(used)} through a reference taken before "
-            "the step, such as a saved list of parameters, so it would miss the trained values. "
-            "Reach them through the model argument, inside loss_fn or forward."
+            f"The loss uses the module's own {tree.listing(used)} through something made before "
+            "the step, such as a view of it, so it would miss the trained values. Reach them "
+            "through the model argument, inside loss_fn or forward."
         )
 
 

@@ -8,22 +8,24 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from purestep import _torch
 from purestep._module.export import weights
-from purestep._module.gathering import placement_of, slices
+from purestep._module.gathering import placement_of, slices, with_writes
 from purestep._module.generators import randomness
-from purestep._module.lending import Loan, PureModule, is_differentiated, private_batch
+from purestep._module.lending import Loan, PureModule, is_differentiated
 from purestep._module.lock import leaves_no_trace
 from purestep._module.plain_layers import layers_for
+from purestep._step.batches import private_batch
 from purestep._step.loss import Loss, LossFn
 from purestep._step.phases import Phase, checked_phases, prefixed
 from purestep._step.precision import Precision, as_precision
 from purestep._tracing.context import tracer
+from purestep._values import carried
 from purestep._values.context import Context
 from purestep._values.state import TrainState, require_state
-from purestep._values.tree import Tree
+from purestep._values.tree import FrozenMap, Tree
 from purestep.parallel._tensor import sliced_layers
 
 ApplyFn = Callable[[Any, Tree], Any]
@@ -32,7 +34,13 @@ Pass = Callable[[nn.Module, Tree, bool], Any]
 
 
 class _Evaluating:
-    """What `EvalStep` and `Apply` share: a state's weights in the module, in eval mode."""
+    """What `EvalStep` and `Apply` share: a state's weights in the module, in eval mode.
+
+    A call with ``carry=True`` gives a pair: its result, and what the model wrote to itself. So a
+    pass over some data can go on with that, as a hand-written loop does.
+    """
+
+    carries = True
 
     def __init__(self, module: PureModule, precision: Precision, ema: bool) -> None:
         if not isinstance(ema, bool):
@@ -41,23 +49,44 @@ class _Evaluating:
             )
         self._module, self._precision, self._ema = module, precision, ema
 
-    def _run(self, state: TrainState, batch: Tree, passes: Mapping[str, Pass]) -> list[Any]:
-        """Each pass's result. Its key names its stream of random numbers."""
-        (params, buffers), placement = weights(state, self._ema), placement_of(state)
-        params = slices(placement, params)
-        keep_graph, results = is_differentiated(params), []
+    def _run(
+        self, state: TrainState, batch: Tree, passes: Mapping[str, Pass], carry: bool
+    ) -> tuple[list[Any], FrozenMap]:
+        """Each pass's result, and with ``carry`` what they wrote. A key names a random stream."""
+        (pieces, buffers), placement = weights(state, self._ema), placement_of(state)
+        params = slices(placement, pieces)
+        keep_graph, results, written = is_differentiated(params), [], dict[str, Tensor]()
         timeless = state.replace(step=0)  # the same noise at any step, so that results compare
         for stream, run in passes.items():
-            with (
-                randomness(timeless, stream),  # holds the lock
-                torch.set_grad_enabled(keep_graph),
-                Loan(self._module, params, buffers, None, keep_graph, placement) as model,
-                sliced_layers(placement, self._module.layout.modules),
-                self._precision.autocast(state.device),
-                layers_for(keep_graph),
-            ):
-                results.append(run(model, private_batch(batch, state.device), keep_graph))
-        return results
+            with randomness(timeless, stream), torch.set_grad_enabled(keep_graph):  # holds the lock
+                loan = Loan(self._module, params, buffers, None, keep_graph, placement)
+                with loan as model:
+                    with (
+                        sliced_layers(placement, self._module.layout.modules),
+                        self._precision.autocast(state.device),
+                        layers_for(keep_graph),
+                    ):
+                        result = run(model, private_batch(batch, state.device), keep_graph)
+                    results.append(loan.released(result))
+                    if not carry and len(results) == len(passes):
+                        break
+                    new_params, new_buffers, attributes = loan.written()
+            written |= with_writes(placement, pieces, params, new_params) | new_buffers
+            params = {**params, **new_params}
+            buffers = carried.with_attributes({**buffers, **new_buffers}, attributes)
+        return results, carried.with_attributes(written, carried.attributes_of(buffers))
+
+
+def with_written(state: TrainState, written: FrozenMap) -> TrainState:
+    """The state for the next batch of an evaluation, from what ``carry=True`` has given."""
+    if not written and not carried.attributes_of(written):
+        return state
+
+    def onto(tensors: FrozenMap) -> FrozenMap:
+        return tensors | {n: x.to(tensors[n].dtype) for n, x in written.items() if n in tensors}
+
+    buffers = carried.with_attributes(onto(state.buffers), carried.attributes_of(written))
+    return state.replace(params=onto(state.params), buffers=buffers, ema=onto(state.ema))
 
 
 class EvalStep(_Evaluating):
@@ -75,16 +104,18 @@ class EvalStep(_Evaluating):
 
     @_torch.outside_dynamo
     @leaves_no_trace
-    def __call__(self, state: TrainState, batch: Tree) -> dict[str, Any]:
+    def __call__(self, state: TrainState, batch: Tree, *, carry: bool = False) -> Any:
         require_state(state, "eval_step(state, batch)")
 
         def measure(name: str | None, model: nn.Module, own: Tree, keep_graph: bool) -> Any:
             context = Context(state.step, state.epoch, name, training=False)
-            _, mean, meters = self._losses[name](model, own, context, keep_graph)
+            _, mean, meters, _ = self._losses[name](model, own, context, keep_graph)
             return prefixed(name, {"loss": mean, **meters})
 
         passes = {f"eval/{n}" if n else "eval": functools.partial(measure, n) for n in self._losses}
-        return functools.reduce(operator.or_, self._run(state, batch, passes))
+        each, written = self._run(state, batch, passes, carry)
+        metrics = functools.reduce(operator.or_, each)
+        return (metrics, written) if carry else metrics
 
 
 class Apply(_Evaluating):
@@ -98,9 +129,10 @@ class Apply(_Evaluating):
 
     @_torch.outside_dynamo
     @leaves_no_trace
-    def __call__(self, state: TrainState, batch: Tree) -> Any:
+    def __call__(self, state: TrainState, batch: Tree, *, carry: bool = False) -> Any:
         require_state(state, "apply(state, batch)")
-        return self._run(state, batch, {"apply": self._outputs})[0]
+        (outputs,), written = self._run(state, batch, {"apply": self._outputs}, carry)
+        return (outputs, written) if carry else outputs
 
     def _outputs(self, model: nn.Module, batch: Tree, keep_graph: bool) -> Any:
         if self._function is None:

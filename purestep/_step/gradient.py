@@ -14,27 +14,35 @@ from purestep import _torch
 from purestep._module import lookups
 from purestep._module.gathering import placement_of, slices, with_writes
 from purestep._module.generators import randomness
-from purestep._module.lending import Loan, PureModule, is_differentiated, private_batch
+from purestep._module.lending import Loan, PureModule, is_differentiated
 from purestep._module.lock import leaves_no_trace
 from purestep._module.plain_layers import layers_for
 from purestep._step import autodiff
+from purestep._step.batches import private_batch
 from purestep._step.loss import Loss, LossFn, recorded_outputs
 from purestep._step.outside import Outside
 from purestep._step.precision import LossScale, Precision, as_precision
 from purestep._step.reach import Reach
 from purestep._tracing.context import Section, tracer
-from purestep._values import tree
+from purestep._values import carried, tree
 from purestep._values.context import Context
 from purestep._values.meters import Mean, Meter
 from purestep._values.rows import Gradient, times, times_each
+from purestep._values.scalars import as_scalar
+from purestep._values.selection import is_finite, known
 from purestep._values.state import TrainState, require_state
 from purestep._values.tree import FrozenMap, Tree
 from purestep.parallel._strategy import Strategy
 from purestep.parallel._tensor import sliced_layers
 
+_NOTHING = contextlib.nullcontext()
 _SPARSE_BACKWARD = (
     "The loss calls backward() itself, through an embedding with sparse=True, whose rows would "
     "miss that gradient. Use sparse=False, or return the whole loss."
+)
+_NOT_LEAVES = (
+    "Under vmap, or in a step that is differentiated, a parameter cannot be registered again, as a "
+    "slice of a ParameterList does. Slice list(parameters) instead."
 )
 
 
@@ -47,7 +55,7 @@ class Gradients:
         metrics: The loss function's metrics, as meters.
         grads: The gradient of the mean loss, unscaled, for each parameter that it used.
         params: The parameters after the pass. Few models change them, but ``max_norm`` does.
-        buffers: The buffers after the pass.
+        buffers: The buffers after the pass, with the attributes that the model carries.
         output: The model's output, if a hook has asked for it.
         statistics: Means over the batch that a gradient maker wants averaged with the gradient.
     """
@@ -76,7 +84,7 @@ class Tap(Protocol):
 
 
 class Pass(NamedTuple):
-    """What to differentiate. ``observe`` keeps the model's output."""
+    """What to differentiate. ``observe`` keeps the model's output. ``by_examples`` is `Loss`'s."""
 
     state: TrainState
     batch: Tree
@@ -84,10 +92,13 @@ class Pass(NamedTuple):
     scale: Tensor | None
     observe: bool = False
     tap: Tap | None = None
+    by_examples: bool = False
 
 
 class Differentiator:
     """Differentiates a loss with respect to some of a module's parameters."""
+
+    accumulates = False
 
     def __init__(
         self,
@@ -110,6 +121,10 @@ class Differentiator:
     def __call__(self, call: Pass) -> Gradients:
         try:
             return self._prepared(call)
+        except ValueError as error:
+            if "Cannot assign non-leaf Tensor to parameter" in str(error):
+                error.add_note(_NOT_LEAVES)
+            raise
         except RuntimeError as error:
             if "through the graph a second time" in str(error):
                 error.add_note("If loss_fn calls backward() on its result, return that detached.")
@@ -120,97 +135,142 @@ class Differentiator:
 
     def _prepared(self, call: Pass) -> Gradients:
         state, phase = call.state, call.context.phase
-        run = functools.partial(self._run, call, is_differentiated(state.params))
+        keep_graph = is_differentiated(state.params)
         tracer().begin(Section.FORWARD)
         with randomness(state, f"train/{phase or ''}"), torch.enable_grad():  # holds the lock
-            self.module.follow(state)
+            frozen = self.module.follow(state)
+            names = {n: None for n in self.trained if n not in frozen} if frozen else self.trained
+            run = functools.partial(self._run, call, names, keep_graph)
             params = slices(placement_of(state), state.params)
             anchor = torch.zeros((), device=state.device) if self.tables else None
             if _torch.under_func_transform():
-                return autodiff.in_func_grad(run, params, self.trained, anchor)
+                return autodiff.in_func_grad(run, params, names, anchor)
             run = functools.partial(
                 run, params, anchor if anchor is None else anchor.requires_grad_()
             )
             return tracer().probed(run, self.module.layout.modules, state, phase)
 
     def _run(
-        self, call: Pass, keep_graph: bool, params: Mapping[str, Tensor], anchor: Tensor | None
+        self,
+        call: Pass,
+        names: Collection[str],
+        keep_graph: bool,
+        params: Mapping[str, Tensor],
+        anchor: Tensor | None,
     ) -> Gradients:
         state, batch = call.state, private_batch(call.batch, call.state.device)
         placement = placement_of(state)
-        loan = Loan(self.module, params, state.buffers, self.trained, keep_graph, placement)
-        trained = {name: loan.params[name] for name in self.trained}
-        tables = lookups.Lookups({name: trained[name] for name in self.tables}, anchor)
+        loan = Loan(self.module, params, state.buffers, names, keep_graph, placement)
+        trained = {name: loan.params[name] for name in names}
+        tables = lookups.Lookups({n: trained[n] for n in self.tables if n in trained}, anchor)
+        hooks = self.module.layout.hooked_after_accumulation()
         outputs: dict[str, Tree] = {}
         # The backward pass runs inside too: activation checkpointing reads the weights again.
-        with (
-            self._outside.watching(keep_graph),
-            autodiff.refusing_backward(trained) if keep_graph else contextlib.nullcontext(),
-            self.reach.watching(),
-            loan as model,
-            sliced_layers(placement, self.module.layout.modules),
-            layers_for(keep_graph),
-            contextlib.ExitStack() as forward,
-        ):
-            forward.enter_context(self.precision.autocast(state.device))
-            if self.tables:
-                forward.enter_context(tables)
-            if call.observe:
-                forward.enter_context(recorded_outputs(model, outputs))
-            if call.tap is not None:
-                forward.enter_context(call.tap.recording(self.module.layout.modules))
-            forward.enter_context(self.parallel.forward(state))
-            objective, loss, metrics = self.loss(model, batch, call.context, keep_graph)
-            forward.close()
+        with self._outside.watching(keep_graph), self.reach.watching(), loan as model:
+            with (
+                autodiff.refusing_backward(trained) if keep_graph else _NOTHING,
+                sliced_layers(placement, self.module.layout.modules),
+                layers_for(keep_graph),
+            ):
+                with self._forward_pass(call, model, tables, outputs):
+                    result = self.loss(model, batch, call.context, keep_graph, call.by_examples)
+                self.parallel.check_loss(result.objective, trained)
+                loss, scale = self.parallel.weighed(state, result.mean, call.scale)
+                tracer().begin(Section.BACKWARD)
+                strays, others = self._other_ends(result.objective, loan, anchor)
+                early, statistics = autodiff.deposits(trained, keep_graph), None
+                if call.tap is not None and result.objective.requires_grad:
+                    cases = self._cases(state, result.cases)
+                    statistics = call.tap.statistics(result.objective, cases, trained, call.scale)
+                    autodiff.deposits(trained, keep_graph)  # the hooks that it set off run again
+                inputs = [*trained.values(), *(lookup.rows for lookup in tables.seen)]
+                found = autodiff.backward(
+                    result.objective, scale, inputs, strays, others, keep_graph, self._reentrant
+                )
+                grads: dict[str, Gradient] = {
+                    name: like_parameter(grad, params[name])
+                    for name, grad in zip(trained, found, strict=False)
+                    if grad is not None
+                }
+                if (late := autodiff.deposits(trained, keep_graph)) or early:
+                    grads = _with_deposits(grads, {n: params[n] for n in names}, early, late, scale)
+                if anchor is not None and anchor.is_leaf and anchor.grad is not None:
+                    raise ValueError(_SPARSE_BACKWARD)
+                autodiff.require_some(grads, found[len(trained) :])
+                if hooks:
+                    self._run_accumulation_hooks(grads, trained, hooks, keep_graph)
+            new_params, new_buffers, attributes = loan.written(lambda: is_finite(known(loss.total)))
 
-            self.parallel.check_loss(objective, trained)
-            loss, scale = self.parallel.weighed(state, loss, call.scale)
-            tracer().begin(Section.BACKWARD)
-            strays, others = self._other_ends(objective, loan, anchor)
-            early, statistics = autodiff.deposits(trained, keep_graph), None
-            if call.tap is not None and objective.requires_grad:
-                statistics = call.tap.statistics(objective, loss.weight, trained, call.scale)
-                autodiff.deposits(trained, keep_graph)  # the hooks that it set off will run again
-            inputs = [*trained.values(), *(lookup.rows for lookup in tables.seen)]
-            found = autodiff.backward(
-                objective, scale, inputs, strays, others, keep_graph, self._reentrant
-            )
-            late = autodiff.deposits(trained, keep_graph)
-            if anchor is not None and anchor.is_leaf and anchor.grad is not None:
-                raise ValueError(_SPARSE_BACKWARD)
-            new_params, new_buffers = loan.written()
-
-        grads: dict[str, Gradient] = {
-            name: like_parameter(grad, params[name])
-            for name, grad in zip(trained, found, strict=False)
-            if grad is not None
-        }
-        if early or late:
-            grads = _with_deposits(grads, {n: params[n] for n in trained}, early, late, scale)
-        autodiff.require_some(grads, found[len(trained) :])
         tracer().begin(Section.UPDATE)
         if tables.seen:
             masters = {name: params[name] for name in trained}
             grads = lookups.with_row_gradients(grads, masters, tables.seen, found[len(trained) :])
-        self.reach.note(grads, state.step)
+        self.reach.note(grads, state.step, frozen=self.trained.keys() - names)
         if scale is not None:
             grads = times_each(grads, scale.reciprocal())
         output = next(iter(outputs.values())) if len(outputs) == 1 else outputs or None
         new_params = with_writes(placement, state.params, params, new_params)
-        weights = state.params | new_params, state.buffers | new_buffers
-        return Gradients(loss, metrics, grads, *weights, output, statistics)
+        buffers = carried.with_attributes(state.buffers | new_buffers, attributes)
+        return Gradients(
+            loss, result.meters, grads, state.params | new_params, buffers, output, statistics
+        )
+
+    def _forward_pass(
+        self, call: Pass, model: nn.Module, tables: lookups.Lookups, outputs: dict[str, Tree]
+    ) -> contextlib.ExitStack:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self.precision.autocast(call.state.device))
+            if self.tables:
+                stack.enter_context(tables)
+            if call.observe:
+                stack.enter_context(recorded_outputs(model, outputs))
+            if call.tap is not None:
+                stack.enter_context(call.tap.recording(self.module.layout.modules))
+            stack.enter_context(self.parallel.forward(call.state))
+            return stack.pop_all()
+
+    def _cases(self, state: TrainState, cases: Any) -> Tensor:
+        cases = as_scalar(cases, state.device)
+        return cases if state.ranks is None else cases * state.ranks.active
+
+    def _run_accumulation_hooks(
+        self,
+        grads: dict[str, Any],
+        trained: Mapping[str, Tensor],
+        own: Mapping[str, Any],
+        keep_graph: bool,
+    ) -> None:
+        """Shows each of those hooks its ``.grad``, and takes what it leaves there."""
+        for name in [name for name in own if name in grads]:
+            if self.accumulates or keep_graph or _torch.under_func_transform():
+                raise ValueError(
+                    f"{name} has a post-accumulate hook, but with accumulate=, vmap or a gradient "
+                    "of the step there is no .grad for it. Use register_hook, or a transform in "
+                    "optim.chain."
+                )
+            param, grad = trained[name], grads[name]
+            param.grad = grad.to(param.dtype, copy=True)
+            with torch.no_grad():
+                for hook in own[name]:
+                    hook(param)
+            if param.grad is None:
+                del grads[name]
+            else:
+                grads[name], param.grad = like_parameter(param.grad, grad), None
 
     def _other_ends(
         self, objective: Tensor, loan: Loan, anchor: Tensor | None
     ) -> tuple[dict[str, Tensor], list[Tensor]]:
-        """Where else a backward pass may end: the module's own parameters, and other leaves."""
+        """Where else a backward pass may end: the module's own tensors, and other leaves."""
         if self._outside.is_familiar() and not self._reentrant:
-            return {}, []
-        own = {name: loan.own[name] for name in self.module.trainable}
-        others = self._outside.leaves(objective, [*loan.params.values(), anchor], own.values())
+            return {}, loan.attached
+        own = {name: loan.original(name) for name in self.module.trainable}
+        expected = [*loan.params.values(), *loan.attached, anchor]
+        others = [*self._outside.leaves(objective, expected, own.values()), *loan.attached]
         if self._reentrant and anchor is not None:
             others.append(anchor)  # so that its .grad shows only the user's own passes
-        return {name: param for name, param in own.items() if param.requires_grad}, others
+        with _torch.without_function_modes():
+            return {name: param for name, param in own.items() if param.requires_grad}, others
 
 
 def _with_deposits(

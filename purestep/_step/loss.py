@@ -6,7 +6,7 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,8 @@ from purestep._tracing.context import tracer
 from purestep._values import tree
 from purestep._values.context import Context
 from purestep._values.meters import Mean, Meter, as_meter
-from purestep._values.scalars import divisor, wide_float
+from purestep._values.scalars import as_scalar, divisor, wide_float
+from purestep._values.selection import known_float
 from purestep._values.tree import Tree
 
 LossFn = Callable[..., Any]
@@ -48,8 +49,23 @@ def takes_context(function: Callable[..., Any], position: int) -> bool:
     return positional[position].default is None or positional[position].default is signature.empty
 
 
+class Evaluated(NamedTuple):
+    """One call of a loss function.
+
+    Attributes:
+        objective: The scalar to differentiate.
+        mean: The same, with its weight among other batches.
+        cases: How many cases it is a mean over, for a curvature: its labels, or else its examples.
+    """
+
+    objective: Tensor
+    mean: Mean
+    meters: dict[str, Meter]
+    cases: Any
+
+
 class Loss:
-    """A loss function in one form: it returns a scalar, that scalar as a `Mean`, and meters.
+    """A loss function in one form.
 
     Attributes:
         is_joined: Whether an update joins several batches, so that their weights decide it.
@@ -65,33 +81,55 @@ class Loss:
             )
         self._function = function
         self._takes_context = takes_context(function, 2)
-        self.is_joined, self._doubts = False, weighing.Doubts()
+        self.is_joined = False
 
     def __call__(
-        self, model: nn.Module, batch: Tree, context: Context, keep_graph: bool
-    ) -> tuple[Tensor, Mean, dict[str, Meter]]:
+        self,
+        model: nn.Module,
+        batch: Tree,
+        context: Context,
+        keep_graph: bool,
+        by_examples: bool = False,
+    ) -> Evaluated:
+        """With ``by_examples``, a scalar loss is weighted by its batch's size in any case."""
         tracer().watch_function(self._function)
         examples = tree.count_examples(batch)
-        with weighing.listening(model, batch) as listener:
+        with weighing.listening(self.is_joined, examples) as listener:
             result = self._function(model, batch, *([context] if self._takes_context else []))
         output, metrics = _split(result)
         loss = getattr(output, "loss", output)  # Hugging Face returns it among other outputs
-        objective, mean = _objective(loss, examples, keep_graph)
-        if isinstance(loss, Tensor):
-            weight = None if loss is output else weighing.of_output(output, batch, listener)
-            if weight is not None:
+        objective = _objective(loss)
+        cases: Any
+        if isinstance(loss, Mean):
+            total = _at_least_float32(loss.total)
+            cases = loss.weight.detach().to(total.device)
+            mean = Mean(total if keep_graph else total.detach(), cases)
+        else:
+            with tracer().bookkeeping():
+                weight, is_of_labels = self._weight(loss, output, batch, listener)
+                is_models_own = is_of_labels and loss is not output
+                if weight is None or (by_examples and not is_models_own):
+                    weight = examples
                 mean = _weighted(objective if keep_graph else objective.detach(), weight)
-            elif self.is_joined or not context.training:
-                self._doubts.check_count(batch)
-                if context.training:
-                    self._doubts.check_mean(loss, batch, examples)
+            cases = mean.weight if is_models_own else examples
         meters = {
             name: as_meter(name, value, examples, objective.device)
             for name, value in metrics.items()
         }
         if meters and not keep_graph:
             meters = tree.map_tensors(Tensor.detach, meters)
-        return objective, mean, meters
+        return Evaluated(objective, mean, meters, cases)
+
+    def _weight(
+        self, loss: Tensor, output: Any, batch: Tree, listener: weighing.Listener | None
+    ) -> tuple[Any, bool]:
+        """What the loss's mean has counted, if that is known; and whether those are labels."""
+        # A listener does not hear TorchScript.
+        terms = (listener and listener.terms(loss)) or weighing.GraphReader().terms(loss)
+        is_opaque = loss is not output and all(term.is_sum for term in terms)
+        if is_opaque and (labels := weighing.by_convention(output, batch)) is not None:
+            return labels, True
+        return weighing.weight_of(terms), any(term.is_of_labels for term in terms)
 
 
 @contextlib.contextmanager
@@ -129,13 +167,18 @@ def _split(result: Any) -> tuple[Any, Mapping[str, Any]]:
     return loss, refuse_reserved(metrics)
 
 
-def _weighted(mean: Tensor, weight: Tensor) -> Mean:
-    weight = weight.to(mean.device)
-    # The mean of no labels is NaN, but such a batch is empty, and not one that went wrong.
-    return Mean(torch.where(weight == 0, 0, mean.to(wide_float(mean.device)) * weight), weight)
+def _weighted(mean: Tensor, weight: Any) -> Mean:
+    """The mean of nothing is NaN, but such a batch is empty, and not one that went wrong."""
+    if isinstance(weight, Tensor):
+        weight = weight.to(mean.device)
+        return Mean(torch.where(weight == 0, 0, mean.to(wide_float(mean.device)) * weight), weight)
+    total = known_float(mean) * weight
+    if type(weight) in (int, float) and weight == 0:
+        total = torch.zeros_like(total) if isinstance(total, Tensor) else 0.0
+    return Mean(as_scalar(total, mean.device), weight)
 
 
-def _objective(loss: object, examples: int, keep_graph: bool) -> tuple[Tensor, Mean]:
+def _objective(loss: object) -> Tensor:
     if isinstance(loss, Mean):
         if loss.weight.requires_grad:
             raise ValueError(
@@ -143,9 +186,7 @@ def _objective(loss: object, examples: int, keep_graph: bool) -> tuple[Tensor, M
                 "cannot be differentiated one batch at a time. Pass weight.detach()."
             )
         total = _at_least_float32(loss.total)
-        weight = loss.weight.to(total.device)
-        objective = total / divisor(weight).to(total.dtype)
-        return objective, Mean(total if keep_graph else total.detach(), weight)
+        return total / divisor(loss.weight.to(total.device)).to(total.dtype)
     if not isinstance(loss, Tensor):
         hint = " Was .item() called on it?" if isinstance(loss, float) else ""
         hint = " A Hugging Face model needs labels= to give one." if loss is None else hint
@@ -158,9 +199,7 @@ def _objective(loss: object, examples: int, keep_graph: bool) -> tuple[Tensor, M
             f"The loss must be a scalar, but is {tree.describe(loss)}. "
             "Return loss.mean(), or ps.Mean(loss.sum(), weight)."
         )
-    objective = _at_least_float32(loss.reshape(()) if loss.ndim else loss)
-    value = objective if keep_graph else objective.detach()
-    return objective, as_meter("loss", value, examples, objective.device)  # type: ignore[return-value]
+    return _at_least_float32(loss.reshape(()) if loss.ndim else loss)
 
 
 def _at_least_float32(tensor: Tensor) -> Tensor:

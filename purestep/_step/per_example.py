@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from purestep import _torch
+from purestep._module import packing
+from purestep._module.attributes import CONTENTS
 from purestep._module.lending import is_differentiated
 from purestep._step.example_gradients import (
     DifferentiatedTwiceError,
@@ -23,7 +25,7 @@ from purestep._step.examples import Alone, Examples
 from purestep._step.gradient import Differentiator, Gradients, Pass, like_parameter
 from purestep._step.makers import GradientMaker, Objective
 from purestep._tracing.context import TraceError, tracer
-from purestep._values import checks, tree
+from purestep._values import carried, checks, tree
 from purestep._values.context import Context
 from purestep._values.meters import Mean
 from purestep._values.randomness import derive_key
@@ -31,7 +33,7 @@ from purestep._values.rows import Rows, times_each
 from purestep._values.scalars import as_scalar, divisor
 from purestep._values.selection import is_finite
 from purestep._values.state import counter
-from purestep._values.tree import Tree
+from purestep._values.tree import FrozenMap, Tree
 from purestep.parallel._strategy import Strategy
 
 _MOST_NUMBERS = 2**27  # in the gradients of a default chunk, if all had to be formed
@@ -87,6 +89,10 @@ class PerExample(GradientMaker):
     chunk: int | None
 
     def gradients(self, objective: Objective, state: Tree) -> Gradients:
+        with tracer().bookkeeping():  # a batch of a free size is filled up
+            return self._gradients(objective)
+
+    def _gradients(self, objective: Objective) -> Gradients:
         run, call = objective._taken_over()
         examples, params = Examples(call.batch), objective.params
         _refuse_unsupported(run, call)
@@ -103,12 +109,14 @@ class PerExample(GradientMaker):
         }
         if examples.count == 0:
             grads = {name: torch.zeros_like(grad) for name, grad in grads.items()}
-            if self.noise and self.batch_size is None:
-                run.module.warn_once(
-                    "per_example got an empty batch, and an update of no examples is skipped, "
-                    "which shows. With Poisson sampling, pass the expected size as batch_size=."
+            # Among other batches it is only a share that is empty.
+            if self.noise and self.batch_size is None and not run.loss.is_joined:
+                raise ValueError(
+                    "per_example got an empty batch. To skip its update would show that, and no "
+                    "noise would hide it. With Poisson sampling, pass the expected size as "
+                    "batch_size=."
                 )
-            elif self.batch_size is not None:
+            if self.batch_size is not None:
                 weight = weight + _NEXT_TO_NOTHING
         loss, _ = Strategy().weighed(call.state, Mean(found.loss.total, weight), None)
         return dataclasses.replace(found, loss=loss, grads=grads)
@@ -193,7 +201,7 @@ class _Passes:
         self._run = copy.copy(run)
         self._run.parallel, self._run.loss = Strategy(), copy.copy(run.loss)
         self._run.loss.is_joined = False
-        self._call, self._examples, self._clip = call, examples, clip
+        self._call, self._examples, self._clip = call._replace(by_examples=True), examples, clip
         self._weight: Any = None
 
     def in_chunks(
@@ -263,7 +271,7 @@ class _Passes:
             if _torch.is_mapped(found.loss.weight):
                 raise ValueError(_WEIGHTED)
             values, structure = tree.flatten((found.grads, found.statistics or {}, _reports(found)))
-            shared.extend((structure, found.buffers))
+            shared.extend((structure, _without_examples(found.buffers, _torch.is_mapped)))
             return values
 
         values = torch.func.vmap(example, randomness="different")(*columns)
@@ -280,7 +288,8 @@ class _Passes:
             if weight != self._weight:
                 raise ValueError(_WEIGHTED)
         grads, reports = tree.map_tensors(lambda x: x[None], (found.grads, _reports(found)))
-        return _Chunk(grads, {}, reports, state.buffers)
+        attributes = carried.attributes_of(_without_examples(found.buffers, lambda _: True))
+        return _Chunk(grads, {}, reports, carried.with_attributes(state.buffers, attributes))
 
 
 class _Guarded(NamedTuple):
@@ -302,6 +311,18 @@ _WEIGHTED = (
     "a number of tokens does. Return a scalar: the mean of each example's own loss, or a Hugging "
     "Face output's .loss."
 )
+
+
+def _without_examples(buffers: FrozenMap, is_examples: Callable[[Tensor], bool]) -> FrozenMap:
+    """What a model keeps of an example would escape the clipping, so no later call may read it."""
+    attributes = {
+        name: packing.lost(Tensor) if any(map(is_examples, packed.tensors)) else packed
+        for name, packed in carried.attributes_of(buffers).items()
+    }
+    _refuse_writes(
+        [n for n, x in attributes.items() if n.endswith(CONTENTS) and x.form[0] == "lost"]
+    )
+    return carried.with_attributes(buffers, attributes)
 
 
 def _reports(found: Gradients) -> Tree:

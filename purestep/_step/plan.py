@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
-from purestep import _torch
-from purestep._module.layout import ModuleLayout, copy_tensors, held
+from purestep._checkpoint.changes import carried_over
+from purestep._module.layout import ModuleLayout, copy_tensors
 from purestep._module.lending import PureModule
 from purestep._module.lock import LOCK
 from purestep._step import reach
@@ -20,16 +21,23 @@ from purestep._step.loss import LossFn, takes_context
 from purestep._step.makers import GradientMaker, require_maker
 from purestep._step.phases import require_name
 from purestep._step.precision import LossScale, Precision, as_precision, has_scale
+from purestep._tracing.context import tracer
 from purestep._values import checks, globs, tree
 from purestep._values.context import Context
 from purestep._values.pending import Pending
 from purestep._values.placement import placed
-from purestep._values.roles import with_roles
-from purestep._values.state import TrainState, counter, require_state
-from purestep._values.transform_state import evaluated_params, has_refreshes
+from purestep._values.roles import frozen_names, with_roles
+from purestep._values.state import TrainState, counter, population_size, require_state
+from purestep._values.transform_state import evaluated_params, has_refreshes, is_transform_state
 from purestep._values.tree import Tree
 from purestep.optim import Transform
-from purestep.optim._transform import may_draw, require_transform, takes_pieces, uphill
+from purestep.optim._transform import (
+    may_draw,
+    require_transform,
+    takes_pieces,
+    uphill,
+    with_own_parameters,
+)
 from purestep.parallel._first_weights import with_first_weights
 from purestep.parallel._pretrained import Weights
 from purestep.parallel._strategy import Strategy
@@ -110,6 +118,7 @@ class Plan:
         )
         self.differentiator.loss.is_joined = accumulate > 1 or self.parallel.exchanges
         accumulates, has_maker = accumulate > 1, self.maker is not None
+        self.differentiator.accumulates = accumulates
         needs = zip(
             Counts._fields, (accumulates, has_maker, accumulates and has_maker), strict=True
         )
@@ -161,16 +170,34 @@ def part_of(plan: Plan, state: TrainState) -> Part:
 def check_fit(plan: Plan, state: TrainState, part: Part) -> None:
     plan.parallel.check(state)
     if plan.ema is not None and not state.ema:
-        raise ValueError("This step keeps an average, but the state has none. Use its own init().")
+        raise _of_another_step("has no average")
     if part.scaler is None and has_scale(plan.precision):
-        plan.module.warn_once(
-            "This state has no loss scale, so small gradients will vanish. Use the step's init()."
-        )
-    if plan.module.was_refrozen():
-        plan.module.warn_once(
-            "requires_grad has changed on the model since make_step, and this step ignores "
-            "that. Make a new step, or start parameters late with a ps.Phase and a ps.Window."
-        )
+        raise _of_another_step("has no loss scale")
+    if part.pending is not None and plan.accumulate == 1:
+        raise _of_another_step("is for accumulation")
+
+
+def refuse_another_optimizer(plan: Plan, opt_state: Tree, params: dict[str, Tensor]) -> None:
+    """After an update has failed: raises if the cause is that the state is not the optimizer's."""
+    if tracer().makes_graph:  # the eager call that follows will tell
+        return
+
+    def outline(values: Tree) -> list[str]:
+        return tree.path_names(tree.flatten(values, is_transform_state)[1])
+
+    try:
+        own = plan.optimizer.init(params)
+    except Exception:  # the update's own error is then the one to see
+        return
+    if outline(own) != outline(opt_state):
+        raise _of_another_step("is of another optimizer") from None
+
+
+def _of_another_step(sign: str) -> ValueError:
+    return ValueError(
+        f"This state {sign}, so it is another step's. Go on from step.adopt(state), which keeps "
+        "the weights and all else that still applies; or start from this step's own init()."
+    )
 
 
 def counts_of(plan: Plan, state: TrainState) -> Counts:
@@ -178,10 +205,7 @@ def counts_of(plan: Plan, state: TrainState) -> Counts:
     try:
         return Counts(**{kind: state.counters[key] for kind, key in keys.items()})
     except KeyError as missing:
-        raise ValueError(
-            f"This state has no counter {missing}, so it is another step's. Use this "
-            "step's own init(), and carry weights over with state.replace(params=...)."
-        ) from None
+        raise _of_another_step(f"has no counter {missing}") from None
 
 
 def with_part(
@@ -236,12 +260,6 @@ def warn_of_the_untrained(plans: Sequence[Plan]) -> None:
             f"No phase trains {tree.listing(left)}. Widen a phase's params=, or freeze them "
             "with requires_grad_(False)."
         )
-    own = held(module.layout.params)
-    if hooked := [name for name in names if _torch.has_accumulation_hooks(own[name])]:
-        module.warn_once(
-            f"A step never sets .grad, so the post-accumulate hooks of {tree.listing(hooked)} "
-            "will not run. Use register_hook, or a transform in optim.chain."
-        )
 
 
 def first_state(plans: Sequence[Plan], seed: int, weights: Weights | None = None) -> TrainState:
@@ -258,9 +276,45 @@ def first_state(plans: Sequence[Plan], seed: int, weights: Weights | None = None
     state = first.parallel.place(state)
     if fills_meta:
         state = with_first_weights(state, layout, weights, first.parallel.home())
+    return _with_first_parts(plans, state)
+
+
+def adopted(plans: Sequence[Plan], state: TrainState) -> TrainState:
+    """Another step's state as that of some plans."""
+    require_state(state, "step.adopt(state)")
+    first = plans[0]
+    layout, placement = first.module.layout, first.parallel.placement
+    if population_size(state) is not None:
+        raise ValueError("This state is a population. Pass it to ps.vmap(step).adopt.")
+    first.parallel.check(state)
+    with LOCK:
+        shapes = {name: cut.shape for name, cut in placement.cuts.items()} if placement else {}
+        wholes = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
+        own = layout.check_state(state.params | wholes, state.buffers)
+    trainable = set(first.module.trainable)
+
+    def cast(name: str, param: Tensor) -> Tensor:
+        is_master = name in trainable and own[name].itemsize < 4
+        param = param.to(torch.float32 if is_master else own[name].dtype)
+        # A frozen weight's memory is the module's, which a step that donates would overwrite.
+        return param.clone() if name in trainable and name in frozen_names(state) else param
+
+    params = {name: cast(name, param) for name, param in state.params.items()}
+    kept = {name: getattr(state, name) for name in ("buffers", "extras", "ranks", "seed")}
+    blank = with_roles(
+        TrainState(params, **kept),
+        non_persistent=layout.non_persistent(),
+        frozen=first.module.frozen,
+    )
+    return carried_over(state, _with_first_parts(plans, blank))
+
+
+def _with_first_parts(plans: Sequence[Plan], state: TrainState) -> TrainState:
+    first = plans[0]
     for plan in plans:
+        find, params = plan.module.layout.parameters, trained(plan, state.params)
         with shared_draws(state, "init", plan.name), placed(plan.parallel.placement):
-            part = _first_part(plan, trained(plan, state.params))
+            part = with_own_parameters(find, _first_part, plan, params)
         _refuse_shared_averages(plan, plans, part.opt_state)
         if has_refreshes(part.opt_state):
             updates = {_counter_key("updates", plan.name): counter()}

@@ -53,10 +53,11 @@ class Reach:
         with _torch.noting_severed_checkpoints(note):
             yield
 
-    def note(self, reached: Collection[str], step: Tensor) -> None:
-        """Takes the names that have a gradient after a pass."""
+    def note(self, reached: Collection[str], step: Tensor, frozen: Collection[str] = ()) -> None:
+        """Takes the names that have a gradient after a pass, and those that are to have none."""
         if not self._waiting:
             return
+        self._settle(list(frozen))
         if new := [name for name in self._waiting if name in reached]:
             self._settle(new)
             self._patience = self._patience and max(self._patience, _MARGIN * self._passes)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from purestep._step.gradient import Gradients
 from purestep._step.makers import check_shapes
+from purestep._values import carried
 from purestep._values.meters import Mean
 from purestep._values.pending import Pending
 from purestep._values.placement import Placement
@@ -21,6 +22,7 @@ from purestep._values.selection import (
     is_finite,
     known,
     negated,
+    select,
     stays_finite,
     surely,
 )
@@ -70,7 +72,22 @@ class Writes(NamedTuple):
 
     def onto(self, state: TrainState) -> Weights:
         """The state's weights with these writes, also if the pass was of another state."""
-        return Weights(*map(_rebased, Weights.of(state), *self))
+        params, buffers = map(_rebased, Weights.of(state), *self)
+        if self.after.buffers is not self.before.buffers:
+            buffers = carried.with_attributes(buffers, carried.attributes_of(self.after.buffers))
+        return Weights(params, buffers)
+
+    def if_skipped(self) -> Writes:
+        """What stays of these writes if their batch does not count.
+
+        A device cannot take back a flag that the host has set. So the writes that such a flag may
+        stand for, such as a layer's first values, stay too if they are finite.
+        """
+        old, new = (carried.attributes_of(weights.buffers) for weights in self)
+        if old is new:
+            return Writes(self.before, self.before)
+        is_kept = carried.may_differ_on_host(old, new) and stays_finite(self.after, self.before)
+        return Writes(self.before, select(is_kept, self.after, self.before))
 
 
 def _rebased(now: FrozenMap, before: FrozenMap, after: FrozenMap) -> FrozenMap:

@@ -30,6 +30,7 @@ from purestep._step.plan import (
     counts_of,
     no_sums,
     part_of,
+    refuse_another_optimizer,
     trained,
     with_part,
 )
@@ -46,7 +47,7 @@ from purestep._step.results import (
 )
 from purestep._step.unused import keep_unused
 from purestep._tracing.context import Section, tracer
-from purestep._values import tree
+from purestep._values import carried, tree
 from purestep._values.context import Context
 from purestep._values.pending import Weighted
 from purestep._values.placement import placed
@@ -63,12 +64,13 @@ from purestep._values.selection import (
     surely,
     zero_unless,
 )
-from purestep._values.state import TrainState, counter
+from purestep._values.state import TrainState, counter, with_attributes
 from purestep._values.transform_state import evaluated_params, with_evaluated
 from purestep._values.tree import Tree
 from purestep.optim import apply_updates, global_norm
 from purestep.optim._hyperparams import reported
 from purestep.optim._scaling import whole_norm
+from purestep.optim._transform import with_own_parameters
 from purestep.parallel._strategy import Share
 
 
@@ -85,7 +87,8 @@ def differentiate(
     check_fit(plan, state, part)
     plan.parallel.check_batch(batch)
     scale = None if part.scaler is None else part.scaler.scale
-    call = Pass(state, batch, context_of(plan, state), scale, observe)
+    by_examples = part.pending is not None and part.pending.by_examples
+    call = Pass(state, batch, context_of(plan, state), scale, observe, by_examples=by_examples)
     if plan.maker is None:
         found = plan.differentiator(call)
     else:
@@ -126,7 +129,9 @@ def accumulate(plan: Plan, state: TrainState, found: Gradients, batch: Tree) -> 
     examples = plan.parallel.examples(state, tree.count_examples(batch))
     gradient = Weighted(grads, weight, is_added)
     sums = before.adding(gradient, found.statistics, found.loss, examples, taken, bad)
-    writes = latest.writes._replace(after=select(taken, latest.writes.after, latest.writes.before))
+    writes = latest.writes
+    if not surely(taken):
+        writes = writes._replace(after=select(taken, writes.after, writes.if_skipped().after))
     has_statistics = found.statistics is not None or (is_due and _has_gathered(counts))
     expected = before.loss.weight + found.loss.weight if plan.parallel.exchanges else None
     return Sums(is_due, writes, latest, sums, has_statistics, expected)
@@ -240,15 +245,22 @@ def optimize(plan: Plan, state: TrainState, total: Total) -> Proposal:
         raise ValueError("This plan has grads=, so optimize takes what precondition gives.")
     part, (params, buffers) = part_of(plan, state), total.writes.onto(state)
     draws = shared_draws(state, "optimizer", plan.name, needed=plan.optimizer_may_draw)
+    own, context = trained(plan, params), _context(plan, state, total)
+    find, update = plan.module.layout.parameters, plan.optimizer.update
     with draws, placed(plan.parallel.placement):
-        updates, opt_state = plan.optimizer.update(
-            total.mean, part.opt_state, trained(plan, params), _context(plan, state, total)
-        )
+        try:
+            updates, opt_state = with_own_parameters(
+                find, update, total.mean, part.opt_state, own, context
+            )
+        except (AttributeError, LookupError, TypeError, ValueError):
+            refuse_another_optimizer(plan, part.opt_state, own)
+            raise
+    del own
     new = opt_state, total.grads_state, apply_updates(params, updates)
     del updates, opt_state  # each as large as the model, or larger
     if total.unsure:
-        own = None if total.grads_state is None else part.grads_state
-        new = keep_unused(total.unsure, new, (part.opt_state, own, params))
+        makers = None if total.grads_state is None else part.grads_state
+        new = keep_unused(total.unsure, new, (part.opt_state, makers, params))
     moved = Part(opt_state=new[0], grads_state=new[1])
     proposed = with_part(plan, state, moved, params=new[2], buffers=buffers)
     return _after_update(plan, Proposal(proposed, total))
@@ -287,9 +299,7 @@ def commit(
         raise TypeError(f"when must be one bool, as from a comparison, not {tree.describe(when)}.")
     part, total, found = part_of(plan, state), proposal.total, proposal.total.as_found
     applied = both(total.verdict.is_usable, when)
-    if total.buffers_if_skipped is not None:
-        state = state.replace(buffers=total.buffers_if_skipped)
-    state, scaler = select(applied, proposal.state, state), part.scaler
+    state, scaler = _chosen(applied, proposal, state), part.scaler
     if scaler is not None:  # a total of no examples says nothing about the scale
         moved = plan.precision.update(scaler, as_flag(negated(found.is_bad), state.device))
         scaler = select(found.is_bad | found.is_usable, moved, scaler)
@@ -303,6 +313,20 @@ def commit(
     if plan.accumulate > 1:
         metrics["updated"] = as_flag(applied, state.device)
     return state, Outcome(prefixed(plan.name, metrics), applied, total.uncounted)
+
+
+def _chosen(applied: Flag, proposal: Proposal, state: TrainState) -> TrainState:
+    if surely(applied):
+        return proposal.state
+    total = proposal.total
+    if carried.attributes_of(total.writes.after.buffers):
+        state = state.replace(**total.writes.if_skipped().onto(state)._asdict())
+    if total.buffers_if_skipped is not None:
+        state = state.replace(buffers=total.buffers_if_skipped)
+    chosen = select(applied, proposal.state, state)
+    # An update that was known to be bad has made no proposal of its own.
+    is_bad = surely(applied, False)
+    return with_attributes(chosen, carried.attributes_of(state.buffers)) if is_bad else chosen
 
 
 def _restarted(plan: Plan, state: TrainState) -> Counts | None:

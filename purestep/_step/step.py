@@ -12,10 +12,11 @@ from torch import nn
 from purestep import _torch
 from purestep._module.generators import randomness
 from purestep._module.layout import ModuleLayout, copy_tensors
-from purestep._module.lending import PureModule, private_batch
+from purestep._module.lending import PureModule
 from purestep._module.lock import LOCK, leaves_no_trace
 from purestep._step import stages
 from purestep._step.after_update import AfterUpdate
+from purestep._step.batches import private_batch
 from purestep._step.draws import shared_draws
 from purestep._step.ema import EMA, Schedule
 from purestep._step.evaluation import EvalStep
@@ -23,18 +24,19 @@ from purestep._step.loss import LossFn, takes_context
 from purestep._step.makers import GradientMaker, require_maker
 from purestep._step.per_example import refuse_mixing
 from purestep._step.phases import Phase, checked_phases
-from purestep._step.plan import Plan, first_state, warn_of_the_untrained
+from purestep._step.plan import Plan, adopted, first_state, warn_of_the_untrained
 from purestep._step.precision import Precision, as_precision
 from purestep._step.results import Metrics, Outcome, Sums
 from purestep._tracing.context import tracer
 from purestep._values import checks
 from purestep._values.context import Context
+from purestep._values.pickling import by_value
 from purestep._values.roles import with_roles
 from purestep._values.state import TrainState, require_state
 from purestep._values.tree import Tree
 from purestep._values.window import has_closed
 from purestep.optim import Transform
-from purestep.optim._transform import require_transform
+from purestep.optim._transform import require_transform, with_own_parameters
 from purestep.parallel._pretrained import Weights
 from purestep.parallel._strategy import Strategy
 
@@ -141,6 +143,27 @@ class Step:
         """
         return first_state(self._plans, seed, weights)
 
+    def adopt(self, state: TrainState) -> TrainState:
+        """A state of the same model from another step, as this step's.
+
+        It keeps the weights, the counters and the moments that still apply. Its settings, such as
+        the rate, are this step's.
+
+        >>> model, loss_fn = nn.Linear(2, 1), lambda m, x: m(x).mean()
+        >>> init, step = ps.make_step(model, loss_fn, optim.adam(0.5))
+        >>> state, _ = step(init(), torch.ones(1, 2))
+        >>> _, slower = ps.make_step(model, loss_fn, optim.adam(0.25), ema=0.9)
+        >>> state, metrics = slower(slower.adopt(state), torch.ones(1, 2))
+        >>> int(state.step), float(metrics["lr"])
+        (2, 0.25)
+        """
+        return adopted(self._plans, state)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        model, phases, *others = self._rebuild.args
+        options = {name: by_value(option) for name, option in self._rebuild.keywords.items()}
+        return _rebuilt, (model, phases, *map(by_value, others), options)
+
     def accumulating(self, calls: int) -> tuple[Callable[..., TrainState], Step]:
         """The ``(init, step)`` of the same `make_step` call with ``accumulate=calls``."""
         step = self._rebuild(accumulate=checks.whole_number("calls", calls))
@@ -163,6 +186,10 @@ class Step:
         if batch is None:
             raise TypeError("augment returned None. It must return the batch.")
         return batch
+
+
+def _rebuilt(model: nn.Module, phases: Any, augment: Any, grads: Any, shared: Any) -> Step:
+    return Step(model, phases, augment, grads, **shared)
 
 
 def make_step(
@@ -231,5 +258,5 @@ def init_state(
     state = TrainState(params, buffers=buffers, seed=seed)
     state = with_roles(state, non_persistent=layout.non_persistent(), frozen=layout.frozen())
     with shared_draws(state, "init", None):
-        opt_state = optimizer.init(trainable)
+        opt_state = with_own_parameters(layout.parameters, optimizer.init, trainable)
     return state.replace(opt_state=opt_state, scaler=as_precision(precision).init(state.device))

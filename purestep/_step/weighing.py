@@ -1,13 +1,15 @@
-"""What a scalar loss is the mean of, which decides its weight among other batches.
+"""What a scalar loss is the mean of, which is its weight among other batches.
 
-No list of models says which of them shift their labels, or which label they ignore. So this looks
-at the cross entropy that really ran: in autograd's graph, or without one by listening to the calls.
+The reduction that made the loss knows its divisor. Where batches are joined, a `Listener` notes it
+as it runs. Elsewhere the weight serves only the logs, and autograd's graph shows it for nothing.
 """
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping
+import math
+import traceback
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,77 +18,316 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from purestep import _torch
-from purestep._tracing.context import tracer
-from purestep._values import checks, counting
+from purestep._values.scalars import wide_float
+from purestep._values.selection import known
 from purestep._values.tree import Tree
 
 IGNORED = -100
-_REPAIR = "Return ps.Mean(total, count) with the count that the loss is a mean over"
+Shape = Sequence[int]
+_LONGEST_PENALTY = 4  # operations between a parameter and its reduction
 
 
-class CrossEntropy(NamedTuple):
-    """One that was reduced to its mean."""
+class Term(NamedTuple):
+    """One of the reductions that a loss is made from.
 
-    target: Tensor
-    ignored: int = IGNORED
-    class_weights: Tensor | None = None
+    Attributes:
+        count: Its divisor: a number or a tensor. None for a sum, or if it counts the examples.
+        shape: Of what it counted, by which terms that count the same know each other.
+        is_of_labels: Whether it is a cross entropy over the labels that are not ignored.
+        is_sum: Whether nothing has divided it yet.
+    """
 
-    def weight(self) -> Tensor:
-        counts = self.target != self.ignored
-        if self.class_weights is None:
-            return counts.sum()
-        return (self.class_weights.float()[(self.target * counts).long()] * counts).sum()
+    count: Any
+    shape: Shape = ()
+    is_of_labels: bool = False
+    is_sum: bool = False
+
+
+_SUM, _OVER_EXAMPLES = Term(None, is_sum=True), Term(None)
+
+
+def weight_of(terms: Sequence[Term]) -> Any:
+    """None if the batch's size must decide."""
+    means = [term for term in terms if not term.is_sum]
+    deciding = [term for term in means if term.is_of_labels] or means
+    if deciding and all(_count_alike(term, deciding[0]) for term in deciding[1:]):
+        return deciding[0].count
+    return None
+
+
+def _count_alike(one: Term, other: Term) -> bool:
+    if one.is_of_labels:  # such as a main head's and an auxiliary one's
+        return math.prod(one.shape) == math.prod(other.shape)
+    if isinstance(one.count, Tensor) or isinstance(other.count, Tensor):
+        # Only a device could compare two such divisors, so the shapes under them must do.
+        are_tensors = isinstance(one.count, Tensor) and isinstance(other.count, Tensor)
+        return are_tensors and tuple(one.shape) == tuple(other.shape)
+    return tuple(one.shape) == tuple(other.shape) and one.count == other.count
+
+
+def _mean_over(shape: Shape) -> Term:
+    return Term(math.prod(shape), shape)
+
+
+def _sum_over(shape: Shape) -> Term:
+    return _SUM._replace(shape=shape)
+
+
+def _labels(target: Tensor, ignored: int, class_weights: Tensor | None) -> Term:
+    counts = target != ignored
+    if class_weights is not None:
+        counts = class_weights.float()[(target * counts).long()] * counts
+    return Term(counts.sum(), target.shape, is_of_labels=True)
+
+
+def _divided(terms: list[Term], divisor: Any) -> list[Term]:
+    """A sum becomes a mean. To divide a mean only scales it."""
+    if not terms or not all(term.is_sum for term in terms):
+        return terms
+    if isinstance(divisor, Tensor):
+        count = divisor.detach().reshape(()).to(wide_float(divisor.device)).abs()
+    else:  # a float too, as a trace may have made a tensor of the same number
+        count = abs(float(divisor)) if type(divisor) in (int, float) else torch.sym_float(divisor)
+    return [Term(count, terms[0].shape)]
+
+
+def _is_one_number(shape: Shape) -> bool:
+    return all(size == 1 for size in shape)
+
+
+class GraphReader:
+    """Finds a loss's terms in autograd's graph. It runs no checkpointed pass again to do so."""
+
+    def __init__(self) -> None:
+        self._known: dict[Any, list[Term]] = {}
+
+    def terms(self, loss: Tensor) -> list[Term]:
+        # A loss may add up thousands of scalars, so this does not recurse along them.
+        waiting = [] if loss.grad_fn is None else [loss.grad_fn]
+        while waiting:
+            node = waiting[-1]
+            if (reduced := self._reduction(node)) is not None:
+                self._known[waiting.pop()] = reduced
+                continue
+            operands = _torch.operands(node)
+            scalars = [parent for parent, shape in operands if _is_one_number(shape)]
+            if unknown := [parent for parent in scalars if parent not in self._known]:
+                waiting += unknown
+                continue
+            self._known[waiting.pop()] = self._joined(node, operands, scalars)
+        return self._known.get(loss.grad_fn, [])
+
+    def _joined(self, node: Any, operands: list[Any], scalars: list[Any]) -> list[Term]:
+        if len(scalars) < len(operands):  # such as a norm, or a dot product
+            return [] if _is_of_parameters(node) else [_sum_over(operands[0][1])]
+        terms = _distinct([term for parent in scalars for term in self._known[parent]])
+        if node.name().startswith("DivBackward") and len(operands) == 1:
+            is_divisor_constant = node.next_functions[0][0] is not None
+            if is_divisor_constant and terms and all(term.is_sum for term in terms):
+                divisor = self._saved(node, "other")
+                return terms if divisor is None else _divided(terms, _number_in(divisor))
+        return terms
+
+    def _reduction(self, node: Any) -> list[Term] | None:
+        name, reduction = node.name(), _torch.reduction_of(node)
+        if name.startswith("NllLoss") and reduction == "mean":
+            return self._cross_entropy(node)
+        is_mean = reduction == "mean" or name.startswith("MeanBackward")
+        if not (is_mean or reduction == "sum" or name.startswith("SumBackward")):
+            return None
+        parent, shape = _torch.operands(node)[0]
+        if not shape:  # it has nothing to reduce
+            return None
+        if reduction is None and _is_of_parameters(node):
+            return []
+        if is_mean and parent.name().startswith("StackBackward") and len(shape) == 1:
+            return [_OVER_EXAMPLES]  # of each example's loss, or of several losses of all
+        return [_mean_over(shape) if is_mean else _sum_over(shape)]
+
+    def _cross_entropy(self, node: Any) -> list[Term]:
+        if (target := self._saved(node, "target")) is None:
+            return []
+        class_weights = _torch.saved_by(node, "weight")
+        total = _torch.saved_by(node, "total_weight").detach()
+        if class_weights is None and total.itemsize >= 4 and not _torch.under_func_transform():
+            count = known(total)  # the kernel has counted already
+            count = count.long() if isinstance(count, Tensor) else int(count)
+            return [Term(count, target.shape, is_of_labels=True)]
+        return [_labels(target, _torch.saved_by(node, "ignore_index"), class_weights)]
+
+    def _saved(self, node: Any, name: str) -> Any:
+        return None if _torch.is_recomputed(node, name) else _torch.saved_by(node, name)
+
+
+def _number_in(divisor: Any) -> Any:
+    """autograd saves a Python number as a tensor on the host, which no trace has seen."""
+    if not isinstance(divisor, Tensor) or _torch.is_fake(_torch.unwrap_func_tensor(divisor)):
+        return divisor
+    if not divisor.is_cpu or divisor.ndim or _torch.unwrap_func_tensor(divisor) is not divisor:
+        return divisor
+    with _torch.unobserved():
+        return divisor.item()
+
+
+def _is_of_parameters(node: Any) -> bool:
+    """Whether a reduction is a penalty on one parameter, which counts nothing of the batch."""
+    for _ in range(_LONGEST_PENALTY):
+        operands = _torch.operands(node)
+        if len(operands) != 1 or not node.name().startswith(_PENALTY_NODES):
+            return False
+        node = operands[0][0]
+        if hasattr(node, "variable"):
+            return isinstance(node.variable, nn.Parameter)
+    return False
+
+
+_PENALTY_NODES = ("Mean", "Sum", "Pow", "Abs", "LinalgVectorNorm", "Norm", "ToCopy")
+_PENALTY_CALLS = {"pow", "__pow__", "square", "abs", "float", "mean", "sum", "norm", "vector_norm"}
+
+
+def _distinct(terms: list[Term]) -> list[Term]:
+    """Without repeats, or a running total would take quadratic time."""
+    if len(terms) < 2:
+        return terms
+    found: list[Term] = []
+    for term in terms:
+        kind = term.is_sum, term.is_of_labels
+        if not any((x.is_sum, x.is_of_labels) == kind and _count_alike(term, x) for x in found):
+            found.append(term)
+    return found
 
 
 class Listener(TorchFunctionMode):
-    """Notes each `CrossEntropy` with its result."""
+    """Follows each scalar back to its terms. It adds microseconds to each call of torch."""
 
-    def __init__(self) -> None:
+    def __init__(self, examples: Any) -> None:
         super().__init__()
-        self.heard: list[tuple[Tensor, CrossEntropy]] = []
+        self._examples = examples
+        # By id. Each holds its tensor, so that the id stays its own.
+        self._terms: dict[int, tuple[Tensor, list[Term]]] = {}
+        self._sums: dict[int, tuple[Tensor, Tensor]] = {}
+        """For a scalar that is a sum, or is one but for a guard against zero: that sum."""
+        self._divisors = _torch.by_tensor_identity()
+        """For a tensor that has been divided by such a scalar, as in mask / mask.sum()."""
+        self._penalties = _torch.by_tensor_identity()
+        self._stacks = _torch.by_tensor_identity()
+
+    def __exit__(self, *error: Any) -> None:
+        # Ctrl-C may come while torch has set this mode aside. Only a frame's end brings it back.
+        if error[2] is not None and not _torch.is_innermost_function_mode(self):
+            traceback.clear_frames(error[2])
+        if _torch.is_innermost_function_mode(self):
+            super().__exit__(*error)
+
+    def terms(self, value: object) -> list[Term]:
+        return self._terms.get(id(value), (value, []))[1]
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
-        is_mean = (func is F.cross_entropy or func is F.nll_loss) and kwargs["reduction"] == "mean"
-        if is_mean and not args[1].is_floating_point():
-            found = CrossEntropy(args[1], kwargs["ignore_index"], kwargs["weight"])
-            self.heard.append((result, found))
+        if not isinstance(result, Tensor) or not args:
+            return result
+        name, first = getattr(func, "__name__", ""), args[0]
+        if name in _PENALTY_CALLS and (isinstance(first, nn.Parameter) or first in self._penalties):
+            self._penalties[result] = True
+        elif name == "stack" and result.ndim == 1:
+            self._stacks[result] = list(first)
+        elif name in _FOLLOWED or not result.ndim or _is_one_number(result.shape):
+            name = name.strip("_")
+            self._note_divisors(name, args, kwargs or {}, result)
+            if result.is_floating_point() and _is_one_number(result.shape):
+                self._terms[id(result)] = result, self._heard(func, name, args, kwargs or {})
         return result
 
+    def _sum_in(self, value: object) -> Tensor | None:
+        return self._sums.get(id(value), (None, None))[1]
 
-def listening(model: nn.Module, batch: Tree) -> contextlib.AbstractContextManager[Listener | None]:
-    """It slows each call of torch, so it is only for where a model may return its own loss."""
-    if torch.is_grad_enabled():
-        return contextlib.nullcontext()
-    is_likely = _labels(batch) is not None or any(
-        "loss_type" in vars(module) for module in model.modules()
-    )
-    return Listener() if is_likely else contextlib.nullcontext()
+    def _divisor_of(self, value: object) -> Tensor | None:
+        return self._divisors.get(value) if isinstance(value, Tensor) else None
+
+    def _note_divisors(self, name: str, args: Any, kwargs: Any, result: Tensor) -> None:
+        total, divided_by = self._sum_in(args[0]), self._sum_in(args[-1])
+        if name in ("sum", "count_nonzero") and not result.ndim:
+            self._sums[id(result)] = result, result
+        elif total is not None and _keeps_a_count(name, args, kwargs):
+            self._sums[id(result)] = result, total
+        elif total is not None and name in _INVERSES:
+            self._divisors[result] = total
+        elif divided_by is not None and name in _DIVISIONS:
+            if result.ndim:  # a scalar has its terms
+                self._divisors[result] = divided_by
+        elif name in _SCALINGS:
+            for divisor in map(self._divisor_of, args):
+                if divisor is not None:
+                    self._divisors[result] = divisor
+
+    def _heard(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> list[Term]:
+        first, reduction = args[0], kwargs.get("reduction")
+        shape = first.shape if isinstance(first, Tensor) else ()
+        if reduction == "mean" and func in (F.cross_entropy, F.nll_loss):
+            if not args[1].is_floating_point():
+                return [_labels(args[1], kwargs["ignore_index"], kwargs["weight"])]
+            return [_mean_over([*shape[:1], *shape[2:]])]
+        if reduction == "batchmean" or (reduction == "mean" and func is F.ctc_loss):
+            return [_mean_over([shape[func is F.ctc_loss]])]
+        if shape and name in ("mean", "sum") and (losses := self._stacks.get(first)) is not None:
+            if name == "sum" or len(losses) != self._examples:  # several losses of the whole batch
+                return self._joined(losses) or [_OVER_EXAMPLES if name == "mean" else _SUM]
+            return [_OVER_EXAMPLES]
+        if shape and name == "nanmean":
+            return [Term((~first.isnan()).sum(), shape)]
+        if shape and (reduction == "mean" or name == "mean"):
+            return [_mean_over(shape)]
+        if shape and (reduction == "sum" or name == "sum" or not _is_one_number(shape)):
+            divisor = self._divisor_of(first) if name == "sum" else None
+            return [_sum_over(shape)] if divisor is None else _divided([_sum_over(shape)], divisor)
+        if name in _DIVISIONS and len(args) == 2:
+            return self._quotient(*args)
+        if name in _SCALINGS and len(args) == 2:
+            for factor, other in (args, args[::-1]):
+                if (divisor := self._divisor_of(factor)) is not None:
+                    return _divided(self.terms(other), divisor)
+        return self._joined(args)
+
+    def _joined(self, operands: Any) -> list[Term]:
+        return _distinct([term for operand in operands for term in self.terms(operand)])
+
+    def _quotient(self, dividend: Any, divisor: Any) -> list[Term]:
+        terms, below = self.terms(dividend), self.terms(divisor)
+        if len(terms) == len(below) == 1 and not any(term.is_sum for term in (*terms, *below)):
+            (above,), (share,) = terms, below
+            counts = above.count, share.count
+            if not any(count is None or isinstance(count, Tensor) for count in counts):
+                # As in (x * mask).mean() / mask.mean()
+                return _divided([_sum_over(above.shape)], divisor.detach() * above.count)
+        total = self._sum_in(divisor)
+        return _divided(terms, divisor if total is None else total)
 
 
-def _labels(batch: Tree) -> Any:
-    return batch.get("labels") if isinstance(batch, Mapping) else None
+_DIVISIONS = ("div", "truediv", "itruediv", "idiv", "divide", "true_divide")
+_INVERSES = ("reciprocal", "rdiv", "rtruediv")
+_SCALINGS = ("mul", "rmul", "imul", "neg")
+_FOLLOWED = {form.format(x) for x in _DIVISIONS + _SCALINGS for form in ("{}", "{}_", "__{}__")}
 
 
-def _cross_entropies(loss: Tensor, listener: Listener | None) -> list[CrossEntropy]:
-    if listener is None:
-        found = map(_torch.mean_cross_entropy, _torch.scalar_nodes(loss))
-        return [CrossEntropy(*parts) for parts in found if parts is not None]
-    itself = [one for result, one in listener.heard if result is loss]
-    return itself or [one for _, one in listener.heard]
+def _keeps_a_count(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether a call only casts a count, or keeps it from being zero, as clamp(min=1) does."""
+    if name in ("float", "double", "to", "detach"):
+        return True
+    others = [*args[1:], *kwargs.values()]
+    is_floor = name in ("clamp", "clamp_min", "clip") and len(others) == 1 and "max" not in kwargs
+    return is_floor and type(others[0]) in (int, float) and others[0] <= 1
 
 
-def of_output(output: Any, batch: Tree, listener: Listener | None) -> Tensor | None:
-    """The labels that count in a model's own loss. None if it is no mean over one set of labels."""
-    labels = _labels(batch)
-    if isinstance(labels, list | tuple):  # a detector's: its loss has several terms and divisors
-        return None
-    if found := _cross_entropies(output.loss, listener):
-        are_alike = all(one.target.numel() == found[0].target.numel() for one in found)
-        return found[0].weight() if are_alike else None
-    # A fused kernel shows nothing, so this goes by Hugging Face's conventions.
+def listening(is_joined: bool, examples: Any) -> contextlib.AbstractContextManager[Listener | None]:
+    is_needed = is_joined or not torch.is_grad_enabled()
+    return Listener(examples) if is_needed else contextlib.nullcontext()
+
+
+def by_convention(output: Any, batch: Tree) -> Tensor | None:
+    """The labels that count in a Hugging Face model's own loss, if a fused kernel has hidden it."""
+    labels = batch.get("labels") if isinstance(batch, Mapping) else None
     if not isinstance(labels, Tensor) or labels.dtype is not torch.int64:
         return None
     logits = getattr(output, "logits", None)
@@ -94,75 +335,4 @@ def of_output(output: Any, batch: Tree, listener: Listener | None) -> Tensor | N
         return None
     if labels.ndim > 1 and "CausalLM" in type(output).__name__:
         labels = batch.get("shift_labels", labels[..., 1:])
-    return CrossEntropy(labels).weight()
-
-
-class Doubts:
-    """Warns where a batch's size is not a scalar loss's weight. It never changes a result."""
-
-    def __init__(self) -> None:
-        self._has_warned = False
-        self._first: dict[Any, Any] = {}
-
-    def _warn(self, message: str) -> None:
-        if not self._has_warned:
-            checks.warn(message)
-            self._has_warned = True  # not if it was raised: jit would try again, and pass over it
-
-    def check_count(self, batch: Tree) -> None:
-        count = counting.read(batch)
-        examples, rival = count.examples, count.rival
-        if type(batch) in (list, tuple) and all(isinstance(item, Tensor) for item in batch):
-            # Two images, or some of one size, look like the columns of a batch.
-            is_listed = bool(count.lists)
-            if self._first.setdefault("is_listed", is_listed) != is_listed and batch[0].ndim:
-                other = batch[0].shape[0] if is_listed else len(batch)
-                rival = other if other != examples else rival
-        if rival is not None:
-            self._warn(
-                f"This batch counts as {_torch.size_hint(examples)} examples, but could as well "
-                f"hold {_torch.size_hint(rival)}, and the count is the weight of its loss among "
-                f"other batches. {_REPAIR}."
-            )
-
-    def check_mean(self, loss: Tensor, batch: Tree, examples: int) -> None:
-        if not (examples := _torch.size_hint(examples)):
-            return
-        nodes = list(_torch.scalar_nodes(loss))
-        for at, node in enumerate(nodes):
-            place, cause = (at, len(nodes), node.name()), None
-            if (parts := _torch.mean_cross_entropy(node)) is not None:
-                cause = self._uneven_labels(place, CrossEntropy(*parts), batch, examples)
-            elif (divisor := _torch.divisor_of_sum(node)) is not None:
-                cause = self._uneven_divisor(place, divisor, examples)
-            if cause:
-                self._warn(
-                    f"The loss is {cause}, but a scalar loss is weighted by its batch's size. So "
-                    "with accumulation or ranks, the update is not that of the joined batch. "
-                    f"{_REPAIR}, or a Hugging Face model's whole output in place of its .loss."
-                )
-
-    def _uneven_labels(
-        self, place: Any, found: CrossEntropy, batch: Tree, examples: int
-    ) -> str | None:
-        if found.class_weights is not None:
-            return "a mean by class weights"
-        size = _torch.size_hint(found.target.numel())
-        if (target := tracer().peek(found.target)) is None:
-            is_padded = _labels(batch) is not None and "attention_mask" in batch
-            if found.ignored != IGNORED or (is_padded and size > examples):
-                return "a mean over those labels that are not ignored"
-            place, each = (place, "shape"), [size / examples]
-        else:
-            rows = (target != found.ignored).reshape(1 if size % examples else examples, -1).sum(1)
-            each = (rows * len(rows) / examples).tolist()
-        is_even = {self._first.setdefault(place, each[0])} == set(each)
-        return None if is_even else "a mean over labels, of which some examples have more"
-
-    def _uneven_divisor(self, place: Any, divisor: Tensor, examples: int) -> str | None:
-        if (value := tracer().peek(divisor)) is None:
-            return None
-        count = value.item()
-        first, its_examples = self._first.setdefault(place, (count, examples))
-        is_uneven = count != first and abs(count * its_examples - first * examples) > 1e-4 * count
-        return "a sum divided by a count of its own" if is_uneven else None
+    return _labels(labels, IGNORED, None).count

@@ -12,6 +12,7 @@ try:
     from purestep._torch.kernels import *  # noqa: F403
     from purestep._torch.modules import *  # noqa: F403
     from purestep._torch.sizes import *  # noqa: F403
+    from purestep._torch.swapping import *  # noqa: F403
     from purestep._torch.threads import *  # noqa: F403
 except (AttributeError, ImportError) as error:
     explain_if_missing(error)

@@ -7,49 +7,64 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-__all__ = ["divisor_of_sum", "mean_cross_entropy", "scalar_nodes", "unobserved"]
-_MEAN = 1
+__all__ = [
+    "is_innermost_function_mode",
+    "is_recomputed",
+    "operands",
+    "reduction_of",
+    "result_shape",
+    "saved_axes",
+    "saved_by",
+    "unobserved",
+]
+_REDUCTIONS = {0: "none", 1: "mean", 2: "sum"}
 
 
-def scalar_nodes(loss: Tensor) -> Iterator[Any]:
-    """The nodes that make a loss from other scalars, and the reductions that make those."""
-    waiting, seen = [loss.grad_fn], set()
-    while waiting:
-        node: Any = waiting.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            if all(len(output.shape) == 0 for output in node._input_metadata):
-                yield node
-                waiting += (parent for parent, _ in reversed(node.next_functions))
+def operands(node: Any) -> list[tuple[Any, tuple[int, ...]]]:
+    """The node behind each of a node's operands that has a gradient, and that operand's shape."""
+    return [
+        (parent, tuple(parent._input_metadata[at].shape))
+        for parent, at in node.next_functions
+        if parent is not None
+    ]
 
 
-def _saved(node: Any, name: str) -> Any:
-    # Under activation checkpointing, reading it would run the forward pass again.
-    is_packed = getattr(node, f"_raw_saved_{name}").unpack_hook is not None
-    return None if is_packed else getattr(node, f"_saved_{name}")
+def reduction_of(node: Any) -> str | None:
+    """The ``reduction`` of one of torch's losses. None for any other node."""
+    return _REDUCTIONS.get(getattr(node, "_saved_reduction", -1))
 
 
-def mean_cross_entropy(node: Any) -> tuple[Tensor, int, Tensor | None] | None:
-    """The target, ``ignore_index`` and class weights, if the node is such a loss."""
-    if not node.name().startswith("NllLoss") or node._saved_reduction != _MEAN:
+def is_recomputed(node: Any, name: str) -> bool:
+    """Whether to read a saved tensor would run a checkpointed forward pass again."""
+    saved = getattr(node, f"_raw_saved_{name}", None)  # a number is kept as it is
+    return saved is not None and saved.unpack_hook is not None
+
+
+def saved_by(node: Any, name: str) -> Any:
+    return _signed(getattr(node, f"_saved_{name}"))
+
+
+def saved_axes(node: Any, name: str = "dim") -> list[int] | None:
+    """None if the operation took all of them."""
+    axes = getattr(node, f"_saved_{name}", None)
+    if axes is None or axes == ():
         return None
-    if (target := _saved(node, "target")) is None:
-        return None
-    ignored = node._saved_ignore_index  # comes as an unsigned number
-    return target, ignored - 2**64 if ignored >= 2**63 else ignored, node._saved_weight
+    return list(map(_signed, axes if isinstance(axes, tuple) else [axes]))
 
 
-def divisor_of_sum(node: Any) -> Tensor | None:
-    """The ``n`` of ``x.sum() / n``, if the node is that and no gradient goes to ``n``."""
-    if node.name() != "DivBackward0":
-        return None
-    (above, _), (below, _) = node.next_functions
-    is_total = above is not None and above.name().startswith(("Sum", "NllLoss"))
-    found = _saved(node, "other") if is_total and below is None else None
-    return found if isinstance(found, Tensor) else None
+def _signed(value: Any) -> Any:
+    """A negative number comes as an unsigned one."""
+    return value - 2**64 if type(value) is int and value >= 2**63 else value
+
+
+def result_shape(node: Any) -> tuple[int, ...]:
+    return tuple(node._input_metadata[0].shape)
+
+
+def is_innermost_function_mode(mode: object) -> bool:
+    return torch.overrides._get_current_function_mode() is mode
 
 
 @contextlib.contextmanager

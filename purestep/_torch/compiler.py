@@ -19,6 +19,7 @@ from torch import Tensor, fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from purestep._torch.sizes import remember_arithmetic_on_sizes, shape_environment
+from purestep._torch.swapping import traced_as
 
 GROUPED_MM = torch.ops.aten._grouped_mm.default
 READ_SCALAR = torch.ops.aten._local_scalar_dense.default  # what `if` and .item() come to
@@ -253,7 +254,7 @@ NEVER_RECOMPUTED = {"recompute": CheckpointPolicy.MUST_SAVE}
 def is_fake(tensor: Tensor) -> bool:
     from torch._subclasses.fake_tensor import FakeTensor
 
-    return isinstance(tensor, FakeTensor)
+    return isinstance(traced_as(tensor), FakeTensor)
 
 
 def last_traced_node() -> fx.Node:
@@ -268,7 +269,7 @@ def traced_node(tensor: Tensor) -> fx.Node | None:
     from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 
     mode: Any = get_proxy_mode()
-    slot = get_proxy_slot(tensor, mode.tracer, None)
+    slot = get_proxy_slot(traced_as(tensor), mode.tracer, None)
     return None if slot is None else slot.proxy.node
 
 

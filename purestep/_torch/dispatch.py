@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from purestep._torch.collectives import exchange_of
 from purestep._torch.compiler import is_fake
 from purestep._torch.cuda import is_on_default_stream
+from purestep._torch.swapping import traced_as
 
 T = TypeVar("T")
 DispatchMode = TorchDispatchMode
@@ -155,7 +156,7 @@ def gradients(
 
 
 def storage_id(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata
+    return traced_as(tensor).untyped_storage()._cdata
 
 
 def _address_of(tensor: Tensor) -> int:
@@ -169,6 +170,11 @@ address_of: Callable[[Tensor], int] = getattr(Tensor, "const_data_ptr", _address
 
 def shares_storage(one: Tensor, other: Tensor) -> bool:
     return torch._C._is_alias_of(one, other)  # type: ignore[attr-defined]
+
+
+def has_own_dispatch(cls: type) -> bool:
+    """Whether a class of tensors computes in Python, as a quantized weight's does."""
+    return cls.__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl  # type: ignore[attr-defined]
 
 
 def owns_memory(tensor: Tensor) -> bool:
@@ -258,6 +264,11 @@ def is_view(tensor: Tensor) -> bool:
 def base_of(tensor: Tensor) -> Tensor | None:
     """The tensor that a view looks into."""
     return tensor._base
+
+
+def mark_parameter(tensor: Tensor) -> None:
+    """Makes ``isinstance`` take any tensor for an ``nn.Parameter``."""
+    vars(tensor)["_is_param"] = True
 
 
 def unmark_parameter(tensor: Tensor) -> bool:

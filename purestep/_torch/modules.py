@@ -49,8 +49,9 @@ def tensor_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
     return list((tensor._backward_hooks or {}).values())
 
 
-def has_accumulation_hooks(tensor: Tensor) -> bool:
-    return bool(tensor._post_accumulate_grad_hooks)
+def has_extra_state(module: nn.Module) -> bool:
+    methods = ("get_extra_state", "set_extra_state")
+    return all(getattr(type(module), name) is not getattr(nn.Module, name) for name in methods)
 
 
 def is_batch_norm(module: nn.Module) -> bool:
@@ -78,8 +79,10 @@ def without_compile_wrapper(module: nn.Module) -> nn.Module:
 version = operator.attrgetter("_version")  # of a tensor; each write raises it
 VALIDATES = "_validate_args"  # whether a Distribution checks its arguments
 TENSOR_HOOKS = "_backward_hooks"  # None until a tensor has one
+ACCUMULATION_HOOKS = "_post_accumulate_grad_hooks"  # likewise
 COMPILED_CALL = "_compiled_call_impl"  # where Module.compile() keeps its compiled forward
-HARMLESS_FLAGS = frozenset({"_output_capturing_hooks_installed"})  # of Hugging Face's models
+HOOK_FLAG = "_output_capturing_hooks_installed"  # transformers sets it with its hooks
+NON_PERSISTENT = "_non_persistent_buffers_set"
 RECOMPUTED_ATTRIBUTES = frozenset({"_flat_weights", "_flat_weight_refs"})  # of nn.RNNBase
 
 

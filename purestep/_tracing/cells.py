@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import copy
 import functools
 import itertools
@@ -10,11 +9,11 @@ import operator
 import pickle
 import random
 import types
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
-from torch import Tensor, nn
+from torch import Tensor
 
 from purestep import _torch
 from purestep._tracing.effects import ABSENT as ABSENT
@@ -22,9 +21,7 @@ from purestep._tracing.effects import Effect
 from purestep._values import tree
 
 LONGEST = 1000
-DEEPEST = 3
 PLAIN = (int, float, bool, str, type(None))
-_UNWATCHED = ("purestep.", "logging")  # modules whose objects change with no effect on a graph
 _SOURCES = (Tensor, np.random.Generator, np.random.RandomState, random.Random, itertools.count)
 _ITERATORS: Any = (types.GeneratorType, type(iter([])), type(iter(())), type(iter(range(0))))
 
@@ -181,27 +178,3 @@ def leaf_cell(label: str, value: Any, longest: int) -> Cell | None:
     if issubclass(kind, np.ndarray):
         return _Array(label, value) if value.size <= 16 * longest else None  # bytes are quick
     return _Iterator(label, value) if kind in _ITERATORS else None
-
-
-def cells_in(label: str, value: Any, seen: set[int], depth: int = 1) -> Iterator[Cell]:
-    """The mutable objects in a value, such as a configuration and the lists inside it."""
-    if depth > DEEPEST or isinstance(value, (*PLAIN, nn.Module, types.ModuleType)):
-        return
-    if callable(value) or id(value) in seen or type(value).__module__.startswith(_UNWATCHED):
-        return
-    if isinstance(value, _SOURCES):
-        if not isinstance(value, Tensor) or not (value.requires_grad or value.is_inference()):
-            seen.add(id(value))
-            yield _Source(label, value)
-    elif isinstance(value, np.ndarray):
-        if value.size <= LONGEST and value.flags.writeable:
-            seen.add(id(value))
-            yield _Array(label, value)
-    elif isinstance(value, dict | list | set | collections.deque):
-        if len(value) <= LONGEST:
-            seen.add(id(value))
-            yield Cell(label, value)
-            for key, item in value.items() if isinstance(value, dict) else ():
-                yield from cells_in(f"{label}.{key}", item, seen, depth + 1)
-    elif isinstance(getattr(value, "__dict__", None), dict):
-        yield from cells_in(label, vars(value), seen, depth)

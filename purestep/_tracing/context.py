@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import enum
 import threading
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -24,6 +24,10 @@ class TraceError(RuntimeError):
     def __init__(self, *args: object) -> None:
         super().__init__(*args)
         tracer().refuse(self)  # the traced code might catch it, and take another path
+
+
+class DrawsFromIterator(TraceError):
+    """Not every iterator can be wound back, so code that draws from one is never traced again."""
 
 
 class Section(enum.Enum):
@@ -67,8 +71,15 @@ class Tracer:
     def watch_modules(self, modules: Mapping[str, nn.Module]) -> None:
         """Trace again when an attribute or a hook of the step's own modules changes."""
 
+    def bookkeeping(self) -> contextlib.AbstractContextManager[object]:
+        """A context for code that treats a free size otherwise than a number, to the same end."""
+        return contextlib.nullcontext()
+
     def watch_function(self, function: Callable[..., object]) -> None:
         """Trace again when a value that the function reads from outside itself changes."""
+
+    def note_undone(self, containers: Iterable[object]) -> None:
+        """Says that these are as they were before the call, whatever they have held meanwhile."""
 
     def on_each_call(self, note: Callable[[int], None], count: Tensor) -> None:
         """Gives ``note`` one of the host's counters on each call of the step, compiled or not."""
@@ -99,6 +110,10 @@ class Tracer:
         """Whether anything may have written to a tensor that `clone` returned."""
         return _torch.is_observed() or not _torch.is_unwritten_copy(copy)
 
+    def was_read(self, copy: Tensor) -> bool:
+        """Whether anything may have used one."""
+        return True
+
     def randomness(
         self, seed: Tensor, count: Tensor, stream: str, device: torch.device
     ) -> AbstractContextManager[object]:
@@ -115,6 +130,10 @@ _current = _Current()
 
 def tracer() -> Tracer:
     return _current.tracer
+
+
+def put_in_charge(new: Tracer) -> None:
+    _current.tracer = new
 
 
 @contextlib.contextmanager

@@ -122,7 +122,11 @@ class Follower:
     Attributes:
         path: The instructions that ran in those of the user's functions that ask for a type.
         printed_size: The file and line at which the user's code first made text of a free size.
+        in_place_of_int: What a line that calls ``int`` is to call instead.
     """
+
+    in_place_of_int: Callable[..., Any] | None = None
+    _shadowed: dict[str, Any] | None = None
 
     def __init__(self, listener: Listener) -> None:
         self.path: set[tuple[CodeType, int]] = set()
@@ -144,6 +148,7 @@ class Follower:
 
     def pause(self) -> bool:
         """Returns whether it was following."""
+        self._restore_int()
         if self._get() is not self._hook:
             return False
         self._set(None)
@@ -155,6 +160,7 @@ class Follower:
     def _on_call(self, frame: FrameType, event: str, _: object) -> Any:
         if event != "call":
             return None
+        self._restore_int()
         code, whose = frame.f_code, origin(frame.f_globals.get("__name__"))
         if whose is Origin.PURESTEP:
             return None
@@ -163,7 +169,8 @@ class Follower:
         asks_for_type = whose is Origin.USER and not _TYPE_TESTS.isdisjoint(code.co_names)
         if asks_for_type:
             frame.f_trace_opcodes = True
-        if not self._listener.on_call(frame, whose) and not asks_for_type:
+        calls_int = self.in_place_of_int and whose is not Origin.CORE and "int" in code.co_names
+        if not self._listener.on_call(frame, whose) and not (asks_for_type or calls_int):
             return None
         self._listener.on_line(code, frame.f_lineno if self._sees_lines else None)
         return self._on_line
@@ -174,8 +181,30 @@ class Follower:
             self.printed_size = self.printed_size or place
 
     def _on_line(self, frame: FrameType, event: str, _: object) -> Any:
+        if event == "opcode":
+            self.path.add((frame.f_code, frame.f_lasti))
+            return self._on_line
+        self._restore_int()
         if event == "line":
             self._listener.on_line(frame.f_code, frame.f_lineno)
-        elif event == "opcode":
-            self.path.add((frame.f_code, frame.f_lasti))
+            is_wanted = self.in_place_of_int is not None and "int" not in frame.f_globals
+            if is_wanted and frame.f_lineno in _lines_that_call_int(frame.f_code):
+                self._shadowed = frame.f_globals
+                frame.f_globals["int"] = self.in_place_of_int
         return self._on_line
+
+    def _restore_int(self) -> None:
+        """As soon as that line has looked the name up, since other code has the same globals."""
+        if self._shadowed is not None:
+            self._shadowed.pop("int", None)
+            self._shadowed = None
+
+
+@functools.lru_cache(maxsize=1024)
+def _lines_that_call_int(code: CodeType) -> set[int | None]:
+    """Not those that also use it as a type."""
+    loads = [
+        x for x in dis.get_instructions(code) if (x.opname, x.argval) == ("LOAD_GLOBAL", "int")
+    ]
+    lines = [(x.positions and x.positions.lineno, "NULL" in x.argrepr) for x in loads]
+    return {line for line, _ in lines} - {line for line, is_call in lines if not is_call}

@@ -119,6 +119,15 @@ class Guards:
     def drop(self, place: Hashable) -> None:
         self._guards.pop(place, None)
 
+    def look_again(self, containers: Collection[int]) -> None:
+        """Takes what some containers hold now, by their ids, for what they have always held."""
+        for place, guard in list(self._guards.items()):
+            owner = place[0] if isinstance(place, tuple) else place
+            if owner in containers and isinstance(guard, Variable):
+                self._guards[place] = guard._replace(before=guard.read())
+            elif owner in containers and isinstance(guard, Cell):
+                guard.remember()
+
     def change(self) -> str | None:
         """What has changed, in words; None if nothing has."""
         try:

@@ -75,6 +75,7 @@ _FORMULAS: dict[Any, Callable[[_Stream, dict[str, Any]], Any]] = {
     aten.rand_like.default: lambda s, a: s.uniform(),
     aten.uniform_.default: lambda s, a: s.uniform() * (a["to"] - a["from"]) + a["from"],
     aten.randn.default: lambda s, a: s.normal(),
+    aten.randn.generator: lambda s, a: s.normal(),  # diffusers passes generator=None
     aten.randn_like.default: lambda s, a: s.normal(),
     aten.normal_.default: lambda s, a: s.normal() * a["std"] + a["mean"],
     aten.exponential_.default: lambda s, a: (

@@ -62,7 +62,7 @@ def stack(states: Iterable[TrainState]) -> TrainState:
                 "a step has one. Chain optim.scale(1.0) after the optimizer, and vary its factor."
             )
     frozen = frozen_tensors(states)
-    seals.warn_of_writes(frozen, thorough=True)
+    seals.refuse_writes(frozen, thorough=True)
     may_repeat = set(map(id, frozen))
     repeats: dict[int, Tensor] = {}
 
@@ -71,7 +71,11 @@ def stack(states: Iterable[TrainState]) -> TrainState:
             return repeats.setdefault(id(first), first.expand(len(states), *first.shape))
         return torch.stack([first, *others])
 
-    return states[0].replace(**tree.map_tensors(stacked, *map(_own, states)))
+    population = states[0].replace(**tree.map_tensors(stacked, *map(_own, states)))
+    # Members that were built with other numbers keep them, whichever step takes the population.
+    first, *others = map(tree.notes_in, states)
+    odd = [path for path in first if any(notes[path] != first[path] for notes in others)]
+    return tree.with_notes(population, dict.fromkeys(odd)) if odd else population
 
 
 def _is_same(one: Tensor, other: Tensor) -> bool:
@@ -126,6 +130,7 @@ def unstack(state: TrainState) -> list[TrainState]:
 class Vmapped:
     def __init__(self, function: Callable[..., Any], shared_batch: bool) -> None:
         self.__wrapped__, self._shared_batch = function, shared_batch
+        self.carries = getattr(function, "carries", False)
 
     def __call__(self, state: TrainState, *batch: tree.Tree, **options: Any) -> Any:
         size = _size(state, "A function from vmap")
@@ -169,6 +174,10 @@ class Vmapped:
         for at, tensor in zip(mapped, stacked, strict=True):
             results[at] = tensor.contiguous()
         return shape.unflatten(results)
+
+    def adopt(self, state: TrainState) -> TrainState:
+        """``step.adopt`` of each member."""
+        return stack(map(self.__wrapped__.adopt, unstack(state)))  # type: ignore[attr-defined]
 
     @functools.cached_property
     def flush(self) -> Vmapped:

@@ -7,6 +7,7 @@ import numbers
 import os
 import sys
 import warnings
+from pathlib import Path
 from types import FrameType
 
 import torch
@@ -44,6 +45,11 @@ class WarnOnce:
         if message not in self._given:
             self._given.add(message)
             warn(message)
+
+
+def as_path(path: str | os.PathLike[str]) -> Path:
+    """With ``~`` for the home folder, and still the same place after ``os.chdir``."""
+    return Path(path).expanduser().absolute()
 
 
 def whole_number(name: str, value: object, least: int = 1) -> int:

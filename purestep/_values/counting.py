@@ -15,6 +15,8 @@ import optree
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from purestep._values import foreign
+
 Shape = Sequence[int]
 _CHANNELS = (1, 3)
 _TENSORS, _SCALARS = {Tensor}, {int, float, bool, str, type(None)}
@@ -25,12 +27,10 @@ class Count(NamedTuple):
 
     Attributes:
         examples: The likeliest number.
-        rival: Another number that fits the batch as well, if there is one.
         lists: The lists that have an item for each example.
     """
 
     examples: int
-    rival: int | None = None
     lists: Sequence[Any] = ()
 
 
@@ -44,50 +44,39 @@ def count_examples(batch: Any) -> int:
             return 1
         # The usual batches, in which there is nothing to weigh up.
         if len(sizes) < 3 and type(batch) is not dict:
-            return sizes[-1]
+            return sizes[-1] or sizes[0]
         if sizes.count(sizes[0]) == len(sizes) and not _are_images(c.shape for c in columns):
             return sizes[0]
     return read(batch).examples
 
 
 def read(batch: Any) -> Count:
-    """The first dimension that most of a batch's parts share; in a tie, the last one's."""
+    """The first dimension that most of a batch's parts share; in a tie, the last one's.
+
+    An empty part, such as the boxes of images that show nothing, has no say unless all are empty.
+    """
     parts = list(_parts(batch, is_whole=True))
     plain = [part[0] for part in parts if isinstance(part, _Rows)]
     inner = {id(part): _shapes(part) for part in parts if not isinstance(part, _Rows)}
     sure = plain or [len(p) for p in parts if _shows_examples(inner[id(p)])]
     is_ragged = _differ([shape[0] for shapes in inner.values() for shape in shapes])
     votes: list[Shape] = []
-    chosen, rival = [], None
+    chosen = []
     for part in parts:
         if isinstance(part, _Rows):
             votes.append(part)
         elif not _is_of_examples(len(part), shapes := inner[id(part)], sure, is_ragged):
             votes += shapes
-            if not sure and _are_images(shapes) and (part is not batch or len(part) > 2):
-                rival = len(part)
         else:
             votes.append((len(part),))
             chosen.append(part)
-            if part is batch and len(part) == 2 and all(map(_has_one_size, part)):
-                rival = shapes[-1][0]  # or a batch from each of two loaders
     if not votes:
         return Count(1)
-    sizes = [shape[0] for shape in votes]
+    sizes = [shape[0] for shape in votes if shape[0] != 0] or [0]
     if not _differ(sizes):
-        return Count(sizes[0], rival if rival != sizes[0] else None, chosen)
+        return Count(sizes[0], [part for part in chosen if len(part) == sizes[0]])
     examples = max(reversed(sizes), key=sizes.count)
-    return Count(examples, _rival(examples, votes), [p for p in chosen if len(p) == examples])
-
-
-def _rival(examples: int, shapes: list[Shape]) -> int | None:
-    """For shapes that differ in their first dimension."""
-    # In a time-major batch, each tensor has the examples on its first or its second axis.
-    shared = [size for size in shapes[0][:2] if all(size in shape[:2] for shape in shapes)]
-    if examples in shared:
-        return None
-    others = [shape[0] for shape in shapes if shape[0] != examples]
-    return shared[0] if shared else others[-1] if 2 * len(others) >= len(shapes) else None
+    return Count(examples, [part for part in chosen if len(part) == examples])
 
 
 class _Rows(tuple[int, ...]):
@@ -98,7 +87,7 @@ def _parts(value: Any, is_whole: bool = False) -> Iterator[Any]:
     """The `_Rows` in a batch, and the lists whose items might be examples."""
     if type(value) in _SCALARS:
         return
-    if getattr(value, "ndim", 0):
+    if _attribute(value, "ndim"):
         yield _Rows(value.shape)
     elif isinstance(value, PackedSequence):
         order = value.sorted_indices
@@ -119,16 +108,24 @@ def _children(value: Any) -> Sequence[Any]:
     if dataclasses.is_dataclass(type(value)):
         return [getattr(value, field.name) for field in dataclasses.fields(value)]
     found = optree.tree_leaves(value, lambda part: part is not value, namespace="purestep")
-    return [child for child in found if child is not value]
+    if len(found) == 1 and found[0] is value:
+        return foreign.parts_of(value) if foreign.is_tree_of_tensors(value) else []
+    return found
 
 
 def _graphs(value: Any) -> int | None:
     """The graphs that were joined into one, as PyTorch Geometric and DGL do it."""
     if isinstance(value, Mapping):
         return value["ptr"].shape[0] - 1 if "ptr" in value and "edge_index" in value else None
-    if hasattr(value, "batch_num_nodes"):
-        return getattr(value, "batch_size", None)
-    return getattr(value, "num_graphs", None)
+    is_of_dgl = _attribute(value, "batch_num_nodes") is not None
+    return _attribute(value, "batch_size" if is_of_dgl else "num_graphs")  # type: ignore[no-any-return]
+
+
+def _attribute(value: Any, name: str) -> Any:
+    try:
+        return getattr(value, name, None)
+    except KeyError:  # its class has __getattr__ = dict.__getitem__
+        return None
 
 
 def _shapes(value: Any) -> list[Shape]:
@@ -138,7 +135,7 @@ def _shapes(value: Any) -> list[Shape]:
 
 
 def _kind(value: Any) -> Any:
-    if hasattr(value, "ndim"):
+    if _attribute(value, "ndim") is not None:
         return value.ndim, getattr(value, "dtype", None)
     return list(value) if isinstance(value, Mapping) else type(value)
 
@@ -151,7 +148,7 @@ def _is_more_than_columns(batch: Any) -> bool:
     """Whether a whole batch may be a list of examples. Most are ``(inputs, targets)``."""
     if not batch or _is_uniform(batch[0]):
         return False
-    if hasattr(batch[0], "ndim"):
+    if _attribute(batch[0], "ndim") is not None:
         is_list = type(batch) is list or _are_images([batch[0].shape])
         return len(batch) > 2 and batch[0].ndim > 0 and is_list
     return type(batch) is list or len(batch) > 2
@@ -159,11 +156,6 @@ def _is_more_than_columns(batch: Any) -> bool:
 
 def _differ(values: Sequence[Any]) -> bool:
     return any(value != values[0] for value in values[1:])  # a free size cannot be hashed
-
-
-def _has_one_size(value: Any) -> bool:
-    sizes = [shape[0] for shape in _shapes([value])]
-    return bool(sizes) and not _differ(sizes)
 
 
 def _are_images(shapes: Iterable[Shape]) -> bool:

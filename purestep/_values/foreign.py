@@ -1,4 +1,4 @@
-"""Taking a user's own mapping or dataclass apart, and building its like from other values.
+"""Taking a user's own mapping or object apart, and building its like from other values.
 
 Each object is rebuilt from itself. Nothing is kept of a class's first object, or of any other.
 """
@@ -6,30 +6,101 @@ Each object is rebuilt from itself. Nothing is kept of a class's first object, o
 from __future__ import annotations
 
 import collections
-import contextvars
 import dataclasses
+import enum
 import functools
+import types
+import weakref
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
 
 Flattened = tuple[list[Any], Any, tuple[Any, ...]]
 """As optree wants it: the children, all else, and the children's names."""
 
-attributes_are_children = contextvars.ContextVar("attributes_are_children", default=False)
+_MOST_SEARCHED = 2000
 
 
-def node_functions(cls: Any) -> tuple[Callable[..., Flattened], Callable[..., Any]] | None:
+def is_container(cls: type) -> bool:
+    """Whether a class's objects are nodes whatever they hold."""
+    return issubclass(cls, Mapping) or dataclasses.is_dataclass(cls)
+
+
+def node_functions(
+    cls: Any, with_attributes: bool
+) -> tuple[Callable[..., Flattened], Callable[..., Any]] | None:
     """How to flatten and unflatten a class's objects. None if they are leaves."""
+    if issubclass(cls, nn.Module):
+        return None
     is_dataclass = dataclasses.is_dataclass(cls)
+    by_attributes = functools.partial(_flatten, with_attributes), functools.partial(_unflatten, cls)
     if issubclass(cls, Mapping) and is_dataclass:  # such as a Hugging Face model's output
         return _items_of, lambda keys, values: cls(**dict(zip(keys, values, strict=True)))
     if issubclass(cls, dict | MutableMapping):
-        return _flatten_mapping, functools.partial(_unflatten_mapping, cls)
+        return by_attributes
+    if with_attributes and is_only_attributes(cls):
+        return by_attributes
     if issubclass(cls, Mapping):
         return _items_of, lambda keys, values: cls(dict(zip(keys, values, strict=True)))
     if is_dataclass:
         return _fields_of, functools.partial(_with_fields, cls)
     return None
+
+
+def is_only_attributes(cls: type) -> bool:
+    """Whether a blank object with the attributes of another is a copy of it."""
+    if cls is types.SimpleNamespace:
+        return True
+    is_ours = cls.__module__.startswith("purestep._")
+    if is_ours or cls is object or issubclass(cls, enum.Enum | nn.Module):
+        return False
+    if hasattr(cls, "__del__"):  # a copy would close what the original still uses
+        return False
+    try:
+        object.__new__(cls)
+    except TypeError:  # part of it is written in C
+        return False
+    return True
+
+
+def blank(cls: Any) -> Any:
+    """An object whose ``__init__`` has not run."""
+    if cls is types.SimpleNamespace:
+        return cls()
+    return _dict_class(cls).__new__(cls) if issubclass(cls, dict) else object.__new__(cls)
+
+
+def is_tree_of_tensors(root: Any) -> bool:
+    """Whether an object holds a tensor, and nothing in it leads back to itself."""
+    budget, has_tensor = _MOST_SEARCHED, False
+
+    def is_tree(value: Any, above: tuple[int, ...]) -> bool:
+        nonlocal budget, has_tensor
+        budget -= 1
+        has_tensor |= issubclass(type(value), Tensor)
+        if id(value) in above:
+            return False
+        return all(is_tree(part, (*above, id(value))) for part in parts_of(value) if budget > 0)
+
+    return is_tree(root, ()) and has_tensor
+
+
+def parts_of(value: Any) -> list[Any]:
+    """The items of a built-in container, or the attributes of an object."""
+    kind = type(value)  # isinstance would ask the object
+    if issubclass(kind, dict):
+        return list(dict.values(value))
+    if issubclass(kind, list | tuple):
+        return list(value)
+    return list(attributes_of(value).values()) if is_only_attributes(kind) else []
+
+
+def size_of(sizes: Iterable[Any]) -> Any:
+    """A ``torch.Size``; or a tuple, if a tree map has put other things in the sizes' place."""
+    sizes = tuple(sizes)
+    return torch.Size(sizes) if {int, torch.SymInt}.issuperset(map(type, sizes)) else sizes
 
 
 def _items_of(mapping: Mapping[Any, Any]) -> Flattened:
@@ -50,13 +121,14 @@ def _with_fields(cls: Any, names: Iterable[str], values: Iterable[Any]) -> Any:
 
 
 class _Layout(NamedTuple):
-    """Where a mapping keeps its items.
+    """Where an object keeps its items, if it is a mapping, and which attributes it has.
 
     Attributes:
         holder: The name and class of the attribute that has them, as ``data`` does in a UserDict.
         mirrored: The items that are attributes too.
         is_own_namespace: Whether its class has set ``self.__dict__ = self``.
-        attributes: The names of the other attributes.
+        attributes: The names of the other attributes that are children.
+        carried: The names of those that are not.
     """
 
     keys: tuple[Any, ...]
@@ -64,24 +136,40 @@ class _Layout(NamedTuple):
     mirrored: tuple[str, ...]
     is_own_namespace: bool
     attributes: tuple[str, ...]
+    carried: tuple[str, ...]
 
 
 @dataclasses.dataclass(frozen=True)
 class _Shell:
-    """A mapping without its children. ``carried`` has the attributes, unless they are children."""
+    """An object without its children.
+
+    Attributes:
+        carried: The values of the attributes that are not children.
+        links: The weak references by which its parts point back at it, as PyG's stores do.
+    """
 
     layout: _Layout
     # Left out of comparisons, as two batches of one form differ in a tokenizer's encodings.
     carried: tuple[Any, ...] = dataclasses.field(compare=False, repr=False)
+    links: tuple[Any, ...] = dataclasses.field(compare=False, repr=False)
 
 
-def _attributes_of(value: Any) -> dict[str, Any]:
-    state = object.__getstate__(value)
+def attributes_of(value: Any) -> dict[str, Any]:
+    state = vars(value) if type(value) is types.SimpleNamespace else object.__getstate__(value)
     namespace, slots = state if isinstance(state, tuple) else (state, {})
     attributes = dict(dict.items(namespace or {})) | slots
-    if isinstance(value, collections.defaultdict):
+    if issubclass(type(value), collections.defaultdict):
         attributes["default_factory"] = value.default_factory
     return attributes
+
+
+def put_attributes(owner: Any, attributes: Mapping[str, Any]) -> None:
+    """Sets attributes without running any code of their owner's class."""
+    for name, value in attributes.items():
+        if isinstance(getattr(type(owner), name, None), types.MemberDescriptorType):  # a slot
+            object.__setattr__(owner, name, value)
+        else:
+            vars(owner)[name] = value
 
 
 def _dict_class(cls: type) -> Any:
@@ -96,13 +184,27 @@ def _holds(store: object, items: dict[Any, Any]) -> bool:
     return list(store) == list(items) and all(store[key] is items[key] for key in items)
 
 
-def _flatten_mapping(mapping: Any) -> Flattened:
-    is_dict = isinstance(mapping, dict)
-    items = dict(_dict_class(type(mapping)).items(mapping) if is_dict else mapping.items())
-    is_own_namespace = is_dict and getattr(mapping, "__dict__", None) is mapping
-    attributes = {} if is_own_namespace else _attributes_of(mapping)
-    holders = ((name, type(x)) for name, x in attributes.items() if _holds(x, items))
-    holder = None if is_dict else next(holders, None)
+def _weak_references(attributes: Iterable[Any]) -> Iterable[tuple[Any, str]]:
+    """The places of those in an object's parts, and in the parts that it keeps in dicts."""
+    for attribute in attributes:
+        for part in attribute.values() if type(attribute) is dict else [attribute]:
+            is_object = type(part).__dictoffset__ and not issubclass(type(part), Tensor | type)
+            namespace = vars(part) if is_object else {}
+            yield from (
+                (namespace, name) for name, x in namespace.items() if type(x) is weakref.ref
+            )
+
+
+def _flatten(with_attributes: bool, value: Any) -> Flattened:
+    is_dict = isinstance(value, dict)
+    items: dict[Any, Any] = {}
+    if isinstance(value, Mapping):
+        items = dict(_dict_class(type(value)).items(value) if is_dict else value.items())
+    is_own_namespace = is_dict and getattr(value, "__dict__", None) is value
+    attributes = {} if is_own_namespace else attributes_of(value)
+    holder = None
+    if isinstance(value, Mapping) and not is_dict:
+        holder = next(((name, type(x)) for name, x in attributes.items() if _holds(x, items)), None)
     if holder is not None:
         del attributes[holder[0]]
     # Where the items are cannot be told, so the attributes that hide them are the children.
@@ -113,31 +215,34 @@ def _flatten_mapping(mapping: Any) -> Flattened:
     for name in mirrored:
         del attributes[name]
 
-    layout = _Layout(tuple(items), holder, mirrored, is_own_namespace, tuple(attributes))
-    if is_opaque or attributes_are_children.get():
-        return [*items.values(), *attributes.values()], _Shell(layout, ()), (*items, *attributes)
-    return list(items.values()), _Shell(layout, tuple(attributes.values())), layout.keys
+    references = [namespace[name] for namespace, name in _weak_references(attributes.values())]
+    links = tuple(reference for reference in references if reference() is value)
+    are_children = is_opaque or with_attributes
+    carried = {n: x for n, x in attributes.items() if type(x) is weakref.ref or not are_children}
+    children = {name: x for name, x in attributes.items() if name not in carried}
+    layout = _Layout(tuple(items), holder, mirrored, is_own_namespace, (*children,), (*carried,))
+    shell = _Shell(layout, tuple(carried.values()), links)
+    return [*items.values(), *children.values()], shell, (*items, *children)
 
 
-def _unflatten_mapping(cls: Any, shell: _Shell, children: Iterable[Any]) -> Any:
-    layout = shell.layout
-    values = [*children, *shell.carried]
+def _unflatten(cls: Any, shell: _Shell, children: Iterable[Any]) -> Any:
+    layout, values = shell.layout, list(children)
     count = len(layout.keys)
     items = dict(zip(layout.keys, values[:count], strict=True))
     attributes = dict(zip(layout.attributes, values[count:], strict=True))
+
+    rebuilt = blank(cls)
+    for namespace, name in list(_weak_references(attributes.values())) if shell.links else ():
+        if any(namespace[name] is link for link in shell.links):
+            namespace[name] = weakref.ref(rebuilt)
+    attributes.update(zip(layout.carried, shell.carried, strict=True))
     attributes |= {name: items[name] for name in layout.mirrored}
     if layout.holder is not None:
         name, holder_class = layout.holder
         attributes[name] = holder_class(items)
-
-    if issubclass(cls, dict):
-        rebuilt = _dict_class(cls).__new__(cls)
-        for key, item in items.items():
-            _dict_class(cls).__setitem__(rebuilt, key, item)
-    else:
-        rebuilt = object.__new__(cls)
+    for key, item in items.items() if issubclass(cls, dict) else ():
+        _dict_class(cls).__setitem__(rebuilt, key, item)
     if layout.is_own_namespace:
-        attributes = {"__dict__": rebuilt}
-    for name, value in attributes.items():
-        object.__setattr__(rebuilt, name, value)
+        object.__setattr__(rebuilt, "__dict__", rebuilt)
+    put_attributes(rebuilt, attributes)
     return rebuilt

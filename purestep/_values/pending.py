@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Collection, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -40,6 +40,8 @@ class Pending:
         examples: The number of examples.
         statistics: Σ weight·statistic, for a gradient maker.
         lost_statistics: Whether those overflowed.
+        by_examples: Whether the sums come from a checkpoint of format 3 or older, which weighed
+            each scalar loss by its batch's size. The accumulation then ends in that unit.
     """
 
     sums: dict[str, Tensor]
@@ -49,6 +51,12 @@ class Pending:
     examples: Tensor
     statistics: Tree
     lost_statistics: Tensor
+    by_examples: bool = tree.note(default=False)
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        vars(self).update(fields)
+        if "by_examples" not in fields and "examples" in fields:  # a pickle of format 3 or older
+            vars(self)["by_examples"] = bool(fields["examples"].any())
 
     @staticmethod
     def empty(params: Mapping[str, Tensor], tables: Collection[str], statistics: Tree) -> Pending:
@@ -70,7 +78,7 @@ class Pending:
     def emptied(self, gathers: bool) -> Pending:
         """With ``gathers`` false, the statistics are zeros already."""
         if gathers:
-            return bundles.zeros_like(self)
+            return dataclasses.replace(bundles.zeros_like(self), by_examples=False)
         rest = dataclasses.replace(self, statistics=None).emptied(True)
         return dataclasses.replace(rest, statistics=self.statistics)
 
@@ -110,7 +118,8 @@ class Pending:
             lost = lost | ~all_finite(totals)
             totals = tree.map_tensors(lambda total: total.masked_fill(lost, 0), totals)
         loss = self.loss.merge(zero_unless(loss, taken))
-        return Pending(sums, used, loss, self.spoiled | bad, self.examples + examples, totals, lost)
+        spoiled, examples = self.spoiled | bad, self.examples + examples
+        return Pending(sums, used, loss, spoiled, examples, totals, lost, self.by_examples)
 
     def averaged(self, gathers: bool) -> Pending:
         """The sums as means."""

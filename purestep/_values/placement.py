@@ -188,8 +188,11 @@ def are_pieces(named: Mapping[str, object]) -> bool:
 
 
 _in_force: contextvars.ContextVar[Placement | None] = contextvars.ContextVar("it", default=None)
-in_force = _in_force.get
-"""The placement of the tensors that the running optimizer gets, or None if they are whole."""
+
+
+def in_force() -> Placement | None:
+    """The placement of the tensors that the running optimizer gets, or None if they are whole."""
+    return _in_force.get()
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from purestep import _torch
-from purestep._values import checks, tree
+from purestep._values import tree
 from purestep._values.bundles import bits_of
 from purestep._values.scratch import scratch
 
@@ -77,7 +77,7 @@ def can_share(tensor: Tensor) -> bool:
 
 
 def sealed(name: str, tensor: Tensor) -> Tensor:
-    """A tensor in the same memory, for which `warn_of_writes` works. So it does for its views."""
+    """A tensor in the same memory, for which `refuse_writes` works. So it does for its views."""
     alias = tensor.detach()
     _SEALS[id(alias)] = _Seal(name, alias)
     weakref.finalize(alias, _SEALS.pop, id(alias))
@@ -94,7 +94,7 @@ def digest(tensor: Tensor) -> str | None:
     return None if seal is None else seal.digest()
 
 
-def warn_of_writes(tensors: Iterable[Tensor], *, thorough: bool = False) -> None:
+def refuse_writes(tensors: Iterable[Tensor], *, thorough: bool = False) -> None:
     """With ``thorough`` it reads every element, and waits for a device. Otherwise it is quick."""
     if not _SEALS or _torch.under_dispatch_mode():
         return
@@ -102,9 +102,10 @@ def warn_of_writes(tensors: Iterable[Tensor], *, thorough: bool = False) -> None
         seals = filter(None, map(_seal_of, tensors))
         names = [seal.name for seal in seals if seal.is_broken(thorough)]
     if names:
-        checks.warn(
+        raise ValueError(
             f"Something wrote to the frozen {tree.listing(names)} after init. A state shares the "
             "module's frozen weights, so every state from that init now has the new values. To "
             "merge an adapter or edit weights, do so on ps.to_module(model, state). To keep a "
-            "state apart from its module, use copy.deepcopy(state)."
+            "state apart from its module, use copy.deepcopy(state). To go on with the new values, "
+            "repeat this call."
         )

@@ -7,6 +7,7 @@ Code that keeps to the operators of both, such as ``&``, ``^`` and ``!=``, has o
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -15,9 +16,10 @@ import torch
 from torch import Tensor
 
 from purestep import _torch
-from purestep._values import bundles, tree
+from purestep._values import bundles, carried, tree
 from purestep._values.scalars import wide_float
 from purestep._values.state import HOST_FIELDS, TrainState
+from purestep._values.transform_state import TransformState
 
 T = TypeVar("T")
 Flag = Any
@@ -73,21 +75,44 @@ def as_flag(flag: Flag, device: torch.device) -> Tensor:
     return torch.scalar_tensor(flag, dtype=torch.bool, device=device)
 
 
-def select(condition: Tensor, new: T, old: T) -> T:
+def select(condition: Tensor | bool, new: T, old: T) -> T:
     """``new`` if the condition holds and ``old`` if not, without waiting for the device.
 
-    Of two `TrainState` values, the host's counters always come from ``new``.
+    The host's counters, and the attributes that a model carries, always come from ``new``.
 
     >>> ps.select(torch.tensor(False), {"w": torch.ones(2)}, {"w": torch.zeros(2)})
     {'w': tensor([0., 0.])}
     """
     if surely(condition):
         return new
-    if isinstance(new, TrainState) and isinstance(old, TrainState):
-        old = old.replace(**{name: getattr(new, name) for name in HOST_FIELDS})  # type: ignore[assignment]
+    old = _caught_up(old, new)
     if surely(condition, False):
         return old
     return select_each([condition] * len(tree.leaves(new)), new, old)
+
+
+def _caught_up(old: Any, new: Any) -> Any:
+    """``old``, with all of ``new`` that the host holds, and that a device cannot choose."""
+    if old is new:
+        return old
+    if isinstance(old, tree.FrozenMap):
+        return carried.with_attributes(old, carried.attributes_of(new))
+    if type(old) is not type(new):
+        return old
+    if type(old) is TrainState:
+        counters = {name: getattr(new, name) for name in HOST_FIELDS}
+        fields = ("buffers", "opt_state", "grads_state")
+        parts = {name: _caught_up(getattr(old, name), getattr(new, name)) for name in fields}
+        return old.replace(**counters, **parts)
+    if type(old) is TransformState and old.hyper.given != new.hyper.given:
+        # The update has put its own settings in the place of another step's.
+        hyper = dataclasses.replace(new.hyper, scheduled=old.hyper.scheduled, count=old.hyper.count)
+        return dataclasses.replace(old, hyper=hyper)
+    if type(old) is dict and old.keys() == new.keys():
+        return {key: _caught_up(part, new[key]) for key, part in old.items()}
+    if isinstance(old, tuple) and len(old) == len(new):
+        return getattr(old, "_make", tuple)(map(_caught_up, old, new))
+    return old
 
 
 def select_each(conditions: Sequence[Tensor | None], new: T, old: T) -> T:
@@ -146,7 +171,7 @@ def stays_finite(new: tree.Tree, old: tree.Tree) -> Flag:
     if new is old:
         return True
     news, structure = tree.flatten(new)
-    olds: list[Any] = structure.flatten_up_to(old)
+    olds: list[Any] = structure.flatten_up_to(_caught_up(old, new))
     floats = [at for at in _changed(news, olds) if news[at].is_floating_point()]
     pairs = [(news[at].flatten(), olds[at].flatten()) for at in floats]
     small = [pair for pair in pairs if pair[0].numel() <= _JOINED_UP_TO]

@@ -10,13 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from purestep._values import checks, tree
+from purestep._values import carried, checks, globs, tree
 from purestep._values.ranks import Ranks
 from purestep._values.tree import FrozenMap, Tree
 
 HOST_FIELDS = ("step", "epoch", "seed", "counters")
 CURSOR = "cursor"
 """The counter of the batches that `fit` has taken from the current epoch."""
+IN_USE = "_in_use"
+"""The mark on a state whose memory a running call is overwriting."""
 _MAPPINGS = ("params", "buffers", "ema", "counters")
 DONATED = (
     "was donated to a function made with ps.jit(..., donate=True), which reused its memory. "
@@ -31,7 +33,7 @@ class TrainState:
     Attributes:
         params: Parameters by the module's names. Tied parameters appear once, and frozen ones
             share the module's memory.
-        buffers: Buffers, likewise.
+        buffers: Buffers, likewise. The attributes that the model has changed travel with them.
         ema: The moving average of both; empty without one.
         opt_state: The optimizer's state; with named phases, a dict of them.
         scaler: The loss scale, or None; with named phases, a dict of them.
@@ -87,6 +89,10 @@ class TrainState:
                 changes[name] = (
                     {key: given[key] for key in old} if given.keys() == old.keys() else given
                 )
+                if name == "buffers":  # a dict has no place for the attributes, so they stay
+                    changes[name] = carried.with_attributes(
+                        changes[name], carried.attributes_of(old)
+                    )
             elif name == "samples" and isinstance(given, int):
                 changes[name] = torch.full_like(self.samples, given)
         _ = self.params  # unpacks the state, or raises if it was donated
@@ -94,6 +100,33 @@ class TrainState:
         vars(state).update(vars(self), **_normalized(changes))
         vars(state).pop("_packed", None)  # another thread may be half way through unpacking
         return state
+
+    def reset_attributes(self, *names: str) -> TrainState:
+        """The state without some attributes that the model has changed, or by default without all.
+
+        The next call then finds the module's own values. ``names`` are globs.
+
+        >>> def loss_fn(model, x):
+        ...     model.calls = getattr(model, "calls", 0) + 1
+        ...     return model(x).mean()
+        >>> init, step = ps.make_step(model := nn.Linear(1, 1), loss_fn, optim.sgd())
+        >>> state, _ = step(init(), torch.ones(1, 1))
+        >>> ps.to_module(model, state).calls
+        1
+        >>> hasattr(ps.to_module(model, state.reset_attributes("calls")), "calls")
+        False
+        """
+        own = {name.removesuffix("[:]") for name in carried.attributes_of(self.buffers)}
+        for name in names:  # one that the model has not set yet is no mistake
+            near = [x for x in own if x.endswith(f".{name}")]
+            if near and name not in own:
+                raise ValueError(f"The state carries no {name!r}. Did you mean {min(near)!r}?")
+        kept = {
+            name: packed
+            for name, packed in carried.attributes_of(self.buffers).items()
+            if names and not globs.matches(name.removesuffix("[:]"), names)
+        }
+        return self.replace(buffers=carried.with_attributes(self.buffers, kept))
 
     @property
     def device(self) -> torch.device:
@@ -134,7 +167,16 @@ class TrainState:
         return values[name]
 
     def __reduce__(self) -> tuple[Callable[..., TrainState], tuple[Any, ...]]:
-        fields, (non_persistent, frozen), _ = _take_apart(self)
+        # A queue pickles in a thread of its own. These aliases keep a later call from taking the
+        # memory, and a call that has begun to has marked the state.
+        aliases: dict[int, Tensor] = {}
+
+        def alias(leaf: Tensor) -> Tensor:
+            return leaf if leaf.requires_grad else aliases.setdefault(id(leaf), leaf.detach())
+
+        fields, (non_persistent, frozen), _ = _take_apart(tree.map_tensors(alias, self))
+        if IN_USE in vars(self) or is_donated(self):
+            raise RuntimeError(f"This state {DONATED}")
         return _assemble, (non_persistent, fields, frozen)
 
     def __repr__(self) -> str:
@@ -191,7 +233,7 @@ def _normalized(fields: dict[str, Any]) -> dict[str, Any]:
                 f"TrainState has no field {name!r}. Its fields are {', '.join(FIELDS)}; "
                 "keep values of your own in extras."
             )
-        if name in _MAPPINGS and type(value) is not FrozenMap:
+        if name in _MAPPINGS and type(value) not in (FrozenMap, carried.Buffers):
             fields[name] = FrozenMap(value or {})
         elif name in ("step", "epoch", "seed") and not isinstance(value, Tensor):
             fields[name] = counter(checks.whole_number(name, value, least=0) % 2**63)
@@ -212,23 +254,30 @@ def _assemble(non_persistent: Any, values: Iterable[Any], frozen: Any = None) ->
 tree.register(TrainState, _take_apart, lambda roles, values: _assemble(roles[0], values, roles[1]))
 
 
-def packed_state(layout: Any, leaves: Sequence[Tensor]) -> TrainState:
+def with_attributes(state: TrainState, attributes: Mapping[str, Any]) -> TrainState:
+    """The state, with these in the place of the attributes that it carries."""
+    buffers = carried.with_attributes(state.buffers, attributes)
+    return state if buffers is state.buffers else state.replace(buffers=buffers)
+
+
+def packed_state(layout: Any, leaves: Sequence[Tensor], attributes: Any) -> TrainState:
     """A state that builds its fields when one is first read.
 
     Until then nobody else holds its tensors, so a compiled step can take them back unchecked.
     """
     state = object.__new__(TrainState)
-    state.__dict__["_packed"] = (layout, leaves)
+    state.__dict__["_packed"] = (layout, leaves, attributes)
     return state
 
 
-def packed_leaves(state: TrainState) -> tuple[Any, Sequence[Tensor]] | None:
+def packed_leaves(state: TrainState) -> tuple[Any, Sequence[Tensor], Any] | None:
     return state.__dict__.get("_packed")
 
 
 def unpack(state: TrainState) -> None:
     if packed := packed_leaves(state):
-        vars(state).update(vars(packed[0].structure.unflatten(packed[1])))
+        layout, leaves, attributes = packed
+        vars(state).update(vars(with_attributes(layout.structure.unflatten(leaves), attributes)))
         vars(state).pop("_packed", None)
 
 

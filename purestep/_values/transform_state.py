@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection, Mapping
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from torch import Tensor
 from purestep._values import tree
 from purestep._values.tree import Tree
 
+T = TypeVar("T")
 EVALUATED = "evaluated"
 """The key in a slot for the weight to evaluate with, if that is not the one that is trained."""
 REFRESHED = "refreshed"
@@ -20,12 +21,17 @@ REFRESHED = "refreshed"
 
 @tree.node
 class Hyperparams:
-    """The numbers of one transform. For a schedule, ``scheduled`` has the value last applied."""
+    """The numbers of one transform. For a schedule, ``scheduled`` has the value last applied.
+
+    ``given`` has the names and values with which the script built the transform. A run may move on
+    from them, and a transform that was built with others can still tell. None if they are unknown.
+    """
 
     constants: dict[str, Tensor]
     scheduled: dict[str, Tensor]
     memory: dict[str, Tree]
     count: Tensor | None
+    given: tuple[tuple[str, float], ...] | None = tree.note(default=None)
 
 
 @tree.node
@@ -85,3 +91,36 @@ def with_evaluated(opt_state: Tree, params: Mapping[str, Tensor]) -> Tree:
 
 def is_transform_state(value: object) -> bool:
     return type(value) is TransformState
+
+
+def with_own_settings(
+    state: T, own: Tree, edited: Collection[str] = ()
+) -> tuple[T, dict[str, tuple[Any, Any]]]:
+    """A state with those settings of ``own``, a state of the same form, that were built otherwise.
+
+    ``edited`` has the paths of further constants to take. It also gives each setting's old and new
+    value, by its path.
+    """
+    parts, structure = tree.flatten(state, _are_hyperparams)
+    owns = tree.named_leaves(own, _are_hyperparams)
+    changes = {}
+    for at, path in enumerate(tree.path_names(structure)):
+        if not _are_hyperparams(old := parts[at]):
+            continue
+        new, constants, memory = owns[path], dict(old.constants), dict(old.memory)
+        given = set(new.given or ()).difference(old.given or ())
+        names = {name for name, _ in given}
+        names.update(name for name in constants if f"{path}/constants/{name}" in edited)
+        for name in sorted(names):
+            if name in constants:
+                changes[f"{path}/constants/{name}"] = constants[name], new.constants[name]
+                constants[name] = new.constants[name]
+            else:  # a plateau with another peak begins anew
+                changes[f"{path}/memory/{name}"] = old.scheduled[name], new.scheduled[name]
+                memory[name] = new.memory[name]
+        parts[at] = dataclasses.replace(old, constants=constants, memory=memory, given=new.given)
+    return structure.unflatten(parts), changes  # type: ignore[return-value]
+
+
+def _are_hyperparams(value: object) -> bool:
+    return type(value) is Hyperparams

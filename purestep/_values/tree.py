@@ -19,11 +19,18 @@ from purestep._values import counting, foreign
 T = TypeVar("T")
 Tree = Any
 NAMESPACE = "purestep"
+WITH_ATTRIBUTES = "purestep.attributes"
+"""The namespace of `flatten_with_attributes`."""
 NODE_TYPES: dict[str, type] = {}
 """The classes made by `node`, by name: the only ones that reading a checkpoint can build."""
 
 _EVERY_NAMESPACE: Any = vars(optree.registry)["__GLOBAL_NAMESPACE"]
-_known_leaf_types: set[type] = {Tensor, torch.nn.Parameter, int, float, bool, str}
+_known_leaf_types: dict[str, set[type]] = {
+    namespace: {Tensor, torch.nn.Parameter, int, float, bool, str}
+    for namespace in (NAMESPACE, WITH_ATTRIBUTES)
+}
+_TENSORS = {Tensor}
+_NOTES: dict[type, tuple[str, ...]] = {}
 
 
 def register(cls: type, flatten: Callable[..., Any], unflatten: Callable[..., Any]) -> None:
@@ -32,9 +39,39 @@ def register(cls: type, flatten: Callable[..., Any], unflatten: Callable[..., An
     _torch.register_pytree(cls, flatten, unflatten)
 
 
+def register_with_attributes(
+    cls: type, flatten: Callable[..., Any], unflatten: Callable[..., Any]
+) -> None:
+    """Give a class a way of its own through `flatten_with_attributes`."""
+    optree.register_pytree_node(cls, flatten, unflatten, namespace=WITH_ATTRIBUTES)
+
+
 def static(**options: Any) -> Any:
     """Mark a field of a `node` as part of the tree's structure, not as a child."""
     return dataclasses.field(metadata={"static": True}, **options)
+
+
+def note(default: Any) -> Any:
+    """A `static` field that does not keep two trees from being mapped together.
+
+    `jit` still tells its values apart, and a checkpoint keeps it.
+    """
+    return dataclasses.field(metadata={"static": True, "note": True}, default=default)
+
+
+class _Notes(tuple[Any, ...]):
+    """The values of a node's notes. They equal any others."""
+
+    __slots__ = ()
+
+    def __eq__(self, other: object) -> bool:
+        return True
+
+    def __ne__(self, other: object) -> bool:
+        return False
+
+    def __hash__(self) -> int:
+        return 0
 
 
 def stored_name(cls: type) -> str:
@@ -43,13 +80,16 @@ def stored_name(cls: type) -> str:
     return f"{module}.{cls.__qualname__}"
 
 
-@dataclass_transform(frozen_default=True, field_specifiers=(static, dataclasses.field))
+@dataclass_transform(frozen_default=True, field_specifiers=(static, note, dataclasses.field))
 def node(cls: type[T]) -> type[T]:
     """Make a class a frozen dataclass and a pytree node."""
     cls = dataclasses.dataclass(frozen=True, eq=False)(cls)
     fields = dataclasses.fields(cls)  # type: ignore[arg-type]
     statics = tuple(field.name for field in fields if field.metadata.get("static"))
+    notes = tuple(field.name for field in fields if field.metadata.get("note"))
     children = tuple(field.name for field in fields if field.name not in statics)
+    names = statics + children
+    assert not notes or notes == statics
 
     def flatten(value: T) -> tuple[list[Any], tuple[Any, ...], tuple[str, ...]]:
         metadata = tuple([getattr(value, name) for name in statics])
@@ -58,12 +98,43 @@ def node(cls: type[T]) -> type[T]:
     def unflatten(metadata: tuple[Any, ...], values: Iterable[Any]) -> T:
         # Skips __init__: a tree map may put anything in the place of a leaf.
         value = object.__new__(cls)
-        vars(value).update(zip(statics + children, (*metadata, *values), strict=True))
+        value.__dict__.update(zip(names, (*metadata, *values), strict=True))
         return value
 
-    register(cls, flatten, unflatten)
+    def flatten_leniently(value: T) -> tuple[list[Any], tuple[Any, ...], tuple[str, ...]]:
+        values, metadata, _ = flatten(value)
+        return values, _Notes(metadata), children
+
+    register(cls, flatten_leniently if notes else flatten, unflatten)
+    if notes:
+        register_with_attributes(cls, flatten, unflatten)
+        _NOTES[cls] = notes
     NODE_TYPES[stored_name(cls)] = cls
     return cls
+
+
+def _has_notes(value: object) -> bool:
+    return type(value) in _NOTES
+
+
+def notes_in(tree: Tree) -> dict[str, Any]:
+    """Each `note` of a tree's nodes, by its path."""
+    parts, structure = flatten(tree, _has_notes)
+    return {
+        "/".join(map(str, (*path, name))): getattr(part, name)
+        for path, part in zip(structure.paths(), parts, strict=True)
+        for name in _NOTES.get(type(part), ())
+    }
+
+
+def with_notes(tree: T, notes: Mapping[str, Any]) -> T:
+    """A tree with other values in some of its notes."""
+    parts, structure = flatten(tree, _has_notes)
+    for at, path in enumerate(structure.paths()):
+        for name in _NOTES.get(type(parts[at]), ()):
+            if (key := "/".join(map(str, (*path, name)))) in notes:
+                parts[at] = dataclasses.replace(parts[at], **{name: notes[key]})
+    return structure.unflatten(parts)  # type: ignore[return-value]
 
 
 class FrozenMap(Mapping[str, Tensor]):
@@ -111,63 +182,74 @@ register(
 )
 
 
-def _register_foreign(example: Any) -> bool:
-    """Teach optree a user's mapping or dataclass, in purestep's namespace only."""
-    functions = foreign.node_functions(type(example))
+register_with_attributes(
+    torch.Size, lambda size: (list(size), None), lambda _, sizes: foreign.size_of(sizes)
+)
+
+
+def _learn(leaf: Any, namespace: str) -> bool:
+    """Teach optree a user's class, in purestep's namespaces only. False if it stays a leaf."""
+    cls = type(leaf)
+    if optree.register_pytree_node.get(cls, namespace=namespace):  # type: ignore[attr-defined]
+        return True
+    with_attributes = namespace == WITH_ATTRIBUTES
+    functions = foreign.node_functions(cls, with_attributes)
     if functions is None:
+        _known_leaf_types[namespace].add(cls)
+        return False
+    if not foreign.is_container(cls) and not foreign.is_tree_of_tensors(leaf):
         return False
     with contextlib.suppress(ValueError):  # another thread was first
-        optree.register_pytree_node(type(example), *functions, namespace=NAMESPACE)
+        optree.register_pytree_node(cls, *functions, namespace=namespace)
     return True
 
 
 def flatten(
-    tree: Tree, is_leaf: Callable[[Any], bool] | None = None
+    tree: Tree, is_leaf: Callable[[Any], bool] | None = None, namespace: str = NAMESPACE
 ) -> tuple[list[Any], optree.PyTreeSpec]:
     """The leaves and the structure of a tree. Any mapping or dataclass is a node."""
-    leaves, structure = optree.tree_flatten(tree, is_leaf, namespace=NAMESPACE)
-    if _known_leaf_types.issuperset(map(type, leaves)):
+    leaves, structure = optree.tree_flatten(tree, is_leaf, namespace=namespace)
+    known = _known_leaf_types[namespace]
+    if known.issuperset(map(type, leaves)):
         return leaves, structure
-    learned = False
-    for leaf in leaves:
-        cls = type(leaf)
-        if cls in _known_leaf_types or (is_leaf is not None and is_leaf(leaf)):
-            continue
-        known = optree.register_pytree_node.get(cls, namespace=NAMESPACE)  # type: ignore[attr-defined]
-        if known or (not isinstance(leaf, torch.nn.Module) and _register_foreign(leaf)):
-            learned = True
-        else:
-            _known_leaf_types.add(cls)
-    return flatten(tree, is_leaf) if learned else (leaves, structure)
+    learned = [
+        _learn(leaf, namespace)
+        for leaf in leaves
+        if type(leaf) not in known and not (is_leaf is not None and is_leaf(leaf))
+    ]
+    return flatten(tree, is_leaf, namespace) if any(learned) else (leaves, structure)
 
 
-def flatten_with_attributes(
-    tree: Tree, is_leaf: Callable[[Any], bool] | None = None
-) -> tuple[list[Any], optree.PyTreeSpec]:
-    """`flatten` for a structure that serves other trees too, as a compiled graph's does.
+def flatten_with_attributes(tree: Tree) -> tuple[list[Any], optree.PyTreeSpec]:
+    """`flatten`, down to all that a user's code could read.
 
-    A mapping's attributes are children like its items, so the structure holds none of them.
+    A mapping's attributes are children like its items, and any object that holds tensors is a node.
     """
-    return _with_attributes(flatten, tree, is_leaf)
+    return flatten(tree, None, WITH_ATTRIBUTES)
 
 
-def parts_at(structure: optree.PyTreeSpec, tree: Tree) -> list[Any]:
-    """The subtrees at the leaves of a structure that comes from `flatten_with_attributes`."""
-    return _with_attributes(structure.flatten_up_to, tree)
+def children(value: Any) -> Iterable[Any]:
+    """One level of `flatten_with_attributes`."""
+    if type(value) in (dict, list, tuple):
+        return value.values() if type(value) is dict else value  # type: ignore[no-any-return]
+    found = optree.tree_leaves(value, lambda part: part is not value, namespace=WITH_ATTRIBUTES)
+    return [part for part in found if part is not value]
 
 
-def _with_attributes(function: Callable[..., T], *arguments: Any) -> T:
-    token = foreign.attributes_are_children.set(True)
-    try:
-        return function(*arguments)
-    finally:
-        foreign.attributes_are_children.reset(token)
+def map_with_attributes(function: Callable[[Tensor], Any], tree: T) -> T:
+    """A copy of a tree's objects, with a function applied to each tensor in them."""
+    values, structure = flatten_with_attributes(tree)
+    mapped = (function(value) if isinstance(value, Tensor) else value for value in values)
+    return structure.unflatten(mapped)  # type: ignore[return-value]
+
+
+def are_columns(tree: Tree) -> bool:
+    """Whether it is a tuple or a list of plain tensors: the usual batch, and worth a shortcut."""
+    return type(tree) in (tuple, list) and _TENSORS.issuperset(map(type, tree))
 
 
 def leaves(tree: Tree) -> list[Any]:
-    if type(tree) in (tuple, list) and {Tensor}.issuperset(map(type, tree)):  # the usual batch
-        return list(tree)
-    return flatten(tree)[0]
+    return list(tree) if are_columns(tree) else flatten(tree)[0]
 
 
 def tensors(tree: Tree) -> list[Tensor]:
@@ -219,13 +301,14 @@ def to_device(batch: T, device: torch.device) -> T:
     """A batch on a device, without waiting for the copy. NumPy arrays become tensors."""
     if all(type(value) is Tensor and value.device == device for value in leaves(batch)):
         return batch
-    values, structure = flatten(batch, _is_packed)
+    values, structure = flatten(batch, _moves_itself)
     return structure.unflatten(map(functools.partial(_move, device=device), values))  # type: ignore[return-value]
 
 
-def _is_packed(value: object) -> bool:
-    # Its batch_sizes must stay on the host, which its own .to() knows.
-    return isinstance(value, torch.nn.utils.rnn.PackedSequence)
+def _moves_itself(value: object) -> bool:
+    # A packed sequence's batch_sizes must stay on the host, and a TensorDict notes its device.
+    is_packed = isinstance(value, torch.nn.utils.rnn.PackedSequence)
+    return is_packed or (isinstance(value, Mapping) and hasattr(type(value), "device"))
 
 
 def _move(leaf: Any, device: torch.device) -> Any:
@@ -234,9 +317,11 @@ def _move(leaf: Any, device: torch.device) -> Any:
     if isinstance(leaf, Tensor):
         # Elsewhere, a non-blocking copy could be read before it has arrived, or outlive its source.
         return leaf.to(device, non_blocking=device.type == "cuda")
-    if not isinstance(leaf, torch.nn.Module) and callable(getattr(leaf, "to", None)):
-        return leaf.to(device)
-    return leaf
+    if type(leaf) in (str, int, float) or isinstance(leaf, torch.nn.Module):
+        return leaf
+    if callable(getattr(leaf, "to", None)):
+        return map_with_attributes(lambda tensor: tensor, leaf).to(device)  # PyG's works in place
+    return map_with_attributes(functools.partial(_move, device=device), leaf)
 
 
 count_examples = counting.count_examples
@@ -244,7 +329,7 @@ count_examples = counting.count_examples
 
 def take_rows(batch: Tree, rows: Sequence[int]) -> Tree:
     """Some examples of a batch. Leaves without an axis of examples stay whole."""
-    count, _, lists = counting.read(batch)
+    count, lists = counting.read(batch)
 
     def is_listed(value: object) -> bool:
         return any(value is one for one in lists)

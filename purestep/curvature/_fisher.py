@@ -98,10 +98,7 @@ class FisherMethod(Method):
             elif loss.grad_fn is not None and "MseLoss" in loss.grad_fn.name():
                 problem = "the loss is a squared error"
             elif loss.grad_fn is not None and "BinaryCrossEntropy" in loss.grad_fn.name():
-                self.warn_once(
-                    f"{self.title} takes the outputs for one softmax's logits, but the loss treats "
-                    "each as a label of its own. Pass fisher='empirical'."
-                )
+                problem = "the loss treats each output as a label of its own, and not as a softmax"
         if prediction is None or problem:
             raise ValueError(
                 f"{self.title} needs logits, but {problem}. Name their module with output=, or "

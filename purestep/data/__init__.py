@@ -36,6 +36,19 @@ def _share(parallel: DataParallel) -> tuple[int, int]:
     )
 
 
+def _places_of_rows(whole: Tree, count: int) -> list[tuple[dict[str, Any], str]]:
+    """The attributes that have an item for each example, as a tokenizer's encodings do."""
+    namespace = getattr(whole, "__dict__", {}) if isinstance(whole, Mapping) else {}
+    lists = (name for name, value in namespace.items() if type(value) is list)
+    return [(namespace, name) for name in lists if len(namespace[name]) == count]
+
+
+def _with_own_rows(batch: Tree, count: int, rows: Tensor) -> Tree:
+    for namespace, name in _places_of_rows(batch, count):
+        namespace[name] = [namespace[name][row] for row in rows.tolist()]
+    return batch
+
+
 class _Batches:
     def __init__(
         self,
@@ -47,6 +60,7 @@ class _Batches:
     ) -> None:
         self._tensors, self._structure = tensors, structure
         self._order, self._drop_last = order, drop_last
+        self._has_rows = bool(_places_of_rows(structure.unflatten(tensors), order.examples))
         self._rank, self._ranks = _share(parallel) if parallel else (0, 1)
         self.set_epoch(0)
 
@@ -75,7 +89,8 @@ class _Batches:
             index = {device: own[rows] for device, own in orders.items()}
             self._epoch, self._position = epoch, position + 1
             taken = [tensor.index_select(0, index[tensor.device]) for tensor in self._tensors]
-            yield self._structure.unflatten(taken)
+            batch = self._structure.unflatten(taken)
+            yield _with_own_rows(batch, count, order[rows]) if self._has_rows else batch
         self.set_epoch(epoch + 1)
 
     def state_dict(self) -> dict[str, Any]:

@@ -9,11 +9,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.data import DataLoader
 
-from purestep._values import tree
+from purestep._module import packing
+from purestep._module.packing import GENERATORS, is_global
+from purestep._values import foreign, tree
 from purestep._values.tree import Tree
 
 _PARTS = ("source", "sampler", "batch_sampler", "dataset")
+_DEEPEST = 3
 
 
 def require_batches(data: object, name: str) -> None:
@@ -44,9 +48,38 @@ def has_own_state(data: object) -> bool:
     return all(callable(getattr(data, name, None)) for name in ("state_dict", "load_state_dict"))
 
 
-def generators_of(data: object) -> list[torch.Generator]:
-    found = (getattr(part, "generator", None) for part in parts_of(data))
-    return [generator for generator in found if isinstance(generator, torch.Generator)]
+def _within(data: object) -> list[Any]:
+    """`parts_of`, and then what those hold under any other name, as a class of the user's may."""
+    found = {id(part): part for part in parts_of(data)}
+    for _ in range(_DEEPEST):
+        objects = (part for part in found.values() if foreign.is_only_attributes(type(part)))
+        inner = [x for part in objects for x in getattr(part, "__dict__", {}).values()]
+        found |= {id(x): x for x in inner if hasattr(x, "__dict__") or type(x) in GENERATORS}
+    return list(found.values())
+
+
+def loaders_in(data: object) -> list[DataLoader[Any]]:
+    return [part for part in _within(data) if isinstance(part, DataLoader)]
+
+
+def generators_of(data: object) -> list[Any]:
+    """Loaders' and samplers' own come first, as a checkpoint of format 3 has only those."""
+    usual = (getattr(part, "generator", None) for part in parts_of(data))
+    found = [generator for generator in usual if isinstance(generator, torch.Generator)]
+    others = (part for part in _within(data) if type(part) in GENERATORS and not is_global(part))
+    return found + [part for part in others if not any(part is known for known in found)]
+
+
+def state_of(generator: Any) -> Any:
+    is_torchs = isinstance(generator, torch.Generator)
+    return generator.get_state() if is_torchs else packing.position_of(generator)
+
+
+def set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.set_state(state)
+    else:
+        packing.move_to(generator, state)
 
 
 def set_epoch(data: object, epoch: int) -> None:
@@ -59,13 +92,13 @@ def set_epoch(data: object, epoch: int) -> None:
 def borrowed(data: object, epoch: int) -> Iterator[None]:
     """For a pass beside training, which gives the same batches whatever passes came before."""
     generators = generators_of(data)
-    states = [generator.get_state() for generator in generators]
+    states = list(map(state_of, generators))
     set_epoch(data, epoch)
     try:
         yield
     finally:
         for generator, state in zip(generators, states, strict=True):
-            generator.set_state(state)
+            set_state(generator, state)
 
 
 def fingerprint_of(batch: Tree) -> int:

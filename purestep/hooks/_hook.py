@@ -218,7 +218,7 @@ def output_path(hook: str, path: PathLike | None, run: Run, name: str) -> Path:
     """Where a hook writes: to the path that it was given, or under a name in the run's folder."""
     if path is None and run.run_dir is None:
         raise ValueError(f"{hook} needs a path, or a run_dir in fit.")
-    return Path(path or f"{run.run_dir}/{name}")
+    return checks.as_path(path or f"{run.run_dir}/{name}")
 
 
 def overrides(hook: Hook, method: str) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import logging
 import math
+import re
 from collections.abc import Callable, Iterable
 from typing import Literal
 
@@ -24,6 +25,22 @@ def nearest_names(wanted: str, names: Iterable[str]) -> str:
     return tree.listing(ranked, 30)
 
 
+def unreported(owner: str, name: str, reported: Iterable[str]) -> ValueError:
+    return ValueError(
+        f"{owner} monitors {name!r}, which the run does not report. The history has "
+        f"{nearest_names(name, reported)}."
+    )
+
+
+def is_misspelt(name: str, reported: Iterable[str]) -> bool:
+    """Or else the run may report it later, as it does the metrics of a phase that starts late."""
+
+    def letters(text: str) -> str:
+        return re.sub(r"[\W_]", "", text.lower())
+
+    return bool(difflib.get_close_matches(letters(name), map(letters, reported), cutoff=0.85))
+
+
 class _Monitor(Hook):
     """Follows one name in the history, which is all the state that it needs.
 
@@ -40,6 +57,10 @@ class _Monitor(Hook):
         self._warn_once = checks.WarnOnce()
 
     def on_end(self, run: Run) -> None:
+        has_had_its_chance = len(run.history) >= run._validate_every and run.step == run.total_steps
+        is_known = any(self._monitor in entry for entry in run.history)
+        if has_had_its_chance and not (is_known or run._has_failed):
+            raise unreported(type(self).__name__, self._monitor, run.history[-1])
         if not run.history and run.step == run.total_steps and run._follows_epochs:
             self._warn_once(
                 f"{type(self).__name__} acts when an epoch ends, and none has. For an endless "
@@ -61,11 +82,8 @@ class _Monitor(Hook):
     def _costs(self, run: Run) -> list[float]:
         """The values so far, turned so that lower is better. NaN is the worst."""
         epochs = [epoch for epoch in run.history if self._monitor in epoch]
-        if len(run.history) >= run._validate_every and not epochs:
-            self._warn_once(
-                f"{type(self).__name__} monitors {self._monitor!r}, and does nothing until the "
-                f"history has it. It has {nearest_names(self._monitor, run.history[-1])}."
-            )
+        if run.history and not epochs and is_misspelt(self._monitor, run.history[-1]):
+            raise unreported(type(self).__name__, self._monitor, run.history[-1])
         members = range(population_size(run.state) or 0)
         names = [f"{self._monitor}/{member}" for member in members] or [self._monitor]
         known = self._known[: len(epochs)]

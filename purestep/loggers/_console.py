@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import re
 import sys
 from collections.abc import Mapping
 from typing import Any, TextIO
@@ -16,6 +17,11 @@ from purestep.loggers._logger import Logger
 _QUIET_IF_ZERO = ("skipped",)
 _NEVER_SHOWN = ("nonfinite", "updated")
 _MOST_ELEMENTS = 10  # of one metric by class
+
+
+def _printable(text: str) -> str:
+    """A model's sample may hold control codes, which a terminal would obey."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda code: repr(code[0])[1:-1], text)
 
 
 def _fields(values: Mapping[str, float]) -> list[str]:
@@ -38,7 +44,7 @@ def _fields(values: Mapping[str, float]) -> list[str]:
         elif name == "samples_per_second":
             fields.append(f"samples/s {value:.0f}" if value >= 100 else f"samples/s {value:.3g}")
         else:
-            fields.append(f"{name} {value:.4g}")
+            fields.append(f"{_printable(name)} {value:.4g}")
     return fields
 
 
@@ -73,7 +79,7 @@ class Console(Logger):
         with self._lock or contextlib.nullcontext():
             if self._bar is not None:
                 self._bar.clear()
-            stream.write(f"{self._prefix}{line}\n")
+            stream.write(f"{self._prefix}{_printable(line)}\n")
             stream.flush()
             if self._bar is not None:
                 self._bar.refresh()

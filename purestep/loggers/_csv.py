@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import csv
+import io
+import itertools
 import os
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from purestep._checkpoint.storage import write_whole
+from purestep._values import checks
 from purestep.hooks._hook import Run
-from purestep.loggers._logger import FileLogger
+from purestep.loggers._logger import FileLogger, run_name
 
 
 def _as_text(name: str) -> str:
@@ -21,45 +27,70 @@ def _as_text(name: str) -> str:
 class CSV(FileLogger):
     """A row for each interval and each epoch, and a column for each name.
 
-    On resume the file is cut back to the checkpoint. A name that does not begin with a letter gets
-    an apostrophe, so that a spreadsheet keeps it as text.
+    On resume, the rows that this run wrote after its checkpoint are cut. A name that does not begin
+    with a letter gets an apostrophe, so that a spreadsheet keeps it as text.
 
     >>> logger = ps.loggers.CSV(every=100)  # metrics.csv in the run's folder
     """
 
     def open(self, run: Run, saved: dict[str, Any] | None) -> None:
         self._path: Path | None = None
-        path = Path(self._given_path or f"{run.run_dir}/metrics.csv")
+        path = checks.as_path(self._given_path or f"{run.run_dir}/metrics.csv")
         path.parent.mkdir(parents=True, exist_ok=True)
-        self._columns, rows = _read(path) if path.exists() else (["step"], [])
+        self._name, self._has_signed = run_name(saved), self._given_path is None
+        columns, rows = _read(path) if path.exists() else (["step"], [])
         if saved:
-            rows = rows[: saved["rows"]]
-        elif self._given_path is None:  # the same run, which died before its first checkpoint
+            rows = rows[: max(saved["rows"], self._first_own_row(path, len(rows)))]
+        elif self._given_path is None and any(int(row["step"]) > run.step for row in rows):
+            # They may be of this run, if it died before its first checkpoint, or of any other.
+            names = (path.with_stem(f"{path.stem}-earlier-{n}") for n in itertools.count(1))
+            shutil.copyfile(path, next(name for name in names if not name.exists()))
             rows = [row for row in rows if int(row["step"]) <= run.step]
-        self._path, self._count = path, len(rows)
-        self._rewrite(path, rows)
+        _rewrite(path, columns, rows)
+        self._path, self._columns, self._count = path, columns, len(rows)
 
-    def _rewrite(self, path: Path, rows: list[dict[str, str]]) -> None:
-        partial = path.with_name(f"{path.name}.partial")
-        with partial.open("w", newline="", encoding="utf-8") as file:
-            writer = csv.DictWriter(file, self._columns)
-            writer.writeheader()
-            writer.writerows(rows)
-        os.replace(partial, path)
+    def _first_own_row(self, path: Path, count: int) -> int:
+        """From which on all rows are this run's. Other runs may share a path that was given."""
+        if self._given_path is None:
+            return 0
+        with contextlib.suppress(OSError, ValueError):
+            name, first = _signature_of(path).read_text().split()
+            return int(first) if name == self._name else count
+        return count
 
     def write(self, step: int, values: Mapping[str, float]) -> None:
         if self._path is None:
             return
+        if not self._has_signed:
+            write_whole(_signature_of(self._path), f"{self._name} {self._count}".encode())
+            self._has_signed = True
         row = {"step": step} | {_as_text(name): value for name, value in values.items()}
         if new := [name for name in row if name not in self._columns]:
+            _rewrite(self._path, [*self._columns, *new], _read(self._path)[1])
             self._columns += new
-            self._rewrite(self._path, _read(self._path)[1])
-        with self._path.open("a", newline="", encoding="utf-8") as file:
-            csv.DictWriter(file, self._columns).writerow(row)
+        size = self._path.stat().st_size
+        try:
+            with self._path.open("a", newline="", encoding="utf-8") as file:
+                csv.DictWriter(file, self._columns).writerow(row)
+        except OSError:
+            os.truncate(self._path, size)  # half a row would spoil the next
+            raise
         self._count += 1
 
     def state_dict(self) -> dict[str, Any]:
-        return {} if self._path is None else {"rows": self._count}
+        return {} if self._path is None else {"rows": self._count, "run": self._name}
+
+
+def _signature_of(path: Path) -> Path:
+    """The file that says which run wrote to a log last, and from which row on."""
+    return path.with_name(f".{path.name}.purestep")
+
+
+def _rewrite(path: Path, columns: list[str], rows: list[dict[str, str]]) -> None:
+    writer = csv.DictWriter(text := io.StringIO(), columns)
+    writer.writeheader()
+    writer.writerows(rows)
+    write_whole(path, text.getvalue().encode())
 
 
 def _read(path: Path) -> tuple[list[str], list[dict[str, str]]]:

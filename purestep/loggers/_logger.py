@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import uuid
 from collections.abc import Mapping
 from typing import Any
 
@@ -74,3 +75,8 @@ class FileLogger(Logger):
             raise TypeError(f"The first argument is a path, but is {path!r}. Write every={path!r}.")
         super().__init__(every)
         self._given_path, self._needs_run_dir = path, path is None
+
+
+def run_name(saved: dict[str, Any] | None) -> str:
+    """By which a logger knows what it has written itself, where other runs may write too."""
+    return (saved or {}).get("run") or uuid.uuid4().hex[:12]

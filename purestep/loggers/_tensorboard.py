@@ -19,16 +19,17 @@ from torch import Tensor
 from purestep._checkpoint.checkpoint import PathLike
 from purestep._checkpoint.storage import write_whole
 from purestep._module.gathering import placement_of
-from purestep._values import globs
+from purestep._values import checks, globs
 from purestep._values.plain import flattened
 from purestep.hooks._hook import Cadence, Every, Run
-from purestep.loggers._logger import FileLogger
+from purestep.loggers._logger import FileLogger, run_name
 from purestep.loggers._tags import Tags
 from purestep.metrics import BinnedAUC, ExactAUC
 
 _SUFFIX = ".purestep"
 # Readers keep the first HParams that they meet. So these have a file that a resume can replace.
 _HPARAMS = "events.out.tfevents.0.purestep-hparams"
+_EMPTY_BYTES = 40  # of a file that has only its version
 _THRESHOLDS = 127  # TensorBoard's own limit for a precision-recall curve
 
 
@@ -78,7 +79,7 @@ class TensorBoard(FileLogger):
     """Scalars, images and text; a precision-recall curve for each ROC-AUC meter, each epoch.
 
     The ``config`` of `fit` is the run's row in the HParams tab, beside its latest scalars.
-    On resume the log is cut back to the checkpoint, so that each step has one value.
+    On resume this run's log is cut back to the checkpoint, so that each step has one value.
 
     Args:
         path: The folder. By default the run's.
@@ -103,26 +104,40 @@ class TensorBoard(FileLogger):
         self._file: Any = None
 
     def open(self, run: Run, saved: dict[str, Any] | None) -> None:
-        self._folder = Path(self._given_path or str(run.run_dir))
+        self._folder = checks.as_path(self._given_path or str(run.run_dir))
         self._folder.mkdir(parents=True, exist_ok=True)
+        self._name = run_name(saved)
         if self._histograms is not None:
             self._histograms.samples = saved["samples"] if saved else 0
-        for file in self._files() if saved else ():
-            if file.name in saved["sizes"]:  # type: ignore[index]
-                os.truncate(file, min(file.stat().st_size, saved["sizes"][file.name]))  # type: ignore[index]
-            else:
-                file.unlink()
+        was_cut = self._cut_back(saved) if saved else False
         # Readers take files in the order of their names, and clocks can stand still or go back.
         later = [int(file.name.split(".")[3]) + 1 for file in self._files()]
         stamp = max([int(time.time()), *later])
         self._library, self._tags = _tensorboardx(), Tags()
         if run.config:
             self._write_hparams(run.config)
-        self._file = (self._folder / f"events.out.tfevents.{stamp}{_SUFFIX}").open("wb")
+        name = f"events.out.tfevents.{stamp}.{self._name}{_SUFFIX}"
+        self._file = (self._folder / name).open("xb")
         self._event(0, file_version="brain.Event:2")
-        # Tells a TensorBoard that is already running to forget what came after this step.
-        start = self._library.proto.event_pb2.SessionLog
-        self._event(run.step + 1, session_log=start(status=start.START))
+        if was_cut or self._given_path is None:
+            # Tells a TensorBoard that is already running to forget what came after this step.
+            start = self._library.proto.event_pb2.SessionLog
+            self._event(run.step + 1, session_log=start(status=start.START))
+
+    def _cut_back(self, saved: dict[str, Any]) -> bool:
+        """Removes what this run wrote after its checkpoint. Says if there was any."""
+        was_cut = False
+        for file in self._files():
+            # A checkpoint of format 3 or older has no name, and in its own folder needs none.
+            is_own = self._name in file.name or ("run" not in saved and self._given_path is None)
+            size = saved["sizes"].get(file.name)
+            if is_own and (size is None or size < file.stat().st_size):
+                was_cut |= file.stat().st_size > _EMPTY_BYTES
+                if size is None:
+                    file.unlink()
+                else:
+                    os.truncate(file, size)
+        return was_cut
 
     def _files(self) -> list[Path]:
         return sorted(self._folder.glob(f"events.out.tfevents.[0-9]*{_SUFFIX}"))
@@ -148,7 +163,8 @@ class TensorBoard(FileLogger):
         entry = {"tag": "_hparams_/session_start_info", "metadata": {"plugin_data": plugin}}
         summary = {"value": [entry | {"tensor": {"dtype": "DT_FLOAT", "float_val": [0]}}]}
         records = self._record(0, file_version="brain.Event:2"), self._record(0, summary=summary)
-        write_whole(self._folder / _HPARAMS, b"".join(records))
+        own = "" if self._given_path is None else f"-{self._name}"
+        write_whole(self._folder / f"{_HPARAMS}{own}", b"".join(records))
 
     def _summary(self, step: int, values: list[dict[str, Any]]) -> None:
         self._event(step, summary=self._library.summary.Summary(value=values))
@@ -205,7 +221,8 @@ class TensorBoard(FileLogger):
         if self._file is not None:  # the checkpoint counts on these bytes
             os.fsync(self._file.fileno())
         sizes = {file.name: file.stat().st_size for file in self._files()}
-        return {"sizes": sizes, "samples": self._histograms.samples if self._histograms else 0}
+        samples = self._histograms.samples if self._histograms else 0
+        return {"sizes": sizes, "samples": samples, "run": self._name}
 
     def close(self) -> None:
         if self._file is not None:

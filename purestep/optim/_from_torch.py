@@ -165,7 +165,7 @@ class _Wrapped:
         values = {name: float(value) for name, value in numbers.items()}
         grads = {name: grad for name, grad in grads.items() if used.get(name, True)}
         if found.keeps_rate and not math.isclose(values["lr"], self.first["lr"], rel_tol=1e-6):
-            self.warn_once(_two_rates(self.title, found))
+            raise ValueError(_two_rates(self.title, found))
         with contextlib.ExitStack() as stack:
             if key:
                 seed, step = map(host_integer, key)
@@ -173,23 +173,20 @@ class _Wrapped:
             stack.enter_context(self._refusing(in_trial=False))
             updates, slots = found.recipe.update(params, grads, _joined(common, each), values)
         if moved := [name for name in params if name not in grads and updates[name].any()]:
-            self.warn_once(
+            raise ValueError(
                 f"{self.title} moves {tree.listing(moved)} without a gradient, but in a step a "
-                "parameter that went unused stands still."
+                "parameter that went unused stands still. Freeze it, or give it another optimizer "
+                "with optim.partition."
             )
         common = slots.pop(None, None)
         return {name: updates[name] for name in wanted}, (common, slots)
 
 
 def _two_rates(title: str, found: Findings) -> str:
-    if found.recipe.first_rate is None:
-        fate, doubt = "follows the current lr", "If it is a reference that should stay fixed"
-    else:
-        fate = "stays with the first lr, as under a torch scheduler"
-        doubt = "If it should follow, or if a torch loop would have the peak there"
     return (
-        f"{title} keeps a copy of lr in {found.keeps_rate}. That copy {fate}. "
-        f"{doubt}, give it a constant lr, and chain optim.scale(schedule) after it."
+        f"{title} keeps a copy of lr in {found.keeps_rate}, so what it does under a changing rate "
+        "depends on the rate that it was built with. Give it that as a constant lr, and chain "
+        "optim.scale(schedule) after it."
     )
 
 

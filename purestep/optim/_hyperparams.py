@@ -20,7 +20,7 @@ from purestep._values.state import TrainState
 from purestep._values.transform_state import Hyperparams, TransformState, is_transform_state
 from purestep._values.tree import Tree
 from purestep.optim._constants import remembered
-from purestep.optim._stateful_schedules import StatefulSchedule
+from purestep.optim._stateful_schedules import PlateauState, StatefulSchedule
 
 T = TypeVar("T")
 Setting = float | Tensor | Callable[[Tensor], Tensor | float] | StatefulSchedule
@@ -92,6 +92,9 @@ class Settings:
             for name, value in settings.items()
             if name not in self.schedules
         }
+        stateful = {n: x for n, x in self.schedules.items() if isinstance(x, StatefulSchedule)}
+        firsts = {n: first for n, x in stateful.items() if (first := x.first_value()) is not None}
+        self.given = tuple(sorted((self.constants | firsts).items()))
         self.may_draw = _has_users_code(list(self.schedules.values()))
 
     def init(self, params: Mapping[str, Tensor]) -> Hyperparams:
@@ -110,12 +113,29 @@ class Settings:
         constants = {
             name: remembered(zero + value, value) for name, value in self.constants.items()
         }
-        return Hyperparams(constants, scheduled, memory, zero.long() if scheduled else None)
+        count = zero.long() if scheduled else None
+        return Hyperparams(constants, scheduled, memory, count, self.given)
+
+    def _taken_over(self, state: Hyperparams) -> Hyperparams:
+        """Another transform's state, with this one's numbers wherever the two were built apart."""
+        own, theirs = (self.constants, self.schedules), (state.constants, state.scheduled)
+        if any(one.keys() != other.keys() for one, other in zip(own, theirs, strict=True)):
+            raise ValueError(
+                f"This optimizer has the numbers {sorted(own[0])} and the schedules "
+                f"{sorted(own[1])}, but the state is that of one with {sorted(theirs[0])} and "
+                f"{sorted(theirs[1])}. Go on from step.adopt(state)."
+            )
+        if state.given is None or state.given == self.given:
+            return state
+        changed = dict(set(self.given) - set(state.given))
+        return with_settings(state, changed, self.given)
 
     def advance(
         self, state: Hyperparams, context: Context | None
     ) -> tuple[dict[str, Scalar], Hyperparams]:
         """The values for one update, and the state after it."""
+        if state.given != self.given or len(state.scheduled) != len(self.schedules):
+            state = self._taken_over(state)
         if state.count is not None:
             count = state.count.to(wide_float(state.count.device))
             scheduled, memory = {}, dict(state.memory)
@@ -130,9 +150,20 @@ class Settings:
                 else:
                     value, memory[name] = schedule.advance(count, state.memory[name], context)
                 scheduled[name] = _like(count, value)
-            state = Hyperparams(state.constants, scheduled, memory, state.count + 1)
+            state = Hyperparams(state.constants, scheduled, memory, state.count + 1, state.given)
         values = state.constants | state.scheduled
         return {name: known(value) for name, value in values.items()}, state
+
+
+def with_settings(state: Hyperparams, changed: Mapping[str, float], given: Any) -> Hyperparams:
+    """A plateau goes on from its new peak, as a constant does from its new value."""
+    constants, memory = dict(state.constants), dict(state.memory)
+    for name, value in changed.items():
+        if name in constants:
+            constants[name] = _filled(constants[name], value)
+        elif isinstance(plateau := memory.get(name), PlateauState):
+            memory[name] = dataclasses.replace(plateau, value=_filled(plateau.value, value))
+    return dataclasses.replace(state, constants=constants, memory=memory, given=given)
 
 
 class UsersSettings(Settings):

@@ -28,6 +28,10 @@ class StatefulSchedule:
         """The value for this update, and the memory after it."""
         raise NotImplementedError
 
+    def first_value(self) -> float | None:
+        """The setting that its memory begins at, if it has one."""
+        return None
+
 
 def require_plain(schedule: object, owner: str) -> None:
     if isinstance(schedule, StatefulSchedule):
@@ -120,6 +124,9 @@ class _Plateau(StatefulSchedule):
     start: float
     rule: _PlateauRule
 
+    def first_value(self) -> float:
+        return self.peak
+
     def init(self, zero: Tensor) -> tuple[Tensor | float, Tree]:
         misses, resting, warming = (zero.long() + n for n in (0, 0, self.rule.warmup))
         memory = PlateauState(
@@ -128,6 +135,8 @@ class _Plateau(StatefulSchedule):
         return self.start if self.rule.warmup else self.peak, memory
 
     def advance(self, count: Tensor, memory: Any, context: Context) -> tuple[Tensor | float, Tree]:
+        if getattr(memory, "rule", None) != self.rule:
+            raise ValueError("This state is of another schedule. Go on from step.adopt(state).")
         left = memory.warming.to(wide_float(count.device)) / max(self.rule.warmup, 1)
         value = memory.value + (self.start - memory.value) * left
         if self.rule.monitor is None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import contextvars
 import itertools
 import weakref
 from collections.abc import Callable, Mapping
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from purestep._values import bundles, checks, globs, tree
 from purestep._values.context import Context
+from purestep._values.pickling import by_value
 from purestep._values.placement import in_force
 from purestep._values.rows import Gradient, Rows, is_rows
 from purestep._values.transform_state import evaluated_params
@@ -43,6 +44,17 @@ class Transform(NamedTuple):
 
     init: Callable[[Tree], Tree]
     update: Update
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        rising = _UPHILL.get(self.update) if isinstance(self.update, FunctionType) else None
+        functions = by_value((self.init, self.update, rising))
+        return _unpickled, (functions, may_draw(self), takes_pieces(self))
+
+
+def _unpickled(functions: Any, draws: bool, pieces: bool) -> Transform:
+    init, update, rising = functions
+    transform = _declared(Transform(init, update), draws, pieces)
+    return transform if rising is None else keeping_sign(transform, rising)
 
 
 # By identity, as functools.wraps would copy an attribute to a user's wrapper.
@@ -201,8 +213,8 @@ def chain(*transforms: Transform) -> Transform:
 def partition(groups: Mapping[Any, Transform]) -> Transform:
     """A transform for each group of parameters. The first key that matches a name takes it.
 
-    A key is a glob, a tuple of globs, or a function ``(name, param) -> bool``. Every trainable
-    parameter needs a group, and every glob a parameter.
+    A key is a glob, a tuple of globs, or a function ``(name, param) -> bool`` of the module's own
+    parameter. Every trainable parameter needs a group, and every glob a parameter.
 
     >>> optimizer = optim.partition({"head.*": optim.adamw(1e-3), "*": optim.sgd(1e-4)})
     """
@@ -265,7 +277,7 @@ def partition(groups: Mapping[Any, Transform]) -> Transform:
 
 def _warn_of_empty(label: str, key: Any, params: Named) -> None:
     """A rule such as `norms_and_biases` may well match nothing, but one model's names must."""
-    if any(key(name, param) for name, param in params.items()):
+    if any(itertools.starmap(taker_of(key), params.items())):
         cause = "Earlier groups take all that it matches, so put it before them."
     elif getattr(key, "_names_parameters", False):
         cause = "Make it from the very model that you train, after any wrapping."
@@ -278,11 +290,51 @@ def label_of(key: Any) -> str:
     return getattr(key, "__name__", "group") if callable(key) else ",".join(globs.as_globs(key))
 
 
+class _Own:
+    """The module's own parameters, which are looked for only if a rule asks."""
+
+    def __init__(self, find: Callable[[], Named]) -> None:
+        self._find = find
+        self._found: Named | None = None
+
+    def get(self, name: str) -> Tensor | None:
+        self._found = self._found or self._find()
+        return self._found.get(name)
+
+
+_OWN: contextvars.ContextVar[_Own | None] = contextvars.ContextVar("own", default=None)
+
+
+def with_own_parameters(find: Callable[[], Named], function: Callable[..., T], *args: Any) -> T:
+    """Calls a function, in which rules such as a `partition`'s get the module's own parameters.
+
+    A state's tensors have neither their class, their attributes nor their identity.
+    """
+    context = contextvars.copy_context()  # Ctrl-C could keep a reset from running
+    context.run(_OWN.set, _Own(find))
+    return context.run(function, *args)
+
+
 def taker_of(key: Any) -> Callable[[str, Tensor], bool]:
-    if callable(key):
-        return lambda name, param: key(name, _shaped_whole(name, param))
-    matches = functools.cache(lambda name: globs.matches(name, key))
-    return lambda name, _: matches(name)
+    taken: dict[str, bool] = {}
+
+    def matches(name: str, param: Tensor) -> bool:
+        if name not in taken:
+            taken[name] = globs.matches(name, key)
+        return taken[name]
+
+    def by_rule(name: str, param: Tensor) -> bool:
+        owner = _owner()
+        if owner is not None and (own := owner.get(name)) is not None:
+            taken[name] = bool(key(name, own))
+        # A hand-written step calls update by itself, and gets the answer from its init_state.
+        return taken[name] if name in taken else key(name, _shaped_whole(name, param))
+
+    return by_rule if callable(key) else matches
+
+
+def _owner() -> _Own | None:
+    return _OWN.get()  # in a function of its own, as a closure that is pickled must not hold it
 
 
 def _shaped_whole(name: str, param: Tensor) -> Tensor:

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import copy
 import math
+import re
 from collections.abc import Collection, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from purestep import _torch
 from purestep._hosts import Hosts, hosts_of
-from purestep._module.attributes import joined
 from purestep._module.gathering import placement_of
 from purestep._module.layout import ModuleLayout, Place, held
 from purestep._module.lock import LOCK
+from purestep._module.snapshot import joined
+from purestep._tracing.following import Origin, origin
 from purestep._values import checks, tree
 from purestep._values.placement import padded
 from purestep._values.randomness import Seeded, derive_key
@@ -22,6 +25,8 @@ from purestep._values.roles import frozen_names
 from purestep._values.state import TrainState
 from purestep.parallel import _peft
 from purestep.parallel._pretrained import Files, Weights
+
+_INITIALISERS = ("reset_parameters", "_reset_parameters", "_init_weights")
 
 
 def with_first_weights(
@@ -59,10 +64,12 @@ def _read(
     tensors, placement, found = {**state.params, **state.buffers}, placement_of(state), {}
     files = _same_on_all_ranks(hosts_of(state), weights, layout)
     _tell_of_misfits(state, layout, files)
-    for name in files.found:
-        like, cut = tensors[name], placement.cuts.get(name) if placement else None
-        box = cut.box(placement.grid) if cut and placement else None
-        part = files.read(name, cut.shape if cut else tuple(like.shape), box)
+    wanted: dict[str, Any] = {name: (tuple(tensors[name].shape), None) for name in files.found}
+    if placement is not None:
+        cuts = {name: cut for name, cut in placement.cuts.items() if name in wanted}
+        wanted |= {name: (cut.shape, cut.box(placement.grid)) for name, cut in cuts.items()}
+    for name, part in files.read(wanted):
+        like = tensors[name]
         if part.dtype != like.dtype and not all(
             x.is_floating_point() and x.itemsize > 1 for x in (part, like)
         ):
@@ -157,15 +164,39 @@ def _initialised(
                     "its place, or pass init weights= that have it."
                 )
             # A tensor on the meta device still counts the writes to it.
-            if value is given[name][0] and _torch.version(own[name]) > _torch.version(value):
+            was_set = _torch.version(own[name]) > _torch.version(value)
+            if (value is given[name][0] and was_set) or _may_set_data(layout, prefix):
                 unrepeated.append(name)
             yield name, value.detach().to(device)
     if unrepeated:
-        checks.warn(
-            f"The model's constructor seems to set {tree.listing(unrepeated)} by itself. For the "
-            "meta device init cannot repeat that, so they get their layer's usual values. Move "
-            "that code into a method reset_parameters() of the module."
+        raise ValueError(
+            f"Code that init cannot repeat seems to have set {tree.listing(unrepeated)} on the "
+            "meta device, where that leaves no values. Move a constructor's code into a method "
+            "reset_parameters() of its module. For saved weights, such as an adapter, pass init "
+            "weights=."
         )
+
+
+def _may_set_data(layout: ModuleLayout, prefix: str) -> bool:
+    """A write through ``.data`` is not counted, so only the code of a constructor can show it."""
+    for module in _around(layout, prefix):
+        classes = [cls for cls in type(module).__mro__ if origin(cls.__module__) is Origin.USER]
+        if any(name in vars(cls) for cls in classes for name in _INITIALISERS):
+            continue
+        codes = [getattr(vars(cls).get("__init__"), "__code__", None) for cls in classes]
+        helpers = [name for code in codes if code for name in code.co_names]
+        codes += [getattr(getattr(type(module), name, None), "__code__", None) for name in helpers]
+        for code in filter(None, codes):
+            writes = any(re.fullmatch(r"[a-z]\w*[a-z]_", name) for name in code.co_names)
+            if "data" in code.co_names and writes and "/torch/" not in code.co_filename:
+                return True
+    return False
+
+
+def _around(layout: ModuleLayout, prefix: str) -> list[nn.Module]:
+    """A layer and those that hold it, from the inside out."""
+    keys = prefix.split(".") if prefix else []
+    return [layout.modules[".".join(keys[:depth])] for depth in reversed(range(len(keys) + 1))]
 
 
 def _like(own: Tensor, values: Tensor) -> Tensor:
@@ -174,8 +205,7 @@ def _like(own: Tensor, values: Tensor) -> Tensor:
 
 def _run_initialisers(model: ModuleLayout, prefix: str) -> None:
     """In the order of construction: torch's from the inside out, Hugging Face's, and PEFT's."""
-    keys = prefix.split(".") if prefix else []
-    around = [model.modules[".".join(keys[:depth])] for depth in reversed(range(len(keys) + 1))]
+    around = _around(model, prefix)
     for module in around:
         for method in ("reset_parameters", "_reset_parameters"):
             getattr(module, method, lambda: None)()

@@ -2,17 +2,51 @@
 
 from __future__ import annotations
 
+import json
 import re
+from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 PREFIX = "base_model.model."
+ADAPTER = "adapter_model.safetensors"
+# The settings that change what given weights compute, and do not show in their shapes.
+_DECIDING = (
+    *("peft_type", "lora_alpha", "alpha", "alpha_pattern", "use_rslora", "use_dora"),
+    *("fan_in_fan_out", "scaling", "projection_prng_key", "random_loc_seed"),
+)
 _COPY, _ORIGINAL = re.compile(r"\.modules_to_save\.[^.]+\."), ".original_module."
 
 
 def is_adapted(model: nn.Module) -> bool:
     return hasattr(model, "peft_config")
+
+
+def check_adapter(file: Path, model: Any) -> None:
+    """An adapter's weights mean something else under other settings, such as another alpha."""
+    if file.name != ADAPTER:
+        return
+    if not is_adapted(model):
+        raise ValueError(
+            f"{file} is an adapter, but the model has none. Wrap it with peft.get_peft_model; "
+            "or, for the base alone, pass weights= its own files."
+        )
+    if not (settings := file.with_name("adapter_config.json")).is_file():
+        return
+    saved = json.loads(settings.read_bytes())
+    own = model.peft_config[_active_adapter(model)].to_dict()
+    if odd := [key for key in _DECIDING if (saved.get(key) or None) != (own.get(key) or None)]:
+        differences = (f"{key}={saved.get(key)!r}, not {own.get(key)!r}" for key in odd)
+        raise ValueError(
+            f"{settings} has {'; '.join(differences)} as the model has. Build the model with "
+            f"peft.PeftConfig.from_pretrained({str(file.parent)!r}), and inference_mode=False."
+        )
+
+
+def _active_adapter(model: Any) -> str:
+    active = getattr(model, "active_adapter", None)
+    return active if isinstance(active, str) else next(iter(model.peft_config))
 
 
 def is_of_lora(name: str) -> bool:

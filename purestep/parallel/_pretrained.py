@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import importlib.util
 import json
+import math
 import os
 import re
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +20,12 @@ import torch
 from torch import Tensor, nn
 
 from purestep._hosts import hosts_of
-from purestep._module.attributes import joined
 from purestep._module.export import weights
 from purestep._module.gathering import in_turn, placement_of, wholes
 from purestep._module.layout import ModuleLayout, held
 from purestep._module.lock import LOCK
+from purestep._module.snapshot import joined
+from purestep._values import checks
 from purestep._values.placement import Box, as_index
 from purestep._values.state import TrainState, require_state
 from purestep.parallel import _peft
@@ -31,6 +35,7 @@ Weights = PathLike | Sequence[PathLike]
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 _LEAST_FILE_BYTES, _MOST_FILE_BYTES = 2**26, 2**31
+_MOST_MAPPED_BYTES = 2**24
 
 
 class Files:
@@ -38,13 +43,13 @@ class Files:
 
     def __init__(self, weights: Weights, layout: ModuleLayout) -> None:
         paths = [weights] if isinstance(weights, str | os.PathLike) else weights
-        self.title, self.keys = " with ".join(map(str, paths)), dict[str, Path]()
+        self.title = " with ".join(map(str, paths))
+        self.keys: dict[str, tuple[Path, str]] = {}
+        """The file that has each key, and its spelling there."""
         self.samples: dict[str, str] = {}
         """A few values of each tensor, to compare. No rank has the time to read them all."""
-        for file in (file for path in paths for file in _files(Path(path))):
-            with _opened(file) as opened:
-                self.keys |= dict.fromkeys(opened.keys(), file)
-                self.samples |= {key: _sample(opened, key) for key in opened.keys()}  # noqa: SIM118
+        for path in map(checks.as_path, paths):
+            self._add(path, layout.model)
         prefixes = {id(module): prefix for prefix, module in layout.modules.items()}
         places = layout.params + layout.buffers
         names = {joined(prefixes[id(x.module)], x.key): x.name for x in places}
@@ -63,19 +68,77 @@ class Files:
                 self.found.setdefault(name, self.found[original])
         self.unused = [key for key in self.keys if key not in used]
 
-    def read(self, name: str, shape: tuple[int, ...], box: Box | None) -> Tensor:
-        key = self.found[name]
-        # Opened for each tensor, as the pages that were read count as memory until it is closed.
-        with _opened(self.keys[key]) as opened:
-            stored = opened.get_slice(key)
-            if tuple(stored.get_shape()) != shape:
-                raise ValueError(
-                    f"{key} is {stored.get_shape()} in {self.keys[key]}, but {list(shape)} in the "
-                    "model. Build the model from the configuration of those weights."
-                )
-            if box is not None and not all(box):  # only padding
-                return stored[:0].new_empty(list(map(len, box)))
-            return opened.get_tensor(key) if box is None else stored[as_index(box)]
+    def _add(self, path: Path, model: nn.Module) -> None:
+        """What a later path has takes the place of what an earlier one has."""
+        own, renamed = dict[str, tuple[Path, str]](), _renaming(model)
+        for file in _files(path):
+            _peft.check_adapter(file, model)
+            with _opened(file) as opened:
+                for stored in opened.keys():  # noqa: SIM118
+                    key = renamed(stored)
+                    if own.setdefault(key, (file, stored))[0] != file:
+                        raise ValueError(
+                            f"Both {own[key][0]} and {file} have {stored}. Pass weights= the one "
+                            "file that you mean."
+                        )
+                    self.samples[key] = _sample(opened, stored)
+        self.keys |= own
+
+    def read(
+        self, wanted: Mapping[str, tuple[tuple[int, ...], Box | None]]
+    ) -> Iterator[tuple[str, Tensor]]:
+        """For each name with its whole shape, the part that lies in a box."""
+        by_file = sorted(wanted, key=lambda name: self.keys[self.found[name]][0])
+        with contextlib.ExitStack() as stack:
+            current, mapped = None, 0
+            for name in by_file:
+                file, key = self.keys[self.found[name]]
+                # The pages that were read count as memory until the file is closed.
+                if file != current or mapped > _MOST_MAPPED_BYTES:
+                    stack.close()
+                    opened, current, mapped = stack.enter_context(_opened(file)), file, 0
+                part = _part(opened, file, key, *wanted[name])
+                mapped += math.prod(wanted[name][0]) * part.itemsize
+                yield name, part
+
+
+def _part(opened: Any, file: Path, key: str, shape: tuple[int, ...], box: Box | None) -> Tensor:
+    stored = opened.get_slice(key)
+    if tuple(stored.get_shape()) != shape:
+        raise ValueError(
+            f"{key} is {stored.get_shape()} in {file}, but {list(shape)} in the model. Build the "
+            "model from the configuration of those weights."
+        )
+    if box is not None and not all(box):  # only padding
+        return stored[:0].new_empty(list(map(len, box)))
+    return opened.get_tensor(key) if box is None else stored[as_index(box)]
+
+
+def _renaming(model: nn.Module) -> Callable[[str], str]:
+    """From a key in a file to the name that ``from_pretrained`` gives it, as its rules say."""
+    base: Any = model.get_base_model() if hasattr(model, "get_base_model") else model  # type: ignore[operator]
+    is_pretrained = any(cls.__name__ == "PreTrainedModel" for cls in type(base).__mro__)
+    if not (is_pretrained and importlib.util.find_spec("transformers.conversion_mapping")):
+        return str
+    from transformers import conversion_mapping, core_model_loading
+
+    rules = conversion_mapping.get_model_conversion_mapping(base)
+    renamings = [rule for rule in rules if isinstance(rule, core_model_loading.WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, core_model_loading.WeightConverter)]
+    own = {_peft.in_base(name) for name in model.state_dict()}
+
+    def renamed(key: str) -> str:
+        if key in own:
+            return key
+        name, converted = core_model_loading.rename_source_key(key, renamings, converters)
+        if converted is not None and not _peft.is_of_lora(key):
+            raise ValueError(
+                f"from_pretrained joins or splits {key} to make {name}, which weights= cannot. "
+                "Load the model with from_pretrained once, and write it with ps.parallel.export."
+            )
+        return str(name)
+
+    return renamed
 
 
 def _spellings(name: str, model: nn.Module) -> list[str]:
@@ -107,16 +170,17 @@ def _opened(file: Path) -> Any:
 def _files(path: Path) -> list[Path]:
     if path.is_file():
         return [path]
-    if (path / "manifest.json").is_file() or (path / "checkpoints").is_dir():
+    adapter = [path / _peft.ADAPTER] if (path / _peft.ADAPTER).is_file() else []
+    if (path / _SINGLE).is_file():
+        return [path / _SINGLE, *adapter]
+    if (path / _INDEX).is_file():
+        listed = json.loads((path / _INDEX).read_bytes())["weight_map"].values()
+        return [*(path / name for name in dict.fromkeys(listed)), *adapter]
+    if not adapter and ((path / "manifest.json").is_file() or (path / "checkpoints").is_dir()):
         raise ValueError(
             f"{path} is from ps.save or fit. Read it with ps.load(path, like=init()), to which you "
             "can pass weights_only=True."
         )
-    if (path / _SINGLE).is_file():
-        return [path / _SINGLE]
-    if (path / _INDEX).is_file():
-        listed = json.loads((path / _INDEX).read_bytes())["weight_map"].values()
-        return [path / name for name in dict.fromkeys(listed)]
     if not (files := sorted(path.glob("*.safetensors"))):
         raise FileNotFoundError(
             f"There is no safetensors file at {path}. Pass weights= a file or a local folder, such "
@@ -143,7 +207,8 @@ def export(folder: PathLike, model: nn.Module, state: TrainState, *, ema: bool =
     if not isinstance(folder, str | os.PathLike):
         raise TypeError(f"export takes (folder, model, state), but got {folder!r:.60} first.")
     require_state(state, "export(folder, model, state)")
-    hosts, partial, names = hosts_of(state), Path(folder) / ".partial-export", list[list[str]]()
+    folder = checks.as_path(folder)
+    hosts, partial, names = hosts_of(state), folder / ".partial-export", list[list[str]]()
     with LOCK:
         layout = ModuleLayout(model)
         own = held(layout.params) | held(layout.buffers)
@@ -169,7 +234,7 @@ def _export_adapter(folder: PathLike, layout: ModuleLayout, state: TrainState, e
     tensors = {
         name: x.cpu() for name, x in (wholes(placement_of(state), trained) | dict(buffers)).items()
     }
-    hosts_of(state).on_first(lambda: model.save_pretrained(folder, state_dict=tensors))  # type: ignore[operator]
+    hosts_of(state).on_first(lambda: model.save_pretrained(str(folder), state_dict=tensors))  # type: ignore[operator]
 
 
 def _by_file(

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from purestep import _torch
 from purestep._values import tree
 from purestep._values.placement import Axis, Placement
+from purestep.parallel._sliced_axis import SlicedAxis
 from purestep.parallel._tensor_plan import COLUMNS, COLUMNS_JOINED, ROWS, ROWS_OF_WHOLE, SHARED
 
 Way = Callable[[Tensor, Axis], Tensor]
@@ -134,6 +135,13 @@ def check_borders(
     expected = {name for name, cut in placement.cuts.items() if cut.tensor_axis is not None}
     shared = {names[at] for at in _shared(placement.styles, modules) if at in names}
     inside, outside = dict[str, None](), dict[str, None]()
+    by_outputs = {name for name in expected if placement.cuts[name].tensor_axis == 0}
+
+    def slicer(node: Any) -> str | None:
+        name = names.get(id(getattr(node, "variable", None)))
+        return name if name in by_outputs else None
+
+    sliced_axis = SlicedAxis(slicer)
     waiting: list[tuple[Any, bool]] = [(loss.grad_fn, False)]
     seen = set()
     while waiting:
@@ -145,6 +153,12 @@ def check_borders(
             raise ValueError(
                 "A checkpoint with use_reentrant=True hides its layers, so the plan of tensor= "
                 "cannot be checked. Pass use_reentrant=False."
+            )
+        if is_sliced and (crossing := sliced_axis.crossed_by(node)) is not None:
+            raise ValueError(
+                f"The plan slices the outputs of {crossing[1]}, but a {crossing[0]} works across "
+                "them, so each rank would compute it on its own slice. In plan=, make that layer "
+                f"{COLUMNS_JOINED!r}, and the next one {ROWS_OF_WHOLE!r}."
             )
         name, belongs_inside = names.get(id(getattr(node, "variable", None))), False
         if hasattr(node, "border_of"):

@@ -1,6 +1,7 @@
 """Property tests for steps and optimizers. The strategies need the extra ``testing``."""
 
 from purestep.testing._laws import LawViolation
+from purestep.testing._parity import check_parity
 from purestep.testing._step import check_step
 from purestep.testing._strategies import batches_like, pytrees, splits
 from purestep.testing._transform import check_transform
@@ -12,6 +13,7 @@ __all__ = [
     "assert_trees_close",
     "assert_trees_equal",
     "batches_like",
+    "check_parity",
     "check_step",
     "check_transform",
     "pytrees",

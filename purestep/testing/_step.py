@@ -64,7 +64,12 @@ def _contents(model: nn.Module) -> dict[str, Any]:
 
 
 def _fields(state: TrainState, names: Iterable[str]) -> dict[str, Tree]:
-    return {name: getattr(state, name) for name in names}
+    return {name: getattr(_bare(state), name) for name in names}
+
+
+def _bare(state: TrainState) -> TrainState:
+    """A carried attribute may appear, change its shape, and move on in a step that is skipped."""
+    return state.reset_attributes()
 
 
 def _losses(metrics: Mapping[str, Any]) -> list[float]:
@@ -104,7 +109,8 @@ class _Checker:
         require_state(state, "check_step")
         for batch in batches:
             result = laws.call_purely(self._call, {"state": state, "batch": batch}, self._outside)
-            laws.check_stable_shape({"state": result["state"]}, {"state": state}, result)
+            new, old = ({"state": _bare(one)} for one in (result["state"], state))
+            laws.check_stable_shape(new, old, result)
             with law("determinism", "each step must draw other random numbers"):
                 if int(result["state"].step) <= int(state.step):
                     raise AssertionError("state/step did not advance. Return it plus 1.")
@@ -129,7 +135,7 @@ class _Checker:
             has_updated = any(torch.as_tensor(flag).any() for flag in flags)
             if has_no_loss and not has_updated and population_size(state) is None:
                 assert_trees_equal(_fields(result["state"], _LEARNED), _fields(state, _LEARNED))
-            old, new = tree.named_leaves(state), tree.named_leaves(result["state"])
+            old, new = map(tree.named_leaves, (_bare(state), _bare(result["state"])))
             tensors = [name for name, was in old.items() if isinstance(was, Tensor)]
             assert_finite({name: new[name] for name in tensors if old[name].isfinite().all()})
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from purestep._values import tree
+from purestep._values.carried import Packed
 from purestep._values.tree import Tree
 
 _TOLERANCES = {64: (1e-9, 1e-9), 32: (1e-4, 1e-5)}  # bits: relative and absolute
@@ -19,9 +20,21 @@ def _label(name: str) -> str:
     return name or "the value"
 
 
+def _named_leaves(values: Tree) -> dict[str, Any]:
+    """With the Python values that a state carries, which are otherwise part of its structure."""
+    named = {}
+    for path, leaf in tree.named_leaves(values, lambda part: type(part) is Packed).items():
+        if type(leaf) is not Packed:
+            named[path] = leaf
+            continue
+        named[path] = leaf.form
+        named |= {f"{path}/{at}": x for at, x in enumerate([*leaf.tensors, *leaf.numbers])}
+    return named
+
+
 def paired_leaves(actual: Tree, expected: Tree) -> Iterator[tuple[str, Any, Any]]:
     """The leaves of two trees, which must have the same paths, shapes, dtypes and devices."""
-    ours, theirs = tree.named_leaves(actual), tree.named_leaves(expected)
+    ours, theirs = _named_leaves(actual), _named_leaves(expected)
     if ours.keys() != theirs.keys():
         problems = [f"{_label(name)} is missing" for name in theirs if name not in ours]
         problems += [f"{_label(name)} is extra" for name in ours if name not in theirs]

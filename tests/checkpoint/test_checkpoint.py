@@ -39,7 +39,7 @@ def test_the_files_are_safetensors_and_json_keyed_by_path(tmp_path):
     ps.save(tmp_path, INIT(1))
     ps.save(tmp_path, INIT(2))
     manifest, tensors = sorted(tmp_path.iterdir())
-    assert json.loads(manifest.read_text())["version"] == 3
+    assert json.loads(manifest.read_text())["version"] == 4
     assert torch.equal(
         safetensors.torch.load_file(tensors)["state/params/0.weight"], INIT().params["0.weight"]
     )

@@ -11,7 +11,7 @@ from torch import nn
 import kit
 import purestep as ps
 from kit import assert_trees_equal
-from purestep._checkpoint import checkpoint, frozen, tensor_file
+from purestep._checkpoint import checkpoint, frozen, loading, tensor_file
 from purestep._checkpoint.run_directory import RunDirectory
 from purestep._hosts import ALONE
 from purestep._values.roles import with_roles
@@ -35,7 +35,7 @@ def state_of(base=0.0, *, dtype=torch.bfloat16, names=("base",), step=0, members
 def into(like, folder):
     """Loads over ``like`` itself, as a resuming run does, and checks its frozen weights after."""
     weights = {name: (like.params[name], like.params[name].clone()) for name in like._frozen}
-    loaded = RunDirectory(folder, 3, ALONE).resume(like)[1]
+    loaded = loading.resume(*RunDirectory(folder, 3, ALONE).newest(like), like)[0]
     for weight, before in weights.values():
         assert torch.equal(weight, before)
     return loaded

@@ -18,6 +18,7 @@ from kit import assert_trees_equal
 from purestep._checkpoint import checkpoint, storage, tensor_file, volumes
 from purestep._checkpoint.run_directory import RunDirectory
 from purestep._hosts import ALONE
+from purestep._loop import resuming
 from purestep._values import tree
 from purestep.metrics import ExactAUC
 
@@ -237,7 +238,7 @@ def measure_memory(folder):
     for name in ("load", "weights"):
         ps.load(folder, init(), weights_only=name == "weights")
         peaks[name] = peak_megabytes()
-    RunDirectory(folder, 1, ALONE).resume(init())
+    resuming.start(RunDirectory(folder, 1, ALONE), init(), was_returned=False)
     print(json.dumps(peaks | {"resume": peak_megabytes()}))
 
 

@@ -35,6 +35,7 @@ STORED_SINCE_3 = [
     *("Extreme", "Kept", "MergedTorchmetric", "Summed", "Torchmetric"),
     "Call",
 ]
+STORED_SINCE_4 = ["Packed"]
 # What else the last release of format 1 exported, raised or put in a state, for pickles.
 PICKLED = {
     "_loop.console": ["Console"],
@@ -77,7 +78,7 @@ def paths(*tables):
 
 
 def stored_names():
-    return [name for _, name in paths(STORED)] + STORED_SINCE_3
+    return [name for _, name in paths(STORED)] + STORED_SINCE_3 + STORED_SINCE_4
 
 
 def test_purestep_stores_these_classes_under_these_names():

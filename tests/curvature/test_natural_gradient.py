@@ -181,11 +181,11 @@ def test_bad_arguments_are_refused():
         trained(model, maker, [torch.ones(2, 5, 4)], loss_fn=lambda m, x: m(x).mean())
 
 
-def test_a_loss_of_independent_labels_is_told_of_the_softmax():
+def test_a_loss_of_independent_labels_is_refused():
     def loss_fn(model, x):
         return torch.nn.functional.binary_cross_entropy_with_logits(model(x), x.sigmoid())
 
     grads = ps.curvature.natural_gradient()
     init, step = ps.make_step(torch.nn.Linear(3, 3), loss_fn, ps.optim.sgd(), grads=grads)
-    with pytest.warns(ps.PurestepWarning, match="each as a label of its own"):
+    with pytest.raises(ValueError, match="each output as a label of its own"):
         step(init(), torch.randn(4, 3))

@@ -70,7 +70,7 @@ def test_patience_survives_resume_and_a_stopped_run_stays_stopped(tmp_path):
 
 
 def test_a_monitor_that_does_not_exist_is_named():
-    with pytest.warns(ps.PurestepWarning, match="monitors 'val/acc'.*val/loss"):
+    with pytest.raises(ValueError, match="monitors 'val/acc'.*val/loss"):
         validated([1, 2], hooks.EarlyStopping("val/acc"))
 
 

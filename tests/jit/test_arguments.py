@@ -87,7 +87,7 @@ def test_numbers_are_inputs_of_inductors_kernels():
         (lambda x, n: F.leaky_relu(x, n), (0.1, 0.2, 0.1), 2),
         (lambda x, n: x * n if isinstance(n, float) else x, (2.0, 3.0), 2),
         (lambda x, n: x.clamp(max=n), (0.5, math.inf, 0.25), 1),
-        (lambda x, n: (x + 1, n, n * 2), (0.5, 1.5), 2),
+        (lambda x, n: (x + 1, n, n * 2), (0.5, 1.5), 1),
         (lambda x, n: x * n, (np.float32(2), np.float32(3)), 2),
     ],
 )

@@ -68,7 +68,8 @@ def test_console_lines_carry_the_trainer_and_are_written_under_the_lock():
             stream.write(">")
 
     fit(loggers.Console(3, trainer=7, lock=Lock(), stream=stream))
-    lines = stream.getvalue().split(">")[:-1]
+    *lines, last, _ = stream.getvalue().split(">")
+    assert last.startswith("<[7] The trained weights are in the state")
     assert len(lines) == 3 and all(
         line.startswith("<[7] epoch 0 ") and "samples/s" in line for line in lines
     )

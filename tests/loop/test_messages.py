@@ -57,9 +57,9 @@ def test_a_finished_run_and_one_without_a_console_say_nothing(capsys, caplog):
 
 
 def test_a_monitor_that_is_missing_is_shown_the_nearest_names_first(tmp_path):
-    with pytest.warns(ps.PurestepWarning, match=r"It has val/f1\[0\], val/f1\[1\]"):
+    with pytest.raises(ValueError, match=r"history has val/f1\[0\], val/f1\[1\]"):
         fit(hooks=[KeepBest("val/f1", "max", path=tmp_path)], loggers=[])
-    with pytest.warns(ps.PurestepWarning, match=r"history has val/f1\[0\], val/f1\[1\]"):
+    with pytest.raises(ValueError, match=r"history has val/f1\[0\], val/f1\[1\]"):
         fit(ps.optim.sgd(ps.optim.schedules.plateau(0.01, monitor="val/f1")), loggers=[])
 
 

@@ -97,9 +97,9 @@ def test_a_loaders_own_state_saves_replaying(tmp_path, name, reads):
     assert loader.dataset.reads == reads
 
 
-def test_data_that_does_not_repeat_itself_is_announced(tmp_path):
+def test_data_that_does_not_repeat_itself_is_refused(tmp_path):
     fit(lambda: kit.batches(5, dtype=torch.float32), 0, steps=2, run_dir=tmp_path)
-    with pytest.warns(ps.PurestepWarning, match="did not repeat its batches"):
+    with pytest.raises(ValueError, match="did not repeat its batches"):
         fit(lambda: kit.batches(5, dtype=torch.float32)[::-1], 0, run_dir=tmp_path)
 
 

@@ -77,8 +77,7 @@ init, step = ps.make_step(model, as_output(mean_over_tokens), ps.optim.sgd(1), p
 joined = kit.by_hand(model, mean_over_tokens, lambda p: torch.optim.SGD(p, 1), [padded()])
 kit.assert_matches(step(init(), own)[0], joined)
 init, step = ps.make_step(model, mean_over_tokens, ps.optim.sgd(1), parallel=parallel)
-with pytest.warns(ps.PurestepWarning, match="joined batch"):
-    kit.traced(step)(init(), own)
+kit.assert_matches(kit.traced(step)(init(), own)[0], joined)
 
 noisy = ps.make_eval(model, lambda m, b: (torch.rand(()), {f"noise{rank}": torch.rand(())}))
 found = ps.evaluate(noisy, init(), [own] * 2)

@@ -1,4 +1,4 @@
-"""A write to the module's own tensors after init reaches no state, and is named."""
+"""A write to the module's own tensors after init reaches no state, and is refused."""
 
 import pytest
 import torch
@@ -27,21 +27,22 @@ def built(**options):
 
 
 @pytest.mark.parametrize("write", WRITES)
-def test_a_write_between_steps_is_named_once_by_the_next(write, wrap):
+def test_a_write_between_steps_is_refused_until_the_next_init(write, wrap):
     model, init, step = built()
     step = wrap(step)
     state, _ = step(init(), batch())
     torch.no_grad()(WRITES[write])(model)
-    with pytest.warns(ps.PurestepWarning, match=r"own \d\.\w+.*after_update=fn"):
-        state, _ = step(state, batch())
-    torch.no_grad()(WRITES[write])(model)
-    step(state, batch())
+    with pytest.raises(ValueError, match=r"own \d\.\w+.*after_update=fn"):
+        step(state, batch())
+    with pytest.raises(ValueError, match="after_update=fn"):
+        step(state, batch())
+    step(init(), batch())
 
 
 def test_a_hooks_late_write_is_named(wrap):
     model, init, step = built()
     hook = ps.hooks.Call(torch.no_grad()(lambda run: model[4].bias.zero_()), 13)
-    with pytest.warns(ps.PurestepWarning, match=r"own 4\.bias after init"):
+    with pytest.raises(ValueError, match=r"own 4\.bias after init"):
         ps.fit(wrap(step), init(), batches(15), hooks=[hook], compile=False)
 
 
@@ -49,7 +50,7 @@ def test_weights_that_are_loaded_after_init_are_named(wrap):
     model, init, step = built()
     state = init()
     model.load_state_dict(built()[0].state_dict())
-    with pytest.warns(ps.PurestepWarning, match="call init again"):
+    with pytest.raises(ValueError, match="call init again"):
         wrap(step)(state, batch())
 
 

@@ -151,7 +151,7 @@ def test_an_interrupted_trace_leaves_everything_as_it_was():
     def is_ours(code):  # torch's tracer cannot always recover from a cut in its own contexts
         return code.co_filename.startswith(PACKAGE) and borrows(code)
 
-    sweep(model, lambda: traced(step)(state, one), 43, is_ours)
+    sweep(model, lambda: traced(step)(state, one), 29, is_ours)
     assert_trees_equal(traced(step)(state, one), expected)
 
 

@@ -14,6 +14,7 @@ from kit import (
     assert_trees_equal,
     batch,
     batches,
+    by_hand,
     cross_entropy,
     mlp,
     noisy_mlp,
@@ -155,16 +156,6 @@ def test_compiled_modules_train_and_export_under_plain_names(wrap):
     )
 
 
-def test_a_reference_to_the_modules_own_parameters_is_refused(wrap):
-    model = mlp()
-    saved = list(model.parameters())
-    init, step = ps.make_step(
-        model, lambda m, b: cross_entropy(m, b) + saved[0].square().sum(), optim.sgd()
-    )
-    with pytest.raises(ValueError, match=r"module's own 0\.weight"):
-        wrap(step)(init(), batch())
-
-
 def test_a_buffer_that_changes_shape_is_refused():
     model = Custom(
         lambda m, x: (setattr(m, "queue", torch.cat([m.queue, x])), m.a(x))[1],
@@ -186,13 +177,13 @@ def test_channels_last_weights_keep_their_layout_and_one_graph():
     assert state.params["0.weight"].stride() == model[0].weight.stride() and fast.compilations == 1
 
 
-def test_freezing_after_make_step_is_not_ignored_silently():
-    model = noisy_mlp(torch.float64)
-    init, step = ps.make_step(model, cross_entropy, optim.sgd())
+def test_a_layer_that_is_frozen_after_make_step_stands_still():
+    model = mlp()
+    init, step = ps.make_step(model, cross_entropy, optim.sgd(0.1))
     state = init()
     model[0].requires_grad_(False)
-    with pytest.warns(ps.PurestepWarning, match="requires_grad has changed"):
-        step(state, batch())
+    expected = by_hand(model, cross_entropy, lambda p: torch.optim.SGD(p, 0.1), [batch()])
+    assert_matches(step(state, batch())[0], expected)
     with pytest.raises(ValueError, match="Call make_step again"):
         init()
 

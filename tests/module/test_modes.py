@@ -194,14 +194,15 @@ def test_a_whole_model_in_eval_mode_keeps_dropout_on_and_its_frozen_part_frozen(
     assert getattr(step, "compilations", 1) == 1
 
 
-def test_freezing_after_a_compiled_call_is_not_ignored_silently():
+def test_a_layer_that_is_frozen_after_a_compiled_call_stands_still():
     model = noisy_mlp(F64)
     init, step = ps.make_step(model, cross_entropy, optim.sgd())
     fast = traced(step)
     state, _ = fast(init(), batch())
     model[0].requires_grad_(False)
-    with pytest.warns(ps.PurestepWarning, match="requires_grad has changed"):
-        fast(state, batch())
+    after = fast(state, batch())[0].params
+    assert torch.equal(after["0.weight"], state.params["0.weight"])
+    assert not torch.equal(after["4.weight"], state.params["4.weight"])
 
 
 def under_a_head(*layers):

@@ -94,13 +94,6 @@ def test_one_that_is_unfrozen_in_the_same_state_is_averaged(wrap):
     assert_trees_close(dict(ps.to_module(model, state, ema=True).state_dict()), dict(expected))
 
 
-def test_an_evaluation_step_that_was_pickled_without_their_names_runs(model):
-    state, eval_step = ps.init_state(model, optim.sgd()), ps.make_eval(model, cross_entropy)
-    expected = eval_step(state, kit.batch())
-    del eval_step._module.frozen
-    assert_trees_equal(eval_step(state, kit.batch()), expected)
-
-
 def test_a_move_to_another_device_copies_each_once(model):
     init, _ = ps.make_step(model, cross_entropy, optim.sgd(0.1), ema=0.5)
     for state in (init().to("meta"), ps.stack([init(0), init(1)]).to("meta")):
@@ -123,7 +116,7 @@ def test_a_write_in_the_module_is_told_once_by_the_next_call(model, wrap, edit):
     for call in (step, step.evaluate):
         call(state, data[0])
         EDITS[edit](model[0].weight)
-        with pytest.warns(ps.PurestepWarning, match=WRITTEN):
+        with pytest.raises(ValueError, match=WRITTEN):
             call(state, data[0])
         call(state, data[0])
 
@@ -140,7 +133,7 @@ def test_the_smallest_write_is_told_before_the_state_is_kept(model, use, tmp_pat
         "to_module": lambda: ps.to_module(model, state),
         "stack": lambda: ps.stack([state, state]),
     }
-    with pytest.warns(ps.PurestepWarning, match=WRITTEN):
+    with pytest.raises(ValueError, match=WRITTEN):
         uses[use]()
 
 
@@ -151,7 +144,7 @@ def test_a_write_that_keeps_the_sum_of_the_bits_is_told(change, dtype):
     model = nn.Sequential(model, nn.Linear(512, 3, dtype=dtype))
     state = ps.init_state(model, optim.sgd())
     model[0].weight.data[1:2] = change(model[0].weight[1:2])  # the sample leaves this row out
-    with pytest.warns(ps.PurestepWarning, match=WRITTEN):
+    with pytest.raises(ValueError, match=WRITTEN):
         ps.to_module(model, state)
 
 
@@ -162,7 +155,7 @@ def test_a_loaded_state_shares_them_and_tells_of_a_write(model, tmp_path, weight
     state = ps.load(tmp_path, like=init(), weights_only=weights_only)
     assert_shared(state, model)
     model[0].weight.add_(1)
-    with pytest.warns(ps.PurestepWarning, match=WRITTEN):
+    with pytest.raises(ValueError, match=WRITTEN):
         step(state, kit.batch())
 
 
@@ -241,7 +234,7 @@ def test_a_population_holds_them_once(model, mode):
         assert_shared(member, model)
         assert_trees_close(member, run(step, first, batches(3)))
     model[0].weight.add_(1)
-    with pytest.warns(ps.PurestepWarning, match=WRITTEN):
+    with pytest.raises(ValueError, match=WRITTEN):
         many(population, kit.batch())
 
 

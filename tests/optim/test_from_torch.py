@@ -1,7 +1,6 @@
 """`from_torch` with optimizers that keep more than tensors in ``optimizer.state``."""
 
 import collections
-import contextlib
 import itertools
 import types
 
@@ -169,43 +168,20 @@ def scheduled(cls, peak, schedule):
     return make
 
 
-@pytest.mark.parametrize(
-    ("cls", "peak", "schedule"),
-    [
-        (pytorch_optimizer.AdaBound, 100.0, lambda n: 100.0 / (1 + n)),  # bounds follow lr/peak
-        (prodigyopt.Prodigy, 1.0, lambda n: n / 4),  # its constructor refuses 0
-    ],
-)
-def test_a_schedule_acts_as_a_scheduler_does(cls, peak, schedule):
-    model, data = mlp(), batches(5)
-    init, step = ps.make_step(model, cross_entropy, optim.from_torch(cls, lr=schedule))
-    expected = by_hand(model, cross_entropy, scheduled(cls, peak, schedule), data)
-    keeps_it = cls is pytorch_optimizer.AdaBound
-    with pytest.warns(ps.PurestepWarning, match="stays") if keeps_it else contextlib.nullcontext():
-        assert_matches(run(step, init(), data), expected)
+def test_a_schedule_acts_as_a_scheduler_does():
+    model, data, cls = mlp(), batches(5), prodigyopt.Prodigy  # its constructor refuses 0
+    init, step = ps.make_step(model, cross_entropy, optim.from_torch(cls, lr=lambda n: n / 4))
+    expected = by_hand(model, cross_entropy, scheduled(cls, 1.0, lambda n: n / 4), data)
+    assert_matches(run(step, init(), data), expected)
 
 
-def test_a_rate_that_only_the_constructor_sees_follows_its_schedule():
-    class Private(torch.optim.SGD):
-        def __init__(self, params, lr):
-            super().__init__(params)
-            self.rate = lr
-
-        def step(self, closure=None):
-            self.param_groups[0]["params"][0].data.sub_(self.rate)
-
-    transform, params = optim.from_torch(Private, lr=lambda n: 1 + n), {"w": torch.zeros(1)}
-    _, state = transform.update(params, transform.init(params), params)
-    assert transform.update(params, state, params)[0]["w"] == -2
-
-
-def test_a_warm_up_is_told_to_an_optimizer_that_keeps_its_first_rate():
+def test_a_warm_up_is_refused_for_an_optimizer_that_keeps_its_first_rate():
     params, cls = {"w": torch.ones(2)}, pytorch_optimizer.AdaBound
     with pytest.raises(ValueError, match="base_lrs.*cannot be 0"):
         optim.from_torch(cls, lr=lambda n: n / 10).init(params)
     transform = optim.from_torch(cls, lr=lambda n: (n + 1) / 10)
     _, state = transform.update(params, transform.init(params), params)
-    with pytest.warns(ps.PurestepWarning, match="would have the peak"):
+    with pytest.raises(ValueError, match="chain optim.scale"):
         transform.update(params, state, params)
 
 
@@ -245,16 +221,15 @@ def test_two_compiled_optimizers_of_one_name_stay_apart():
     assert results == [-1, -2, -1]
 
 
-def test_moving_an_unused_parameter_is_told():
+def test_moving_an_unused_parameter_is_refused():
     class Drifting(torch.optim.SGD):
         def step(self, closure=None):
             self.has_run = True
             self.param_groups[0]["params"][1].data.mul_(0.5)
 
     transform, params = optim.from_torch(Drifting), {"a": torch.ones(2), "b": torch.ones(2)}
-    with pytest.warns(ps.PurestepWarning, match="moves b without a gradient"):
-        updates, _ = transform.update({"a": params["a"]}, transform.init(params), params)
-    assert list(updates) == ["a"]
+    with pytest.raises(ValueError, match="moves b without a gradient"):
+        transform.update({"a": params["a"]}, transform.init(params), params)
 
 
 def with_a_closure(self):

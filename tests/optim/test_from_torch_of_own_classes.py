@@ -60,16 +60,16 @@ def test_a_rate_follows_wherever_the_constructor_puts_it(place, counts):
     assert moves(constant, lambda state: optim.with_hyperparams(state, lr=2.0)) == [2, 4, 6]
 
 
-def test_both_copies_of_a_rate_follow_and_that_is_told():
+def test_two_copies_of_a_rate_must_stay_constant():
     assert moves(optim.from_torch(descent(BOTH), lr=0.5)) == [0.5, 1, 1.5]
-    with pytest.warns(ps.PurestepWarning, match=r"optimizer\.lr. That copy follows"):
-        assert moves(optim.from_torch(descent(BOTH), lr=lambda n: n / 4)) == [0, 0.5, 1.5]
+    with pytest.raises(ValueError, match=r"copy of lr in optimizer\.lr"):
+        moves(optim.from_torch(descent(BOTH), lr=lambda n: n / 4))
 
 
-def test_a_copy_that_stays_behind_is_told():
+def test_a_copy_that_would_stay_behind_is_refused():
     transform = optim.from_torch(descent(BOTH, counts=True), lr=1.0)
-    with pytest.warns(ps.PurestepWarning, match=r"optimizer\.lr. That copy stays"):
-        assert moves(transform, lambda s: optim.with_hyperparams(s, lr=0.5)) == [0.75, 1.5, 2.25]
+    with pytest.raises(ValueError, match=r"copy of lr in optimizer\.lr"):
+        moves(transform, lambda s: optim.with_hyperparams(s, lr=0.5))
 
 
 @pytest.mark.parametrize("compile_", [lambda f: f, lambda f: ps.jit(f, backend="eager")])
@@ -82,13 +82,13 @@ def test_a_class_need_not_look_for_missing_gradients(compile_):
     assert seen == [{"a": 1}, {"a": 2, "b": 1}, {"b": 2}]
 
 
-def test_a_rate_that_the_class_rewrites_is_told():
+def test_a_rate_that_the_class_rewrites_must_stay_constant():
     def halving(self, group):
         self.lr /= 2
         return self.lr
 
     cls = descent(Rate(halving, on_self=lambda lr: {"lr": lr}))
-    with pytest.warns(ps.PurestepWarning, match="That copy stays"):
+    with pytest.raises(ValueError, match="keeps a copy of lr"):
         moves(optim.from_torch(cls, lr=lambda n: 1 + n))
 
 

@@ -17,6 +17,7 @@ CLASSES = {
     if isinstance(cls, type) and issubclass(cls, torch.optim.Optimizer)
 }
 NEED_A_CLOSURE = {"AliG", "BSAM", "FriendlySAM", "GSAM", "LBFGS", "LookSAM", "SAM", "WSAM"}
+NEED_A_CLOSURE |= {"SSAM"} & {*dir(pytorch_optimizer)}  # new in 4.1.2
 REFUSED = {
     "AdaHessian": "differentiates the gradient again",
     "SophiaH": "differentiates the gradient again",

@@ -76,7 +76,7 @@ def test_fit_feeds_a_plateau_its_validation_metric():
     )
     _, history = ps.fit(step, init(), batches(2), epochs=6, val_data=[batch()], loggers=[])
     assert [epoch["lr"] for epoch in history] == [1, 1, 1, 0.5, 0.5, 0.25]
-    with pytest.warns(ps.PurestepWarning, match="monitors 'val/flat'"):
+    with pytest.raises(ValueError, match="monitors 'val/flat'"):
         ps.fit(step, init(), batches(2), loggers=[])
 
 

@@ -75,7 +75,7 @@ def test_what_one_rank_cannot_store_raises_on_all(ranks):
 def test_one_ranks_part_is_not_saved_as_the_whole(ranks):
     for found in ranks:
         assert found["shards"].startswith("ValueError: This holds only one rank's part")
-        assert found["pending"].startswith("PurestepWarning: This holds only one rank's part")
+        assert found["pending"].startswith("ValueError: This holds only one rank's part")
 
 
 @pytest.mark.parametrize(("length", "backend"), script.EXCHANGES)

@@ -125,7 +125,7 @@ def test_weights_that_do_not_fit_are_refused(tmp_path, fault, error, message):
 def test_what_a_constructor_sets_by_itself_is_named():
     model = on_meta(kit.mlp)
     nn.init.zeros_(model[2].weight)
-    with pytest.warns(ps.PurestepWarning, match=r"seems to set 2\.weight by itself"):
+    with pytest.raises(ValueError, match=r"seems to have set 2\.weight"):
         first_state(model)
 
 
@@ -201,3 +201,87 @@ def test_lora_for_classification_gets_a_new_head(tmp_path):
     with pytest.warns(ps.PurestepWarning, match=r"does not have \S*score\.modules_to_save\S*, so"):
         state = first_state(model, weights=tmp_path)
     assert state.params["base_model.model.score.modules_to_save.default.weight"].std() > 0.01
+
+
+def from_files(model, weights):
+    init, _ = ps.make_step(model, lambda m, b: m(b).sum(), ps.optim.sgd())
+    return ps.to_module(model, init(weights=weights)).eval()
+
+
+def test_two_files_with_the_same_tensor_are_refused(tmp_path):
+    for name in ("epoch_9", "epoch_10"):
+        safetensors.torch.save_file(nn.Linear(4, 4).state_dict(), tmp_path / f"{name}.safetensors")
+    with pytest.raises(ValueError, match="Both .*epoch_10.* and .*epoch_9.* have bias"):
+        from_files(nn.Linear(4, 4), tmp_path)
+
+
+def test_an_export_into_a_runs_folder_is_read(tmp_path):
+    model = nn.Linear(4, 1)
+    init, step = ps.make_step(model, lambda m, x: m(x).sum(), ps.optim.sgd(0.1))
+    state, _ = ps.fit(step, init(), [torch.ones(1, 4)], run_dir=tmp_path, loggers=[])
+    ps.parallel.export(tmp_path, model, state)
+    assert torch.equal(init(weights=tmp_path).params["bias"], state.params["bias"])
+
+
+TINY = {"vocab_size": 20, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+TINY |= {"num_attention_heads": 2}
+TOKENS = torch.arange(8)[None]
+
+
+def test_names_in_files_are_those_that_from_pretrained_takes(tmp_path):
+    import transformers
+
+    config = transformers.GPTNeoXConfig(**TINY)
+    saved = transformers.GPTNeoXForCausalLM(config).eval()
+    saved.save_pretrained(tmp_path)  # under the name embed_out
+    loaded = from_files(transformers.GPTNeoXForCausalLM(config), tmp_path)
+    assert torch.equal(loaded(TOKENS).logits, saved(TOKENS).logits)
+
+    config = transformers.MixtralConfig(**TINY, num_key_value_heads=2)
+    transformers.MixtralForCausalLM(config).save_pretrained(tmp_path / "experts")
+    with pytest.raises(ValueError, match="from_pretrained joins or splits"):
+        from_files(transformers.MixtralForCausalLM(config), tmp_path / "experts")
+
+
+def test_an_adapter_is_read_beside_its_base_and_only_under_its_own_settings(tmp_path):
+    import peft
+    import transformers
+
+    def base():
+        return transformers.LlamaForCausalLM(transformers.LlamaConfig(**TINY))
+
+    def adapted(model, alpha):
+        options = {"r": 2, "lora_alpha": alpha, "init_lora_weights": False}
+        return peft.get_peft_model(model, peft.LoraConfig(**options))
+
+    (model := base()).save_pretrained(tmp_path / "base")
+    model.save_pretrained(tmp_path)
+    (saved := adapted(model, 64).eval()).save_pretrained(tmp_path)
+    loaded = from_files(adapted(base(), 64), tmp_path)
+    assert torch.equal(loaded(input_ids=TOKENS).logits, saved(input_ids=TOKENS).logits)
+    with pytest.raises(ValueError, match="lora_alpha=64, not 8"):
+        from_files(adapted(base(), 8), tmp_path)
+    with pytest.raises(ValueError, match="is an adapter, but the model has none"):
+        from_files(base(), tmp_path)
+
+    with torch.device("meta"):
+        blank = base()
+    with pytest.warns(UserWarning, match="meta"):
+        blank = peft.PeftModel.from_pretrained(blank, tmp_path, is_trainable=True)
+    with pytest.raises(ValueError, match="lora_A|init_lora_weights"):
+        from_files(blank, tmp_path / "base")
+
+
+def test_a_constructors_write_through_data_is_refused_on_the_meta_device():
+    class Gate(nn.Linear):
+        def __init__(self):
+            super().__init__(4, 4)
+            self.weight.data.zero_()
+
+    with torch.device("meta"):
+        model = nn.Sequential(nn.Linear(4, 4), Gate())
+    init, _ = ps.make_step(model, lambda m, x: x, ps.optim.sgd(), parallel=ps.parallel.mesh())
+    with pytest.raises(ValueError, match=r"have set 1\.weight, 1\.bias on the meta device"):
+        init()
+    with pytest.raises(ValueError, match="has no values"):
+        ps.to_module(model, ps.init_state(model, ps.optim.sgd()))

@@ -1,9 +1,8 @@
-"""Micro-batches with unequal numbers of labels give the joined batch's result, or a warning."""
+"""Micro-batches with unequal numbers of labels give the joined batch's result."""
 
 import copy
 import dataclasses
 import types
-import warnings
 
 import pytest
 import torch
@@ -162,56 +161,34 @@ def test_each_member_of_a_population_is_weighted_by_labels(wrap):
     assert_trees_close(ps.unstack(state)[1].params, run(step, init(), halves(padded())).params)
 
 
+def token_losses(model, batch):
+    return mean_over_tokens(model, batch, reduction="none")
+
+
+def hidden(model, batch):
+    """A row for each label that counts, so that the parts' numbers of rows differ."""
+    return model(batch["input_ids"][batch["labels"] >= 0])
+
+
 def masked_mean(model, batch):
-    losses = mean_over_tokens(model, batch, reduction="none")
-    return losses.sum() / batch["attention_mask"].sum()
+    return token_losses(model, batch).sum() / batch["attention_mask"].sum()
 
 
-def unpadded(*lengths):
-    return [dict.fromkeys(("input_ids", "labels"), padded()["input_ids"][:1, :n]) for n in lengths]
+def mask(batch):
+    return batch["attention_mask"].float()
 
 
-UNEVEN = {
-    "ignored labels": (mean_over_tokens, halves(padded())),
-    "with a penalty": (
-        lambda m, b: mean_over_tokens(m, b) + m[1].weight.square().sum(),
-        halves(padded()),
-    ),
-    "in a tuple": (
-        lambda m, b: F.cross_entropy(m(b[0]).flatten(0, 1), b[1].flatten()),
-        [(half["input_ids"], half["labels"]) for half in halves(padded())],
-    ),
-    "class weights": (
-        lambda m, b: mean_over_tokens(m, b, weight=torch.arange(1.0, 12.0)),
-        unpadded(6, 6),
-    ),
-    "other lengths": (mean_over_tokens, unpadded(6, 3)),
-    "a mask of its own": (masked_mean, halves(padded())),
-}
+def penalty(model):
+    return model[1].weight.square().mean()
 
 
-def cases(names, *compiled):
-    return [*((name, lambda step: step) for name in names), *((n, kit.traced) for n in compiled)]
+def per_row(model, batch):
+    return token_losses(model, batch).sum(1) / batch["attention_mask"].sum(1)
 
 
-@pytest.mark.parametrize(("name", "wrap"), cases(UNEVEN, "in a tuple", "a mask of its own"))
-def test_a_bare_mean_over_unequal_counts_warns_once_if_it_accumulates(wrap, name):
-    loss_fn, parts = UNEVEN[name]
-    init, step = ps.make_step(tagger(), loss_fn, optim.sgd(0.1))
-    run(step, init(), parts)
-    init, step = ps.make_step(tagger(), loss_fn, optim.sgd(0.1), accumulate=2)
-    with pytest.warns(ps.PurestepWarning, match=r"joined batch.*ps\.Mean") as caught:
-        run(wrap(step), init(), parts * 2)
-    assert len(caught) == 1
-
-
-@pytest.mark.parametrize("name", ["ignored labels", "class weights", "other lengths"])
-def test_the_warning_needs_no_value_from_a_device(as_on_a_gpu, name):
-    as_on_a_gpu()
-    loss_fn, parts = UNEVEN[name]
-    init, step = ps.make_step(tagger(), loss_fn, optim.sgd(0.1), accumulate=2)
-    with pytest.warns(ps.PurestepWarning, match="joined batch"):
-        run(step, init(), parts)
+def soft(model, batch):
+    logits = hidden(model, batch)
+    return F.cross_entropy(logits, torch.full_like(logits, 1 / 11))
 
 
 def shifted(model, batch):
@@ -219,26 +196,100 @@ def shifted(model, batch):
     return mean_over_tokens(model, batch | {"labels": labels})
 
 
-FULL = halves(padded() | {"labels": padded()["input_ids"]})
-EVEN = {
-    "classification": (lambda m, b: F.cross_entropy(m(b["input_ids"][:, 0]), b["labels"][:, 0])),
-    "full blocks": mean_over_tokens,
-    "as many ignored in each row": shifted,
-    "a sum over the size": (
-        lambda m, b: mean_over_tokens(m, b, reduction="sum") / b["labels"].shape[0]
+TRACED = {
+    "ignored labels": mean_over_tokens,
+    "shifted labels": shifted,
+    "class weights": lambda m, b: mean_over_tokens(m, b, weight=torch.arange(1.0, 12.0)),
+    "smoothed labels": lambda m, b: mean_over_tokens(m, b, label_smoothing=0.1),
+    "scaled, with a penalty": lambda m, b: mean_over_tokens(m, b) / 2 + 0.1 * penalty(m),
+    "two heads": lambda m, b: mean_over_tokens(m, b) + 0.3 * mean_over_tokens(m, b),
+    "a mask of its own": masked_mean,
+    "a mask and a penalty": lambda m, b: penalty(m) - masked_mean(m, b),
+    "a mean of a scalar": lambda m, b: masked_mean(m, b).mean(),
+    "a mean of rows' means": lambda m, b: per_row(m, b).mean(),
+    "a stack of rows' means": lambda m, b: torch.stack(per_row(m, b).unbind()).mean(),
+    "a sum over the size": lambda m, b: token_losses(m, b).sum() / b["labels"].shape[0],
+    "a stack of heads": lambda m, b: torch.stack([mean_over_tokens(m, b)] * 7).mean(),
+    "a mask that sums to one": lambda m, b: (token_losses(m, b) * (mask(b) / mask(b).sum())).sum(),
+    "each over the count": lambda m, b: (token_losses(m, b) / mask(b).sum()).sum(),
+    "times an inverse": lambda m, b: token_losses(m, b).sum() * (1 / mask(b).sum()),
+    "a mean over a share": lambda m, b: token_losses(m, b).mean() / mask(b).mean(),
+    "a mean without NaN": lambda m, b: token_losses(m, b).where(mask(b) > 0, torch.nan).nanmean(),
+    "a checkpoint": lambda m, b: checkpoint(masked_mean, m, b, use_reentrant=False),
+}
+LOSSES = TRACED | {
+    "elements": lambda m, b: hidden(m, b).square().mean(),
+    "a number of rows": lambda m, b: (x := hidden(m, b)).square().sum() / len(x),
+    "squared error": lambda m, b: F.mse_loss(x := hidden(m, b), torch.ones_like(x)),
+    "two errors alike": lambda m, b: (x := hidden(m, b)).abs().mean() + x.square().mean(),
+    "error and penalty": lambda m, b: hidden(m, b).abs().mean() + penalty(m),
+    "binary": lambda m, b: F.binary_cross_entropy_with_logits(x := hidden(m, b), x.detach() * 0),
+    "soft labels": soft,
+    "divergence": lambda m, b: F.kl_div(
+        x := hidden(m, b).log_softmax(1), torch.full_like(x, 1 / 11), reduction="batchmean"
     ),
-    "a sum over a constant": lambda m, b: mean_over_tokens(m, b) + m[1].weight.sum() / 100,
-    "a full mask": lambda m, b: masked_mean(m, b | {"attention_mask": b["labels"] >= 0}),
 }
 
 
+def cases(names, compiled):
+    plain = (pytest.param(name, lambda step: step, id=name) for name in names)
+    return [*plain, *(pytest.param(name, kit.traced, id=f"{name}, traced") for name in compiled)]
+
+
+@pytest.mark.parametrize(("name", "wrap"), cases(LOSSES, TRACED))
+def test_a_bare_loss_weighs_what_its_mean_counted(name, wrap):
+    model, loss_fn, parts = tagger(), LOSSES[name], halves(padded())
+    init, step = ps.make_step(model, loss_fn, optim.sgd(1.0), accumulate=2)
+    expected = kit.by_hand(model, loss_fn, lambda p: torch.optim.SGD(p, 1.0), [padded()])
+    assert_matches(run(wrap(step), init(), parts), expected, atol=1e-5)
+    loss = loss_fn(model, padded()).item()
+    assert ps.evaluate(wrap(step).evaluate, init(), parts)["loss"] == pytest.approx(loss, 1e-5)
+
+
 @pytest.mark.parametrize(
-    ("name", "wrap"), cases(EVEN, "as many ignored in each row", "a sum over the size")
+    ("loss_fn", "weight"),
+    [
+        (lambda m, b: token_losses(m, b).sum(), 5),
+        (lambda m, b: hidden(m, b).mean() + token_losses(m, b).mean(), 5),
+        (lambda m, b: hidden(m, b).mean() + mean_over_tokens(m, b), LENGTHS.sum()),
+        (lambda m, b: ps.Mean(mean_over_tokens(m, b), 7), 7),
+    ],
+    ids=["no mean", "two kinds of means", "labels decide", "its own weight"],
 )
-def test_a_mean_that_follows_the_batch_size_is_silent(wrap, name):
-    model = tagger()
-    init, step = ps.make_step(model, EVEN[name], optim.sgd(1.0), accumulate=2)
-    with warnings.catch_warnings(action="error"):
-        state = run(wrap(step), init(), FULL)
-    whole = padded() | {"labels": padded()["input_ids"]}
-    assert_matches(state, kit.by_hand(model, EVEN[name], lambda p: torch.optim.SGD(p, 1), [whole]))
+def test_training_and_evaluation_agree_on_which_term_decides(loss_fn, weight):
+    init, step = ps.make_step(tagger(), loss_fn, optim.sgd())
+    for metrics in (step(init(), padded())[1], step.evaluate(init(), padded())):
+        assert metrics["loss"].weight == weight
+
+
+def test_a_guard_against_an_empty_mask_adds_no_weight(wrap):
+    def loss_fn(model, batch):
+        return (model(batch[0]).square() * batch[1]).sum() / batch[1].sum().clamp(min=1)
+
+    model, parts = nn.Linear(1, 1), [(torch.ones(1, 1), torch.full((1, 1), n)) for n in (1, 0)]
+    init, step = ps.make_step(model, loss_fn, optim.sgd(1.0), accumulate=2)
+    expected = kit.by_hand(model, loss_fn, lambda p: torch.optim.SGD(p, 1.0), parts[:1])
+    assert_matches(run(wrap(step), init(), parts), expected)
+    loss = loss_fn(model, parts[0]).item()
+    assert ps.evaluate(wrap(step).evaluate, init(), parts)["loss"] == pytest.approx(loss)
+
+
+def test_the_weight_needs_no_value_from_a_device(as_on_a_gpu):
+    as_on_a_gpu()
+    test_a_bare_loss_weighs_what_its_mean_counted("ignored labels", lambda step: step)
+
+
+def test_a_running_total_of_thousands_of_scalars():
+    def loss_fn(model, x):
+        return sum(model(x).sum() for _ in range(3000)) / 3000
+
+    init, step = ps.make_step(nn.Linear(1, 1), loss_fn, optim.sgd())
+    for metrics in (step(init(), torch.ones(1, 1))[1], step.evaluate(init(), torch.ones(1, 1))):
+        assert metrics["loss"].weight == 3000
+
+
+def test_images_without_boxes_are_examples():
+    init, step = ps.make_step(nn.Linear(4, 1), lambda m, b: m(b[0]).sum(), optim.sgd(0.1))
+    data = [(torch.ones(3, 4), torch.zeros(0, 6))]
+    state, history = ps.fit(step, init(), data, val_data=data, loggers=[])
+    assert (int(state.samples), history[0]["skipped"]) == (3, 0)

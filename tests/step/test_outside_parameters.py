@@ -97,7 +97,7 @@ def test_it_is_named_on_the_first_step_and_left_as_it_was(case, wrap):
     step, data = wrap(step), batches(3)
     with pytest.warns(ps.PurestepWarning, match=f"gradient for {name}, but.*ModuleDict") as caught:
         state, _ = step(init(), data[0])
-    assert len(caught) == 1 and tensor.grad is None
+    assert [x.category for x in caught].count(ps.PurestepWarning) == 1 and tensor.grad is None
     state = run(step, state, data[1:])
     assert tensor.grad is None
     assert_matches(state, by_hand(model, loss_fn, lambda p: torch.optim.SGD(p, 0.1, 0.9), data))
@@ -220,25 +220,16 @@ def test_a_caller_that_differentiates_the_step_may_train_it():
     assert torch.autograd.grad(state.params["0.bias"].sum(), scale)[0] != 0
 
 
-def test_a_stale_reference_to_another_phases_parameter_is_refused():
+def test_an_earlier_reference_to_another_phases_parameter_has_the_states_values():
+    def trained(bias_of):
+        def body(model, batch):
+            return cross_entropy(model, batch) * bias_of(model).sum()
+
+        head = ps.Phase(cross_entropy, optim.sgd(0.1), "2.*")
+        phases = {"body": ps.Phase(body, optim.sgd(0.1), "0.*"), "head": head}
+        init, step = ps.make_step(model, phases=phases)
+        return run(step, init(), batches(3)).params
+
     model = mlp()
     saved = model[2].bias
-    phases = {
-        "body": ps.Phase(lambda m, b: cross_entropy(m, b) * saved.sum(), optim.sgd(), "0.*"),
-        "head": ps.Phase(cross_entropy, optim.sgd(), "2.*"),
-    }
-    init, step = ps.make_step(model, phases=phases)
-    with pytest.raises(ValueError, match=r"module's own 2\.bias"):
-        step(init(), batch())
-
-
-def test_a_stale_reference_that_comes_in_late_is_refused_each_time():
-    model = mlp()
-    saved = model[2].bias
-    init, step = momentum_step(
-        lambda m, b, c: cross_entropy(m, b) + (saved.sum() if c.step >= 2 else 0), model
-    )
-    state = run(step, init(), batches(2))
-    for _ in range(2):
-        with pytest.raises(ValueError, match=r"module's own 2\.bias"):
-            step(state, batch())
+    ps.testing.assert_trees_equal(trained(lambda _: saved), trained(lambda model: model[2].bias))

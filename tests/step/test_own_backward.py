@@ -218,7 +218,7 @@ def test_differentiating_through_such_a_step_is_refused(loss_fn):
     assert all(param.grad is None for param in params.values())
 
 
-def test_a_backward_into_a_reference_taken_before_the_step_is_refused(wrap):
+def test_a_backward_into_a_reference_taken_before_the_step_counts(wrap):
     def loss_fn(model, batch):
         saved.square().sum().backward()
         return cross_entropy(model, batch)
@@ -226,9 +226,11 @@ def test_a_backward_into_a_reference_taken_before_the_step_is_refused(wrap):
     model = mlp()
     saved = model[0].bias
     init, step = momentum_step(loss_fn, model)
-    with pytest.raises(ValueError, match=r"module's own 0\.bias"):
-        wrap(step)(init(), batch())
+    state, _ = wrap(step)(init(), batch())
     assert saved.grad is None
+    loss_fn(model, batch()).backward()
+    torch.optim.SGD(model.parameters(), 0.1).step()
+    assert_matches(state, model)
 
 
 def test_a_population_of_such_steps_is_refused():

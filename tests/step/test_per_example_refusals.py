@@ -96,11 +96,10 @@ def test_mixing_examples_is_refused_with_noise():
         private_step(kit.mlp(), grads={"noise": 1.0}, augment=ps.augment.mixup(3))
 
 
-def test_an_empty_batch_with_no_expected_size_is_skipped_with_a_warning():
+def test_an_empty_batch_with_no_expected_size_is_refused():
     init, step = private_step(kit.mlp(), grads={"noise": 1.0})
-    with pytest.warns(ps.PurestepWarning, match="batch_size="):
-        state, _ = step(init(), kit.batch(0))
-    kit.assert_trees_equal(state.params, init().params)
+    with pytest.raises(ValueError, match="batch_size="):
+        step(init(), kit.batch(0))
 
 
 def test_a_norm_that_overflows_skips_the_update():

@@ -63,7 +63,7 @@ FAULTS = {
         stages.optimize, "buffers=buffers", "buffers=state.buffers", STEP
     ),
     "commit ignores the verdict": Fault(
-        stages.commit, "select(applied, proposal", "select(True, proposal", BAD_BATCH
+        stages.commit, "_chosen(applied, proposal", "_chosen(True, proposal", BAD_BATCH
     ),
     "the loss scale does not back off": Fault(
         stages.commit, "found.is_bad | found.is_usable", "found.is_usable", HALF

@@ -35,16 +35,17 @@ def always(monkeypatch):
         lambda x, gain: x * 2 if x.shape[0] > gain else x,
     ],
 )
-def test_a_value_that_no_guard_sees_is_caught_loudly(use, tmp_path, monkeypatch):
+def test_a_value_that_no_guard_sees_is_refused(use, tmp_path, monkeypatch):
     monkeypatch.setattr(retrace, "RUNNING_PER_TRACING", 0)
     (file := tmp_path / "gain").write_text("1")
     fast = ps.jit(lambda x: use(x, float(file.read_text())), backend="eager")
     fast(X)
     file.write_text("3")
-    with pytest.warns(ps.PurestepWarning, match="no longer gives the graph") as caught:
-        results = [fast(X) for _ in range(40)]
-    assert (len(caught), fast.compilations) == (1, 2)
-    assert_trees_equal(results[-1], use(X, 3.0))
+    with pytest.raises(ps.TraceError, match="no longer gives the graph"):
+        for _ in range(40):
+            fast(X)
+    assert_trees_equal(fast(X), use(X, 3.0))
+    assert fast.compilations == 2
 
 
 def test_a_strict_function_raises_and_spares_the_state(always, tmp_path):

@@ -82,23 +82,17 @@ def test_a_step_that_cannot_be_traced_is_not_tried_on_every_call(capsys):
 
 
 def test_a_warning_that_is_an_error_is_not_lost_in_a_trace():
-    model = mlp()
-    init, step = momentum_step(model=model)
-    state, fast = init(), traced(step, strict=False)
-    model[0].requires_grad_(False)
-    with pytest.raises(ps.PurestepWarning, match="requires_grad has changed"):
-        fast(state, batch(5))
+    outside = torch.ones((), requires_grad=True)
+    init, step = momentum_step(lambda model, batch: cross_entropy(model, batch) * outside)
+    with pytest.raises(ps.PurestepWarning, match="gradient for"):
+        traced(step, strict=False)(init(), batch(5))
 
 
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [(lambda p: p.requires_grad_(False), "requires_grad has"), (nn.init.zeros_, "wrote to")],
-)
-def test_a_late_change_to_a_parameter_is_noticed_within_32_compiled_calls(change, message):
+def test_a_late_write_to_a_parameter_is_refused_by_the_next_compiled_call():
     model = mlp()
     init, step = momentum_step(model=model)
     fast = traced(step)
     state = run(fast, init(), [batch()] * 40)
-    change(model[0].weight)
-    with pytest.warns(ps.PurestepWarning, match=message):
-        run(fast, state, [batch()] * 32)
+    nn.init.zeros_(model[0].weight)
+    with pytest.raises(ValueError, match="wrote to"):
+        fast(state, batch())

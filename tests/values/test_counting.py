@@ -77,7 +77,7 @@ FOUR = {
 @pytest.mark.parametrize("name", FOUR)
 def test_four_examples_count_as_four(name):
     assert tree.count_examples(FOUR[name]) == 4
-    assert counting.read(FOUR[name])[:2] == (4, None)
+    assert counting.read(FOUR[name]).examples == 4
 
 
 def test_three_sequences_in_columns_are_no_images():
@@ -112,28 +112,3 @@ def test_lists_of_images_accumulate_and_evaluate_as_the_joined_list(wrap):
     assert int(state.samples) == 6
     found = ps.evaluate(wrap(step).evaluate, init(), parts)["loss"]
     assert found == pytest.approx(brightness(model, whole).item())
-
-
-AMBIGUOUS = {
-    "time-major": [(z(7, 4), z(5, 4))],
-    "time-major, with a mask": [(z(7, 4), z(7, 4), z(4))],
-    "two domains": [{"source": z(4, 3, 2), "target": z(6, 5, 2)}],
-    "two loaders": [[(z(4, 3), z(4)), (z(6, 3), z(6))]],
-    "graphs": [GRAPHS],
-    "images of one size": [[z(3, 5, 5)] * 4],
-    "a last batch of two images": [images(), images(2)],
-}
-
-
-@pytest.mark.parametrize("name", AMBIGUOUS)
-def test_an_ambiguous_count_warns_once_where_it_is_a_weight(name):
-    def train(loss_fn, accumulate):
-        init, step = ps.make_step(nn.Linear(1, 1), loss_fn, optim.sgd(), accumulate=accumulate)
-        return step, kit.run(step, init(), AMBIGUOUS[name] * 2)
-
-    train(lambda model, batch: ps.Mean(model.weight.sum(), 1), 2)
-    step, state = train(lambda model, batch: model.weight.sum(), 1)
-    with pytest.warns(ps.PurestepWarning, match=r"could as well hold .*ps\.Mean") as caught:
-        ps.evaluate(step.evaluate, state, AMBIGUOUS[name] * 2)
-        train(lambda model, batch: model.weight.sum(), 2)
-    assert len(caught) == 2

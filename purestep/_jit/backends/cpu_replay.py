@@ -10,7 +10,7 @@ import collections
 import dis
 import threading
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -32,7 +32,7 @@ class Tape:
     def __init__(self) -> None:
         self._notes = _Notes()
         self._kept: list[Tensor | None] | None = None
-        self._position: Iterator[Tensor | None] = iter(())
+        self._waiting: list[Tensor | None] = []  # in reverse
         self._turn, self._thread = Turn(), 0
 
     def through(self, code: Run) -> Run:
@@ -57,11 +57,11 @@ class Tape:
             try:
                 self._thread = threading.get_ident()
                 if self._kept is not None:
-                    self._position = iter(self._kept)
+                    self._waiting[:] = self._kept
                     return graph(inputs)
                 self._notes = _Notes()
                 results = graph(inputs)
-                self._kept, self._notes = _tape_of(self._notes), _Notes()
+                self._kept, self._notes = _tape_of(self._notes)[::-1], _Notes()
                 return results
             finally:
                 self._thread = 0
@@ -73,8 +73,10 @@ class Tape:
         return lambda *arguments: self._notes.add(make(*arguments), name == _torch.ALLOCATE)
 
     def _playing(self, name: str, make: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        take = self._waiting.pop
+
         def play(*arguments: Any) -> Tensor:
-            kept = next(self._position)
+            kept = take()
             return make(*arguments) if kept is None else kept
 
         return play

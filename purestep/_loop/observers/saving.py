@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from typing import Any
 
 from purestep._checkpoint import frozen
 from purestep._checkpoint.run_directory import NONFINITE, RunDirectory
@@ -11,6 +12,7 @@ from purestep._loop.observers.agenda import Agenda
 from purestep._loop.observers.divergence import Divergence
 from purestep._loop.observers.metrics import Metrics
 from purestep._loop.progress import Progress
+from purestep._loop.resuming import Launch
 from purestep._loop.survivor import save_alone
 from purestep._module.gathering import placement_of
 from purestep._values import tree
@@ -32,7 +34,9 @@ class Saving(Hook):
         agenda: Agenda,
         metrics: Metrics,
         divergence: Divergence,
+        launch: Launch,
     ) -> None:
+        self._launch = launch
         self._progress, self._directory, self._observers = progress, directory, observers
         self._agenda, self._metrics, self._divergence = agenda, metrics, divergence
         progress.run._write = directory.write
@@ -60,6 +64,9 @@ class Saving(Hook):
             self._end(run)
         finally:
             self._directory.close(_HURRIED)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"launch": self._launch}
 
     def _end(self, run: Run) -> None:
         if self._progress.error is not None:

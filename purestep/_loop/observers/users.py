@@ -12,8 +12,9 @@ from purestep._jit.jit import Jitted
 from purestep._loop import storable, waits
 from purestep._loop.observers.logs import Channel
 from purestep._loop.progress import Progress
+from purestep._module.generators import SeededBetweenSteps
 from purestep._values import checks, tree
-from purestep._values.randomness import Seeded, derive_key
+from purestep._values.randomness import derive_key
 from purestep._values.state import TrainState, require_state
 from purestep.hooks import RecomputeBatchNorm, Run
 from purestep.hooks._hook import Hook, obey, overrides
@@ -37,9 +38,9 @@ class UserHooks(Hook):
             kind = f"{type(owner).__name__}/"
             self._named[f"{kind}{sum(name.startswith(kind) for name in self._named)}"] = save, load
 
-    def _own_randomness(self, event: str) -> Seeded:
+    def _own_randomness(self, event: str) -> SeededBetweenSteps:
         """The data draws from the global generators, and must not notice that a hook did."""
-        return Seeded(
+        return SeededBetweenSteps(
             derive_key(self._progress.seed, self._progress.run.step, event), self._progress.device
         )
 

@@ -15,12 +15,11 @@ from purestep._loop.observers.users import UserHooks
 from purestep._loop.position import Position
 from purestep._loop.progress import Progress
 from purestep._loop.tally import Tally
-from purestep._values import checks
 from purestep._values.state import TrainState
 from purestep.data._sources import has_own_state
 from purestep.hooks import Hook, Run
 from purestep.hooks._hook import Cadence
-from purestep.hooks._monitors import nearest_names
+from purestep.hooks._monitors import unreported
 from purestep.optim._stateful_schedules import monitored_names
 
 
@@ -76,7 +75,7 @@ class Validation(Hook):
     ) -> None:
         self._progress, self._held_out, self._position = progress, held_out, position
         self._metrics, self._users, self._observers = metrics, users, observers
-        self._channels, self._warn_once = channels, checks.WarnOnce()
+        self._channels = channels
         readers: Mapping[str, object] = {
             **{name: data for name, (_, data) in held_out.sets.items()},
             **users.validation_data(),
@@ -158,8 +157,5 @@ class Validation(Hook):
         summary = self._progress.summary()
         for name in monitored:
             if name not in summary:
-                self._warn_once(
-                    f"A plateau schedule monitors {name!r}, which the run does not report, so it "
-                    f"stands still. The history has {nearest_names(name, summary)}."
-                )
+                raise unreported("A plateau schedule", name, summary)
         return optim.report(state, summary)

@@ -1,0 +1,94 @@
+"""The hooks that a model's own code installs or removes during a call.
+
+A state cannot hold a function. So a hook that a call installs is removed again, together with the
+flag that says that it is there, and the next call installs it anew.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from purestep import _torch
+from purestep._values import tree
+from purestep._values.carried import Packed
+
+Position = tuple[str, int, int]
+"""A module's name, which of its kinds of hooks, and which hook of that kind."""
+
+
+class Installed(NamedTuple):
+    counts: list[int]
+    copies: dict[int, dict[int, Any]]
+
+
+class Hooks:
+    REMOVED = ".removed_hooks"
+    """The name under which a state carries the `Position` of each hook that has removed itself."""
+
+    def __init__(self, modules: Mapping[str, nn.Module]) -> None:
+        self._by_place = {
+            (prefix, kind): store
+            for prefix, module in modules.items()
+            for kind, store in enumerate(_torch.all_hook_stores(module))
+        }
+        self._stores = list(self._by_place.values())
+
+    def now(self) -> Installed:
+        copies = {id(store): store.copy() for store in filter(None, self._stores)}
+        return Installed(list(map(len, self._stores)), copies)
+
+    def _have_changed(self, before: Installed) -> bool:
+        if list(map(len, self._stores)) != before.counts:
+            return True
+        used = filter(None, self._stores) if before.copies else ()
+        return any(store.keys() != before.copies[id(store)].keys() for store in used)
+
+    def restore(self, before: Installed) -> None:
+        for store in self._stores if self._have_changed(before) else ():
+            store.clear()
+            store.update(before.copies.get(id(store), ()))
+
+    def remove(self, positions: Iterable[Position]) -> None:
+        for prefix, kind, at in sorted(positions, reverse=True):
+            store = self._by_place.get((prefix, kind), {})
+            for key in list(store)[at : at + 1]:
+                del store[key]
+
+    def settled(
+        self, changes: dict[str, Packed], before: Installed, given: Mapping[str, Packed]
+    ) -> dict[str, Packed]:
+        """A call's changes, with the hooks that are gone, and without the flags of new ones."""
+        if not self._have_changed(before):
+            return changes
+        removed, has_new = [], False
+        for (prefix, kind), store in self._by_place.items():
+            old = before.copies.get(id(store), {})
+            removed += [(prefix, kind, at) for at, key in enumerate(old) if key not in store]
+            has_new |= any(key not in old for key in store)
+        if removed:
+            changes = changes | {self.REMOVED: Packed((), ("constant", tuple(removed)))}
+        return _without_flags(changes, given) if has_new else changes
+
+
+def _without_flags(changes: dict[str, Packed], given: Mapping[str, Packed]) -> dict[str, Packed]:
+    handles = [name for name, packed in changes.items() if "RemovableHandle" in repr(packed.form)]
+    flags = [name for name in changes if name.endswith(_torch.HOOK_FLAG)]
+    if not flags:  # or else the hooks are those of transformers
+        new = {name: x for name, x in changes.items() if name not in given and name not in handles}
+        flags = [name for name, packed in new.items() if packed.form in _FLAGS]
+        owners = {name.rpartition(".")[0] for name in flags}
+        beside = [name for name in new if name.rpartition(".")[0] in owners and name not in flags]
+        # What is set behind the same flag would be set again on each call.
+        if len(flags) > 1 or any("('tensor', True)" not in repr(new[x].form) for x in beside):
+            raise ValueError(
+                f"The model installs hooks as it runs, and sets {tree.listing(flags + beside)}. A "
+                "state cannot hold a hook, nor tell which of these stand for it. Install the hooks "
+                "when the model is built, or call the model once before make_step."
+            )
+    return {name: packed for name, packed in changes.items() if name not in handles + flags}
+
+
+_FLAGS = (("constant", True), ("constant", False))
