@@ -10,7 +10,7 @@ import types
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from pathlib import PurePath
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import optree
@@ -239,7 +239,8 @@ class Call:
         self.given = args, (kwargs | {CARRIED: attributes} if attributes else kwargs)
         self._are_columns = len(args) == 1 and not self.given[1] and tree.are_columns(args[0])
         if self._are_columns:
-            leaves, self.structure = list(args[0]), _structure_of(type(args[0]), len(args[0]))
+            kind: Any = type(args[0])
+            leaves, self.structure = list(args[0]), _structure_of(kind, len(args[0]))
         else:
             leaves, self.structure = tree.flatten_with_attributes(self.given)
         attributed = [Attributed(x, vars(x)) for x in leaves if type(x) is Tensor and x.__dict__]
@@ -264,7 +265,8 @@ class Call:
             others, self.rest = list(self.all_leaves), self.structure
             self.rest_types = leaf_types(others, None, self.has_aliases)
         elif outline.structure.is_prefix(self.structure):
-            others, self.rest = outline.structure.flatten_up_to(self.given), outline.structure
+            self.rest, parts = outline.structure, outline.structure.flatten_up_to(self.given)
+            others = cast(list[Any], parts)
             unread = [others[at] for at in outline.unread]
             for at in outline.unread:
                 others[at] = Hidden(type(others[at]))
@@ -362,7 +364,7 @@ class Call:
 
 
 @functools.cache
-def _structure_of(kind: type, columns: int) -> optree.PyTreeSpec:
+def _structure_of(kind: Any, columns: int) -> optree.PyTreeSpec:
     return tree.flatten_with_attributes(((kind([0] * columns),), {}))[1]
 
 

@@ -58,7 +58,7 @@ class Edits:
 
     def _marks(self) -> list[Any]:
         try:
-            tensors = [*map(operator.getitem, self._stores, self._keys)]
+            tensors: list[Any] = [*map(operator.getitem, self._stores, self._keys)]
             return [*map(_torch.version, tensors), *map(_torch.address_of, tensors)]
         except (KeyError, AttributeError, TypeError, RuntimeError):  # one is gone, or not ordinary
             return []

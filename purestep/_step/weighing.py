@@ -84,6 +84,7 @@ def _divided(terms: list[Term], divisor: Any) -> list[Term]:
     """A sum becomes a mean. To divide a mean only scales it."""
     if not terms or not all(term.is_sum for term in terms):
         return terms
+    count: Any
     if isinstance(divisor, Tensor):
         count = divisor.detach().reshape(()).to(wide_float(divisor.device)).abs()
     else:  # a float too, as a trace may have made a tensor of the same number

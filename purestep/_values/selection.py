@@ -88,6 +88,7 @@ def select(condition: Tensor | bool, new: T, old: T) -> T:
     old = _caught_up(old, new)
     if surely(condition, False):
         return old
+    assert isinstance(condition, Tensor)
     return select_each([condition] * len(tree.leaves(new)), new, old)
 
 
