@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from purestep import _torch
 from purestep._hosts import hosts_of
+from purestep._module import donated
 from purestep._module.attributes import Carrier, Places
 from purestep._module.gathering import placement_of, wholes
 from purestep._module.layout import ModuleLayout, held
@@ -104,6 +105,7 @@ def _copy_with(model: nn.Module, state: TrainState, ema: bool) -> ModuleLayout:
             if key not in (*GUARD_ATTRIBUTES, *vars(memo[id(own)])):
                 vars(memo[id(own)])[key] = copy.deepcopy(value, memo)
     copied = ModuleLayout(result)
+    donated.drop_guards(copied.modules.values())
     pairs = zip(layout.params + layout.buffers, copied.params + copied.buffers, strict=True)
     for source, place in pairs:  # a scripted module ignores the memo
         place.store[place.key] = memo[id(source.store[source.key])]

@@ -34,6 +34,11 @@ is removed after it has run, and running it twice does no harm.
 _times_held = getattr(LOCK, "_recursion_count", LOCK._is_owned)  # the first is new in 3.11.6
 
 
+def is_borrowing() -> bool:
+    """Whether this thread holds the lock, as it does in a step."""
+    return bool(_times_held())
+
+
 def repay(mark: int) -> None:
     """Undoes all but the first ``mark`` changes."""
     while len(OWED) > mark:

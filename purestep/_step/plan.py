@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from purestep._checkpoint.changes import carried_over
+from purestep._module import donated
 from purestep._module.layout import ModuleLayout, copy_tensors
 from purestep._module.lending import PureModule
 from purestep._module.lock import LOCK
@@ -228,10 +229,13 @@ def context_of(plan: Plan, state: TrainState, **known: Any) -> Context:
     return Context(state.step, state.epoch, plan.name, updates=updates, _seed=state.seed, **known)
 
 
-def init(*plans: Plan, seed: int = 0, weights: Weights | None = None) -> TrainState:
+def init(
+    *plans: Plan, seed: int = 0, weights: Weights | None = None, donate: bool = False
+) -> TrainState:
     """The first state for some plans of one model, with copies of its current weights.
 
     ``weights`` is a safetensors file, a folder of them or a list of such, to read in their place.
+    With ``donate``, the trained weights move into the state, and the module is left without them.
 
     >>> plan = ps.stages.Plan(nn.Linear(2, 1), lambda m, x: m(x).mean(), optim.sgd(), ema=0.9)
     >>> ps.stages.init(plan, seed=3)
@@ -247,7 +251,7 @@ def init(*plans: Plan, seed: int = 0, weights: Weights | None = None) -> TrainSt
     if len(shared) > 1:
         raise ValueError("Plans that share a state need the same model, ema= and parallel=.")
     warn_of_the_untrained(plans)
-    return first_state(plans, seed, weights)
+    return first_state(plans, seed, weights, donate)
 
 
 def warn_of_the_untrained(plans: Sequence[Plan]) -> None:
@@ -262,7 +266,9 @@ def warn_of_the_untrained(plans: Sequence[Plan]) -> None:
         )
 
 
-def first_state(plans: Sequence[Plan], seed: int, weights: Weights | None = None) -> TrainState:
+def first_state(
+    plans: Sequence[Plan], seed: int, weights: Weights | None = None, donate: bool = False
+) -> TrainState:
     first = plans[0]
     layout, placement = first.module.layout, first.parallel.placement
     fills_meta = weights is not None or first.parallel.fills_meta
@@ -276,7 +282,11 @@ def first_state(plans: Sequence[Plan], seed: int, weights: Weights | None = None
     state = first.parallel.place(state)
     if fills_meta:
         state = with_first_weights(state, layout, weights, first.parallel.home())
-    return _with_first_parts(plans, state)
+    state = _with_first_parts(plans, state)
+    if donate:  # last, so that an error loses nothing. The gradients will need this room anyway.
+        with LOCK:
+            donated.give_away(layout)
+    return state
 
 
 def adopted(plans: Sequence[Plan], state: TrainState) -> TrainState:
@@ -343,6 +353,8 @@ def _check_module(module: PureModule, has_weights: bool) -> None:
             "The model's layers, or which are frozen, have changed since make_step. "
             "Call make_step again."
         )
+    if layout.is_on_meta() and donated.has_donated(layout.modules.values()):
+        raise ValueError(donated.GIVEN_AWAY)
     if layout.is_on_meta() and not (module.began_on_meta or has_weights):
         raise ValueError(
             'The model has no weights to copy since model.to("meta"). Call init before that, '

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from purestep import _torch
+from purestep._module import donated
 from purestep._module.generators import randomness
 from purestep._module.layout import ModuleLayout, copy_tensors
 from purestep._module.lending import PureModule
@@ -135,13 +136,24 @@ class Step:
             outcomes.append(outcome)
         return stages.finish(self._plans[0], state, *outcomes)
 
-    def init(self, seed: int = 0, *, weights: Weights | None = None) -> TrainState:
+    def init(
+        self, seed: int = 0, *, weights: Weights | None = None, donate: bool = False
+    ) -> TrainState:
         """The first state, with the module's current weights. All but frozen ones are copied.
 
         ``weights`` is a safetensors file, a folder of them or a list of such, to read in their
         place. The module may then be on the meta device, and a rank reads only its own pieces.
+
+        With ``donate``, the state has the only copy of the trained weights. To call the module by
+        itself, or ``init`` again, then raises.
+
+        >>> model = nn.Linear(2, 1)
+        >>> init, step = ps.make_step(model, lambda m, x: m(x).sum(), optim.sgd())
+        >>> state, _ = step(init(donate=True), torch.ones(1, 2))
+        >>> model.weight.is_meta, ps.to_module(model, state).weight.is_meta
+        (True, False)
         """
-        return first_state(self._plans, seed, weights)
+        return first_state(self._plans, seed, weights, donate)
 
     def adopt(self, state: TrainState) -> TrainState:
         """A state of the same model from another step, as this step's.
@@ -253,6 +265,8 @@ def init_state(
     require_transform(optimizer, "optimizer")
     with LOCK:
         layout = ModuleLayout(model)
+        if donated.has_donated(layout.modules.values()):
+            raise ValueError(donated.GIVEN_AWAY)
         params, buffers = copy_tensors(layout)
         trainable = {name: params[name] for name in layout.trainable()}
     state = TrainState(params, buffers=buffers, seed=seed)

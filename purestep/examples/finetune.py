@@ -112,15 +112,16 @@ def main(arguments: list[str] | None = None) -> History:
     unseen = [as_batch(held_out[at : at + args.batch_size]) for at in starts]
 
     init, step = build(model, args.lr, args.accumulate)
+    state = init(seed=args.seed, donate=True)
     if unseen:
-        before = ps.evaluate(step.evaluate, init(), unseen)["loss"]
+        before = ps.evaluate(step.evaluate, state, unseen)["loss"]
         print(f"Training on {len(lines)} lines, with {len(held_out)} held out.")
         print(f"Held-out loss before: {before:.4f}")
     else:
         print(f"Training on all {len(lines)} lines, so there is no held-out loss (--held-out).")
     state, history = ps.fit(
         compiled(step, backend=args.backend),
-        init(seed=args.seed),
+        state,
         loader,
         epochs=args.epochs,
         steps=args.steps,

@@ -125,7 +125,7 @@ def main(arguments: list[str] | None = None) -> History:
     # With every size left free, a batch of 64 or 128 tokens needs no graph of its own.
     fast = ps.jit(step, donate=True, dynamic=True, backend=args.backend)
 
-    state = init(seed=args.seed)
+    state = init(seed=args.seed, donate=True)
     print(f"Training on {len(train)} batches an epoch, with {len(held_out)} held out.")
     print(f"Held-out loss before: {held_out_loss(fast, state, held_out):.4f}")
     question = [{"role": "user", "content": args.prompt}]
