@@ -1,13 +1,15 @@
 """One recurrent layer through torch's own kernels, as a pair of operators that a graph can hold.
 
-cuDNN's backward pass needs a workspace whose size no trace can know. So the backward operator runs
-the layer forward again, and the workspace never leaves it.
+The backward pass needs a workspace whose size no trace can know. On a CPU it travels from one
+operator to the other as an attribute of an empty tensor, the receipt. A CUDA graph could not replay
+that, so on a GPU the backward operator runs the layer forward again.
 """
 
 from __future__ import annotations
 
 import functools
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -31,17 +33,29 @@ def _layer(kind: str, has_biases: bool, values: list[Tensor]) -> list[Tensor]:
         return list(getattr(torch, kind)(sequence, first, weights, *settings))
 
 
-def _forward(kind: str, has_biases: bool, values: list[Tensor]) -> list[Tensor]:
+def _recorded(kind: str, has_biases: bool, values: list[Tensor]) -> tuple[Any, Any]:
+    """The results, and the inputs that autograd follows them to."""
+    with _torch.autograd_inside_operator():
+        # Copies, as the graph may reuse the memory of its own.
+        inputs = [value.clone().requires_grad_() for value in values]
+        return _layer(kind, has_biases, inputs), inputs
+
+
+def _forward(kind: str, has_biases: bool, trains: bool, values: list[Tensor]) -> list[Tensor]:
+    receipt = values[0].new_empty(0)
+    if trains and receipt.is_cpu:
+        results, _ = vars(receipt)["recorded"] = _recorded(kind, has_biases, values)
+        return [*_apart(result.detach() for result in results), receipt]
     with torch.no_grad():
-        return _apart(_layer(kind, has_biases, values))
+        return [*_apart(_layer(kind, has_biases, values)), receipt]
 
 
 def _backward(
-    kind: str, has_biases: bool, values: list[Tensor], grads: list[Tensor]
+    kind: str, has_biases: bool, values: list[Tensor], receipt: Tensor, grads: list[Tensor]
 ) -> list[Tensor]:
+    results, inputs = vars(receipt).pop("recorded", None) or _recorded(kind, has_biases, values)
     with _torch.autograd_inside_operator():
-        inputs = [value.clone().requires_grad_() for value in values]
-        found = torch.autograd.grad(_layer(kind, has_biases, inputs), inputs, grads)
+        found = torch.autograd.grad(results, inputs, grads)
     return _apart(found)
 
 
@@ -50,10 +64,13 @@ def _apart(results: Any) -> list[Tensor]:
     return [result.clone(memory_format=torch.contiguous_format) for result in results]
 
 
-def _forward_shapes(kind: str, has_biases: bool, values: list[Tensor]) -> list[Tensor]:
+def _forward_shapes(
+    kind: str, has_biases: bool, trains: bool, values: list[Tensor]
+) -> list[Tensor]:
     sequence, firsts, _ = _parts(kind, values)
     width = firsts[0].shape[0] * firsts[0].shape[2]
-    return [sequence.new_empty((*sequence.shape[:2], width)), *_empty_like(firsts)]
+    outputs = sequence.new_empty((*sequence.shape[:2], width))
+    return [outputs, *_empty_like(firsts), sequence.new_empty(0)]
 
 
 def _empty_like(values: list[Tensor]) -> list[Tensor]:
@@ -61,19 +78,28 @@ def _empty_like(values: list[Tensor]) -> list[Tensor]:
 
 
 @functools.cache
-def operator() -> Any:
-    """``(kind, has_biases, [sequence, *carried, *weights]) -> [sequence, *carried]``"""
+def operator(unrolled: Callable[..., list[Tensor]]) -> Any:
+    """``(kind, has_biases, trains, [sequence, *carried, *weights])`` gives the first two anew.
+
+    A receipt follows them. A second derivative goes through the ``unrolled`` layer.
+    """
     forward = torch.library.custom_op("purestep::recurrence", _forward, mutates_args=())
     backward = torch.library.custom_op("purestep::recurrence_backward", _backward, mutates_args=())
     forward.register_fake(_forward_shapes)
-    backward.register_fake(lambda kind, has_biases, values, grads: _empty_like(values))
+    backward.register_fake(lambda kind, has_biases, values, receipt, grads: _empty_like(values))
 
     def remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         ctx.settings = inputs[:2]
-        ctx.save_for_backward(*inputs[2])
+        ctx.save_for_backward(*inputs[3], output[-1])
 
-    def differentiate(ctx: Any, grads: list[Tensor]) -> tuple[None, None, list[Tensor]]:
-        return None, None, backward(*ctx.settings, list(ctx.saved_tensors), grads)
+    def differentiate(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
+        (kind, has_biases), (*values, receipt) = ctx.settings, ctx.saved_tensors
+        if not torch.is_grad_enabled():
+            return None, None, None, backward(kind, has_biases, values, receipt, grads[:-1])
+        values = [x if x.requires_grad else x.detach().requires_grad_() for x in values]
+        results = unrolled(getattr(torch, kind), *_parts(kind, values), has_biases)
+        found = torch.autograd.grad(results, values, grads[:-1], create_graph=True)
+        return None, None, None, list(found)
 
     forward.register_autograd(differentiate, setup_context=remember)
     return forward

@@ -1,4 +1,4 @@
-"""Recurrent layers in forms that can be traced: unrolled, or on CUDA as one operator."""
+"""Recurrent layers in forms that can be traced: unrolled, or as one fused operator."""
 
 from __future__ import annotations
 
@@ -68,7 +68,8 @@ def sequence_layers(
     sequence = sequence.transpose(0, 1) if batch_first else sequence
     firsts = [first] if isinstance(first, Tensor) else first
     directions, each = 1 + bidirectional, len(weights) // layers
-    run = _fused if has_fused_kernels(sequence) else _unrolled
+    is_projected = firsts[0].shape[-1] != firsts[-1].shape[-1]
+    run = _fused if has_fused_kernels(kind, sequence, is_projected) else _unrolled
     lasts = []
     for layer in range(layers):
         if layer > 0:
@@ -81,9 +82,14 @@ def sequence_layers(
     return sequence, *map(torch.cat, zip(*lasts, strict=True))
 
 
-def has_fused_kernels(sequence: Tensor) -> bool:
-    """cuDNN's have neither a rule for vmap nor second derivatives."""
-    return sequence.is_cuda and torch.backends.cudnn.enabled and not _torch.under_func_transform()
+def has_fused_kernels(kind: Any, sequence: Tensor, is_projected: bool) -> bool:
+    """cuDNN has them for every kind, and oneDNN for a plain LSTM. Neither has a rule for vmap."""
+    if _torch.under_func_transform():
+        return False
+    if sequence.is_cuda:
+        return bool(torch.backends.cudnn.enabled)
+    is_plain = kind is torch.lstm and sequence.dtype is torch.float32 and not is_projected
+    return is_plain and sequence.is_cpu and torch.backends.mkldnn.is_available()
 
 
 def _unrolled(
@@ -115,4 +121,5 @@ def _fused(
     values, place = [sequence, *firsts, *weights], sequence.device.type
     if torch.is_autocast_enabled(place) and sequence.dtype is not torch.float64:
         values = [value.to(torch.get_autocast_dtype(place)) for value in values]
-    return fused_recurrence.operator()(kind.__name__, has_biases, values)
+    trains = torch.is_grad_enabled() and any(value.requires_grad for value in values)
+    return fused_recurrence.operator(_unrolled)(kind.__name__, has_biases, trains, values)[:-1]
