@@ -24,6 +24,7 @@ BENCHMARKS = {name: ("steps", "main", name) for name in CPU} | {
     "memory": ("processes", "memory"),
     "lora": ("lora", "main"),
     "instruct": ("instruct", "main"),
+    "padding": ("padding", "main"),
     **({"gpu_instruct": ("instruct", "memory_on_a_gpu")} if ON_GPU else {}),
     **{name: ("meshes", name) for name in ("mesh_speed", "mesh_memory", "llama_estimates")},
     "tensors": ("scaling", "main"),
@@ -53,7 +54,11 @@ def main() -> None:
     parser.add_argument(
         "--repeats", type=int, default=REPEATS, help="of each figure that takes a new process"
     )
-    parser.add_argument("--compiled", action="store_true", help="compile the step of `lora`: slow")
+    parser.add_argument(
+        "--compiled",
+        action="store_true",
+        help="compile `lora`'s step and `padding`'s peer: slow",
+    )
     args = parser.parse_args()
     if args.repeats < 1:
         parser.error("--repeats must be at least 1")

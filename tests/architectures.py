@@ -115,6 +115,11 @@ class Architecture(NamedTuple):
         config.update(changes)
         return cls(config).train()
 
+    def with_two_layers(self):
+        """The last layer has other live rows than those before it."""
+        counts = ("num_hidden_layers", "num_layers", "encoder_layers", "decoder_layers")
+        return self._replace(settings=self.settings | {x: 2 for x in counts if x in self.settings})
+
     def batch(self, seed):
         torch.manual_seed(seed)
         return self.make_batch()

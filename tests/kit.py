@@ -7,14 +7,17 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import purestep as ps
+from purestep._jit.rows import call as rows
 from purestep._values import tree
 
 TESTS = Path(__file__).parent
@@ -209,3 +212,22 @@ def events(folder):
 
 def momentum_step(loss_fn=cross_entropy, model=None, **options):
     return ps.make_step(model or mlp(), loss_fn, ps.optim.sgd(0.1, 0.9), **options)
+
+
+def with_and_without_dead_rows(step, state, data, **options):
+    """Both results, and the share of the products' operations that the last step has saved."""
+    results, operations = [], []
+    for fewest in (0, float("inf")):
+        with (
+            mock.patch.object(rows, "FEWEST_MULTIPLICATIONS", fewest),
+            mock.patch.object(rows, "CannotPack", RuntimeError),  # which no fallback hides
+        ):
+            fast, end = traced(step, donate=True, **options), state.clone()
+            for one in data:
+                start = end.clone()
+                end, metrics = fast(end, one)
+            results.append((end, metrics))
+            with FlopCounterMode(display=False) as counter:
+                fast(start, data[-1])
+            operations.append(counter.get_total_flops())
+    return *results, 1 - operations[0] / max(operations[1], 1)

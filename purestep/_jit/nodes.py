@@ -153,6 +153,15 @@ def written(some: Iterable[fx.Node]) -> set[fx.Node]:
     return {base for node in some for base in writes(node)}
 
 
+def written_in_the_passes(graph: fx.Graph) -> set[fx.Node]:
+    """`written`, without the inputs that are overwritten only in the last update."""
+    found, is_late = set[fx.Node](), True
+    for node in reversed(graph.nodes):
+        is_late = is_late and section(node) is Section.UPDATE
+        found.update(base for base in writes(node) if not (is_late and base.op == "placeholder"))
+    return found
+
+
 class Writes:
     """Where a graph writes in place. A pass must ask before it reads a value at another place.
 
@@ -204,6 +213,15 @@ def insert(before: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
     """Adds a call of an operator to a graph."""
     with before.graph.inserting_before(before):
         return before.graph.call_function(target, args, kwargs)
+
+
+def insert_size(before: fx.Node, size: Any) -> Any:
+    """A node for a free size. Only its formula is ever used, so any tensor will do to ask."""
+    if type(size) is int:
+        return size
+    node = insert(before, aten.sym_size.int, next(iter(before.graph.nodes)), 0)
+    node.meta["val"] = size
+    return node
 
 
 def replace(node: fx.Node, other: Any) -> None:

@@ -281,3 +281,7 @@ def named_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dic
     declared = op._schema.arguments
     defaults = {a.name: a.default_value for a in declared if a.has_default_value()}
     return defaults | {a.name: value for a, value in zip(declared, args, strict=False)} | kwargs
+
+
+def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")

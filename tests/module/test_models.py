@@ -79,7 +79,7 @@ def test_through_inductor(name):
 @pytest.mark.parametrize("name", ["lstm", "deep_projected_lstm", "gru", "deep_rnn"])
 def test_recurrent_layers_as_one_operator(name, monkeypatch):
     """The form that CUDA gets, with the CPU's kernels in it."""
-    monkeypatch.setattr(recurrent, "has_fused_kernels", lambda sequence: True)
+    monkeypatch.setattr(recurrent, "has_fused_kernels", lambda *_: True)
     graphs = []
 
     def backend(graph, inputs):

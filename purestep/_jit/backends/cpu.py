@@ -11,6 +11,7 @@ from purestep._jit.compiler import Run
 from purestep._jit.passes.arithmetic import precondition_factors
 from purestep._jit.passes.channels_last import keep_channels_last
 from purestep._jit.regions.driver import Tuning, in_regions
+from purestep._jit.rows.call import on_live_rows
 
 PASSES = (precondition_factors,)  # here operations count for more than kernel launches
 INDUCTOR_PASSES = (keep_channels_last,)
@@ -18,10 +19,14 @@ TUNING = Tuning(fewest_compiled=3)
 
 
 def compiled(job: Job) -> Run:
-    trace = job.trace
     if job.uses_inductor:
-        passes.apply(INDUCTOR_PASSES, trace)
+        passes.apply(INDUCTOR_PASSES, job.trace)
         _torch.prepare_inductor()()
+    return on_live_rows(job, _kernels)
+
+
+def _kernels(job: Job) -> Run:
+    trace = job.trace
     is_tiny = job.uses_inductor and one_thread.is_tiny(trace.graph)
     passes.apply(PASSES, trace)
     tape = Tape()
@@ -29,6 +34,5 @@ def compiled(job: Job) -> Run:
         run = tape.through(job.as_one_region({"cpp.threads": 1} if is_tiny else {}))
     else:
         run = in_regions(trace, job.compiler, TUNING, tape.through)
-    if not trace.sizes:  # with free sizes, each call has other buffers
-        run = tape.around(run)
+    run = tape.around(run, len(trace.sizes))
     return one_thread.with_serial_products(run) if is_tiny else run

@@ -27,7 +27,7 @@ MOST_SPENT_BYTES = 4 * MOST_KEPT_BYTES
 
 
 class Tape:
-    """The buffers of one graph of fixed sizes. Its first call shows which can be kept."""
+    """The buffers of one graph, at the sizes of its first call. That shows which can be kept."""
 
     def __init__(self) -> None:
         self._notes = _Notes()
@@ -48,10 +48,15 @@ class Tape:
 
         return run
 
-    def around(self, graph: Run) -> Run:
-        """The whole graph, which starts the tape anew."""
+    def around(self, graph: Run, free_sizes: int) -> Run:
+        """The whole graph, which starts the tape anew. Its last inputs are its free sizes."""
+        first_sizes: list[int] = []
 
         def run(inputs: list[Any]) -> Sequence[Any]:
+            if free_sizes:
+                first_sizes[:] = first_sizes or inputs[-free_sizes:]
+                if inputs[-free_sizes:] != first_sizes:
+                    return graph(inputs)
             if not self._turn.take():  # another thread has the buffers
                 return graph(inputs)
             try:

@@ -28,6 +28,7 @@ class Job:
         resident: The inputs that stay where they are from call to call.
         cuda_graphs: Whether the user wants CUDA graphs.
         say: Tells the user something, once.
+        packs: Whether it may leave out dead rows.
         may_fail: Whether the graph may run on past a failed check, and so raise on valid data.
     """
 
@@ -37,6 +38,7 @@ class Job:
     resident: Collection[int]
     cuda_graphs: bool
     say: Say
+    packs: bool
     may_fail: bool = False
 
     @property

@@ -15,7 +15,7 @@ from purestep._jit.causes import gist
 from purestep._jit.checks import FailedCheck
 from purestep._jit.compiler import Run
 from purestep._jit.regions.driver import NothingWritten
-from purestep._jit.regions.region import Copier
+from purestep._jit.regions.region import uncompiled_part
 from purestep._jit.trace import Trace
 
 MOST_EARLY_OPERATORS = 12
@@ -31,7 +31,7 @@ def verified(job: Job, compiled: Callable[[Job], Run]) -> Run:
     flags = outputs[-1].args[0]  # the verdicts are a stack of them
     needs = [_early_work(trace, flag) for flag in flags]
     early = [at for at, work in enumerate(needs) if work]
-    ahead = _function(trace, set().union(*needs), [flags[at] for at in early])
+    ahead = uncompiled_part(trace, [flags[at] for at in early])
     is_late = len(early) < len(flags)
     run = compiled(dataclasses.replace(job, may_fail=is_late))
 
@@ -70,13 +70,3 @@ def _early_work(trace: Trace, flag: fx.Node) -> set[fx.Node]:
     is_written = not found.isdisjoint(nodes.written(x for x in trace.graph.nodes if x < flag))
     is_random = any(nodes.has_tag(node, torch.Tag.nondeterministic_seeded) for node in work)
     return set() if is_written or is_random or not all(map(nodes.is_aten, work)) else work
-
-
-def _function(trace: Trace, work: set[fx.Node], results: list[fx.Node]) -> Callable[..., Any]:
-    """Part of a graph, uncompiled, as a function of the same inputs."""
-    copier = Copier(trace.module, trace.inputs)
-    for symbol in trace.sizes:
-        copier.symbol(symbol)
-    for node in sorted(work):
-        copier.add(node)
-    return copier.finish(list(map(copier.take, results))).module.forward

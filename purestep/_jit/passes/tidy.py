@@ -155,6 +155,54 @@ def make_dropout_pure(trace: Trace) -> None:
             node.target = aten.div.Scalar
 
 
+def make_writes_pure(trace: Trace) -> None:
+    """x.relu_(); f(x) → f(x.relu()), which later passes can follow.
+
+    Writes: it removes those of an elementwise operator, if all that later reads the memory does so
+    through the very tensor that was written.
+    """
+    node: Any
+    for node in nodes.work(trace.graph):
+        pure = _without_the_write(node)
+        if pure is None or nodes.maker(written := node.args[0]).op != "call_function":
+            continue
+        later = [user for user in written.users if node < user]
+        if not _is_read_only_through(written, node):
+            continue
+        with trace.world.inferring():
+            args, kwargs = fx.map_arg((node.args, node.kwargs), nodes.value)
+            result = pure(*args, **kwargs)
+        if nodes.Form.of(result) == nodes.form(written):
+            node.target, node.meta["val"] = pure, result
+            for user in later:
+                user.replace_input_with(written, node)
+
+
+def _is_read_only_through(written: fx.Node, write: fx.Node) -> bool:
+    """Whether all that reads some memory after a write takes the written tensor, or a new view."""
+    for reader in nodes.readers(nodes.base(written)):
+        for source in reader.all_input_nodes if write < reader else ():
+            if nodes.base(source) is nodes.base(written):
+                chain = [source, *_viewed(source)]
+                if written not in chain or any(x < write for x in chain[: chain.index(written)]):
+                    return False
+    return True
+
+
+def _viewed(node: Any) -> list[fx.Node]:
+    """The tensors that a view was taken from, in turn."""
+    return [node.args[0], *_viewed(node.args[0])] if nodes.is_view(node) else []
+
+
+def _without_the_write(node: Any) -> Any:
+    if not nodes.is_aten(node) or nodes.has_tag(node, torch.Tag.nondeterministic_seeded):
+        return None
+    name, overload = node.target.__name__.split(".")
+    pure = getattr(getattr(aten, name[:-1], None), overload, None) if name.endswith("_") else None
+    is_elementwise = torch.Tag.pointwise in getattr(pure, "tags", ())
+    return pure if is_elementwise or name in ("masked_fill_", "scatter_add_") else None
+
+
 def name_written_tensors_once(trace: Trace) -> None:
     """y = x.add_(1); f(y) → x.add_(1); f(x), so that only views share memory.
 

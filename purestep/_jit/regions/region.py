@@ -13,6 +13,7 @@ from torch import fx
 from purestep import _torch
 from purestep._jit import nodes
 from purestep._jit.nodes import Form
+from purestep._jit.trace import Trace
 
 aten = torch.ops.aten
 
@@ -149,3 +150,17 @@ def whole(module: fx.GraphModule, symbols: Iterable[Any]) -> Region:
         if node.op == "call_function" and node not in copier.copies and not nodes.is_size(node):
             copier.add(node)
     return copier.finish(fx.map_arg(module.graph.output_node().args[0], copier.take))  # type: ignore[arg-type]
+
+
+def uncompiled_part(trace: Trace, results: Sequence[fx.Node]) -> Callable[..., Sequence[Any]]:
+    """Some values of a graph, as a function of the same inputs. No write may reach them."""
+    needed = set(results)
+    for node in reversed(trace.graph.nodes):
+        if node in needed and not nodes.is_size(node):
+            needed.update(node.all_input_nodes)
+    copier = Copier(trace.module, trace.inputs)
+    for symbol in trace.sizes:
+        copier.symbol(symbol)
+    for node in filter(nodes.is_work, sorted(needed)):
+        copier.add(node)
+    return copier.finish(list(map(copier.take, results))).module.forward

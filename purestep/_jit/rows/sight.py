@@ -1,0 +1,124 @@
+"""Which keys an attention's queries may see. To name too many is always safe.
+
+A mask is taken apart into the conditions that it joins. Causal, windowed and padding masks then
+take time in proportion to the length, and only a mask of another kind is looked at whole.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+HIDING = -1e9
+"""With such a bias, a key's weight is exactly 0. That takes the scores to be far smaller."""
+HEADS, QUERIES, KEYS = 1, 2, 3
+
+
+def is_true(value: Tensor) -> Tensor:
+    return value
+
+
+def is_not_hiding(bias: Tensor) -> Tensor:
+    return ~(bias <= HIDING)
+
+
+@dataclasses.dataclass(frozen=True)
+class Condition:
+    """A key shows only where ``test`` of a tensor holds."""
+
+    node: fx.Node
+    test: Callable[[Tensor], Tensor]
+
+
+@dataclasses.dataclass(frozen=True)
+class Order:
+    """A key shows only where a number of its own compares so with one of the query's."""
+
+    key: fx.Node
+    compare: Callable[[Tensor, Tensor], Tensor]
+    query: fx.Node
+
+
+@dataclasses.dataclass(frozen=True)
+class Sight:
+    """One attention's mask, and its sizes.
+
+    Attributes:
+        is_soft: Whether a finite bias may do the hiding. A query from which that hides all keys,
+            as left padding can, attends to those keys after all.
+    """
+
+    conditions: frozenset[Condition | Order]
+    is_causal: bool
+    is_soft: bool
+    batch: Any
+    queries: Any
+    keys: Any
+
+
+def _with_four_axes(value: Tensor) -> Tensor:
+    """An axis that was expanded gets the size 1 again."""
+    value = value[(None,) * (4 - value.ndim)]
+    return value[tuple(slice(None) if stride else slice(1) for stride in value.stride())]
+
+
+class View:
+    """A `Sight` in one call. Its tensors broadcast to [batch, heads, queries, keys]."""
+
+    def __init__(
+        self, sight: Sight, values: Mapping[fx.Node, Tensor], batch: int, queries: int, keys: int
+    ) -> None:
+        self._batch, self._keys = batch, keys
+        self._masks: list[Tensor] = []
+        self._orders: list[tuple[Tensor, Any, Tensor]] = []
+        for one in sight.conditions:
+            if isinstance(one, Condition):
+                self._masks.append(one.test(_with_four_axes(values[one.node])))
+            else:
+                key, query = (_with_four_axes(values[node]) for node in (one.key, one.query))
+                self._orders.append((key, one.compare, query))
+        if sight.is_causal:
+            key = torch.arange(keys, device="cpu").view(1, 1, 1, -1)
+            query = torch.arange(queries, device="cpu").view(1, 1, -1, 1)
+            self._orders.append((key, operator.le, query))
+        self._may_be_blind = self._blind(queries) if sight.is_soft else None
+
+    def _blind(self, queries: int) -> Tensor:
+        """The queries for which no key is sure to show."""
+        shown = torch.ones(self._batch, 1, 1, 1, dtype=torch.bool, device="cpu")
+        if not self._orders and all(mask.shape[QUERIES] == 1 for mask in self._masks):
+            for mask in self._masks:
+                shown = shown & mask
+            return ~shown.any(KEYS, keepdim=True).all(HEADS, keepdim=True)
+        if queries != self._keys:
+            return shown
+        # Nearly every mask lets a token see itself, and that is quick to tell.
+        for mask in self._masks:
+            square = mask.expand(-1, -1, queries, queries)
+            shown = shown & square.diagonal(0, QUERIES, KEYS)[..., None]
+        for key, compare, query in self._orders:
+            shown = shown & compare(key.transpose(QUERIES, KEYS), query)
+        return ~shown.all(HEADS, keepdim=True)
+
+    def seen_by(self, flags: Tensor) -> Tensor:
+        """The keys that pass each condition for one of some queries."""
+        asking = flags.view(self._batch, 1, -1, 1)
+        seen = asking.any(QUERIES, keepdim=True)
+        for mask in self._masks:
+            if mask.shape[QUERIES] > 1:
+                mask = (mask & asking).any(QUERIES, keepdim=True)
+            seen = seen & mask.any(HEADS, keepdim=True)
+        for key, compare, query in self._orders:
+            if compare in (operator.le, operator.lt):
+                furthest = torch.where(asking, query, query.min()).amax(QUERIES, keepdim=True)
+            else:
+                furthest = torch.where(asking, query, query.max()).amin(QUERIES, keepdim=True)
+            seen = seen & compare(key, furthest).any(HEADS, keepdim=True)
+        if self._may_be_blind is not None:
+            seen = seen | (self._may_be_blind & asking).any(QUERIES, keepdim=True)
+        return seen.expand(self._batch, 1, 1, self._keys).flatten()

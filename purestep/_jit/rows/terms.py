@@ -1,0 +1,187 @@
+"""Sets of rows, as formulas that the host works out from each call's batch.
+
+A set is a flat vector of flags. For tokens it has batch × length of them.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from purestep import _torch
+from purestep._jit.rows.sight import Sight, View
+
+FEWEST_ROWS = 2
+"""Kernels for a free size do not take 0 or 1."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Cut:
+    """A slice of each sequence's tokens, as in ``logits[:, :-1]``."""
+
+    batch: Any
+    length: Any
+    start: int | None
+    end: int | None
+    step: int | None
+
+    @property
+    def tokens(self) -> slice:
+        return slice(self.start, self.end, self.step)
+
+
+class Term:
+    def flags(self, host: Host) -> Tensor:
+        raise NotImplementedError
+
+
+Rows = frozenset[Term]
+"""The union of some terms."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Test(Term):
+    """Where a tensor that the host knows passes a comparison. It varies only along ``axes``."""
+
+    node: fx.Node
+    axes: tuple[int, ...]
+    compare: Callable[[Tensor, int], Tensor]
+    number: int
+
+    def flags(self, host: Host) -> Tensor:
+        value = host.values[self.node]
+        index = tuple(slice(None) if axis in self.axes else 0 for axis in range(value.ndim))
+        return self.compare(value[index], self.number).flatten()
+
+
+@dataclasses.dataclass(frozen=True)
+class Spread(Term):
+    """Some rows of a cut, or with None all of them, among all tokens."""
+
+    cut: Cut
+    rows: Rows | None
+
+    def flags(self, host: Host) -> Tensor:
+        batch, length = host.numbers(self.cut.batch, self.cut.length)
+        whole = torch.zeros(batch, length, dtype=torch.bool, device="cpu")
+        part = True if self.rows is None else host.flags(self.rows).view(batch, -1)
+        whole[:, self.cut.tokens] = part
+        return whole.flatten()
+
+
+@dataclasses.dataclass(frozen=True)
+class Queries(Term):
+    """All of an attention's queries. It marks the axes whose rows would narrow the `Keys`."""
+
+    sight: Sight
+
+    def flags(self, host: Host) -> Tensor:
+        count = math.prod(host.numbers(self.sight.batch, self.sight.queries))
+        return torch.ones(count, dtype=torch.bool, device="cpu")
+
+
+@dataclasses.dataclass(frozen=True)
+class Keys(Term):
+    """The keys that some queries see, or with None that any does."""
+
+    sight: Sight
+    rows: Rows | None
+
+    def flags(self, host: Host) -> Tensor:
+        asking = host.flags(self.rows or frozenset([Queries(self.sight)]))
+        return host.view(self.sight).seen_by(asking)
+
+
+@dataclasses.dataclass(frozen=True)
+class Closure(Term):
+    """All that the union's rows see in self-attention, and all that those see in turn.
+
+    To add it twice changes nothing. So all inner layers get one set, and their regions stay equal.
+    """
+
+    sight: Sight
+
+
+def nodes_in(term: Any) -> Iterator[fx.Node]:
+    """Those whose values the host needs for some rows."""
+    if isinstance(term, fx.Node):
+        yield term
+    elif isinstance(term, tuple | frozenset):
+        for part in term:
+            yield from nodes_in(part)
+    elif dataclasses.is_dataclass(term):
+        yield from nodes_in(tuple(vars(term).values()))
+
+
+class Host:
+    """The rows of one call, and the indices that its packed graph takes."""
+
+    def __init__(self, values: Mapping[fx.Node, Tensor], sizes: Mapping[Any, int]) -> None:
+        self.values, self._sizes = values, sizes
+        self._views: dict[Sight, View] = {}
+        self._flags: dict[Rows, Tensor] = {}
+        self._indices: dict[Rows, Tensor] = {}
+
+    def numbers(self, *sizes: Any) -> list[int]:
+        return [_torch.evaluate(size, self._sizes) for size in sizes]
+
+    def view(self, sight: Sight) -> View:
+        if sight not in self._views:
+            shape = self.numbers(sight.batch, sight.queries, sight.keys)
+            self._views[sight] = View(sight, self.values, *shape)
+        return self._views[sight]
+
+    def flags(self, rows: Rows) -> Tensor:
+        if rows not in self._flags:
+            parts = [_with_enough(term.flags(self)) for term in rows if type(term) is not Closure]
+            views = [self.view(term.sight) for term in rows if type(term) is Closure]
+            self._flags[rows] = _closed(torch.stack(parts).any(0), views)
+        return self._flags[rows]
+
+    def index(self, rows: Rows) -> Tensor:
+        if rows not in self._indices:
+            self._indices[rows] = self.flags(rows).nonzero().flatten()
+        return self._indices[rows]
+
+    def coordinates(self, rows: Rows, size: Any, stride: Any) -> Tensor:
+        """Each row's place along one axis."""
+        size, stride = self.numbers(size, stride)
+        return self.index(rows) // stride % size
+
+    def places(self, source: Rows, target: Rows | None, cut: Cut | None, pastes: bool) -> Tensor:
+        """Where each of the target's rows lies among the packed source's, or -1.
+
+        The target is a ``cut`` of the source's tokens; or, if it ``pastes``, the other way round.
+        """
+        flags = self.flags(source)
+        found = torch.where(flags, flags.cumsum(0) - 1, -1)
+        if cut is not None:
+            batch, length = self.numbers(cut.batch, cut.length)
+            part = found.view(batch, -1)
+            if pastes:
+                found = part.new_full((batch, length), -1)
+                found[:, cut.tokens] = part
+            else:
+                found = part[:, cut.tokens]
+        return found.flatten() if target is None else found.flatten()[self.index(target)]
+
+
+def _with_enough(flags: Tensor) -> Tensor:
+    """Each term is filled up by itself, so that a union still has all rows of its parts."""
+    if flags.sum() >= FEWEST_ROWS:
+        return flags
+    return flags.index_fill(0, torch.arange(FEWEST_ROWS, device="cpu"), True)
+
+
+def _closed(flags: Tensor, views: list[View]) -> Tensor:
+    while views:
+        more = torch.stack([flags, *(view.seen_by(flags) for view in views)]).any(0)
+        if more.equal(flags):
+            break
+        flags = more
+    return flags

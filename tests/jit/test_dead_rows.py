@@ -1,0 +1,158 @@
+"""A step that leaves out dead rows gives the results of one that computes them."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import kit
+import padded
+import purestep as ps
+from padded import KERNELS, LOSSES, MASKS, MIXERS, PADDINGS, Tokens, padded_batch
+from purestep._jit.rows import call, chunks
+from purestep._jit.rows.terms import Host
+
+DECODER = [(padded.fused, padded.causal), "rms norm", (padded.fused, padded.causal), "gate"]
+
+
+@pytest.fixture
+def packs(monkeypatch):
+    """However little it pays."""
+    monkeypatch.setattr(call, "FEWEST_MULTIPLICATIONS", 0)
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
+    for name, value in {"FEWEST_CLASSES": 11, "LOGITS_IN_A_CHUNK": 1, "FEWEST_ROWS": 4}.items():
+        monkeypatch.setattr(chunks, name, value)
+
+
+def built(parts, loss_fn, **options):
+    torch.manual_seed(0)
+    return ps.make_step(Tokens(parts), loss_fn, ps.optim.sgd(0.1, 0.9), **options)
+
+
+def share_saved(parts, loss_fn, kinds, size=4, dynamic=False, **options):
+    init, step = built(parts, loss_fn)
+    data = [padded_batch(kind, size, seed=seed) for seed, kind in enumerate(kinds)]
+    ours, theirs, saved = kit.with_and_without_dead_rows(
+        step, init(), data, dynamic=dynamic, **options
+    )
+    # A step without any label reports NaN, as its meters are empty.
+    kit.assert_trees_close(ours, theirs, atol=1e-10, rtol=1e-9, nan_at="1/*")
+    return saved
+
+
+part = st.sampled_from(sorted(MIXERS)) | st.tuples(*map(st.sampled_from, (KERNELS, MASKS)))
+models = st.lists(part, min_size=1, max_size=3), st.sampled_from(LOSSES), st.permutations(PADDINGS)
+
+
+@settings(max_examples=8)
+@given(*models, st.sampled_from([1, 4]))
+def test_generated_models_and_masks(parts, loss_fn, kinds, size):
+    share_saved(parts, loss_fn, kinds, size)
+
+
+@pytest.mark.slow
+@settings(max_examples=6)
+@given(*models)
+def test_generated_models_with_free_sizes(parts, loss_fn, kinds):
+    share_saved(parts, loss_fn, kinds, size=5, dynamic=True)
+
+
+@pytest.mark.parametrize("loss_fn", LOSSES[:-1])
+def test_each_loss_saves_work_and_runs_in_chunks(loss_fn, small_chunks):
+    assert share_saved(DECODER, loss_fn, ["none", "left", "one token"]) > 0.5
+
+
+@pytest.mark.parametrize("mixer", ["batch norm", "mean of all", "running sum"])
+def test_padding_that_matters_is_computed(mixer):
+    assert 0 < share_saved(["gate", mixer], padded.labelled, ["right", "one token"]) < 0.6
+
+
+@pytest.mark.parametrize("kernel", [padded.fused_with_a_bias, padded.filled])
+def test_a_query_that_a_finite_bias_blinds_attends_to_all(kernel):
+    share_saved([(kernel, padded.causal)], padded.first_token, ["left", "holes"])
+
+
+def test_recomputing_keeps_the_results():
+    assert share_saved(DECODER, padded.shifted, ["right", "one token"], memory_budget=0) > 0.5
+
+
+def test_accumulation_evaluation_and_resuming(packs, tmp_path):
+    data = [padded_batch(kind, seed=seed) for seed, kind in enumerate(PADDINGS)]
+
+    def fitted(wrap, **options):
+        init, step = built(DECODER, padded.with_accuracy, accumulate=2)
+        fast = wrap(step)
+        return fast, *ps.fit(fast, init(), data, val_data=data, loggers=[], **options)
+
+    def fixed(step):
+        return kit.traced(step, donate=True, dynamic=False)
+
+    (fast, state, history), (_, eager, expected) = fitted(fixed), fitted(lambda step: step)
+    assert (fast.compilations, fast.evaluate.compilations) == (2, 1)
+    kit.assert_trees_close((state, kit.untimed(history)), (eager, kit.untimed(expected)))
+    fitted(fixed, steps=3, run_dir=tmp_path)
+    kit.assert_trees_equal(fitted(fixed, run_dir=tmp_path)[1], state)
+
+
+class Largest(TorchDispatchMode):
+    """The most elements in a tensor that passes a test."""
+
+    def __init__(self, counts=lambda tensor: True):
+        super().__init__()
+        self.counts, self.elements = counts, 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor) and not op.is_view and self.counts(result):
+            self.elements = max(self.elements, result.numel())
+        return result
+
+
+@pytest.mark.parametrize("loss_fn", [padded.labelled, padded.shifted, padded.preference])
+def test_the_logits_never_exist_whole(loss_fn, packs, small_chunks, monkeypatch):
+    rows, softmax = [], chunks.Loop.__call__
+
+    def noting(loop, *arguments):
+        run = loop._run
+        with monkeypatch.context() as patch:
+            patch.setattr(loop, "_run", lambda x: rows.append(x[-1]) or run(x))
+            return softmax(loop, *arguments)
+
+    monkeypatch.setattr(chunks.Loop, "__call__", noting)
+    init, step = built(["gate"], loss_fn)
+    fast, state, batch = kit.traced(step, dynamic=False), init(), padded_batch("none", 8)
+    fast(state, batch)
+    with Largest(lambda x: x.shape[-1:] == (padded.WORDS,)) as outside:
+        fast(state, batch)
+    assert outside.elements <= padded.WIDTH * padded.WORDS and 0 < max(rows) <= 4
+
+
+@pytest.mark.parametrize("mask", [padded.causal, padded.window, padded.padding])
+def test_the_hosts_work_is_linear_in_the_length(mask, packs, monkeypatch):
+    init, step = built([(padded.fused, mask)], padded.labelled)
+    largest, index = Largest(), Host.index
+
+    def watched(host, rows):
+        largest.elements = max(largest.elements, *(x.numel() for x in host.values.values()))
+        with largest:
+            return index(host, rows)
+
+    monkeypatch.setattr(Host, "index", watched)
+    kit.traced(step, dynamic=False)(init(), padded_batch("right", 2, 100))
+    assert 200 <= largest.elements <= 600
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", [None, ps.Precision(torch.bfloat16)])
+def test_through_inductor_with_varying_lengths(precision, packs, small_chunks):
+    model = Tokens(DECODER).float()
+    init, step = ps.make_step(model, padded.shifted, ps.optim.sgd(0.1), precision=precision)
+    data = [padded_batch(kind, 5, 7 + 2 * n, seed=n) for n, kind in enumerate(PADDINGS)]
+    fast = ps.jit(step, donate=True, strict=True)
+    ours, theirs = (kit.run(one, init(), data).params for one in (fast, step))
+    kit.assert_trees_close(ours, theirs, atol=2e-2 if precision else 1e-5)
+    assert fast.compilations == 1
