@@ -1,6 +1,7 @@
 """The `instruct` example on batches of real lengths: its graphs, its compiling and its memory."""
 
 import functools
+import functools
 import gc
 import itertools
 import statistics
@@ -55,10 +56,11 @@ def _example(folder: str) -> list[str]:
     clock, call = _Clock(), Jitted.__call__
     batches: list[Any] = []
 
-    def timed_call(self: Jitted, state: ps.TrainState, *batch: Any) -> Any:
+    def timed_call(self: Jitted, state: ps.TrainState, *batch: Any, **options: Any) -> Any:
         kind = "train" if self.donates else "validate"
         batches.extend(batch if self.donates else ())
-        return clock.timed(kind, lambda: self.compilations, lambda: call(self, state, *batch))
+        work = functools.partial(call, self, state, *batch, **options)
+        return clock.timed(kind, lambda: self.compilations, work)
 
     with (
         mock.patch.object(Jitted, "__call__", timed_call),

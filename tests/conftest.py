@@ -53,3 +53,11 @@ def as_on_a_gpu(monkeypatch):
         return used
 
     return switch
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """Grows by one for each replay of a CUDA graph."""
+    seen, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: seen.append(replay(g)))
+    return seen

@@ -219,7 +219,7 @@ def with_and_without_dead_rows(step, state, data, **options):
     results, operations = [], []
     for fewest in (0, float("inf")):
         with (
-            mock.patch.object(rows, "FEWEST_MULTIPLICATIONS", fewest),
+            mock.patch.dict(rows.FEWEST_MULTIPLICATIONS, cpu=fewest, cuda=fewest),
             mock.patch.object(rows, "CannotPack", RuntimeError),  # which no fallback hides
         ):
             fast, end = traced(step, donate=True, **options), state.clone()

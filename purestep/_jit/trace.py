@@ -80,6 +80,7 @@ class Trace:
         captured: The tensors that the function closed over.
         scalars: The formula and the dtype of each input that the host works out from numbers.
         sizes: For the symbol of each free size, the value to tune the kernels for.
+        row_counts: The symbols among those that count a batch's live rows.
         assumptions: Tests of the free sizes, which the compiled kernels rely on.
         can_be_cut: Whether it is known which of the graph's values share memory.
         is_scheduled: Whether its collectives must start and end exactly where they stand.
@@ -94,6 +95,7 @@ class Trace:
     captured: list[Tensor] = dataclasses.field(default_factory=list)
     scalars: list[tuple[Any, torch.dtype]] = dataclasses.field(default_factory=list)
     sizes: dict[Any, int] = dataclasses.field(default_factory=dict)
+    row_counts: set[Any] = dataclasses.field(default_factory=set)
     assumptions: list[Callable[[Sizes], bool]] = dataclasses.field(default_factory=list)
     can_be_cut: bool = True
     is_scheduled: bool = False

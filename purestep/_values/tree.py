@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from purestep import _torch
-from purestep._values import counting, foreign
+from purestep._values import counting, foreign, host_copies
 
 T = TypeVar("T")
 Tree = Any
@@ -316,7 +316,9 @@ def _move(leaf: Any, device: torch.device) -> Any:
         leaf = torch.from_numpy(np.array(leaf))
     if isinstance(leaf, Tensor):
         # Elsewhere, a non-blocking copy could be read before it has arrived, or outlive its source.
-        return leaf.to(device, non_blocking=device.type == "cuda")
+        sent = leaf.to(device, non_blocking=device.type == "cuda")
+        host_copies.keep(leaf, sent)
+        return sent
     if type(leaf) in (str, int, float) or isinstance(leaf, torch.nn.Module):
         return leaf
     if callable(getattr(leaf, "to", None)):

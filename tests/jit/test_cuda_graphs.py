@@ -20,14 +20,6 @@ close = functools.partial(assert_trees_close, rtol=2e-3, atol=2e-4)
 
 
 @pytest.fixture
-def replays(monkeypatch):
-    """Grows by one for each replay."""
-    seen, replay = [], torch.cuda.CUDAGraph.replay
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: seen.append(replay(g)))
-    return seen
-
-
-@pytest.fixture
 def deterministic(monkeypatch):
     monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(True)

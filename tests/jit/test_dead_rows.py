@@ -1,5 +1,7 @@
 """A step that leaves out dead rows gives the results of one that computes them."""
 
+from unittest import mock
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -19,13 +21,14 @@ DECODER = [(padded.fused, padded.causal), "rms norm", (padded.fused, padded.caus
 @pytest.fixture
 def packs(monkeypatch):
     """However little it pays."""
-    monkeypatch.setattr(call, "FEWEST_MULTIPLICATIONS", 0)
+    monkeypatch.setattr(call, "FEWEST_MULTIPLICATIONS", {"cpu": 0, "cuda": 0})
 
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    for name, value in {"FEWEST_CLASSES": 11, "LOGITS_IN_A_CHUNK": 1, "FEWEST_ROWS": 4}.items():
-        monkeypatch.setattr(chunks, name, value)
+    monkeypatch.setattr(chunks, "FEWEST_CLASSES", 11)
+    monkeypatch.setattr(chunks, "LOGITS_IN_A_CHUNK", 1)
+    monkeypatch.setattr(chunks, "FEWEST_ROWS", {"cpu": 4, "cuda": 4})
 
 
 def built(parts, loss_fn, **options):
@@ -49,9 +52,17 @@ models = st.lists(part, min_size=1, max_size=3), st.sampled_from(LOSSES), st.per
 
 
 @settings(max_examples=8)
-@given(*models, st.sampled_from([1, 4]))
-def test_generated_models_and_masks(parts, loss_fn, kinds, size):
-    share_saved(parts, loss_fn, kinds, size)
+@given(*models, st.sampled_from([1, 4]), st.sampled_from([None, 8]))
+def test_generated_models_and_masks(parts, loss_fn, kinds, size, buckets):
+    with mock.patch.dict(call.BUCKETS, cpu=buckets):
+        share_saved(parts, loss_fn, kinds, size)
+
+
+@pytest.mark.parametrize("loss_fn", [padded.labelled, padded.shifted, padded.preference])
+def test_rows_that_fill_a_bucket_are_computed_like_any_other(loss_fn, monkeypatch):
+    monkeypatch.setitem(call.BUCKETS, "cpu", 4)
+    parts = [(padded.fused, padded.causal), "unit length"] * 2  # which makes NaN of zeros
+    assert share_saved(parts, loss_fn, ["left", "holes", "right", "one token"]) > 0.2
 
 
 @pytest.mark.slow

@@ -12,6 +12,7 @@ from purestep._jit.passes.arithmetic import precondition_factors
 from purestep._jit.passes.channels_last import keep_channels_last
 from purestep._jit.regions.driver import Tuning, in_regions
 from purestep._jit.rows.call import on_live_rows
+from purestep._jit.rows.chunks import run_heads_in_chunks
 
 PASSES = (precondition_factors,)  # here operations count for more than kernel launches
 INDUCTOR_PASSES = (keep_channels_last,)
@@ -27,6 +28,7 @@ def compiled(job: Job) -> Run:
 
 def _kernels(job: Job) -> Run:
     trace = job.trace
+    run_heads_in_chunks(job)
     is_tiny = job.uses_inductor and one_thread.is_tiny(trace.graph)
     passes.apply(PASSES, trace)
     tape = Tape()

@@ -20,6 +20,8 @@ from purestep._jit.compiler import Run
 from purestep._jit.passes.arithmetic import join_small_norms
 from purestep._jit.passes.channels_last import keep_channels_last
 from purestep._jit.regions.driver import Tuning, in_regions
+from purestep._jit.rows.call import on_live_rows
+from purestep._jit.rows.chunks import run_heads_in_chunks
 
 INDUCTOR_PASSES = (keep_channels_last, join_small_norms)
 # A kernel takes a microsecond or two however little it does, so small ones are launched as one.
@@ -36,7 +38,9 @@ TUNING = Tuning(for_update=_FEW_LAUNCHES, width=8, lanes=16)
 
 
 def compiled(job: Job) -> Run:
-    run = _compiled(job)
+    if job.uses_inductor and job.device.type == "cuda":
+        passes.apply(INDUCTOR_PASSES, job.trace)
+    run = on_live_rows(job, _compiled)
     if job.device.type != "cuda":
         return run
     index = job.device.index
@@ -58,20 +62,18 @@ def _compiled(job: Job) -> Run:
         if wants_graph:
             job.say(f"runs without a CUDA graph, as {cause}")
 
-    if job.uses_inductor and device.type == "cuda":
-        passes.apply(INDUCTOR_PASSES, job.trace)
     try:
         split = split_off_host(job.trace, device)
     except HostNeedsDevice as reason:
         lose_graph(str(reason))
         return _beside_the_pool(_kernels(job), device)
     cause = obstacle(split.device.graph, job.uses_inductor)
+    # A custom operator may keep a tensor, which a replay would then overwrite.
+    is_plain = all(map(nodes.is_aten, nodes.work(split.device.graph)))
     plain = _kernels(dataclasses.replace(job, trace=split.device))
     if cause is None and wants_graph:
         staying = {at for at in job.resident if not nodes.value(inputs[at]).is_cpu}
         is_resident = [at in staying for at in split.device_inputs]
-        # A custom operator may keep a tensor, which a replay would then overwrite.
-        is_plain = all(map(nodes.is_aten, nodes.work(split.device.graph)))
         count_of_constants = len(split.constants)
         run: Run = CudaGraphed(plain, device, is_resident, count_of_constants, is_plain, lose_graph)
     else:
@@ -107,6 +109,7 @@ def _beside_the_pool(run: Run, device: torch.device) -> Run:
 
 
 def _kernels(job: Job) -> Run:
+    run_heads_in_chunks(job)
     is_cuda = job.device.type == "cuda"
     tuning = TUNING if is_cuda else Tuning()
     if is_cuda and any(map(_torch.exchange_of, job.trace.graph.nodes)):

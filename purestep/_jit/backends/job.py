@@ -26,6 +26,7 @@ class Job:
 
     Attributes:
         resident: The inputs that stay where they are from call to call.
+        of_the_batch: The inputs that are arguments beside the state.
         cuda_graphs: Whether the user wants CUDA graphs.
         say: Tells the user something, once.
         packs: Whether it may leave out dead rows.
@@ -36,6 +37,7 @@ class Job:
     compiler: Compiler
     device: torch.device
     resident: Collection[int]
+    of_the_batch: Collection[int]
     cuda_graphs: bool
     say: Say
     packs: bool

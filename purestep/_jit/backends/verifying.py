@@ -31,7 +31,7 @@ def verified(job: Job, compiled: Callable[[Job], Run]) -> Run:
     flags = outputs[-1].args[0]  # the verdicts are a stack of them
     needs = [_early_work(trace, flag) for flag in flags]
     early = [at for at, work in enumerate(needs) if work]
-    ahead = uncompiled_part(trace, [flags[at] for at in early])
+    ahead = uncompiled_part(trace, [flags[at] for at in early]).forward
     is_late = len(early) < len(flags)
     run = compiled(dataclasses.replace(job, may_fail=is_late))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import operator
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -31,6 +32,11 @@ class Region:
     def key(self) -> Hashable:
         """Equal for regions that one compiled function can serve."""
         return self.module.code, self.forms, self.symbols, self.constants
+
+    def copy(self) -> Region:
+        """Compiling uses a region up."""
+        module = fx.GraphModule(self.module, copy.deepcopy(self.module.graph))
+        return dataclasses.replace(self, module=module)
 
 
 class Copier:
@@ -152,7 +158,7 @@ def whole(module: fx.GraphModule, symbols: Iterable[Any]) -> Region:
     return copier.finish(fx.map_arg(module.graph.output_node().args[0], copier.take))  # type: ignore[arg-type]
 
 
-def uncompiled_part(trace: Trace, results: Sequence[fx.Node]) -> Callable[..., Sequence[Any]]:
+def uncompiled_part(trace: Trace, results: Sequence[fx.Node]) -> fx.GraphModule:
     """Some values of a graph, as a function of the same inputs. No write may reach them."""
     needed = set(results)
     for node in reversed(trace.graph.nodes):
@@ -163,4 +169,4 @@ def uncompiled_part(trace: Trace, results: Sequence[fx.Node]) -> Callable[..., S
         copier.symbol(symbol)
     for node in filter(nodes.is_work, sorted(needed)):
         copier.add(node)
-    return copier.finish(list(map(copier.take, results))).module.forward
+    return copier.finish(list(map(copier.take, results))).module

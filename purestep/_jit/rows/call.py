@@ -5,37 +5,29 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import fx
+import torch
+from torch import Tensor, fx
 
 from purestep import _torch
 from purestep._jit import nodes, passes
 from purestep._jit.backends.job import Job
 from purestep._jit.causes import gist
-from purestep._jit.checks import FailedCheck
 from purestep._jit.compiler import Run
 from purestep._jit.passes.tidy import make_writes_pure
 from purestep._jit.regions.driver import NothingWritten
 from purestep._jit.regions.region import uncompiled_part
 from purestep._jit.rows import terms
-from purestep._jit.rows.chunks import run_heads_in_chunks
 from purestep._jit.rows.liveness import Liveness
 from purestep._jit.rows.packing import Packer
 from purestep._jit.rows.rules import aten
 from purestep._jit.trace import Trace
+from purestep._values.host_copies import on_the_host
 
-FEWEST_MULTIPLICATIONS = 2**28
-"""In the products that could be packed. With fewer, finding the rows takes what they would save."""
-
-
-def _multiplications(node: Any, trace: Trace) -> int:
-    terms_in_each = _torch.evaluate(nodes.form(node.args[-1]).shape[0], trace.sizes)
-    return int(nodes.form(node).elements(trace.sizes) * terms_in_each)
-
-
-def _would_pay(some: Any, trace: Trace) -> bool:
-    products = [node for node in some if nodes.is_one_of(node, (aten.mm, aten.addmm))]
-    work = sum(_multiplications(node, trace) for node in products)
-    return bool(products) and work >= FEWEST_MULTIPLICATIONS
+FEWEST_MULTIPLICATIONS = {"cpu": 2**28, "cuda": 2**39}
+"""In the products that could be packed: some milliseconds' worth. With fewer, finding the rows
+takes the time that they would save."""
+BUCKETS = {"cpu": None, "cuda": 8}
+"""A CUDA graph is recorded for one count of rows, so there the counts are rounded up."""
 
 
 class CannotPack(Exception):
@@ -45,43 +37,51 @@ class CannotPack(Exception):
 def on_live_rows(job: Job, compiled: Callable[[Job], Run]) -> Run:
     """The back end's graph, packed if that pays."""
     trace = job.trace
-    if not (job.packs and trace.can_be_cut and _would_pay(trace.graph.nodes, trace)):
+    if not (job.packs and trace.can_be_cut and _would_pay(trace.graph.nodes, job)):
         return compiled(job)
+    # To read a buffer on a device, the host would have to wait for the step before.
+    inputs = enumerate(trace.inputs)
+    readable = {x for at, x in inputs if at in job.of_the_batch or nodes.value(x).is_cpu}
     try:
         passes.apply([make_writes_pure], trace)
-        liveness = Liveness(trace.graph)
-        if _would_pay(liveness.packed, trace):
+        liveness = Liveness(trace.graph, readable)
+        if _would_pay(liveness.packed, job):
             return _packed(job, liveness, compiled)
     except Exception as error:
         raise CannotPack(gist(error)) from error
     return compiled(job)
 
 
-def _packed(job: Job, liveness: Liveness, compiled: Callable[[Job], Run]) -> Run:
-    trace = job.trace
-    tensor_count, own_symbols = len(trace.inputs), list(trace.sizes)
-    all_rows = frozenset(rows for live in liveness.packed.values() for rows in live.values())
-    known: list[fx.Node] = sorted(set(terms.nodes_in(all_rows)))
-    find_known = uncompiled_part(trace, known)
-    packer = Packer(trace, liveness)
-    indices = list(packer.indices)
-    counted = {_torch.formula(count): rows for rows, count in packer.counts.items()}
-    loops = run_heads_in_chunks(job, counted.keys())
+def _would_pay(some: Any, job: Job) -> bool:
+    products = [node for node in some if nodes.is_one_of(node, (aten.mm, aten.addmm))]
+    if not products or job.device.type not in FEWEST_MULTIPLICATIONS:
+        return False
+    work = sum(_multiplications(node, job.trace) for node in products)
+    return work >= FEWEST_MULTIPLICATIONS[job.device.type]
 
-    # What the kernels assume depends on the rows, so only this function can test it.
-    earlier = len(trace.assumptions)
+
+def _multiplications(node: Any, trace: Trace) -> int:
+    terms_in_each = _torch.evaluate(nodes.form(node.args[-1]).shape[0], trace.sizes)
+    return int(nodes.form(node).elements(trace.sizes) * terms_in_each)
+
+
+def _packed(job: Job, liveness: Liveness, compiled: Callable[[Job], Run]) -> Run:
+    trace, device = job.trace, job.device
+    tensor_count, own_symbols = len(trace.inputs), list(trace.sizes)
+    in_use = frozenset(rows for live in liveness.packed.values() for rows in live.values())
+    known: list[fx.Node] = sorted(set(terms.nodes_in(in_use)))
+    find_known = _for_the_host(uncompiled_part(trace, known), tensor_count)
+    packer = Packer(trace, liveness, device)
+    indices, counted = list(packer.indices), list(packer.counts)
     run = compiled(job)
-    assumptions = trace.assumptions[earlier:]
-    del trace.assumptions[earlier:]
 
     def add_rows(inputs: list[Any]) -> None:
+        values = dict(zip(known, find_known(inputs), strict=True))
         sizes = dict(zip(own_symbols, inputs[tensor_count:], strict=True))
-        host = terms.Host(dict(zip(known, find_known(*inputs), strict=True)), sizes)
-        counts = {symbol: len(host.index(rows)) for symbol, rows in counted.items()}
-        if not all(holds(sizes | counts) for holds in assumptions):
-            raise FailedCheck("its kernels do not fit some counts of rows")
-        inputs[tensor_count:tensor_count] = [method(host, *given) for method, given in indices]
-        inputs += counts.values()
+        host = terms.Host(values, sizes, in_use, BUCKETS[device.type])
+        found = [_sent(method(host, *given), device) for method, given in indices]
+        inputs[tensor_count:tensor_count] = found
+        inputs += [len(host.index(rows)) for rows in counted]
 
     def run_packed(inputs: list[Any]) -> Sequence[Any]:
         try:
@@ -90,5 +90,29 @@ def _packed(job: Job, liveness: Liveness, compiled: Callable[[Job], Run]) -> Run
             raise NothingWritten from error
         return run(inputs)
 
-    vars(run_packed)["loops"] = loops  # the graph knows them only by name
     return run_packed
+
+
+def _for_the_host(part: fx.GraphModule, tensor_count: int) -> Run:
+    """Some work that may have been traced on a device."""
+    for node in part.graph.nodes:
+        if node.kwargs.get("device") is not None:
+            node.update_kwarg("device", torch.device("cpu"))
+        if node.op == "get_attr":
+            setattr(part, node.target, getattr(part, node.target).cpu())
+    part.recompile()
+    tensors = part.graph.find_nodes(op="placeholder")[:tensor_count]
+    read = [at for at, node in enumerate(tensors) if node.users]
+
+    def run(inputs: list[Any]) -> Sequence[Any]:
+        inputs = list(inputs)
+        for at in read:
+            inputs[at] = on_the_host(inputs[at])
+        return part.forward(*inputs)
+
+    return run
+
+
+def _sent(index: Tensor, device: torch.device) -> Tensor:
+    """Only a copy from pinned memory does not wait."""
+    return index if device.type == "cpu" else index.pin_memory().to(device, non_blocking=True)

@@ -10,7 +10,7 @@ import functools
 import hashlib
 import operator
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -30,7 +30,7 @@ from purestep._tracing.context import Section
 
 FEWEST_CLASSES = 4096
 LOGITS_IN_A_CHUNK = 2**24
-FEWEST_ROWS = 256
+FEWEST_ROWS = {"cpu": 256, "cuda": 1024}
 """In a full chunk. Each chunk reads the head's weight, and adds to its gradient."""
 _MEAN, _SUM = 1, 2
 _NORMALISERS = (aten._log_softmax, aten.logsumexp)
@@ -56,11 +56,11 @@ class Loop:
         self._is_cut = [head.has_rows(node) for node in self.inputs]
         self._are_rows = [head.has_rows(node) for node in self.outputs]
         self._forms: list[Form] = list(map(nodes.form, self.outputs))
-        self._rows = max(FEWEST_ROWS, LOGITS_IN_A_CHUNK // head.classes)
+        self._rows = max(FEWEST_ROWS[job.device.type], LOGITS_IN_A_CHUNK // head.classes)
         identity = region.key, self._rows, job.compiler.backend, ambient(), job.trace.sizes
         self.name = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
         typical = job.trace.sizes | {head.count: self._rows}
-        self._run: Run = job.compiler.for_any_sizes(region, typical)
+        self._run: Run = job.compiler.for_any_sizes(region, typical, {})
 
     def empty_results(self, sizes: Sequence[Any]) -> list[Tensor]:
         return [form.example(dict(zip(self.symbols, sizes, strict=True))) for form in self._forms]
@@ -151,16 +151,13 @@ def _inputs(inside: list[fx.Node]) -> set[fx.Node]:
     return {source for node in inside for source in rules.operands(node)}.difference(inside)
 
 
-def run_heads_in_chunks(job: Job, counts: Collection[Any]) -> list[Loop]:
-    """The caller must keep the loops for as long as the graph may run.
-
-    Writes: packed nodes touch no memory that is written, and no other node moves if it does.
-    """
-    trace, loops = job.trace, list[Loop]()
-    if callable(job.compiler.backend):  # a user's own backend expects one graph
-        return loops
+def run_heads_in_chunks(job: Job) -> None:
+    """Writes: packed nodes touch no memory that is written, and no other node moves if it does."""
+    trace = job.trace
+    if not trace.row_counts or callable(job.compiler.backend):  # a user's own expects one graph
+        return
     done: set[fx.Node] = set()
-    while (found := _next_head(trace.graph, counts, done)) is not None:
+    while (found := _next_head(trace.graph, trace.row_counts, done)) is not None:
         head, start = found
         done.add(start)
         _loosen(trace, head, head.around(start))
@@ -173,9 +170,8 @@ def run_heads_in_chunks(job: Job, counts: Collection[Any]) -> list[Loop]:
         for part in parts:
             done.update(part)
             if (place := _place_for(trace, part)) is not None:
-                loops.append(_replace(job, head, part, *place))
+                job.compiler.kept.append(_replace(job, head, part, *place))
     trace.graph.eliminate_dead_code(_torch.has_effect)
-    return loops
 
 
 def _next_head(graph: fx.Graph, counts: Any, done: set[fx.Node]) -> tuple[Head, fx.Node] | None:

@@ -15,6 +15,7 @@ from purestep._jit import nodes
 from purestep._jit.rows import rules
 from purestep._jit.rows.rules import aten
 from purestep._jit.rows.sight import HIDING, Condition, Order, is_not_hiding, is_true
+from purestep._values import host_copies
 
 _BLANK = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
 _ORDERS = {
@@ -40,9 +41,15 @@ class Bias(NamedTuple):
 
 
 class Known:
-    """Each known node stands for the first one like it, so that all layers name the same mask."""
+    """Each known node stands for the first one like it, so that all layers name the same mask.
 
-    def __init__(self, graph: fx.Graph, written: Collection[fx.Node]) -> None:
+    The host has the values of the ``readable`` inputs.
+    """
+
+    def __init__(
+        self, graph: fx.Graph, readable: Collection[fx.Node], written: Collection[fx.Node]
+    ) -> None:
+        self._readable = readable
         self._firsts: dict[fx.Node, fx.Node] = {}
         self._of_inputs: set[fx.Node] = set()
         by_formula: dict[str, fx.Node] = {}
@@ -62,7 +69,7 @@ class Known:
         if not isinstance(value, torch.Tensor):
             return False
         if node.op == "placeholder":  # a scalar is a counter, or the key of the random numbers
-            return value.ndim > 0 and not (value.is_floating_point() or value.is_complex())
+            return node in self._readable and value.ndim > 0 and host_copies.is_integral(value)
         if node.op == "get_attr":
             return True
         is_pure = nodes.is_aten(node) and not _torch.has_effect(node)
@@ -97,6 +104,8 @@ class Known:
         """Of a known tensor that is added to the scores."""
         if _keeps_values(node):
             return self.bias(node.args[0])
+        if _undoes_padding(node):
+            return self.bias(node.args[0].args[0])
         if (choice := self.choice(node)) is not None:
             bias, other = choice
             return bias.joined(self.bias(other)) if other in self else bias
@@ -143,6 +152,17 @@ def _keeps_values(node: Any) -> bool:
     if not (nodes.is_one_of(node, rules.COPIES) or rules.is_idle_slice(node)):
         return False
     return bool(nodes.value(node).dtype is nodes.value(node.args[0]).dtype)
+
+
+def _undoes_padding(node: Any) -> bool:
+    """CUDA's attention aligns a bias so: it pads each row at its end, and slices it back."""
+    if not nodes.is_one_of(node, [aten.slice]) or rules.named(node)["start"] not in (0, None):
+        return False
+    padded = node.args[0]
+    if not nodes.is_one_of(padded, [aten.constant_pad_nd]) or padded.args[1][:-1] != [0]:
+        return False
+    is_same_shape = nodes.form(node).shape == nodes.form(padded.args[0]).shape
+    return is_same_shape and rules.named(node)["step"] == 1
 
 
 def _varies(node: fx.Node, axis: int) -> bool:

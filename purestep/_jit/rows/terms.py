@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -118,11 +118,31 @@ def nodes_in(term: Any) -> Iterator[fx.Node]:
         yield from nodes_in(tuple(vars(term).values()))
 
 
-class Host:
-    """The rows of one call, and the indices that its packed graph takes."""
+def same_count(rows: Rows) -> Rows:
+    """The rows of a cut are as many among all tokens, and in the same order."""
+    term, *others = rows
+    if not others and isinstance(term, Spread) and term.rows is not None:
+        return same_count(term.rows)
+    return rows
 
-    def __init__(self, values: Mapping[fx.Node, Tensor], sizes: Mapping[Any, int]) -> None:
+
+class Host:
+    """The rows of one call, and the indices that its packed graph takes.
+
+    A set is filled up with dead rows until it has `FEWEST_ROWS`, and with ``buckets`` until it is
+    a multiple of that fraction of all rows. The graph computes those like any other, so each of
+    the sets ``in_use`` also gets all rows of those that it contains.
+    """
+
+    def __init__(
+        self,
+        values: Mapping[fx.Node, Tensor],
+        sizes: Mapping[Any, int],
+        in_use: Collection[Rows],
+        buckets: int | None,
+    ) -> None:
         self.values, self._sizes = values, sizes
+        self._in_use, self._buckets = in_use, buckets
         self._views: dict[Sight, View] = {}
         self._flags: dict[Rows, Tensor] = {}
         self._indices: dict[Rows, Tensor] = {}
@@ -138,10 +158,23 @@ class Host:
 
     def flags(self, rows: Rows) -> Tensor:
         if rows not in self._flags:
-            parts = [_with_enough(term.flags(self)) for term in rows if type(term) is not Closure]
+            parts = [term.flags(self) for term in rows if type(term) is not Closure]
+            parts += [self.flags(fewer) for fewer in self._in_use if fewer < rows]
             views = [self.view(term.sight) for term in rows if type(term) is Closure]
-            self._flags[rows] = _closed(torch.stack(parts).any(0), views)
+            flags = _closed(torch.stack(parts).any(0), views)
+            while missing := self._missing(rows, flags):
+                flags = _closed(_with_more(flags, missing, bool(views)), views)
+            self._flags[rows] = flags
         return self._flags[rows]
+
+    def _missing(self, rows: Rows, flags: Tensor) -> int:
+        count = int(flags.sum())
+        wanted = max(count, FEWEST_ROWS)
+        follows_the_data = any(nodes_in(rows))
+        if self._buckets and follows_the_data and same_count(rows) == rows:
+            bucket = math.ceil(len(flags) / self._buckets)
+            wanted = math.ceil(wanted / bucket) * bucket
+        return min(wanted, len(flags)) - count
 
     def index(self, rows: Rows) -> Tensor:
         if rows not in self._indices:
@@ -171,11 +204,14 @@ class Host:
         return found.flatten() if target is None else found.flatten()[self.index(target)]
 
 
-def _with_enough(flags: Tensor) -> Tensor:
-    """Each term is filled up by itself, so that a union still has all rows of its parts."""
-    if flags.sum() >= FEWEST_ROWS:
-        return flags
-    return flags.index_fill(0, torch.arange(FEWEST_ROWS, device="cpu"), True)
+def _with_more(flags: Tensor, count: int, are_closed: bool) -> Tensor:
+    """Adds those dead rows that are likely to bring the fewest others with them."""
+    dead = (~flags).nonzero().flatten()
+    if not are_closed and flags.any():  # those just before a live row, such as a prompt's
+        live = flags.nonzero().flatten()
+        following = live[torch.searchsorted(live, dead) % len(live)]
+        dead = dead[((following - dead) % len(flags)).argsort(stable=True)]
+    return flags.index_fill(0, dead[:count], True)
 
 
 def _closed(flags: Tensor, views: list[View]) -> Tensor:
