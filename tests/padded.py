@@ -150,6 +150,12 @@ def with_accuracy(model, batch):
     return loss, {"accuracy": ps.metrics.accuracy(logits, labels)}
 
 
+def with_a_meter_of_other_rows(model, batch):
+    logits, labels = model(batch), batch["labels"]
+    loss = F.cross_entropy(logits.flatten(0, 1), labels.flatten())
+    return loss, {"accuracy": ps.metrics.accuracy(logits[:, :-1], labels[:, 1:], k=2)}
+
+
 def preference(model, batch):
     scores, labels = model(batch)[:, :-1].log_softmax(-1), batch["labels"][:, 1:]
     each = scores.gather(2, labels.clamp(min=0)[..., None])[..., 0]
@@ -173,7 +179,7 @@ def with_a_penalty_on_all(model, batch):
 
 LOSSES = (
     *(labelled, smoothed, by_class_weights, shifted, with_accuracy, preference, first_token),
-    *(masked_by_hand, with_a_penalty_on_all),
+    *(with_a_meter_of_other_rows, masked_by_hand, with_a_penalty_on_all),
 )
 PADDINGS = "right", "left", "holes", "none", "one token"
 

@@ -276,6 +276,10 @@ def unmark_parameter(tensor: Tensor) -> bool:
     return vars(tensor).pop("_is_param", False)
 
 
+def argument_names(op: Any) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
+
+
 def named_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     """The arguments of a call of an ATen operator by name, defaults included."""
     declared = op._schema.arguments

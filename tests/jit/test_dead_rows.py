@@ -123,15 +123,15 @@ class Largest(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("loss_fn", [padded.labelled, padded.shifted, padded.preference])
+@pytest.mark.parametrize("loss_fn", [x for x in LOSSES[:-1] if x is not padded.first_token])
 def test_the_logits_never_exist_whole(loss_fn, packs, small_chunks, monkeypatch):
-    rows, softmax = [], chunks.Loop.__call__
+    rows, whole_loop = [], chunks.Loop.__call__
 
     def noting(loop, *arguments):
         run = loop._run
         with monkeypatch.context() as patch:
             patch.setattr(loop, "_run", lambda x: rows.append(x[-1]) or run(x))
-            return softmax(loop, *arguments)
+            return whole_loop(loop, *arguments)
 
     monkeypatch.setattr(chunks.Loop, "__call__", noting)
     init, step = built(["gate"], loss_fn)

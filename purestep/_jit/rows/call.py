@@ -17,6 +17,7 @@ from purestep._jit.passes.tidy import make_writes_pure
 from purestep._jit.regions.driver import NothingWritten
 from purestep._jit.regions.region import uncompiled_part
 from purestep._jit.rows import terms
+from purestep._jit.rows.chunks import give_meters_their_own_logits
 from purestep._jit.rows.liveness import Liveness
 from purestep._jit.rows.packing import Packer
 from purestep._jit.rows.rules import aten
@@ -45,6 +46,8 @@ def on_live_rows(job: Job, compiled: Callable[[Job], Run]) -> Run:
     try:
         passes.apply([make_writes_pure], trace)
         liveness = Liveness(trace.graph, readable)
+        if give_meters_their_own_logits(trace.graph, liveness.packed):
+            liveness = Liveness(trace.graph, readable)
         if _would_pay(liveness.packed, job):
             return _packed(job, liveness, compiled)
     except Exception as error:

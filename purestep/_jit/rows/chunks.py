@@ -10,7 +10,7 @@ import functools
 import hashlib
 import operator
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ from purestep._jit.compiler import Run
 from purestep._jit.nodes import Form
 from purestep._jit.regions.region import Copier
 from purestep._jit.rows import rules
+from purestep._jit.rows.masks import Mask
 from purestep._jit.rows.rules import aten
 from purestep._jit.trace import Trace
 from purestep._tracing.context import Section
@@ -33,7 +34,8 @@ LOGITS_IN_A_CHUNK = 2**24
 FEWEST_ROWS = {"cpu": 256, "cuda": 1024}
 """In a full chunk. Each chunk reads the head's weight, and adds to its gradient."""
 _MEAN, _SUM = 1, 2
-_NORMALISERS = (aten._log_softmax, aten.logsumexp)
+_RANKINGS = (aten.argmax, aten.topk)
+_OVER_CLASSES = (aten._log_softmax, aten.logsumexp, *_RANKINGS)
 _SUMS = (aten.mm, aten.sum, aten.nll_loss_forward)
 _LOOPS: weakref.WeakValueDictionary[str, Loop] = weakref.WeakValueDictionary()
 
@@ -151,6 +153,31 @@ def _inputs(inside: list[fx.Node]) -> set[fx.Node]:
     return {source for node in inside for source in rules.operands(node)}.difference(inside)
 
 
+def give_meters_their_own_logits(graph: fx.Graph, packed: Mapping[fx.Node, Mask]) -> bool:
+    """Where a meter reads other rows than the loss, no chunk serves both. Says if it did any.
+
+    Writes: it copies only packed nodes, which touch no memory that is written.
+    """
+    node: Any
+    has_copied = False
+    for node in [node for node in packed if nodes.is_one_of(node, _RANKINGS)]:
+        chain = [node.args[0]]  # back to the head's product
+        while chain[-1] in packed and not nodes.is_one_of(chain[-1], (aten.mm, aten.addmm)):
+            chain.append(rules.operands(chain[-1])[0])
+        classes = nodes.form(chain[0]).shape[-1]
+        is_wide = type(classes) is int and classes >= FEWEST_CLASSES
+        if not is_wide or all(len(rows) == 1 for rows in packed.get(chain[-1], {}).values()):
+            continue
+        copies: dict[fx.Node, fx.Node] = {}
+        with graph.inserting_before(node):
+            for link in reversed(chain):
+                copies[link] = graph.node_copy(link, lambda x, own=copies: own.get(x, x))  # type: ignore[misc]
+        node.replace_input_with(chain[0], copies[chain[0]])
+        has_copied = True
+    graph.eliminate_dead_code(_torch.has_effect)
+    return has_copied
+
+
 def run_heads_in_chunks(job: Job) -> None:
     """Writes: packed nodes touch no memory that is written, and no other node moves if it does."""
     trace = job.trace
@@ -177,7 +204,7 @@ def run_heads_in_chunks(job: Job) -> None:
 def _next_head(graph: fx.Graph, counts: Any, done: set[fx.Node]) -> tuple[Head, fx.Node] | None:
     node: Any
     for node in graph.nodes:
-        if node not in done and nodes.is_one_of(node, _NORMALISERS):
+        if node not in done and nodes.is_one_of(node, _OVER_CLASSES):
             sizes = nodes.form(node.args[0]).shape
             is_wide = sizes and type(sizes[-1]) is int and sizes[-1] >= FEWEST_CLASSES
             if is_wide and sizes[0] in counts:
@@ -265,6 +292,8 @@ def _replace(job: Job, head: Head, inside: list[fx.Node], at: fx.Node, moving: l
     for node in moving:
         at.prepend(node)
         node.meta["section"] = section
+        for size in filter(nodes.is_size, node.all_input_nodes):
+            node.replace_input_with(size, nodes.insert_size(node, nodes.value(size)))
     symbols = {_torch.formula(symbol): symbol for symbol in trace.world.symbols}
     sizes = [nodes.insert_size(at, symbols[symbol]) for symbol in loop.symbols]
     call = nodes.insert(at, _operator(), loop.name, loop.inputs, sizes)

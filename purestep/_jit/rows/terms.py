@@ -60,6 +60,24 @@ class Test(Term):
 
 
 @dataclasses.dataclass(frozen=True)
+class Every(Term):
+    """Where several tests all pass, as for a loss on each token that is then masked."""
+
+    tests: frozenset[Test]
+
+    def flags(self, host: Host) -> Tensor:
+        return torch.stack([test.flags(host) for test in self.tests]).all(0)
+
+
+def tests_in(rows: Rows) -> frozenset[Test]:
+    """Those that all pass in just these rows, or none if the rows are of another kind."""
+    term, *others = rows
+    if others or not isinstance(term, Test | Every):
+        return frozenset()
+    return term.tests if isinstance(term, Every) else frozenset([term])
+
+
+@dataclasses.dataclass(frozen=True)
 class Spread(Term):
     """Some rows of a cut, or with None all of them, among all tokens."""
 
