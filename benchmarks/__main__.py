@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.processes import REPEATS
-from benchmarks.workloads import AVAILABLE, CPU
+from benchmarks.workloads import AVAILABLE, CPU, OTHER_MODELS
 
 ON_GPU = [name for name, workload in AVAILABLE.items() if workload.device == "cuda"]
 # name: (module, function, arguments)
@@ -24,7 +24,10 @@ BENCHMARKS = {name: ("steps", "main", name) for name in CPU} | {
     "memory": ("processes", "memory"),
     "lora": ("lora", "main"),
     "instruct": ("instruct", "main"),
+    **{name: ("steps", "beside_a_plain_loop", name) for name in OTHER_MODELS},
     "padding": ("padding", "main"),
+    "head": ("padding", "head"),
+    **({"gpu_padding": ("padding", "on_a_gpu")} if ON_GPU else {}),
     **({"gpu_instruct": ("instruct", "memory_on_a_gpu")} if ON_GPU else {}),
     **{name: ("meshes", name) for name in ("mesh_speed", "mesh_memory", "llama_estimates")},
     "tensors": ("scaling", "main"),

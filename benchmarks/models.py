@@ -89,3 +89,13 @@ def texts(
         (torch.randint(words, (size, length)), torch.randint(words, (size, length)))
         for _ in range(count)
     ]
+
+
+class LSTM(nn.Module):
+    def __init__(self, words: int, width: int) -> None:
+        super().__init__()
+        self.table, self.head = nn.Embedding(words, width), nn.Linear(width, words)
+        self.layers = nn.LSTM(width, width, 2, batch_first=True)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.head(self.layers(self.table(tokens))[0]).flatten(0, 1)

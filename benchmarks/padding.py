@@ -5,6 +5,7 @@ import statistics
 import time
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import peft
 import torch
@@ -12,7 +13,8 @@ import torch.nn.functional as F
 import transformers
 
 import purestep as ps
-from benchmarks import processes, timing
+from benchmarks import contenders, processes, real_models, timing
+from purestep.examples import _chats, instruct
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 ROWS, LENGTH, IGNORED, LR = 8, 128, -100, 1e-4
@@ -65,13 +67,17 @@ def _contender(label: str, model: Any, dtype: torch.dtype | None) -> Callable[[B
         init, step = ps.make_step(model, _padded_loss, ps.optim.adamw(LR), precision=precision)
         train = timing.carrying(ps.jit(step, donate=True, strict=True), init(donate=True))
         return lambda batch: train([batch])[0]
+    return _by_hand(label, model, dtype)
+
+
+def _by_hand(label: str, model: Any, dtype: torch.dtype | None) -> Callable[[Batch], Any]:
     trained = [param for param in model.parameters() if param.requires_grad]
     optimizer = torch.optim.AdamW(trained, LR, fused=True)
     loss_fn = _packed_loss if label == PACKED else _padded_loss
     model = torch.compile(model) if label == COMPILED else model
 
     def by_hand(batch: Batch) -> torch.Tensor:
-        with torch.autocast("cpu", dtype, enabled=dtype is not None):
+        with torch.autocast(batch["labels"].device.type, dtype, enabled=dtype is not None):
             loss = loss_fn(model, batch)
         loss.backward()
         optimizer.step()
@@ -109,3 +115,59 @@ def main(compiled: bool = False) -> None:
                 for label, run in runs.items()
             ),
         )
+
+
+def _head_peak(label: str, rows: int) -> float:
+    words, width = 150_000, 64
+    layers = torch.nn.Embedding(1000, width), torch.nn.Linear(width, words), torch.nn.Flatten(0, 1)
+    model = torch.nn.Sequential(*layers)
+    batch = torch.randint(1000, (8, rows // 8)), torch.randint(words, (8, rows // 8))
+    if label == JITTED:
+        init, step = contenders.pure(model)
+        train = timing.carrying(contenders.jitted(step), init(donate=True))
+    else:
+        train = timing.in_turn(contenders.hand_step(model, fused=True))
+    train([batch] * 2)
+    return processes.peak_mebibytes("cpu")
+
+
+def head() -> None:
+    """Peak memory with a vocabulary of 150,000 and every row labelled."""
+    counts = 512, 5120
+    timing.table(
+        ["Loop", *(f"Peak MiB, {rows} rows" for rows in counts)],
+        (
+            [label, *(f"{processes.in_new_process(_head_peak, label, n):.0f}" for n in counts)]
+            for label in (contenders.FUSED, JITTED)
+        ),
+    )
+
+
+def on_a_gpu(layers: int = 16, count: int = 500) -> None:
+    """LoRA on a Llama of 1.2B, on the `instruct` example's chats, padded to multiples of 64."""
+    args = instruct.parsed([])
+    tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
+    loader, _ = instruct.loaders(args, _chats.docstring_chats(), tokenizer)
+    torch.manual_seed(0)
+    batches = [_padded_further(x) for x in itertools.islice(itertools.chain(loader, loader), count)]
+    with torch.device("cuda"):
+        model = real_models.llama_with_lora(layers).model
+    precision = ps.Precision(torch.bfloat16)
+    init, step = ps.make_step(model, _padded_loss, ps.optim.adamw(LR), precision=precision)
+    loops = {
+        JITTED: timing.carrying(contenders.jitted(step), init()),
+        COMPILED: timing.in_turn(_by_hand(COMPILED, model, torch.bfloat16)),
+    }
+    rows = []
+    for label, train in loops.items():
+        replays = mock.Mock(wraps=torch.cuda.CUDAGraph.replay)
+        with mock.patch.object(torch.cuda.CUDAGraph, "replay", lambda x, own=replays: own(x)):
+            train(ps.data.prefetch(batches, "cuda"))
+        times = timing.interleaved({label: train}, ps.data.prefetch(batches, "cuda"), 16)
+        rows.append([label, str(replays.call_count), timing.spread(times[label])])
+    timing.table(["Loop", f"Replays in the first {count} steps", "ms a step, after those"], rows)
+
+
+def _padded_further(batch: Batch) -> Batch:
+    more = 0, -batch["labels"].shape[1] % 64
+    return {name: F.pad(x, more, value=IGNORED * (name == "labels")) for name, x in batch.items()}

@@ -59,7 +59,30 @@ def masked_texts(size: int, length: int, count: int) -> list[tuple[Tensor, Tenso
     ]
 
 
-def llama_with_lora() -> nn.Module:
+def small_bert() -> nn.Module:
+    from transformers import BertConfig, BertForMaskedLM
+
+    sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_attention_heads": 4}
+    # Without dropout, so that the contenders' losses can be compared.
+    dropouts = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    config = BertConfig(num_hidden_layers=4, use_cache=False, **sizes, **dropouts)
+    return TokenLogits(BertForMaskedLM(config))
+
+
+class SmallViT(nn.Module):
+    def __init__(self) -> None:
+        from transformers import ViTConfig, ViTForImageClassification
+
+        super().__init__()
+        sizes = {"hidden_size": 192, "intermediate_size": 768, "num_attention_heads": 3}
+        config = ViTConfig(num_hidden_layers=6, image_size=32, patch_size=4, num_labels=10, **sizes)
+        self.model = ViTForImageClassification(config).train()
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.model(images).logits
+
+
+def llama_with_lora(layers: int = 16) -> Any:
     """Llama 3.2 1B's shape, frozen in bfloat16, with float32 adapters on its attention."""
     import peft
     from transformers import AutoModelForCausalLM, LlamaConfig
@@ -68,7 +91,7 @@ def llama_with_lora() -> nn.Module:
         vocab_size=LLAMA_WORDS,
         hidden_size=2048,
         intermediate_size=8192,
-        num_hidden_layers=16,
+        num_hidden_layers=layers,
         num_attention_heads=32,
         num_key_value_heads=8,
         tie_word_embeddings=True,

@@ -8,7 +8,7 @@ from torch import nn
 
 from benchmarks import contenders, timing
 from benchmarks.contenders import COMPILED_LOSS, CUDA_GRAPH, EAGER, HAND_WRITTEN, JAX, JITTED
-from benchmarks.workloads import CPU, Workload
+from benchmarks.workloads import CPU, OTHER_MODELS, Workload
 
 SCAN_LENGTH = 8
 SCANNED = f"`ps.jit(ps.scan(step), donate=True)`, {SCAN_LENGTH} steps a call"
@@ -52,3 +52,12 @@ def main(name: str) -> dict[str, list[float]]:
     timing.check_losses(everyone, timing.learnable(batches), workload.tolerance)
     times = timing.interleaved(everyone, batches, workload.steps, rounds=41)
     return timing.report(workload.title, times, peers)
+
+
+def beside_a_plain_loop(name: str) -> None:
+    workload = OTHER_MODELS[name]
+    model, batches = workload.build()
+    labels = [contenders.FUSED, EAGER, JITTED]
+    everyone = {label: contender(label, workload, model, batches) for label in labels}
+    timing.check_losses(everyone, timing.learnable(batches), workload.tolerance)
+    timing.report(workload.title, timing.interleaved(everyone, batches, workload.steps), labels[:1])

@@ -59,6 +59,26 @@ CPU = {
     ),
     "gpt": Workload("GPT, 4 layers of width 128, 12×64 tokens", models.GPT, models.texts, steps=4),
 }
+OTHER_MODELS = {
+    "bert": Workload(
+        "BERT, 4 layers of width 256, 15% of 8×128 tokens masked",
+        real_models.small_bert,
+        lambda: real_models.masked_texts(8, 128, count=16),
+        steps=1,
+    ),
+    "vit": Workload(
+        "ViT, 6 layers of width 192, 16×65 patches",
+        real_models.SmallViT,
+        lambda: models.examples(16, 3, 32, 32),
+        steps=2,
+    ),
+    "lstm": Workload(
+        "LSTM, 2 layers of width 256, 32×32 tokens",
+        lambda: models.LSTM(2000, 256),
+        lambda: models.texts(32, 32, 2000),
+        steps=3,
+    ),
+}
 GPU = {
     "gpu_mlp": dataclasses.replace(CPU["mlp"], title="GPU: MLP 64-128-128-10", device="cuda"),
     "gpu_resnet18": _on_gpu(
