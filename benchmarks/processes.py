@@ -16,7 +16,7 @@ from benchmarks import contenders, steps, timing, workloads
 from benchmarks.contenders import COMPILED_BOTH, COMPILED_MODEL, EAGER, FUSED, JAX, JITTED
 
 REPEATS = 3
-WITHOUT_MODULE = f'{JITTED}, after `model.to("meta")`'
+ONE_COPY = f"{JITTED}, with `init(donate=True)`"
 
 
 def in_new_process(function: Any, *arguments: Any, **environment: str) -> Any:
@@ -71,16 +71,17 @@ def peak_mebibytes(device: str) -> float:
 def _training_memory(label: str) -> tuple[float, list[float]]:
     workload = workloads.LARGE_GPT
     model, batches = workload.build()
-    kind = JITTED if label == WITHOUT_MODULE else label
-    train = steps.contender(kind, workload, model, batches, in_place=True)
-    if label == WITHOUT_MODULE:
-        model.to("meta")
+    if label == ONE_COPY:
+        init, step = contenders.pure(model)
+        train = timing.carrying(contenders.jitted(step), init(donate=True))
+    else:
+        train = steps.contender(label, workload, model, batches, in_place=True)
     losses = [float(loss) for loss in train(batches[:1] * workload.steps)]
     return peak_mebibytes(workload.device), losses
 
 
 def memory(repeats: int = REPEATS) -> None:
-    labels = [FUSED, EAGER, JITTED, WITHOUT_MODULE]
+    labels = [FUSED, EAGER, JITTED, ONE_COPY]
     in_new_process(_training_memory, JITTED)  # fills the cache
     runs = [{x: in_new_process(_training_memory, x) for x in labels} for _ in range(repeats)]
     timing.require_same({label: losses for label, (_, losses) in runs[0].items()})

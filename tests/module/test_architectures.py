@@ -13,8 +13,9 @@ from kit import assert_matches, assert_trees_close, assert_trees_equal, by_hand,
 from purestep import optim
 
 PAGE = (kit.TESTS.parent / "docs/models.md").read_text()
-ROW = r"^\| `(\w+)` \| ([\w -]+) \| (yes|no) \| (yes|no) \|"
+ROW = r"^\| `(\w+)` \| ([\w -]+) \| (yes|no) \| (yes|no) \|(?: (\d+)%)?"
 TABLE = {name: tuple(cells) for name, *cells in re.findall(ROW, PAGE.split("## Hugging")[1], re.M)}
+PADDED = "input_ids", "attention_mask", "labels"
 QUICK = ("Mixtral", "Deberta", "Wav2Vec2", "Llava")
 
 
@@ -52,7 +53,27 @@ def test_an_architecture_does_what_the_table_says(name):
     graphs = fast.compilations - (state.reset_attributes().buffers is not state.buffers)
     refusals = [one for one in caught if one.category is ps.PurestepWarning]
     traces = {(1, 0): "yes", (0, 1): "no"}[max(graphs, fast.compilations > 0), len(refusals)]
-    assert TABLE[name] == (ARCHITECTURES[name].kind, "yes", traces)
+    assert TABLE[name][:3] == (ARCHITECTURES[name].kind, "yes", traces)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name, row in TABLE.items() if row[2] == "yes"])
+def test_leaving_out_dead_rows_changes_nothing(name):
+    architecture = ARCHITECTURES[name].with_two_layers()
+    # No grouped product takes float64.
+    dtype = torch.float32 if architecture.kind == "Mixture of experts" else torch.float64
+    init, step = stepped(architecture.build().to(dtype))
+    right = {key: in_dtype(value, dtype) for key, value in architecture.batch(0).items()}
+    left = {key: x.flip(1) for key, x in right.items() if key in PADDED and x.ndim == 2}
+    data = [right | left, right] if "input_ids" in right else [right]
+    ours, theirs, saved = kit.with_and_without_dead_rows(step, init(), data)
+    tolerance = 1e-12 if dtype is torch.float64 else 1e-5
+    assert_trees_close(ours[0].params, theirs[0].params, atol=tolerance, rtol=tolerance)
+    assert f"{100 * saved:.0f}" == TABLE[name][3]
+
+
+def in_dtype(value, dtype):
+    return value.to(dtype) if torch.is_tensor(value) and value.is_floating_point() else value
 
 
 @pytest.mark.slow

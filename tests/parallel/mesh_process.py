@@ -19,6 +19,8 @@ import kit
 import purestep as ps
 from purestep import optim
 from purestep._jit.backends import job
+from purestep._jit.rows import call as rows
+from purestep._jit.rows import chunks
 from purestep._values import placement, tree
 from purestep.parallel import _on_mesh, _shards
 
@@ -47,7 +49,9 @@ KINDS = ("llama", "qwen3")
 
 
 def as_for_a_large_model():
-    """Many buckets, and no single exchange for everything."""
+    """Many buckets, no single exchange for everything, and a head in chunks of live rows."""
+    rows.FEWEST_MULTIPLICATIONS["cpu"], rows.CannotPack = 0, RuntimeError  # which nothing hides
+    chunks.FEWEST_CLASSES, chunks.LOGITS_IN_A_CHUNK, chunks.FEWEST_ROWS["cpu"] = mesh_kit.WORDS, 1, 4
     _shards._LEAST_BYTES = _on_mesh._LEAST_BUCKET_BYTES = _on_mesh._SMALL = 1
     placement._BUCKETS = 8
 
