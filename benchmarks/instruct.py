@@ -1,7 +1,6 @@
 """The `instruct` example on batches of real lengths: its graphs, its compiling and its memory."""
 
 import functools
-import functools
 import gc
 import itertools
 import statistics

@@ -15,6 +15,7 @@ from kit import assert_trees_close, assert_trees_equal
 from purestep import _torch, optim
 from purestep._jit.backends import cpu_replay, one_thread
 from purestep._jit.backends.cpu_formulas import FORMULAS
+from purestep._jit.passes import products
 
 aten = torch.ops.aten
 inductor = functools.partial(ps.jit, strict=True)
@@ -197,3 +198,24 @@ def test_a_graph_that_needs_much_memory_keeps_none_between_calls():
         return [tensor is not None for tensor in cpu_replay._tape_of(notes)]
 
     assert kept(40, 1, 2) == [False, True, True] and kept(130, 1, 2) == [False] * 3
+
+
+@pytest.mark.parametrize("biased", [False, True])
+@pytest.mark.parametrize("transposed", ["neither", "left", "right", "both"])
+@pytest.mark.parametrize("sizes", [(64, 512, 128), (512, 512, 64)], ids=["wide", "tall"])
+def test_products_through_onednn_match_torchs(sizes, transposed, biased, monkeypatch):
+    monkeypatch.setattr(products, "prefers_onednn", lambda: True)
+    rows, inner, columns = sizes
+    left, right = torch.randn(rows, inner), torch.randn(inner, columns)
+    left = left.t().contiguous().t() if transposed in ("left", "both") else left
+    right = right.t().contiguous().t() if transposed in ("right", "both") else right
+    operator, given = torch.mm, (left, right)
+    if biased:
+        operator, given = torch.addmm, (torch.randn(columns), left, right)
+    module = make_fx(lambda *xs: operator(*xs), tracing_mode="fake")(*given)
+    products.use_onednn(module.graph, {})
+    module.recompile()
+    assert "purestep.product" in module.code
+    found = module(*given)
+    assert found.is_contiguous()
+    assert_trees_close(found, operator(*given), rtol=1e-4, atol=1e-3)

@@ -68,6 +68,8 @@ def test_leaving_out_dead_rows_changes_nothing(name):
     data = [right | left, right] if "input_ids" in right else [right]
     ours, theirs, saved = kit.with_and_without_dead_rows(step, init(), data)
     tolerance = 1e-12 if dtype is torch.float64 else 1e-5
+    if name.startswith("Gemma"):
+        tolerance = 1e-9  # its norms' gradients are summed in float32
     assert_trees_close(ours[0].params, theirs[0].params, atol=tolerance, rtol=tolerance)
     assert f"{100 * saved:.0f}" == TABLE[name][3]
 

@@ -51,7 +51,11 @@ KINDS = ("llama", "qwen3")
 def as_for_a_large_model():
     """Many buckets, no single exchange for everything, and a head in chunks of live rows."""
     rows.FEWEST_MULTIPLICATIONS["cpu"], rows.CannotPack = 0, RuntimeError  # which nothing hides
-    chunks.FEWEST_CLASSES, chunks.LOGITS_IN_A_CHUNK, chunks.FEWEST_ROWS["cpu"] = mesh_kit.WORDS, 1, 4
+    chunks.FEWEST_CLASSES, chunks.LOGITS_IN_A_CHUNK, chunks.FEWEST_ROWS["cpu"] = (
+        mesh_kit.WORDS,
+        1,
+        4,
+    )
     _shards._LEAST_BYTES = _on_mesh._LEAST_BUCKET_BYTES = _on_mesh._SMALL = 1
     placement._BUCKETS = 8
 

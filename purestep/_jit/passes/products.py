@@ -28,6 +28,12 @@ def prefers_onednn() -> bool:
 
 
 def _product(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
+    (rows, inner), columns = left.shape, right.shape[1]
+    # A weight's gradient has a transposed left factor, which oneDNN copies. The transposed
+    # product copies the right factor and the result instead, which may be fewer numbers.
+    swapping_copies_less = columns * (inner + rows) < rows * inner
+    if bias is None and left.stride(1) != 1 and swapping_copies_less:
+        return _torch.onednn_linear(right.t(), left, None).t().contiguous()
     return _torch.onednn_linear(left, right.t(), bias)
 
 

@@ -30,7 +30,7 @@ class _Side(NamedTuple):
 
 class _Group(NamedTuple):
     first: int
-    count: int
+    size: int
     queries: _Side
     keys: _Side
 
@@ -61,11 +61,11 @@ def _groups(at_queries: Tensor, at_keys: Tensor, lengths: Sequence[int]) -> list
     for sequence, queries in _sides(at_queries, lengths[0]).items():
         if (keys := all_keys.get(sequence)) is None:
             continue
-        if groups and groups[-1].first + groups[-1].count == sequence:
+        if groups and groups[-1].first + groups[-1].size == sequence:
             last = groups[-1]
             more_queries, more_keys = _joined(last.queries, queries), _joined(last.keys, keys)
             if more_queries and more_keys:
-                groups[-1] = _Group(last.first, last.count + 1, more_queries, more_keys)
+                groups[-1] = _Group(last.first, last.size + 1, more_queries, more_keys)
                 continue
         groups.append(_Group(sequence, 1, queries, keys))
     return groups
@@ -75,7 +75,7 @@ def _masking(group: _Group, bias: Tensor | None, is_causal: bool, like: Tensor) 
     """A group's part of the bias, and whether the kernel's own causal mask is right for it."""
     queries, keys = group.queries.tokens, group.keys.tokens
     if bias is not None:
-        bias = bias[group.first : group.first + group.count, :, queries][..., keys]
+        bias = bias[group.first : group.first + group.size, :, queries][..., keys]
     are_slices = type(queries) is type(keys) is slice
     if not is_causal or (are_slices and queries.start == keys.start):
         return bias, is_causal
@@ -100,7 +100,7 @@ def _calls(
     groups = _groups(at_queries, at_keys, lengths)
     if bias is not None and groups:
         bias = bias[(None,) * (4 - bias.ndim)]
-        batch = max(len(bias), groups[-1].first + groups[-1].count)
+        batch = max(len(bias), groups[-1].first + groups[-1].size)
         bias = bias.expand(batch, -1, *lengths)
     for group in groups:
         yield group, *_masking(group, bias, is_causal, query)
