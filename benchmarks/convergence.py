@@ -26,8 +26,8 @@ LENGTHS = range(STEPS // 16, STEPS + 1, STEPS // 16)
 TRIALS, SEEDS, HELD_OUT = 5, (1, 2, 3), 2**16
 
 
-def adamw() -> optim.Transform:
-    return optim.adamw(betas=(0.9, 0.95), weight_decay=DECAY)
+def adamw(moment_dtype: torch.dtype | None = None) -> optim.Transform:
+    return optim.adamw(betas=(0.9, 0.95), weight_decay=DECAY, moment_dtype=moment_dtype)
 
 
 def muon(model: nn.Module) -> optim.Transform:
@@ -72,9 +72,11 @@ def rates(peak: float, steps: int) -> list[Tensor]:
     return [peak * factor for factor in shape]
 
 
-def trainer(name: str, train: Tensor, held_out: Tensor) -> Trainer:
+def trainer(
+    method: Callable[[nn.Module], optim.Transform], train: Tensor, held_out: Tensor
+) -> Trainer:
     model = gpt(0)
-    optimizer = optim.chain(optim.clip_by_global_norm(1.0), METHODS[name][0](model))
+    optimizer = optim.chain(optim.clip_by_global_norm(1.0), method(model))
     init, step = ps.make_step(model, models.cross_entropy, optimizer)
     starts = torch.arange(0, len(held_out) - LENGTH, LENGTH)
     exam = [batch_at(held_out, some) for some in starts.split(4 * BATCH)]
@@ -137,7 +139,7 @@ def main() -> None:
     results: dict[str, list[Result | None]] = {}
     rows = []
     for name in METHODS:
-        run = trainer(name, train, held_out)
+        run = trainer(METHODS[name][0], train, held_out)
         lr, results[name] = tuned(name, run), []
         for seed in SEEDS:
             if name == "AdamW":

@@ -185,8 +185,8 @@ def learned(state):
 
 
 def untimed(history):
-    timed = ("data_time", "step_time", "total_time", "peak_memory", "samples_per_second")
-    return [{k: v for k, v in epoch.items() if k not in timed} for epoch in history]
+    timed = ("data_time", "step_time", "total_time", "peak_memory", "_per_second", "mfu")
+    return [{k: v for k, v in epoch.items() if not k.endswith(timed)} for epoch in history]
 
 
 def environment(**variables):

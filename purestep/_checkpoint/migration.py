@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import itertools
 import re
 import sys
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 
 from purestep._checkpoint.tensor_file import Stored
+from purestep._values.roles import frozen_names
 
 _LEARNING_RATE = re.compile(r"(|.*/)hyper/(?:constants|scheduled)/lr", re.DOTALL)
 _EXAMPLES = re.compile(r"((?:.*/)?pending/(?:(?!sums/|used/)[^/]+/)?)examples", re.DOTALL)
@@ -47,6 +49,20 @@ def current_name(stored: str) -> str:
 
 def upgraded(leaves: dict[str, Any], version: int) -> dict[str, Any]:
     return _with_joined_counts(leaves) if version < 2 else leaves
+
+
+def with_parts_of(like: Any, leaves: dict[str, Any], version: int) -> dict[str, Any]:
+    """Before version 4, a quantized weight's scales were not saved, and the module's were used."""
+    frozen = frozen_names(like) if version < 4 else ()
+    lacking = [name for name in frozen if f"params/{name}" not in leaves]
+    added = {}
+    for name in lacking:
+        owners = itertools.accumulate(name.split("."), "{}.{}".format)
+        if any(f"params/{owner}" in leaves for owner in owners):
+            added[f"params/{name}"] = Stored.of(like.params[name])
+            if name in like.ema:
+                added[f"ema/{name}"] = added[f"params/{name}"]
+    return leaves | added
 
 
 def notes_for(ranks: list[dict[str, Any]], version: int) -> dict[str, Any]:

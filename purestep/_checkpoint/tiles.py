@@ -12,6 +12,7 @@ from torch import Tensor
 
 from purestep._checkpoint.tensor_file import Sharded, fill
 from purestep._values.placement import Box, Cut, Grid, Placement, as_index
+from purestep._values.transform_state import SCALES
 
 _LIKE_A_PARAMETER = re.compile(
     r"(?:params|ema|pending/(?:[^/]+/)?sums)/(.*)|opt_state/(?:.*/)?slots/(.*)/[^/]+", re.DOTALL
@@ -24,6 +25,8 @@ class Tile(NamedTuple):
     source: Any
     corner: tuple[int, ...]
     box: Box
+    rank: int = 0
+    """The one that saved it."""
 
 
 class Tiled(NamedTuple):
@@ -41,7 +44,7 @@ class Tiled(NamedTuple):
             if tuple(piece.shape) != cut.piece_shape(first) or piece.dtype != pieces[0].dtype:
                 raise ValueError(f"a piece of {list(piece.shape)} is not one of {list(cut.shape)}")
             box = cut.box(Grid.of(sizes, rank))
-            tiles.append(Tile(piece, tuple(side.start for side in box), box))
+            tiles.append(Tile(piece, tuple(side.start for side in box), box, rank))
         return Tiled(tiles, pieces[0].dtype, torch.Size(cut.shape))
 
     def load(self) -> Tensor:
@@ -53,7 +56,7 @@ class Tiled(NamedTuple):
 
     def _read(self, box: Box) -> Tensor:
         values = torch.zeros(list(map(len, box)), dtype=self.dtype, device="cpu")
-        for source, corner, inside in _cropped(self.tiles, box):
+        for source, corner, inside, _ in _cropped(self.tiles, box):
             values[as_index(inside)] = _read_box(source, _shifted(inside, corner))
         return values
 
@@ -67,7 +70,7 @@ def cropped(stored: Any, box: Box, shape: tuple[int, ...]) -> Tiled:
 
 def _cropped(tiles: list[Tile], box: Box) -> list[Tile]:
     origin, found = tuple(side.start for side in box), []
-    for source, corner, own in tiles:
+    for source, corner, own, _ in tiles:
         pairs = zip(own, box, strict=True)
         common = tuple(range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs)
         if all(common):
@@ -105,6 +108,8 @@ def _read_box(source: Any, box: Box) -> Tensor:
 
 def parameter_of(path: str) -> str | None:
     """The parameter whose shape a leaf may have: as itself, its average, a moment or a sum."""
+    if path.startswith("opt_state/") and path.endswith(SCALES):
+        return None
     return (match[1] or match[2]) if (match := _LIKE_A_PARAMETER.fullmatch(path)) else None
 
 

@@ -16,7 +16,7 @@ from purestep._jit.arguments import WAITING, Call
 from purestep._jit.checks import FailedCheck
 from purestep._jit.compiler import Compiler
 from purestep._jit.program import Options, Subject, cause_of
-from purestep._jit.programs import Programs, has_pieces
+from purestep._jit.programs import Graph, Programs, has_pieces
 from purestep._jit.recompiles import Recompiles
 from purestep._jit.retrace import Pace
 from purestep._jit.search import Tracing
@@ -54,7 +54,7 @@ class Jitted:
     @property
     def compilations(self) -> int:
         """The number of graphs that it has compiled."""
-        return self._programs.compilations
+        return len(self._programs.graphs)
 
     @_torch.outside_dynamo
     @leaves_no_trace
@@ -163,6 +163,16 @@ class Jitted:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Jitted, (self.__wrapped__, self._options, self._strict)
+
+
+def graphs_of(jitted: Jitted) -> list[Graph]:
+    return list(jitted._programs.graphs)
+
+
+def for_timing(jitted: Jitted) -> Jitted:
+    """The same function, in which the forward pass, the backward pass and the update run apart."""
+    options = dataclasses.replace(jitted._options, cuda_graphs=False)
+    return Jitted(jitted.__wrapped__, options, jitted._strict, jitted._compiler.for_timing())
 
 
 def uncompiled(step: Any, transform: str) -> Callable[..., Any]:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import time
 from collections.abc import Hashable
+from typing import NamedTuple
 
 from purestep._jit import notice
 from purestep._jit.arguments import Call, Hidden
@@ -12,6 +14,7 @@ from purestep._jit.program import Program, Subject, cause_of
 from purestep._jit.unread import CARRIED, Outline
 from purestep._module.gathering import placement_of
 from purestep._module.lock import LOCK
+from purestep._tracing import costs
 from purestep._tracing.context import TraceError
 from purestep._values import tree
 from purestep._values.randomness import generator_states, set_generator_states
@@ -29,6 +32,13 @@ _STALE = (
 )
 
 
+class Graph(NamedTuple):
+    """Why a graph was compiled, and how long that took."""
+
+    cause: str
+    seconds: float
+
+
 class Programs:
     """A method that gives a program leaves the call viewed through that program's outline."""
 
@@ -36,7 +46,7 @@ class Programs:
         self._name, self._subject, self._strict = name, subject, strict
         self._options, self._recompiles = subject.options, subject.recompiles
         self._latest_change = "a Python value that it reads changes"
-        self.compilations = 0
+        self.graphs: list[Graph] = []
         self.forget()
 
     def forget(self) -> None:
@@ -68,7 +78,7 @@ class Programs:
         if self._recompiles.retraces_too_often() and not has_pieces(call.args):
             self._give_up(f"it is traced again for almost every call, as {self._latest_change}")
             return None
-        with LOCK:
+        with LOCK, costs.compiling():
             objections = []
             for outline in self._outlines:
                 if call.select(outline) and (outline is None or outline.counts_alike(call.given)):
@@ -131,7 +141,7 @@ class Programs:
                 "On a mesh, memory_budget would keep each gathered weight until the backward pass. "
                 "Use torch.utils.checkpoint, or the model's gradient_checkpointing_enable()."
             )
-        generators = generator_states()
+        generators, started = generator_states(), time.perf_counter()
         is_slow = self._options.backend == "inductor"
         try:
             with notice.compiling(self._name) if is_slow else contextlib.nullcontext():
@@ -142,10 +152,13 @@ class Programs:
             endless = f"it needs one graph after another, as {change or 'its counters move on'}"
             self._give_up(endless if program.failure is None else cause_of(program.failure))
             return None
-        if change and program.failure is None and self.compilations:
+        if change and program.failure is None and self.graphs:
             log.warning("purestep: compiled %s again, as %s.", self._name, change)
         if program.failure is None:
-            self.compilations += 1
+            usual = (
+                "its counters or carried values differ" if self.graphs else "it was the first call"
+            )
+            self.graphs.append(Graph(change or usual, time.perf_counter() - started))
             self._latest = program
         if program.outline not in self._outlines:
             self._outlines = [*self._outlines, program.outline]
@@ -161,7 +174,7 @@ class Programs:
 
     def checked(self, program: Program, call: Call) -> Program | None:
         """Traces again, to catch what the guards have missed."""
-        with LOCK:
+        with LOCK, costs.compiling():
             if program.objection(call.leaves) is not None or not program.is_stale(call):
                 return self.found(call)
             self.forget()

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from purestep import _torch
-from purestep._jit import causes, fixed_shapes, pointers, recurrent
+from purestep._jit import causes, fixed_shapes, higher_order, nodes, pointers, recurrent
 from purestep._jit.checks import Checks
 from purestep._jit.recording import Recording
 from purestep._module.lookups import without_sparse_gradient
@@ -27,9 +27,16 @@ _READS = (Tensor.tolist, Tensor.__bool__, Tensor.item)
 
 def _set_data(own: Tensor, values: Tensor) -> None:
     """From here on, the model's object stands for another tensor. Older views keep the old one."""
-    if id(own) not in _torch.FAKE_UNDER or tree.describe(own) != tree.describe(values):
+    is_alike = tree.describe(own) == tree.describe(values)
+    if id(own) not in _torch.FAKE_UNDER or (own.requires_grad and not is_alike):
         raise TraceError("it assigns to a tensor's .data, which no trace sees; use .copy_()")
+    is_same_memory = _torch.storage_id(own) == _torch.storage_id(values)
+    if is_same_memory and nodes.Form.of(own) == nodes.Form.of(values):
+        return
     values = values.detach()
+    if not is_alike:  # the object itself must tell the new shape and dtype
+        with _torch.without_modes():
+            _torch.swap(own, values.detach())
     if (values.stride(), values.storage_offset()) != (own.stride(), own.storage_offset()):
         values = torch.empty_like(own).copy_(values)
     _torch.FAKE_UNDER[id(own)] = values
@@ -66,6 +73,8 @@ class TraceableCalls(TorchFunctionMode):
             return recurrent.sequence_layers(func, *args)
         if func in recurrent.SINGLE_CELLS:
             return recurrent.one_step(recurrent.SINGLE_CELLS[func], *args)
+        if (lifted := higher_order.lifted_call(func, args, kwargs)) is not NotImplemented:
+            return lifted
         if func is F.ctc_loss:
             return fixed_shapes.ctc_loss(*args, **kwargs)
         is_selection = func in (torch.masked_select, Tensor.masked_select) and len(args) == 2

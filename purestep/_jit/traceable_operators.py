@@ -35,6 +35,8 @@ class TraceableOperators(_torch.DispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if any(hasattr(kind, "__tensor_flatten__") for kind in types):
+            return NotImplemented  # a wrapper runs first, and the trace gets its parts' operators
         result = self._forms[op](*args, **kwargs) if op in self._forms else NotImplemented
         return op(*args, **kwargs) if result is NotImplemented else result
 

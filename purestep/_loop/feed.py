@@ -62,6 +62,8 @@ class Feed(Hook):
         return batch
 
     def on_start(self, run: Run) -> None:
+        if self.position.live is not None:
+            self.position.live.follow(lambda: run.state)
         self.position.recall(self._progress.place)
         self._progress.expect(self.position.length)
 
@@ -72,6 +74,10 @@ class Feed(Hook):
 
     def on_epoch_end(self, run: Run) -> None:
         self.position.end_epoch()
+
+    def on_end(self, run: Run) -> None:
+        if self.position.live is not None:
+            self.position.live.follow(None)
 
     def leave(self) -> None:
         self.position.leave(self._progress.place)

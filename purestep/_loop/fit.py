@@ -41,7 +41,7 @@ from purestep._values import checks
 from purestep._values.plain import plain_config
 from purestep._values.state import WITHOUT_VALUES, TrainState, require_state
 from purestep._values.tree import Tree
-from purestep.data._sources import require_batches
+from purestep.data._sources import live_source, require_batches
 from purestep.hooks._hook import Cadence, Call, Every, Hook, Run
 from purestep.loggers import Console, Logger, TensorBoard
 
@@ -125,6 +125,8 @@ def fit(
         step = step if isinstance(step, Jitted) else jit(step, donate=True)
         if eval_step is not None and not isinstance(eval_step, Jitted):
             eval_step = jit(eval_step)
+    if steps is None and seconds is None and live_source(data) is not None:
+        raise ValueError("from_state's data is endless, so fit needs steps= or seconds=.")
     epochs = 1 if epochs is None and steps is None and seconds is None else epochs
     limits = _limit("epochs", epochs, least=0), _limit("steps", steps, least=0)
     held_out = HeldOut(val_data, step, eval_step, val_batches)

@@ -92,6 +92,8 @@ class Position:
         self._workers_drew: Tensor | bool = False
         # Only another rank's error can come between a fetch from memory and its step.
         is_safe = isinstance(data, _Batches) and hosts.size == 1
+        # No replay could find the place in data from the state, as the earlier states are gone.
+        self.live = sources.live_source(data)
         self._keeps_up = is_saved and sources.has_own_state(data) and not is_safe
         self._keep_up_from = time.perf_counter() - _FREE_SECONDS / _SHARE
         self._latest: tuple[int, _Mark, Any] | None = None  # a cursor, and its exact position
@@ -137,7 +139,8 @@ class Position:
                 randomness.set_generator_states(saved.global_generators)
             self._set_generators(exact)
             self._latest = self.cursor - saved.behind, exact, saved.global_generators
-        if count := saved.behind if exact else 0 if saved.in_place else self.cursor:
+        is_in_place = saved.in_place or self.live is not None
+        if count := saved.behind if exact else 0 if is_in_place else self.cursor:
             self._replay(self._iterator, count, saved.fingerprint, interrupt)
         self._saved = self._saved and saved._replace(in_place=self._is_one_shot())
 
@@ -212,7 +215,9 @@ class Position:
         """The next batch, or `END`."""
         assert self._iterator is not None
         if self._fetched is not END:
-            if self._keeps_up and self._fetched is not None:
+            if self.live is not None:
+                self._latest = self._exact()
+            elif self._keeps_up and self._fetched is not None:
                 self._keep_up()
             self._settled, self._noted = False, None
             self._fetched = next(self._iterator, END)

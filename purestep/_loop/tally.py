@@ -17,11 +17,20 @@ from purestep._hosts import ALONE, Hosts
 from purestep._values import tree
 from purestep._values.meters import Mean, Meter, elements, is_additive, results
 from purestep._values.scalars import widen
-from purestep.metrics import ExactAUC
+from purestep.metrics import ExactAUC, Total
 from purestep.parallel._metric_names import other_names
 
 _EXAMPLES, _TOTAL_TIME, _RATE = "_examples", "total_time", "samples_per_second"
-_LOOPS_OWN = ("epoch", "step", "data_time", "step_time", "peak_memory", _TOTAL_TIME, _RATE)
+_LOOPS_OWN: tuple[str, ...] = (
+    "epoch",
+    "step",
+    "data_time",
+    "step_time",
+    "peak_memory",
+    _TOTAL_TIME,
+    _RATE,
+)
+_LOOPS_OWN += ("flops_per_second", "mfu")
 
 
 class Role(enum.StrEnum):
@@ -353,6 +362,9 @@ class Tally:
         examples, seconds = values.pop(_EXAMPLES, None), values.get(_TOTAL_TIME)
         if examples is not None and seconds:
             values[_RATE] = examples / seconds
+            for name, meter in self.meters.items():
+                if type(meter) is Total and not name.startswith("val/"):  # that time is left out
+                    values[f"{name}_per_second"] = values[name] / seconds
         return values
 
     def values(self, members: int | None = None) -> dict[str, float]:

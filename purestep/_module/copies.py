@@ -14,6 +14,7 @@ from purestep._module import lazy_copy
 from purestep._module.lazy_copy import CopiedOnWrite
 from purestep._module.lock import OWED
 from purestep._tracing.context import TraceError, Tracer
+from purestep._values import seals
 from purestep._values.selection import is_free_to_read
 
 _LARGEST_COPIED = 2**20
@@ -52,6 +53,26 @@ class Copy:
         if is_free_to_read(source) and type(source) is Tensor and source.layout is torch.strided:
             return not torch.equal(tensor, source.to(tensor.dtype))
         return if_unsure
+
+
+class Shared(Copy):
+    """The state's own memory, for a quantized weight or one of its parts.
+
+    Their kernels ask for its address, at which torch would really copy a copy on write. A write
+    in place is left to the seal.
+    """
+
+    __slots__ = ()
+
+    def was_written(self, if_unsure: bool) -> bool:
+        return not _torch.shares_storage(self.tensor, self.source)
+
+
+def of_quantized(tensor: Tensor, tracer: Tracer) -> Copy:
+    if tracer.makes_graph or _torch.under_func_transform():
+        return Copy(tensor, tracer.clone(tensor), tracer)
+    seals.refuse_writes([tensor])
+    return Shared(tensor, tensor.detach(), tracer)
 
 
 def of_buffer(buffer: Tensor, keep_graph: bool, tracer: Tracer) -> Copy:

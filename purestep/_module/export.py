@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from purestep import _torch
 from purestep._hosts import hosts_of
-from purestep._module import donated
+from purestep._module import donated, quantized
 from purestep._module.attributes import Carrier, Places
 from purestep._module.gathering import placement_of, wholes
 from purestep._module.layout import ModuleLayout, held
@@ -67,7 +67,7 @@ def to_module(model: M, state: TrainState, *, ema: bool = False) -> M:
         copied.own_train.begin()
         copied.own_train.switch(modes)
     attributes = without_modes(carried.attributes_of(state.buffers))
-    tensors = held(copied.params) | held(copied.buffers)
+    tensors = held(copied.params) | held(copied.buffers) | copied.parts.by_name()
     Carrier(Places(copied.modules), tensors).put_for_good(attributes)
     for module in copied.modules.values():
         _refresh_derived_weights(module)
@@ -93,6 +93,13 @@ def _copy_with(model: nn.Module, state: TrainState, ema: bool) -> ModuleLayout:
             lazy_copy(param, lasts=True) if is_lazy else param.detach().to(own.dtype, copy=True)
         )
         memo[id(own)] = _parameter_like(own, values)
+        if name in layout.parts.aliases:
+            memo[id(layout.parts.aliases[name])] = memo[id(own)].detach()
+    for name, part in layout.parts.tensors.items():
+        values = lazy_copy(params.get(name, part), lasts=True)
+        memo[id(part)] = values if type(values) is Tensor else values.clone()
+    for wrapper in held(layout.wrappers).values():
+        memo[id(wrapper)] = quantized.rebuilt(wrapper, lambda part: memo[id(part)])
     for name, own in held(layout.buffers).items():
         memo[id(own)] = buffers[name].detach().to(own.dtype, copy=True)
     for module in layout.modules.values():

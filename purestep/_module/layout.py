@@ -16,6 +16,7 @@ from purestep._module.attributes import Carrier, Places
 from purestep._module.edits import Edits
 from purestep._module.lazy_copy import for_reading
 from purestep._module.own_train import OwnTrain
+from purestep._module.quantized import Parts, is_frozen_wrapper, may_have_parts
 from purestep._module.snapshot import joined
 from purestep._values import carried, seals, tree
 from purestep._values.tree import FrozenMap
@@ -44,7 +45,12 @@ class ModuleLayout:
             )
         self.model = _torch.without_compile_wrapper(model)
         self.modules = dict(_walk(self.model, "", set()))
-        self.params = self._places(_torch.own_parameters)
+        weights = self._places(_torch.own_parameters)
+        # The state has a frozen wrapper's parts in its place.
+        self.params = [p for p in weights if not is_frozen_wrapper(p.store[p.key])]
+        self.wrappers = [p for p in weights if is_frozen_wrapper(p.store[p.key])]
+        self._subclassed = [p for p in weights if may_have_parts(p.store[p.key])]
+        self._parts: tuple[list[Any], Parts] | None = None
         self.buffers = self._places(_torch.own_buffers)
         self._slots = [(store, key) for _, _, store, key in self.params]
         self._trainable: tuple[list[bool], list[str]] = [], []
@@ -81,6 +87,16 @@ class ModuleLayout:
     def edits(self) -> Edits:
         return Edits(self.model, self.params + self.buffers)
 
+    @property
+    def parts(self) -> Parts:
+        """They are looked for again after the model has moved, which gives it new ones."""
+        if self._parts is not None and (self.edits.loans or not self._subclassed):
+            return self._parts[1]
+        marks = [(id(weight), weight.device) for weight in held(self._subclassed).values()]
+        if self._parts is None or self._parts[0] != marks:
+            self._parts = marks, Parts(self.modules)
+        return self._parts[1]
+
     def parameters(self) -> dict[str, Tensor]:
         return held(self.params)
 
@@ -105,7 +121,8 @@ class ModuleLayout:
     def frozen(self) -> set[str]:
         """Without those that ``train()`` or ``eval()`` rewrites: a state cannot share them."""
         rewritten = (self.own_train.effects(training).rewritten for training in (True, False))
-        return {place.name for place in self.params}.difference(self.trainable(), *rewritten)
+        names = {*held(self.params), *self.parts.tensors}
+        return names.difference(self.trainable(), *rewritten)
 
     def non_persistent(self) -> set[str]:
         """The buffers that ``state_dict`` leaves out."""
@@ -126,6 +143,8 @@ class ModuleLayout:
         ``sliced`` has the shapes of the parameters that are lent in part.
         """
         own = held(self.params)
+        # A state that was built from named_parameters() lacks the parts, and uses the module's.
+        own |= {name: part for name, part in self.parts.tensors.items() if name in params}
         if sliced:
             params = {
                 n: own.get(n, x) if x.shape == sliced.get(n) else x for n, x in params.items()
@@ -173,7 +192,7 @@ def copy_tensors(
     A frozen parameter is the module's own memory. With ``fills_meta``, the caller will give values
     to those on the meta device, so that only some need be there. It copies the ``uncopied`` itself.
     """
-    params, buffers = held(layout.params), held(layout.buffers)
+    params, buffers = held(layout.params) | layout.parts.tensors, held(layout.buffers)
     devices = {tensor.device: name for name, tensor in (params | buffers).items()}
     if len([device for device in devices if not (fills_meta and device.type == "meta")]) > 1:
         places = " but ".join(f"{name} is on {device}" for device, name in devices.items())

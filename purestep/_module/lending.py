@@ -132,26 +132,42 @@ class Loan:
         self._tracer, self._attributes = tracer(), carried.attributes_of(buffers)
         shapes = placement.slice_shapes if placement else None
         self._own = own = module.layout.check_state(params, buffers, shapes)
-        lazy = lazy_copies({n: params[n] for n in module.frozen if params[n].dtype is own[n].dtype})
-        self._copies = {
-            name: Copy(param, lazy[name], self._tracer)
-            if name in lazy
-            else self._copy_of(param, own[name], name in (trained or ()))
-            for name, param in params.items()
-        }
+        self._parts = parts = module.layout.parts
+        self._copies = self._copies_of(params, trained or ())
         for name, buffer in buffers.items():
             self._copies[name] = copies.of_buffer(buffer, keep_graph, self._tracer)
         self._swapped, self._seen = [], dict[str, Tensor]()
+        for name, alias in parts.aliases.items():
+            view = self._copies[name].tensor.detach()
+            self._swapped.append((alias, Copy(params[name], view, self._tracer)))
         for name, copy in self._copies.items():
             if copy.source is own[name]:  # a state that was built from the module's own tensors
                 copy.source = copy.source.detach()
-            if not keep_graph and copies.can_go_under(own[name], copy.tensor):
+            # No stand-in could take the place of a part.
+            if name in parts.tensors or (
+                not keep_graph and copies.can_go_under(own[name], copy.tensor)
+            ):
                 self._swapped.append((own[name], copy))
                 self._seen[name] = own[name]
             else:
                 self._stand_in(copy.tensor, own[name])
                 self._seen[name] = copy.tensor
         self.params = {name: self._seen[name] for name in params}
+
+    def _copies_of(self, params: Mapping[str, Tensor], trained: Collection[str]) -> dict[str, Copy]:
+        own, parts = self._own, self._parts
+        quantized = {*parts.tensors, *parts.layers}.intersection(params)
+        plain = (name for name in self._module.frozen if name in params and name not in quantized)
+        lazy = lazy_copies({n: params[n] for n in plain if params[n].dtype is own[n].dtype})
+        found = {}
+        for name, param in params.items():
+            if name in quantized:
+                found[name] = copies.of_quantized(param, self._tracer)
+            elif name in lazy:
+                found[name] = Copy(param, lazy[name], self._tracer)
+            else:
+                found[name] = self._copy_of(param, own[name], name in trained)
+        return found
 
     def _copy_of(self, param: Tensor, own: Tensor, is_trained: bool) -> Copy:
         cast = param if param.dtype is own.dtype else param.to(own.dtype)
@@ -193,7 +209,7 @@ class Loan:
         if not layout.own_train.is_plain:
             self._call_train(wishes, undone)
         device = next(iter(self._copies.values())).source.device if self._copies else None
-        self._carrier = Carrier(module.places, self._seen, device)
+        self._carrier = Carrier(module.places, self._seen | self._parts.by_name(), device)
         OWED.append(functools.partial(self._carrier.undo, undone))
         self._lend_attributes()
         if module.recurrent and device and device.type == "cuda" and not _torch.is_observed():
@@ -263,9 +279,15 @@ class Loan:
         """Before the loan ends: the changed parameters and buffers, and the attributes."""
         module, layout = self._module, self._module.layout
         replacements = Replacements(set(), set(), set())
-        params = self._written(layout.params, replacements, False)
+        repacked = self._repacked_layers()
+        places = layout.params
+        if repacked:
+            places = [place for place in places if not place.name.startswith(repacked)]
+        params = self._written(places, replacements, False)
         buffers = self._written(layout.buffers, replacements, self._keep_graph)
         attributes = self._carrier.changes(replacements, is_finite)
+        if repacked:
+            attributes = {n: x for n, x in attributes.items() if not n.startswith(repacked)}
         if attributes and not self._training:
             attributes = without_modes(attributes)
         if self._training:
@@ -274,6 +296,29 @@ class Loan:
             new = [name for name in attributes if name not in self._attributes]
             layout.edits.note_attributes(self._carrier.own_values(new))
         return params, buffers, attributes
+
+    def _repacked_layers(self) -> tuple[str, ...]:
+        """The prefixes of those that have laid a quantized weight out anew, for inference.
+
+        None of that is kept, so they do it again in the next call. Any other change raises.
+        """
+        parts = self._parts
+        if not parts.layers:
+            return ()
+        layout = self._module.layout
+        now = held(layout.params)
+        lent = [name for name in parts.layers if name in now]
+        written = [name for name in lent if self._copies[name].was_written(if_unsure=False)]
+        refused = [name for name in lent if now[name] is not self._copies[name].tensor]
+        for name in filter(self._copies.__contains__, parts.tensors):
+            if self._copies[name].was_written(if_unsure=False):
+                refused.append(name)
+        if refused := refused + (written if self._training else []):
+            raise ValueError(
+                f"The model changes the quantized {tree.listing(refused)}, but a state cannot "
+                "follow that. To merge an adapter, do so on ps.to_module(model, state)."
+            )
+        return tuple(joined(parts.layers[name], "") for name in written)
 
     def _written(self, places: list[Place], found: Replacements, graph: bool) -> dict[str, Tensor]:
         """It adds to ``found``."""

@@ -138,6 +138,11 @@ class Snapshot:
             self.derived.add(name)
             if type(value) is list:
                 self.containers[name] = Held(value, contents_of(value))
+        for key, param in _torch.own_parameters(module).items():
+            # A subclass may keep objects, as a quantized weight does its scales.
+            for attribute, value in getattr(param, "__dict__", {}).items():
+                if self.defines(type(value)) and not isinstance(value, Tensor):
+                    self._add(f"{joined(prefix, key)}.{attribute}", value, 1)
 
     def _add(self, name: str, value: Any, depth: int) -> None:
         kind = type(value)  # isinstance would ask the object

@@ -56,9 +56,8 @@ class _Evaluating:
         (pieces, buffers), placement = weights(state, self._ema), placement_of(state)
         params = slices(placement, pieces)
         keep_graph, results, written = is_differentiated(params), [], dict[str, Tensor]()
-        timeless = state.replace(step=0)  # the same noise at any step, so that results compare
         for stream, run in passes.items():
-            with randomness(timeless, stream), torch.set_grad_enabled(keep_graph):  # holds the lock
+            with randomness(state, stream), torch.set_grad_enabled(keep_graph):  # holds the lock
                 loan = Loan(self._module, params, buffers, None, keep_graph, placement)
                 with loan as model:
                     with (
@@ -113,7 +112,8 @@ class EvalStep(_Evaluating):
             return prefixed(name, {"loss": mean, **meters})
 
         passes = {f"eval/{n}" if n else "eval": functools.partial(measure, n) for n in self._losses}
-        each, written = self._run(state, batch, passes, carry)
+        timeless = state.replace(step=0)  # the same noise at any step, so that results compare
+        each, written = self._run(timeless, batch, passes, carry)
         metrics = functools.reduce(operator.or_, each)
         return (metrics, written) if carry else metrics
 
@@ -186,8 +186,8 @@ def make_apply(
 
     The outputs are ``fn(model, batch)``, or ``model(batch)``, with the state's weights in the
     model; ``ema=True`` uses their averages. Nothing is copied, so ``fn`` may be a long loop, such
-    as text generation. Random numbers follow from the state's seed, and not from its step: for
-    other samples, pass ``state.replace(seed=...)``.
+    as text generation. Random numbers follow from the state's seed and step, so a policy explores.
+    For the same noise at every step, pass ``state.replace(step=0)``.
 
     >>> model = nn.Linear(2, 3)
     >>> classify = ps.make_apply(model, lambda model, x: model(x).argmax(-1))

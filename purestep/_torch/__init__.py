@@ -11,6 +11,7 @@ try:
     from purestep._torch.dispatch import *  # noqa: F403
     from purestep._torch.kernels import *  # noqa: F403
     from purestep._torch.modules import *  # noqa: F403
+    from purestep._torch.profiling import *  # noqa: F403
     from purestep._torch.sizes import *  # noqa: F403
     from purestep._torch.swapping import *  # noqa: F403
     from purestep._torch.threads import *  # noqa: F403

@@ -150,6 +150,10 @@ class FakeWorld:
             mode = "symbolic" if self.symbols else "fake"
             return make_fx(traced, tracing_mode=mode)(*inputs)  # type: ignore[arg-type]
 
+    def assuming_nothing(self) -> contextlib.AbstractContextManager[object]:
+        """A context in which to compare free sizes leaves them as free as they were."""
+        return self._shapes.suppress_guards()
+
     @contextlib.contextmanager
     def inferring(self) -> Iterator[None]:
         """A context in which operators only work out their results' types."""
@@ -298,3 +302,22 @@ def quiet_fake_errors() -> Iterator[None]:
         yield
     finally:
         log.removeFilter(drop)
+
+
+def higher_order_name(function: object) -> str | None:
+    """Of an operator that takes functions, such as ``torch.cond``'s."""
+    return function.name() if isinstance(function, torch._ops.HigherOrderOperator) else None
+
+
+def without_recording() -> contextlib.AbstractContextManager[object]:
+    """Inside a trace, a context whose operators do not go into the graph."""
+    from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+
+    return disable_proxy_modes_tracing()
+
+
+def indexing_as_in_flex_attention() -> contextlib.AbstractContextManager[object]:
+    """A context in which ``x[i]`` does not read the value of a scalar tensor ``i``."""
+    from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+
+    return TransformGetItemToIndex()

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -92,3 +93,11 @@ def evaluate(expression: Any, symbols: Mapping[Any, Any]) -> Any:
 def size_hint(size: Any) -> Any:
     """What a free size is in the call that is being traced. Unlike ``int``, this leaves it free."""
     return size.node.hint if isinstance(size, _SYMBOLIC) else size
+
+
+def as_function(formulas: Sequence[Any], symbols: Sequence[Any]) -> Callable[..., Any]:
+    """From the symbols' values to those of the formulas. Unlike `evaluate`, it is quick to call."""
+    from torch.utils._sympy.printers import PythonPrinter
+
+    results = "".join(f"{PythonPrinter().doprint(one)}, " for one in formulas)
+    return eval(f"lambda {', '.join(map(str, symbols))}: ({results})", {"math": math})

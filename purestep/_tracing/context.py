@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from purestep import _torch
+from purestep._tracing.costs import spent
 from purestep._values import counts, selection
 from purestep._values.placement import Axis
 from purestep._values.randomness import Seeded, derive_key, host_integer
@@ -33,9 +34,9 @@ class DrawsFromIterator(TraceError):
 class Section(enum.Enum):
     """What a stretch of a trace does. A function that never says is all `FORWARD`."""
 
-    FORWARD = enum.auto()
-    BACKWARD = enum.auto()
-    UPDATE = enum.auto()
+    FORWARD = "forward"
+    BACKWARD = "backward"
+    UPDATE = "update"
 
 
 class Exchange(enum.Enum):
@@ -58,6 +59,8 @@ class Tracer:
 
     def begin(self, section: Section) -> None:
         """Says where the step is, so that calls of several kinds can share a section's kernels."""
+        if spent.on_section is not None:
+            spent.on_section(section.value)
 
     def note_exchange(self, started: Tensor, kind: Exchange, label: Hashable) -> None:
         """Lets a collective that has just started be moved. ``label`` says what it carries."""

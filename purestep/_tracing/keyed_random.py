@@ -111,6 +111,8 @@ class KeyedRandom(_torch.DispatchMode):
     ``needs_generator`` becomes true. A graph cannot rewind for those, so their result is kept.
     """
 
+    supports_higher_order_operators = True
+
     def __init__(self, key: Tensor) -> None:
         super().__init__()
         low, high = map(_torch.unwrap_func_tensor, (key & LOW_32, key >> 32))
@@ -134,7 +136,7 @@ class KeyedRandom(_torch.DispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.Tag.nondeterministic_seeded not in op.tags:
+        if torch.Tag.nondeterministic_seeded not in getattr(op, "tags", ()):
             return op(*args, **kwargs)
         given = _torch.named_arguments(op, args, kwargs)
         if not draws_numbers(op, given):

@@ -11,6 +11,7 @@ from pathlib import Path
 from types import FrameType
 
 import torch
+from tqdm import tqdm
 
 _LIBRARIES = tuple(
     path + os.sep
@@ -32,7 +33,8 @@ def warn(message: str) -> None:
     frame, level = sys._getframe(), 1
     while frame.f_back is not None and is_library_frame(frame):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, PurestepWarning, stacklevel=level)
+    with tqdm.external_write_mode(sys.stderr, nolock=True):  # clears the line of a progress bar
+        warnings.warn(message, PurestepWarning, stacklevel=level)
 
 
 class WarnOnce:

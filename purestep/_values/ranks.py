@@ -32,30 +32,38 @@ class Ranks:
 
 @tree.node
 class Shard:
-    """One rank's part of a flattened tensor. All parts are equally long, so the last are padded."""
+    """One rank's part of a flattened tensor. All parts are equally long, so the last are padded.
+
+    Their length is a multiple of ``block``.
+    """
 
     values: Tensor
     shape: tuple[int, ...] = tree.static()
     rank: int = tree.static()
     size: int = tree.static()
+    block: int = tree.static(default=1)
 
     @staticmethod
-    def of(whole: Tensor, rank: int, size: int) -> Shard:
-        shard = Shard(whole, tuple(whole.shape), rank, size)
+    def of(whole: Tensor, rank: int, size: int, block: int = 1) -> Shard:
+        shard = Shard(whole, tuple(whole.shape), rank, size, block)
         return shard.holding(shard.cut(whole).clone())
 
     @property
+    def length(self) -> int:
+        return part_length(self.shape, self.size * self.block) * self.block
+
+    @property
     def start(self) -> int:
-        return self.rank * part_length(self.shape, self.size)
+        return self.rank * self.length
 
     def cut(self, whole: Tensor) -> Tensor:
         """The same part of another tensor."""
-        length = part_length(self.shape, self.size)
+        length = self.length
         part = whole.reshape(-1)[self.start : self.start + length]
         return part if len(part) == length else F.pad(part, (0, length - len(part)))
 
     def holding(self, values: Tensor) -> Shard:
-        return Shard(values, self.shape, self.rank, self.size)
+        return Shard(values, self.shape, self.rank, self.size, self.block)
 
 
 def part_length(shape: tuple[int, ...], size: int) -> int:

@@ -17,6 +17,10 @@ EVALUATED = "evaluated"
 """The key in a slot for the weight to evaluate with, if that is not the one that is trained."""
 REFRESHED = "refreshed"
 """The key in a slot that is refreshed now and then. A step then counts its updates on the host."""
+BLOCK = 256
+"""The elements of a moment in int8 that share a scale."""
+SCALES = "_scales"
+"""It ends the key in a slot for those, after the key of their moment."""
 
 
 @tree.node

@@ -15,10 +15,11 @@ from torch import Tensor
 from purestep._values import checks, tree
 from purestep._values.randomness import derive_key
 from purestep._values.tree import Tree
-from purestep.data._sources import has_own_state, require_batches
+from purestep.data._from_state import from_state
+from purestep.data._sources import has_own_state, live_source, require_batches
 from purestep.parallel._data_parallel import DataParallel
 
-__all__ = ["batches", "keep_on_device", "map_batches", "prefetch", "require_keys"]
+__all__ = ["batches", "from_state", "keep_on_device", "map_batches", "prefetch", "require_keys"]
 
 
 class _Order(NamedTuple):
@@ -220,6 +221,8 @@ def prefetch(data: Iterable[Tree], device: torch.device | str, ahead: int = 2) -
     ['meta', 'meta']
     """
     place, ahead = _device(device), checks.whole_number("ahead", ahead)
+    if live_source(data) is not None:
+        raise TypeError("prefetch would make from_state's batches from an old state. Leave it out.")
 
     def early(source: Iterator[Tree]) -> Iterator[Tree]:
         stream = torch.cuda.Stream(place) if place.type == "cuda" else None

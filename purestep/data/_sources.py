@@ -15,6 +15,7 @@ from purestep._module import packing
 from purestep._module.packing import GENERATORS, is_global
 from purestep._values import foreign, tree
 from purestep._values.tree import Tree
+from purestep.data._from_state import FromState
 
 _PARTS = ("source", "sampler", "batch_sampler", "dataset")
 _DEEPEST = 3
@@ -42,6 +43,11 @@ def parts_of(data: object) -> Iterator[Any]:
     for name in _PARTS:
         if (part := getattr(data, "__dict__", {}).get(name)) is not None:
             yield from parts_of(part)
+
+
+def live_source(data: object) -> FromState | None:
+    """What `from_state` gave, if that is behind the data."""
+    return next((part for part in parts_of(data) if isinstance(part, FromState)), None)
 
 
 def has_own_state(data: object) -> bool:

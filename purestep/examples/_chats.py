@@ -1,17 +1,24 @@
-"""Chats for the `instruct` example: reading them, making them, and turning them into batches."""
+"""Chats for the examples: reading them, making them, and turning them into batches."""
 
 from __future__ import annotations
 
+import argparse
+import hashlib
 import importlib
 import inspect
 import json
+import random
 import re
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader
+
+from purestep.examples._shared import needed
 
 IGNORED = -100
 _FORM = (
@@ -27,6 +34,7 @@ _MODULES = """
 """
 
 Chat = list[dict[str, str]]
+T = TypeVar("T")
 
 
 class Row(NamedTuple):
@@ -37,30 +45,36 @@ class Row(NamedTuple):
 
 
 def read_chats(path: Path) -> dict[str, Chat]:
-    """The chats of a JSON Lines file, each under the words that name it in an error."""
+    return read_lines(path, _checked, _FORM)
+
+
+def read_lines(path: Path, checked: Callable[[Any], T], form: str) -> dict[str, T]:
+    """The records of a JSON Lines file, each under the words that name it in an error.
+
+    The text of a ValueError from ``checked`` says what is wrong with a line.
+    """
     try:
         lines = path.read_bytes().splitlines()  # as text, it would also split inside strings
     except OSError as error:
         raise SystemExit(f"Cannot read {path}: {error.strerror}.") from None
-    chats = {}
+    records = {}
     for number, line in enumerate(lines, start=1):
         place = f"Line {number} of {path}"
         try:
             text = line.decode("utf-8-sig")
             if text.strip():
-                chats[place] = _checked(json.loads(text))
+                records[place] = checked(json.loads(text))
         except UnicodeError:
             raise SystemExit(f"{place} is not UTF-8. Save the file as UTF-8.") from None
         except json.JSONDecodeError as error:
             problem = f"is not JSON ({error.msg}: column {error.colno})"
-            raise SystemExit(f"{place} {problem}. Each line must be like {_FORM}") from None
+            raise SystemExit(f"{place} {problem}. Each line must be like {form}") from None
         except ValueError as problem:
-            raise SystemExit(f"{place} {problem}. Each line must be like {_FORM}") from None
-    return chats
+            raise SystemExit(f"{place} {problem}. Each line must be like {form}") from None
+    return records
 
 
 def _checked(record: Any) -> Chat:
-    """A line's messages. The text of a ValueError says what is wrong with the line."""
     messages = record.get("messages") if isinstance(record, dict) else record
     if not isinstance(messages, list):
         raise ValueError('has no list of "messages"')
@@ -78,6 +92,33 @@ def _checked(record: Any) -> Chat:
     if messages[0]["role"] == "assistant":
         raise ValueError("begins with an answer, and not with a prompt")
     return [{"role": message["role"], "content": message["content"]} for message in messages]
+
+
+def read_pairs(path: Path) -> dict[str, tuple[Chat, Chat]]:
+    """For each line, the chat with the chosen answer and the one with the rejected answer."""
+
+    def checked(record: Any) -> tuple[Chat, Chat]:
+        for key in ("prompt", "chosen", "rejected"):
+            if not (isinstance(record, dict) and isinstance(record.get(key), str)):
+                raise ValueError(f'has no text as "{key}"')
+        question = {"role": "user", "content": record["prompt"]}
+        chosen, rejected = (
+            _checked([question, {"role": "assistant", "content": record[key]}])
+            for key in ("chosen", "rejected")
+        )
+        return chosen, rejected
+
+    return read_lines(path, checked, '{"prompt": "...", "chosen": "...", "rejected": "..."}')
+
+
+def docstring_pairs() -> dict[str, tuple[Chat, Chat]]:
+    """A function's own docstring is chosen over that of the function before it."""
+    chats = docstring_chats()
+    others = list(chats.values())
+    return {
+        place: (chat, [chat[0], others[at - 1][1]])
+        for at, (place, chat) in enumerate(chats.items())
+    }
 
 
 def docstring_chats() -> dict[str, Chat]:
@@ -125,6 +166,48 @@ def tokenized(tokenizer: Any, chat: Chat, max_length: int) -> Row:
         is_answer = (ends > len(before)) & (ends <= len(through))
         labels = torch.where(is_answer, input_ids, labels)
     return Row(input_ids, labels)
+
+
+def row_of(place: str, chat: Chat, tokenizer: Any, max_length: int) -> Row:
+    """`tokenized`, which stops the example if the model's template does not take the chat."""
+    if tokenizer.chat_template is None:
+        raise SystemExit(f"{tokenizer.name_or_path} has no chat template. Give another --model.")
+    try:
+        return tokenized(tokenizer, chat, max_length)
+    except (ValueError, needed("jinja2").TemplateError) as error:
+        raise SystemExit(f"{place} does not fit the model's chat template: {error}") from None
+
+
+def digest_of(records: dict[str, Any], run_dir: str) -> str:
+    """For the run's config. With other chats, a resumed run might validate on learned ones."""
+    digest = hashlib.sha256(json.dumps(list(records.values())).encode()).hexdigest()[:16]
+    config = Path(run_dir, "config.json")
+    if config.is_file() and json.loads(config.read_bytes()).get("chats_digest", digest) != digest:
+        raise SystemExit(f"The run in {run_dir} began with other chats. Give a new --run-dir.")
+    return digest
+
+
+def loaders(
+    args: argparse.Namespace, rows: Any, collate: Callable[[Any], Any]
+) -> tuple[DataLoader[Any], list[Any]]:
+    """The batches to train on, and those that are held out: the same on every run."""
+    size = args.batch_size
+    # Whole batches only. A last batch of one row would need graphs of its own.
+    held_out = size * min(args.val_batches, max(len(rows) // (10 * size), 1))
+    if len(rows) < held_out + size:
+        raise SystemExit(
+            f"There are {len(rows)} chats to learn from, too few for a batch and a held-out batch. "
+            "Give more chats, or a lower --batch-size."
+        )
+    random.Random(0).shuffle(rows)
+    train = DataLoader(rows[held_out:], size, shuffle=True, drop_last=True, collate_fn=collate)
+    return train, [collate(rows[at : at + size]) for at in range(0, held_out, size)]
+
+
+def packed(rows: list[Row]) -> dict[str, Tensor]:
+    """All rows as one. The model tells them apart by their positions, which start again."""
+    features = [{name: x.tolist() for name, x in row._asdict().items()} for row in rows]
+    return dict(needed("transformers").DataCollatorWithFlattening()(features))
 
 
 def padded(pad_token_id: int, rows: list[Row]) -> dict[str, Tensor]:

@@ -39,8 +39,10 @@ def load_digits() -> tuple[Split, Split]:
     return (images[train], labels[train]), (images[held_out], labels[held_out])
 
 
-def pretrained(name: str) -> tuple[Any, Any]:
-    """A causal language model in training mode, and its tokenizer."""
+def pretrained(
+    name: str, device: str = "cpu", dtype: torch.dtype | None = None, bits: int | None = None
+) -> tuple[Any, Any]:
+    """A causal language model in training mode, and its tokenizer. ``bits`` quantizes it."""
     transformers = needed("transformers")
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="right")
@@ -49,8 +51,43 @@ def pretrained(name: str) -> tuple[Any, Any]:
         raise SystemExit(f"{problem}: {error}") from None
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     # On a GPU it would otherwise fetch kernels from the Hub, which a compiler cannot fuse.
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, use_kernels=False)
-    return model.train(), tokenizer
+    options: dict[str, Any] = {"dtype": dtype or "auto", "use_kernels": False}
+    if bits is None:
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, **options).to(device)
+        return model.train(), tokenizer
+    needed("bitsandbytes")
+    quantization = transformers.BitsAndBytesConfig(
+        load_in_4bit=bits == 4,
+        load_in_8bit=bits == 8,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_compute_dtype=dtype,
+        llm_int8_threshold=0.0,  # to set outliers apart gives shapes that no graph can know
+    )
+    options |= {"quantization_config": quantization, "device_map": device}
+    return transformers.AutoModelForCausalLM.from_pretrained(name, **options).train(), tokenizer
+
+
+def with_lora(base: nn.Module, rank: int, seed: int) -> Any:
+    """An adapter on every linear layer but the head."""
+    peft = needed("peft")
+    torch.manual_seed(seed)
+    settings = {"r": rank, "lora_alpha": 2 * rank, "target_modules": "all-linear"}
+    return peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM", **settings))
+
+
+def export(model: nn.Module, state: ps.TrainState, tokenizer: Any, folder: str) -> None:
+    trained: Any = ps.to_module(model, state)
+    trained.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    is_adapter = hasattr(trained, "peft_config")
+    loader = "peft.AutoPeftModelForCausalLM" if is_adapter else "AutoModelForCausalLM"
+    print(f"Load it with {loader}.from_pretrained({folder!r}).")
+
+
+def token_log_probabilities(model: nn.Module, input_ids: Tensor, **inputs: Tensor) -> Tensor:
+    """Of each token but the first, given those before it."""
+    logits = model(input_ids=input_ids, **inputs, use_cache=False).logits[:, :-1]
+    return logits.float().log_softmax(-1).gather(-1, input_ids[:, 1:, None]).squeeze(-1)
 
 
 class Samples(ps.hooks.Hook):
@@ -65,7 +102,8 @@ class Samples(ps.hooks.Hook):
         self._write, self._prompt = ps.make_apply(model, write), prompt
 
     def on_validation(self, run: ps.hooks.Run) -> None:
-        run.log({"sample": self._write(run.state, self._prompt)})
+        # With the same noise each time, samples differ only by what the model has learned.
+        run.log({"sample": self._write(run.state.replace(step=0), self._prompt)})
 
 
 def loss_and_accuracy(model: nn.Module, batch: Split) -> tuple[Tensor, dict[str, Any]]:

@@ -4,9 +4,6 @@ from __future__ import annotations
 
 import argparse
 import functools
-import hashlib
-import json
-import random
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +20,10 @@ from purestep.examples._shared import (
     InitAndStep,
     Samples,
     argument_parser,
-    needed,
+    export,
     positive,
     pretrained,
+    with_lora,
 )
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -47,14 +45,7 @@ def build(model: nn.Module, lr: float, accumulate: int) -> InitAndStep:
 
 def rows_of(chats: dict[str, Chat], tokenizer: Any, max_length: int) -> list[Row]:
     """The chats as tokens, but for those that are cut before their first answer."""
-    if tokenizer.chat_template is None:
-        raise SystemExit(f"{tokenizer.name_or_path} has no chat template. Give another --model.")
-    rows = []
-    for place, chat in chats.items():
-        try:
-            rows.append(_chats.tokenized(tokenizer, chat, max_length))
-        except (ValueError, needed("jinja2").TemplateError) as error:
-            raise SystemExit(f"{place} does not fit the model's chat template: {error}") from None
+    rows = [_chats.row_of(place, chat, tokenizer, max_length) for place, chat in chats.items()]
     answered = [row for row in rows if (row.labels != IGNORED).any()]
     if full := sum(len(row.labels) == max_length for row in rows):
         print(
@@ -67,33 +58,14 @@ def rows_of(chats: dict[str, Chat], tokenizer: Any, max_length: int) -> list[Row
 def loaders(
     args: argparse.Namespace, chats: dict[str, Chat], tokenizer: Any
 ) -> tuple[DataLoader[Any], list[Batch]]:
-    """The batches to train on, and those that are held out: the same on every run."""
-    rows: Any = rows_of(chats, tokenizer, args.max_length)
-    size = args.batch_size
-    # Whole batches only. A last batch of one row would need graphs of its own.
-    held_out = size * min(args.val_batches, max(len(rows) // (10 * size), 1))
-    if len(rows) < held_out + size:
-        raise SystemExit(
-            f"There are {len(rows)} chats to learn from, too few for a batch and a held-out batch. "
-            "Give more chats, or a lower --batch-size."
-        )
-    random.Random(0).shuffle(rows)
-    collate = functools.partial(_chats.padded, tokenizer.pad_token_id)
-    train = DataLoader(rows[held_out:], size, shuffle=True, drop_last=True, collate_fn=collate)
-    return train, [collate(rows[at : at + size]) for at in range(0, held_out, size)]
+    collate = (
+        _chats.packed if args.pack else functools.partial(_chats.padded, tokenizer.pad_token_id)
+    )
+    return _chats.loaders(args, rows_of(chats, tokenizer, args.max_length), collate)
 
 
 def held_out_loss(step: Any, state: ps.TrainState, batches: list[Batch]) -> float:
     return float(ps.evaluate(step.evaluate, state, batches)["loss"])
-
-
-def chats_digest(chats: dict[str, Chat], run_dir: str) -> str:
-    """For the run's config. With other chats, a resumed run might validate on learned ones."""
-    digest = hashlib.sha256(json.dumps(list(chats.values())).encode()).hexdigest()[:16]
-    config = Path(run_dir, "config.json")
-    if config.is_file() and json.loads(config.read_bytes()).get("chats_digest", digest) != digest:
-        raise SystemExit(f"The run in {run_dir} began with other chats. Give a new --run-dir.")
-    return digest
 
 
 def parsed(arguments: list[str] | None) -> argparse.Namespace:
@@ -110,17 +82,24 @@ def parsed(arguments: list[str] | None) -> argparse.Namespace:
     add("--accumulate", type=positive, default=2, help="batches in an update")
     add("--max-length", type=positive, default=256, help="tokens kept of each chat")
     add("--lr", type=float, default=1e-4, help=f"AdamW's rate, reached after {WARMUP} updates")
-    return parser.parse_args(arguments)
+    add("--lora", type=positive, metavar="RANK", help="train and export only an adapter")
+    add("--quantize", type=int, choices=(4, 8), metavar="BITS", help="the base: 4 or 8")
+    add("--pack", action="store_true", help="join a batch's chats in one row, with no padding")
+    args = parser.parse_args(arguments)
+    if args.quantize and not args.lora:
+        parser.error("--quantize freezes the model, so it needs --lora RANK")
+    return args
 
 
 def main(arguments: list[str] | None = None) -> History:
     args = parsed(arguments)
     chats = _chats.read_chats(args.chats) if args.chats else _chats.docstring_chats()
-    digest = chats_digest(chats, args.run_dir)
-    model, tokenizer = pretrained(args.model)
-    train, held_out = loaders(args, chats, tokenizer)
+    digest = _chats.digest_of(chats, args.run_dir)
     # Models are published in 16 bits, in which most of a small update would round away.
-    model.to(args.device, torch.float32)
+    model, tokenizer = pretrained(args.model, args.device, torch.float32, args.quantize)
+    train, held_out = loaders(args, chats, tokenizer)
+    if args.lora:
+        model = with_lora(model, args.lora, args.seed)
     init, step = build(model, args.lr, args.accumulate)
     # With every size left free, a batch of 64 or 128 tokens needs no graph of its own.
     fast = ps.jit(step, donate=True, dynamic=True, backend=args.backend)
@@ -149,11 +128,7 @@ def main(arguments: list[str] | None = None) -> History:
     print(f"Held-out loss after: {held_out_loss(fast, state, held_out):.4f}")
     print(f"Graphs: {fast.compilations} to train, {fast.evaluate.compilations} to validate.")
 
-    output = args.output or f"{args.run_dir}/model"
-    trained: Any = ps.to_module(model, state)
-    trained.save_pretrained(output)
-    tokenizer.save_pretrained(output)
-    print(f"Load it with AutoModelForCausalLM.from_pretrained({output!r}).")
+    export(model, state, tokenizer, args.output or f"{args.run_dir}/model")
     return list(history)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import time
 from typing import Any, TextIO
@@ -10,6 +11,9 @@ from typing import Any, TextIO
 from tqdm import tqdm
 from tqdm.utils import disp_len, disp_trim
 
+from purestep._tracing.costs import spent
+
+_LOG = logging.getLogger("purestep")
 _NARROWEST_BAR, _SHORTEST_FIELD = 10, 20
 _SIZED = "{desc}{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{elapsed}<{remaining}, {rate_fmt}]"
 _UNSIZED = "{desc}{unit} {n_fmt} [{elapsed}, {rate_fmt}]"
@@ -43,6 +47,25 @@ class Bar(tqdm):  # type: ignore[type-arg]
         # With a size given, tqdm does not hide the bar on a terminal that reports none.
         size: dict[str, Any] = {"ncols": 80, "nrows": 20}
         super().__init__(total=total, initial=step, file=stream, unit="step", leave=False, **size)
+        self._compiling = spent.compiling
+        _LOG.addFilter(self._make_room)
+
+    def _make_room(self, record: object) -> bool:
+        """A message would otherwise begin at the end of the bar's line."""
+        self.clear()
+        return True
+
+    def advance(self) -> None:
+        """One step. The time that went into compiling says nothing about the steps to come."""
+        pause, self._compiling = spent.compiling - self._compiling, spent.compiling
+        if pause and not self.disable:
+            self.start_t += pause
+            self.last_print_t += pause
+        self.update()
+
+    def close(self) -> None:
+        _LOG.removeFilter(self._make_room)
+        super().close()
 
     def fits(self, line: str) -> bool:
         return bool(disp_len(line) <= _columns(self._stream))

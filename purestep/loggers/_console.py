@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from typing import Any, TextIO
 
 from torch import Tensor
+from tqdm import tqdm
 
 from purestep.hooks._hook import Every, Run
 from purestep.loggers._logger import Logger
@@ -41,8 +42,13 @@ def _fields(values: Mapping[str, float]) -> list[str]:
             fields.append(f"{name} {value:.1f}s")
         elif name == "peak_memory":
             fields.append(f"{name} {value / 2**20:.0f}MiB")
-        elif name == "samples_per_second":
-            fields.append(f"samples/s {value:.0f}" if value >= 100 else f"samples/s {value:.3g}")
+        elif name == "flops_per_second":
+            fields.append(f"{tqdm.format_sizeof(value)}FLOP/s")
+        elif name == "mfu":
+            fields.append(f"MFU {value:.1%}")
+        elif name.endswith("_per_second"):
+            unit = _printable(name.removesuffix("_per_second"))
+            fields.append(f"{unit}/s {value:.0f}" if value >= 100 else f"{unit}/s {value:.3g}")
         else:
             fields.append(f"{_printable(name)} {value:.4g}")
     return fields
@@ -97,7 +103,7 @@ class Console(Logger):
 
     def on_step(self, run: Run) -> None:
         if self._bar is not None:
-            self._bar.update()
+            self._bar.advance()
 
     def _show_validation(self, name: str | None, done: int, total: int | None) -> None:
         if self._bar is not None:

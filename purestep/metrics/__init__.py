@@ -14,7 +14,7 @@ from torch import Tensor
 
 from purestep._values import checks, tree
 from purestep._values.meters import Mean, Meter
-from purestep._values.scalars import divisor, wide_float, widen
+from purestep._values.scalars import as_scalar, divisor, wide_float, widen
 from purestep._values.selection import surely
 from purestep.metrics._torchmetrics import from_torchmetrics
 
@@ -31,6 +31,7 @@ __all__ = [
     "recall",
     "recall_at_k",
     "roc_auc",
+    "total",
     "weighted_mean",
 ]
 Average = Literal["macro", "micro"] | None
@@ -46,6 +47,23 @@ def weighted_mean(values: Tensor, weights: Tensor | None = None) -> Mean:
         return Mean(widen(values).sum(), values.numel())
     weights = widen(_alike("weights", weights, values))
     return Mean((widen(torch.where(weights == 0, 0, values)) * weights).sum(), weights.sum())
+
+
+class Total(Meter):
+    total: Tensor
+
+    def compute(self) -> Tensor:
+        return self.total
+
+
+def total(values: Tensor | float) -> Total:
+    """A sum over all batches, such as of tokens. `fit` also logs it as ``<name>_per_second``.
+
+    >>> mask = torch.tensor([[1, 1, 0], [1, 0, 0]])
+    >>> float(ps.metrics.total(mask).merge(ps.metrics.total(4)))
+    7.0
+    """
+    return Total(widen(as_scalar(values, None)).sum())
 
 
 def _alike(name: str, tensor: Tensor, example: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from purestep import _torch
 from purestep._values import bundles, checks
+from purestep.optim import _small_moments
 from purestep.optim._counts import Factors
 from purestep.optim._formula import Formula, Moved, Slot, add_scaled, blend, blend_square, root
 from purestep.optim._hyperparams import Scalar, Setting, Settings, is_zero, named_betas
@@ -82,16 +83,21 @@ def adam(
     *,
     maximize: bool = False,
     decoupled_weight_decay: bool = False,
+    moment_dtype: torch.dtype | None = None,
 ) -> Transform:
     """Adam (Kingma and Ba, 2015): θ ← θ − lr·m̂/(√v̂ + eps).
 
     m̂ and v̂ are moving averages of g and g², divided by 1 − βᵗ. g includes weight_decay·θ, unless
     the decay is decoupled. ``amsgrad`` uses the largest v so far.
 
+    With ``moment_dtype``, m and v are stored as ``torch.bfloat16``, in half the memory, or as
+    ``torch.int8`` in blocks of 256, in a quarter. Both are rounded stochastically.
+
     >>> optimizer, params = optim.adam(0.5), {"w": torch.zeros(1)}
     >>> optimizer.update({"w": torch.tensor([3.0])}, optimizer.init(params), params)[0]
     {'w': tensor([-0.5000])}
     """
+    _small_moments.require_dtype(moment_dtype)
 
     def formula_for(h: dict[str, Scalar]) -> Formula:
         rate1, rate2, shrink = 1 - h["beta1"], 1 - h["beta2"], -h["lr"] * h["weight_decay"]
@@ -118,8 +124,9 @@ def adam(
     title = "adamw" if decoupled_weight_decay else "adam"
     kernel = functools.partial(_fused_adam, decoupled_weight_decay, maximize)
     zeros = dict.fromkeys(moments, 0.0)
+    factors_for = _small_moments.with_dither(_bias_corrected) if moment_dtype else _bias_corrected
     return PerParameter(
-        title, settings, zeros, formula_for, _bias_corrected, kernel=kernel
+        title, settings, zeros, formula_for, factors_for, kernel=kernel, moment_dtype=moment_dtype
     ).transform()
 
 
@@ -170,15 +177,25 @@ def adamw(
     amsgrad: bool = False,
     *,
     maximize: bool = False,
+    moment_dtype: torch.dtype | None = None,
 ) -> Transform:
     """AdamW (Loshchilov and Hutter, 2019): θ ← θ − lr·(m̂/(√v̂ + eps) + weight_decay·θ).
+
+    ``moment_dtype`` stores the moments in less memory, as for `adam`.
 
     >>> optimizer, params = optim.adamw(0.5, weight_decay=0.5), {"w": torch.ones(1)}
     >>> optimizer.update({"w": torch.tensor([3.0])}, optimizer.init(params), params)[0]
     {'w': tensor([-0.7500])}
     """
     return adam(
-        lr, betas, eps, weight_decay, amsgrad, maximize=maximize, decoupled_weight_decay=True
+        lr,
+        betas,
+        eps,
+        weight_decay,
+        amsgrad,
+        maximize=maximize,
+        decoupled_weight_decay=True,
+        moment_dtype=moment_dtype,
     )
 
 

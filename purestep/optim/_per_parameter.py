@@ -17,6 +17,7 @@ from purestep._values.context import Context
 from purestep._values.ranks import Shard
 from purestep._values.rows import Gradient, Rows
 from purestep._values.transform_state import TransformState
+from purestep.optim import _small_moments
 from purestep.optim._constants import as_numbers
 from purestep.optim._counts import Counts, Factors, FactorsFor
 from purestep.optim._formula import Formula, Kernel, Moved, Slot
@@ -35,7 +36,7 @@ class PerParameter:
     A moment with None starts as the parameter. ``formula_for`` gets the hyperparameters once an
     update. With ``factors_for``, the state also counts each parameter's updates. ``sparse`` says
     what to do with `Rows`: make them dense, or apply the formula to those rows alone, or accept
-    nothing else.
+    nothing else. With ``moment_dtype``, the moments start at 0 and are stored in that dtype.
     """
 
     title: str
@@ -45,18 +46,21 @@ class PerParameter:
     factors_for: FactorsFor | None = None
     sparse: Literal["densify", "rows", "only"] = "densify"
     kernel: Kernel | None = None
+    moment_dtype: torch.dtype | None = None
     warn_once: WarnOnce = dataclasses.field(default_factory=WarnOnce)
 
     def transform(self) -> Transform:
         return named_transform(self._init, self._update, draws=self.settings.may_draw)
 
     def _init(self, params: Named) -> TransformState:
-        slots = {
-            name: {key: _first_moment(_as_real(param), at) for key, at in self.moments.items()}
-            for name, param in params.items()
-        }
+        slots = {name: self._first_slot(_as_real(param)) for name, param in params.items()}
         counts = Counts.first(params) if self.factors_for else None
         return TransformState(self.settings.init(params), slots, counts)
+
+    def _first_slot(self, param: Tensor) -> Slot:
+        if self.moment_dtype is not None:
+            return _small_moments.zeros(param, self.moments, self.moment_dtype)
+        return {key: _first_moment(param, value) for key, value in self.moments.items()}
 
     def _update(
         self, grads: Named, state: TransformState, params: Named, context: Context | None
@@ -68,10 +72,14 @@ class PerParameter:
             h |= as_numbers(hyper.constants)
             grads = {name: _laid_out_like(params[name], grad) for name, grad in grads.items()}
         done: Done = {}
-        if (on_gpu or self.kernel) and self.sparse != "only" and not _torch.is_observed():
+        can_group = self.sparse != "only" and self.moment_dtype is None
+        if (on_gpu or self.kernel) and can_group and not _torch.is_observed():
             done = self._in_groups(h, grads, params, slots, counts)
         if left := {name: grad for name, grad in grads.items() if name not in done}:
-            done |= self._one_by_one(self.formula_for(h), left, params, slots, counts.factors(h))
+            formula = self.formula_for(h)
+            if self.moment_dtype is not None:
+                formula = _small_moments.on_stored_moments(formula, self.moment_dtype)
+            done |= self._one_by_one(formula, left, params, slots, counts.factors(h))
         slots = slots | {name: slot for name, (_, slot) in done.items()}
         return {name: done[name][0] for name in grads}, TransformState(hyper, slots, counts.after)
 
@@ -174,7 +182,7 @@ def _on_shard(formula: Formula, grad: Tensor, param: Tensor, slot: Any, factors:
     shard = next(iter(slot.values()))
     own = {key: moment.values for key, moment in slot.items()}
     update, new = formula(shard.cut(grad), shard.cut(param), own, factors)
-    return update, {key: shard.holding(values) for key, values in new.items()}
+    return update, {key: slot[key].holding(values) for key, values in new.items()}
 
 
 def _on_rows(

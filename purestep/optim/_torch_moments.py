@@ -10,6 +10,7 @@ from torch import Tensor, optim
 
 from purestep._values import tree
 from purestep._values.ranks import Shard
+from purestep._values.transform_state import SCALES
 from purestep.parallel._collectives import gathered
 
 Group = Mapping[str, Any]
@@ -45,6 +46,11 @@ def paired_keys(
         raise ValueError(
             f"The state trains {name} with an optimizer of purestep's own, and none of those is a "
             f"{title}. Make the step with optim.from_torch({title}, ...)."
+        )
+    if any(key.endswith(SCALES) for key in slot):
+        raise ValueError(
+            f"The state keeps the moments of {name} in int8, which {title} cannot. To hand "
+            "moments over, leave moment_dtype out."
         )
     keys = {_OUR_NAMES.get(key, key): key for key in theirs}
     if keys.keys() != set(slot):

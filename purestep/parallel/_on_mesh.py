@@ -29,7 +29,7 @@ from purestep._values.rows import Gradient, times, times_each
 from purestep._values.scalars import divisor, widen
 from purestep._values.selection import zero_unless
 from purestep._values.state import TrainState
-from purestep._values.transform_state import EVALUATED, is_transform_state
+from purestep._values.transform_state import BLOCK, EVALUATED, SCALES, is_transform_state
 from purestep._values.tree import FrozenMap, Tree
 from purestep.parallel._batch_check import compare_batches
 from purestep.parallel._batch_norm import SharedBatchNorm
@@ -165,12 +165,15 @@ class OnMesh(Strategy):
     def _own_slot(self, name: str, slot: dict[str, Any], params: Mapping[str, Tensor]) -> Any:
         """A formula works element by element if all its moments are shaped like the parameter."""
         shape = params[name].shape if name in params and name not in self._tables else ()
-        if not shape or any(moment.shape != shape for moment in slot.values()):
+        moments = [moment for key, moment in slot.items() if not key.endswith(SCALES)]
+        if not shape or any(moment.shape != shape for moment in moments):
             return slot
         if EVALUATED in slot:  # one rank may evaluate or export without the others
             return slot
         rank, size = self._parallel.rank, self._parallel.size
-        return {key: Shard.of(moment, rank, size) for key, moment in slot.items()}
+        # A rank that has whole blocks of a moment has their scales too.
+        blocks = {key: BLOCK if key + SCALES in slot else 1 for key in slot}
+        return {key: Shard.of(moment, rank, size, blocks[key]) for key, moment in slot.items()}
 
     def forward(self, state: TrainState) -> contextlib.AbstractContextManager[object]:
         assert state.ranks is not None

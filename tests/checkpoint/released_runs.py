@@ -30,7 +30,14 @@ from purestep.optim import schedules
 # An epoch has 5 batches. Step 8 is in the middle of one, and with accumulate=2 its gradient
 # waits for an update that refreshes the curvature.
 STOP, END = 8, 19
-TIMED = ("data_time", "step_time", "total_time", "peak_memory", "samples_per_second")
+TIMED = (
+    "data_time",
+    "step_time",
+    "total_time",
+    "peak_memory",
+    "samples_per_second",
+    "flops_per_second",
+)
 SCALED = ps.Precision(torch.float32, scaled=True, growth_interval=3)
 
 

@@ -3,11 +3,11 @@
 import copy
 import json
 import re
-import string
+from unittest import mock
 
+import peft
 import pytest
 import safetensors.torch
-import tokenizers
 import torch
 import torch.nn.functional as F
 import transformers
@@ -15,31 +15,10 @@ import transformers
 import kit
 import purestep as ps
 from purestep.examples import _chats, instruct
+from purestep.examples._shared import pretrained, with_lora
 
-TEMPLATE = (
-    "{% for m in messages %}{{ m.role[0] | upper }}{{ m.content }}<end>{% endfor %}"
-    "{% if add_generation_prompt %}A{% endif %}"
-)
 WORDS = "a pure step takes a state and a batch and gives the next state".split()  # noqa: SIM905
 ON_A_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
-
-@pytest.fixture(scope="module")
-def llama(tmp_path_factory):
-    """The folder of a random model, and of a tokenizer with a token for each letter."""
-    folder = tmp_path_factory.mktemp("llama")
-    vocabulary = {token: at for at, token in enumerate(["<end>", *string.ascii_letters, " "])}
-    letters = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=letters, eos_token="<end>", chat_template=TEMPLATE
-    )
-    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
-    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
-    config = transformers.LlamaConfig(vocab_size=len(vocabulary), **sizes, **heads)
-    torch.manual_seed(0)
-    for part in (transformers.LlamaForCausalLM(config), tokenizer):
-        part.save_pretrained(folder)
-    return str(folder)
 
 
 def chat(*texts):
@@ -117,6 +96,38 @@ def test_it_follows_the_hand_written_loop_and_resumes_to_the_same_bits(
     with pytest.raises(SystemExit, match="began with other chats"):
         instruct.main(flags(llama, tmp_path / "broken", "\n".join(lines(41)).encode()))
     kit.assert_trees_equal(example("broken", 12), whole)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["--pack"],
+        ["--quantize=4"],
+        pytest.param(["--quantize=8", "--pack"], marks=pytest.mark.slow),
+    ],
+    ids=" ".join,
+)
+def test_an_adapter_follows_the_loop_resumes_and_loads_in_peft(llama, tmp_path, options):
+    def example(name, steps):
+        settings = "--lora=4", "--backend=eager", "--device=cpu", "--lr=0.01", f"--steps={steps}"
+        arguments = [*flags(llama, tmp_path / name), *settings, "--batch-size=3", *options]
+        instruct.main(arguments)
+        return instruct.parsed(arguments), peft.load_peft_weights(tmp_path / name / "model")
+
+    rows, collate = [], _chats.packed if "--pack" in options else _chats.padded
+    noted = mock.Mock(side_effect=lambda *given: (rows.append(given[-1]), collate(*given))[1])
+    with mock.patch.object(_chats, collate.__name__, noted):
+        args, whole = example("whole", 6)
+    example("broken", 3)
+    kit.assert_trees_equal(example("broken", 6)[1], whole)
+
+    def base():
+        return pretrained(llama, dtype=torch.float32, bits=args.quantize)[0]
+
+    batches = [_chats.padded(0, some) for some in rows[1:7]]
+    expected = by_hand(with_lora(base(), 4, 0), batches, 0.01)
+    loaded = peft.PeftModel.from_pretrained(base(), tmp_path / "whole" / "model").train()
+    kit.assert_trees_close(loaded(**batches[0]).logits, expected(**batches[0]).logits, atol=1e-4)
 
 
 def test_with_jits_defaults_only_a_power_of_two_adds_a_graph(llama):

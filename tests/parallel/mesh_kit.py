@@ -146,6 +146,8 @@ CASES = {
         1e-9,
     ),
     "muon": ({}, {"optimizer": _matrices(optim.muon(0.02, ns_dtype=torch.float64))}, {}, 1e-9),
+    # Each mesh has other blocks, and so rounds otherwise.
+    "int8": ({}, {"optimizer": optim.adamw(1e-3, moment_dtype=torch.int8)}, {}, 1e-3),
     "adafactor": ({}, {"optimizer": optim.adafactor()}, {}, 1e-9),
     "lamb": ({}, {"optimizer": _matrices(_LAMB)}, {}, 1e-9),
     "soap": (

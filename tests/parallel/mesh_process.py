@@ -44,7 +44,7 @@ MOVES = {
     (1, 2, 2): [(4, 1, 1), (1, 1, 2)],
     None: [(2, 2, 1)],
 }
-MOVED = ("accumulation", "sparse", "adafactor")
+MOVED = ("accumulation", "sparse", "adafactor", "int8")
 KINDS = ("llama", "qwen3")
 
 
@@ -114,6 +114,19 @@ def two_ranks(folder, found):
     init, step = ps.make_step(*parts, accumulate=2, parallel=ps.parallel.data_parallel())
     before = step(init(), batch := kit.batch(dtype=torch.float32))[0]
     kit.assert_trees_close(step(before, kit.poisoned(batch))[0].buffers, before.buffers)
+
+    def with_small_moments(shards):
+        torch.manual_seed(0)
+        parts = nn.Linear(30, 20), lambda m, x: m(x).square().mean()
+        parallel = ps.parallel.data_parallel(shard_optimizer=shards)
+        return ps.make_step(*parts, optim.adamw(moment_dtype=torch.int8), parallel=parallel)
+
+    (init, step), (whole_init, whole_step) = map(with_small_moments, (True, False))
+    data = [torch.randn(4, 30) for _ in range(3)]
+    sharded, whole = kit.run(step, init(), data), kit.run(whole_step, whole_init(), data)
+    ps.save(folder / "int8", sharded)
+    kit.assert_trees_equal(kit.learned(ps.load(folder / "int8", whole_init())), kit.learned(whole))
+    assert len(sharded.opt_state.slots["weight"]["exp_avg"].values) == 512  # two of three blocks
 
     def by_length(model, x):
         return model["ab"[x.shape[1] % 2]](x[:, :4]).sum()

@@ -15,6 +15,7 @@ from purestep._jit.backends.cuda_pool import Pool, is_too_much, measured, pool_f
 from purestep._jit.backends.job import Say
 from purestep._jit.compiler import Run
 from purestep._jit.regions.driver import NothingWritten
+from purestep._tracing.costs import spent
 
 aten = torch.ops.aten
 # These read values on the host, or talk to other processes, which a CUDA graph cannot record.
@@ -93,6 +94,7 @@ class _Recording:
             buffer.copy_(values[at]) if buffer.ndim else buffer.fill_(values[at])
         self._inputs.fill(self._on_device(values))
         self._graph.replay()
+        spent.replays += 1
         return self._outputs.copies()
 
 

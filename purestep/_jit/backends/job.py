@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from purestep import _torch
-from purestep._jit import nodes
+from purestep._jit import costs, nodes
 from purestep._jit.compiler import Compiler, Run
 from purestep._jit.regions.region import whole
 from purestep._jit.trace import Trace
@@ -52,14 +52,15 @@ class Job:
         region = whole(self.trace.module, self.trace.sizes)
         settings = settings | (_torch.KEEP_THE_ORDER if self.trace.is_scheduled else {})
         # The key of a call already holds every size and stride.
-        return self.compiler.compiled(region, self.trace, {"size_asserts": False} | settings)
+        run = self.compiler.compiled(region, self.trace, {"size_asserts": False} | settings)
+        return costs.labelled(costs.label_of(nodes.work(self.trace.graph)), run)
 
     def stays_whole(self, is_tiny: bool) -> bool:
         """Regions save compile time and memory, but each call of one takes some microseconds."""
         trace, has_budget = self.trace, self.compiler.memory_budget is not None
         if has_budget and not trace.can_be_cut:
             self.say("ignores memory_budget, as it resizes a tensor in place")
-        if has_budget or not trace.can_be_cut:
+        if has_budget or self.compiler.keeps_sections_apart or not trace.can_be_cut:
             return not trace.can_be_cut
         if trace.is_scheduled and self.uses_inductor:
             return False

@@ -13,7 +13,7 @@ import torch
 from torch import fx
 
 from purestep import _torch
-from purestep._jit import nodes
+from purestep._jit import costs, nodes
 from purestep._jit.compiler import Compiler, Run
 from purestep._jit.regions import prepare, repeats, update
 from purestep._jit.regions.chains import Kernel
@@ -59,9 +59,16 @@ def in_regions(trace: Trace, compiler: Compiler, tuning: Tuning, wrap: Wrap = la
     _drop_garbage(trace)
     driver = _Driver(trace, compiler, tuning, wrap)
     for part in parts:
-        driver.add(part)
+        for piece in _by_section(part) if compiler.keeps_sections_apart else [part]:
+            driver.add(piece)
     forward = driver.finish()
     return lambda inputs: forward(*inputs[:count], *salts, *inputs[count:])
+
+
+def _by_section(part: Part) -> list[Part]:
+    if part.kind is not Kind.FUSED:
+        return [part]
+    return [Part(part.kind, list(some)) for _, some in itertools.groupby(part.units, nodes.section)]
 
 
 def _drop_garbage(trace: Trace) -> None:
@@ -142,24 +149,26 @@ class _Driver:
     def __init__(self, trace: Trace, compiler: Compiler, tuning: Tuning, wrap: Wrap) -> None:
         self._trace, self._compiler, self._tuning, self._wrap = trace, compiler, tuning, wrap
         self._copier = Copier(trace.module, trace.inputs)
-        self._has_written = False
+        self._has_written, self._label = False, ""
         for symbol in trace.sizes:
             self._copier.symbol(symbol)
 
     def add(self, part: Part) -> None:
+        self._label = costs.label_of(part.operators)
         self._has_written |= any(map(nodes.writes_input, part.operators))
         adders = {
             Kind.FUSED: self._add_region,
             Kind.CHAINS: self._add_chains,
+            Kind.BLOCKS: self._add_blocks,
             Kind.NORMS: self._add_norms,
             Kind.JOIN: self._add_join,
             Kind.EXCHANGE: self._add_exchanges,
         }
         adders[part.kind](part.units)
 
-    def _copied(self, operators: Nodes) -> tuple[Copier, list[fx.Node]]:
+    def _copied(self, operators: Nodes, inputs: Nodes = ()) -> tuple[Copier, list[fx.Node]]:
         """Some operators in a graph of their own, and those of their results that others read."""
-        copier, own = Copier(self._trace.module), set(operators)
+        copier, own = Copier(self._trace.module, inputs), set(operators)
         made = [result for node in operators for result in copier.add(node)]
         return copier, [n for n in made if nodes.tensors(n) and _is_read_outside(n, own)]
 
@@ -188,6 +197,20 @@ class _Driver:
         run = self._compiler.for_any_length(kernel.region, kernel.typical_sizes, settings)
         self._call(kernel.caller(self._wrap(run)), kernel.inputs, kernel.outputs)
 
+    def _add_blocks(self, parameters: Sequence[update.Blocks]) -> None:
+        settings = self._tuning.for_update | _NO_SHARED_MEMORY
+        for blocks in parameters:
+            # Each has its own item of a vector of factors. As inputs, those do not show which.
+            sources = dict.fromkeys(x for node in blocks.members for x in node.all_input_nodes)
+            items = [x for x in sources if nodes.is_scalar(x) and nodes.is_view(x)]
+            copier, outputs = self._copied(blocks.members, items)
+            forms = [nodes.form(node) for node in copier.inputs]
+            forms[: len(items)] = [form._replace(offset=1) for form in forms[: len(items)]]
+            result = copier.laid_out if self._compiler.backend == "inductor" else copier.take
+            region = copier.finish(list(map(result, outputs)), forms)
+            run = self._compiler.compiled(region, self._trace, settings)
+            self._call(self._wrap(run), copier.inputs, outputs, region.symbols)
+
     def _add_norms(self, norms: Nodes) -> None:
         dtype = nodes.value(norms[0]).dtype
         by_dtype: dict[torch.dtype, list[fx.Node]] = {}
@@ -205,7 +228,9 @@ class _Driver:
     def _call(self, run: Run, inputs: Nodes, outputs: Nodes, symbols: Sequence[Any] = ()) -> None:
         copier = self._copier
         arguments = [*(copier.take(_plainest(node)) for node in inputs), *map(copier.size, symbols)]
-        results = copier.call(_as_region(run, self._has_written), arguments)
+        results = copier.call(
+            _as_region(costs.labelled(self._label, run), self._has_written), arguments
+        )
         for at, node in enumerate(outputs):
             copier.copies[node] = copier.graph.call_function(operator.getitem, (results, at))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import enum
 import graphlib
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -28,6 +29,8 @@ class Kind(enum.Enum):
     """Operators for one region."""
     CHAINS = enum.auto()
     """Equal chains, for one kernel."""
+    BLOCKS = enum.auto()
+    """One parameter's update with moments in int8. It is a region, which its like share."""
     NORMS = enum.auto()
     """Norms, for torch's kernel that takes many tensors."""
     JOIN = enum.auto()
@@ -36,13 +39,18 @@ class Kind(enum.Enum):
     """The start of a collective, or the wait for one, where no compiler can move it."""
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Blocks:
+    members: tuple[fx.Node, ...]
+
+
 class Part(NamedTuple):
     kind: Kind
     units: Sequence[Any]
 
     @property
     def operators(self) -> Sequence[fx.Node]:
-        if self.kind is Kind.CHAINS:
+        if self.kind in (Kind.CHAINS, Kind.BLOCKS):
             return [node for chain in self.units for node in chain.members]
         return self.units
 
@@ -51,13 +59,18 @@ def parts(trace: Trace, span: Sequence[fx.Node], lanes: int) -> list[Part]:
     """The operators of an update, in an order that gives the same results."""
     after = _successors(span)
     place = {node: at for at, node in enumerate(span)}
-    found = (sorted(members, key=place.__getitem__) for members in _chained(trace, span, after))
+    in_blocks = [tuple(sorted(some, key=place.__getitem__)) for some in _in_blocks(span, after)]
+    taken = {node for members in in_blocks for node in members}
+    chained = (members for members in _chained(trace, span, after) if taken.isdisjoint(members))
+    found = (sorted(members, key=place.__getitem__) for members in chained)
     chains = [Chain(trace.module, members, lanes) for members in found]
     counts = collections.Counter(chain.key for chain in chains if chain.is_sound)
     unit: dict[fx.Node, Any] = {node: node for node in span}
     for chain in chains:
         if chain.is_sound and counts[chain.key] >= FEWEST:
             unit |= dict.fromkeys(chain.members, chain)
+    for members in in_blocks:
+        unit |= dict.fromkeys(members, Blocks(members))
     between: dict[Any, set[Any]] = {one: set() for one in unit.values()}
     for node in span:
         between[unit[node]] |= {unit[later] for later in after[node]} - {unit[node]}
@@ -66,6 +79,8 @@ def parts(trace: Trace, span: Sequence[fx.Node], lanes: int) -> list[Part]:
     def group(one: Any) -> Any:
         if isinstance(one, Chain):
             return Kind.CHAINS, one.key
+        if isinstance(one, Blocks):
+            return (Kind.BLOCKS,)
         if has_norms and _is_norm(one):
             return Kind.NORMS, nodes.value(one).dtype
         return (Kind.JOIN, one) if _is_wide_join(one) else None
@@ -159,6 +174,22 @@ def _chained(trace: Trace, span: Sequence[fx.Node], after: Edges) -> list[set[fx
     return found
 
 
+def _in_blocks(span: Sequence[fx.Node], after: Edges) -> list[set[fx.Node]]:
+    """All the work on each parameter with moments in int8, so that none is stored in float32."""
+
+    def gives_codes(node: fx.Node) -> bool:
+        return any(tensor.dtype is torch.int8 for tensor in nodes.tensors(node))
+
+    if not any(map(gives_codes, span)):
+        return []
+    seeds = {node for node in span if nodes.is_aten(node) and not nodes.is_scalar(node)}
+    found: list[set[fx.Node]] = []
+    units: list[fx.Node]
+    for is_seed, units in _rounds_from_the_end(after, lambda x: x in seeds or None, joined=True):
+        found += _connected(units, nodes.base) if is_seed else []
+    return [members for members in found if any(map(gives_codes, members))]
+
+
 def _stores_result(node: Any, span: Container[fx.Node]) -> bool:
     """Whether a node copies another kind of operator's result, such as a table with new rows.
 
@@ -170,11 +201,13 @@ def _stores_result(node: Any, span: Container[fx.Node]) -> bool:
     return source in span and not is_elementwise(source)
 
 
-def _connected(units: Iterable[fx.Node]) -> list[set[fx.Node]]:
+def _connected(
+    units: Iterable[fx.Node], origin: Callable[[fx.Node], fx.Node] = lambda node: node
+) -> list[set[fx.Node]]:
     """Operators are connected by the tensors that pass between them, but not by scalars."""
     sets: dict[fx.Node, set[fx.Node]] = {}
     for node in units:
-        sources = [source for source in node.all_input_nodes if not nodes.is_scalar(source)]
+        sources = [origin(x) for x in node.all_input_nodes if not nodes.is_scalar(x)]
         members = {node}.union(*(sets.get(source, ()) for source in sources))
         sets |= dict.fromkeys(members, members)
     return list({id(members): members for members in sets.values()}.values())

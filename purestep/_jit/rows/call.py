@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from purestep import _torch
-from purestep._jit import nodes, passes
+from purestep._jit import costs, nodes, passes
 from purestep._jit.backends.job import Job
 from purestep._jit.causes import gist
 from purestep._jit.compiler import Run
@@ -35,9 +35,14 @@ class CannotPack(Exception):
     """The trace is spoiled, but a new one may still compile with all its rows."""
 
 
-def on_live_rows(job: Job, compiled: Callable[[Job], Run]) -> Run:
-    """The back end's graph, packed if that pays."""
-    trace = job.trace
+def on_live_rows(job: Job, back_end: Callable[[Job], Run]) -> Run:
+    """The back end's graph, packed if that pays. It counts its FLOPs."""
+    trace, all_flops = job.trace, costs.flops_of(job.trace)
+
+    def compiled(job: Job) -> Run:
+        flops = costs.flops_of(trace) if trace.row_counts else all_flops
+        return costs.counting(trace, flops, all_flops, back_end(job))
+
     if not (job.packs and trace.can_be_cut and _would_pay(trace.graph.nodes, job)):
         return compiled(job)
     # To read a buffer on a device, the host would have to wait for the step before.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 import time
 from typing import Any
@@ -11,13 +12,25 @@ from torch import Tensor
 
 from purestep._loop.progress import Progress, StepFn
 from purestep._loop.tally import Last, Sum
-from purestep._values.meters import Mean
+from purestep._tracing.costs import spent
+from purestep._values.meters import Mean, Meter
 from purestep._values.state import TrainState
 from purestep._values.tree import Tree
 from purestep.hooks import Hook, Run
 
 _MOST_AHEAD = 2
 """A step is queued once the one so many before it has ended. That keeps the device busy."""
+_PEAK_TERAFLOPS = {
+    **{"B200": 2250, "H200": 989, "H100 PCIe": 756, "H100 NVL": 835, "H100": 989},
+    **{"A100": 312, "L40S": 362, "L4": 121, "V100": 125, "T4": 65},
+}
+"""Of dense products in 16 bits, by the words in a GPU's name. The first match counts."""
+
+
+def peak_flops(device: torch.device) -> float | None:
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
+    found = (peak for words, peak in _PEAK_TERAFLOPS.items() if re.search(rf"\b{words}\b", name))
+    return next((peak * 1e12 for peak in found), None)
 
 
 def peak_memory(device: torch.device) -> float:
@@ -50,6 +63,8 @@ class Stopwatch(Hook):
         self._marks: list[Any] = []
         self._fetching, self._since = 0.0, time.perf_counter()
         self._is_paused = True
+        self._peak = peak_flops(device)
+        self._flops, self._compiling = 0, 0.0
 
     def timed(self, step: StepFn, progress: Progress) -> StepFn:
         def timed_step(state: TrainState, batch: Tree) -> Any:
@@ -60,7 +75,11 @@ class Stopwatch(Hook):
                 # A signal is obeyed when the device has caught up, so it must not lag far behind.
                 self._marks[1 - 2 * _MOST_AHEAD].synchronize()
             self.mark()
-            return step(state, batch)
+            flops, compiling = spent.flops, spent.compiling
+            result = step(state, batch)
+            self._flops += spent.flops - flops
+            self._compiling += spent.compiling - compiling
+            return result
 
         return timed_step
 
@@ -90,13 +109,19 @@ class Stopwatch(Hook):
             stepping = sum(start.elapsed_time(end) for start, end in pairs) / 1000
         else:
             stepping = sum(end - start for start, end in pairs)
+        stepping = max(stepping - self._compiling, 0.0)
         now = time.perf_counter()
-        meters = {
+        meters: dict[str, Meter] = {
             "data_time": Mean(_number(self._fetching), steps),
             "step_time": Mean(_number(stepping), steps),
             "total_time": Sum(_number(now - self._since)),
             "_examples": Sum(_number(examples)),
             "peak_memory": Last(_number(peak_memory(self._device))),
         }
+        if self._flops and stepping:
+            meters["flops_per_second"] = Mean(_number(self._flops), _number(stepping))
+            if self._peak is not None:
+                meters["mfu"] = Mean(_number(self._flops / self._peak), _number(stepping))
         self._marks, self._fetching, self._since = [], 0.0, now
+        self._flops, self._compiling = 0, 0.0
         return {name: [meter] for name, meter in meters.items()}

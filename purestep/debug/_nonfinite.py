@@ -23,8 +23,6 @@ from purestep._values.state import TrainState, require_state
 from purestep._values.tree import Tree
 from purestep.optim import global_norm
 
-__all__ = ["Finding", "explain", "load"]
-
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
