@@ -78,7 +78,7 @@ def rollout(args: argparse.Namespace, tokenizer: Any, answer: Any, state: Any) -
     new_tokens = batch["input_ids"][:, prompts["input_ids"].shape[1] :]
     texts = tokenizer.batch_decode(new_tokens, skip_special_tokens=True)
     scores = [reward(text.strip(), a + b) for text, (a, b) in zip(texts, sums, strict=True)]
-    batch["rewards"] = torch.tensor(scores, device=state.device)
+    batch["rewards"] = torch.tensor(scores, dtype=torch.float32, device=state.device)
     groups = batch["rewards"].view(-1, args.group)
     leads = groups - groups.mean(1, keepdim=True)
     batch["advantages"] = (leads / (groups.std(1, keepdim=True) + 1e-4)).flatten()

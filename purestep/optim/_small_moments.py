@@ -45,6 +45,7 @@ def with_dither(factors_for: FactorsFor) -> FactorsFor:
     """Adds a last factor in [0, 1): a hash of the count, and so equal on all ranks."""
 
     def factors(h: dict[str, Scalar], count: Scalar) -> Factors:
+        hashed: Scalar
         if isinstance(count, Tensor):
             hashed = scramble((count.long() + 1) & LOW_32).to(count.dtype)
         else:

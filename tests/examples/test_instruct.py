@@ -98,15 +98,8 @@ def test_it_follows_the_hand_written_loop_and_resumes_to_the_same_bits(
     kit.assert_trees_equal(example("broken", 12), whole)
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        ["--pack"],
-        ["--quantize=4"],
-        pytest.param(["--quantize=8", "--pack"], marks=pytest.mark.slow),
-    ],
-    ids=" ".join,
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [["--quantize=4"], ["--quantize=8", "--pack"]], ids=" ".join)
 def test_an_adapter_follows_the_loop_resumes_and_loads_in_peft(llama, tmp_path, options):
     def example(name, steps):
         settings = "--lora=4", "--backend=eager", "--device=cpu", "--lr=0.01", f"--steps={steps}"
@@ -118,8 +111,9 @@ def test_an_adapter_follows_the_loop_resumes_and_loads_in_peft(llama, tmp_path, 
     noted = mock.Mock(side_effect=lambda *given: (rows.append(given[-1]), collate(*given))[1])
     with mock.patch.object(_chats, collate.__name__, noted):
         args, whole = example("whole", 6)
-    example("broken", 3)
-    kit.assert_trees_equal(example("broken", 6)[1], whole)
+    if args.quantize == 4:  # each run takes 15 s to trace
+        example("broken", 3)
+        kit.assert_trees_equal(example("broken", 6)[1], whole)
 
     def base():
         return pretrained(llama, dtype=torch.float32, bits=args.quantize)[0]

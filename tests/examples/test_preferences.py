@@ -65,16 +65,21 @@ def test_dpo_names_a_bad_line(llama, tmp_path):
 
 
 def grpo_flags(llama, folder):
-    options = "--backend=eager", "--device=cpu", "--lr=0.01", "--new-tokens=2", "--steps=40"
+    options = "--backend=eager", "--device=cpu", "--lr=0.01", "--new-tokens=2", "--steps=60"
     return [f"--model={llama}", f"--run-dir={folder}", *options, "--checkpoint-every=3"]
 
 
-@pytest.mark.slow
-def test_grpo_raises_its_reward_and_survives_kills(llama, tmp_path):
-    grpo.main(grpo_flags(llama, tmp_path / "whole"))
-    rewards = [event.value for event in kit.events(tmp_path / "whole").Scalars("train/reward")]
+def test_grpo_raises_its_reward(llama, tmp_path, monkeypatch):
+    # A random model would hardly ever find the right sum.
+    monkeypatch.setattr(grpo, "reward", lambda answer, _: sum(map(str.isupper, answer)))
+    grpo.main(grpo_flags(llama, tmp_path))
+    rewards = [event.value for event in kit.events(tmp_path).Scalars("train/reward")]
     assert sum(rewards[-5:]) > 1.2 * sum(rewards[:5])
 
+
+@pytest.mark.slow
+def test_grpo_ends_with_the_same_bits_after_kills(llama, tmp_path):
+    grpo.main(grpo_flags(llama, tmp_path / "whole"))
     command = [sys.executable, "-m", "purestep.examples.grpo", *grpo_flags(llama, tmp_path / "hit")]
     delays = random.Random(0)
     for step in (3, 12):

@@ -156,7 +156,7 @@ class _Driver:
     def add(self, part: Part) -> None:
         self._label = costs.label_of(part.operators)
         self._has_written |= any(map(nodes.writes_input, part.operators))
-        adders = {
+        adders: dict[Kind, Callable[[Any], None]] = {
             Kind.FUSED: self._add_region,
             Kind.CHAINS: self._add_chains,
             Kind.BLOCKS: self._add_blocks,
