@@ -166,3 +166,29 @@ def test_a_profile_names_the_parts_of_a_step(options, names, tmp_path):
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     ranges = [event["name"] for event in events if event.get("cat") == "user_annotation"]
     assert all(ranges.count(name) == 2 for name in names)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_profile_with_shapes_changes_no_result(compiled):
+    """It pins the tensors that it sees, for as long as it lives."""
+
+    def build():
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(4, 4).requires_grad_(False), nn.Linear(4, 4))
+        model.scale = torch.ones(4)
+        init, step = ps.make_step(model, loss_fn, optim.sgd(0.1))
+        return model, init(), traced(step) if compiled else step
+
+    def loss_fn(model, x):
+        return (model(x) * model.scale.mul_(0.5)).square().mean()
+
+    data = [torch.ones(size, 4) for size in (8, 8, 16, 32)]
+    model, state, step = build()
+    with torch.profiler.profile(record_shapes=True):
+        state = kit.run(step, state, data[:2])
+    with torch.profiler.profile(record_shapes=True) as profile:
+        model(data[0])
+    state = kit.run(step, state, data[2:])
+    _, first, unprofiled = build()
+    kit.assert_trees_equal(state, kit.run(unprofiled, first, data))
+    assert profile.events() and model.scale.eq(1).all()

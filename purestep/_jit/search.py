@@ -15,6 +15,7 @@ import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from purestep import _torch
 from purestep._jit import causes, passes, retrace
 from purestep._jit.arguments import Alias, Call, Constant, TensorType, Unsupported, Value
 from purestep._jit.backends.cpu_formulas import FORMULAS
@@ -79,7 +80,8 @@ class Tracing(NamedTuple):
         made = Attempt(signature, call.outline, signature.stand_ins(call, values), recording)
         generators = generator_states()
         try:
-            made.graph = trace(self.function, call, made.given, recording, self.donate)
+            with _torch.unprofiled():  # which would pin the model's tensors
+                made.graph = trace(self.function, call, made.given, recording, self.donate)
         except BaseException as error:
             recording.side_effects.undo()
             # A filter may have made a warning an error.

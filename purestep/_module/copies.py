@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -83,6 +84,8 @@ def of_buffer(buffer: Tensor, keep_graph: bool, tracer: Tracer) -> Copy:
 
 def can_go_under(own: Tensor, lent: Tensor) -> bool:
     """Whether all of both tensors is in C++. A quantized weight has parts of itself in Python."""
+    if _torch.is_pinned(own):
+        return False
     is_plain = type(lent) in (Tensor, CopiedOnWrite) or _torch.is_fake(lent)
     return is_plain and (type(own) is nn.Parameter or not _torch.has_own_dispatch(type(own)))
 
@@ -98,6 +101,14 @@ def dress(stand_in: Tensor, own: Tensor) -> None:
         _torch.mark_parameter(stand_in)
     for key, value in vars(own).items():
         vars(stand_in).setdefault(key, value)
+
+
+def _trade_data(own: Tensor, copy: Copy) -> None:
+    """For a tensor that cannot be swapped, and gets no gradient."""
+    OWED.append(functools.partial(setattr, own, "data", own.data))
+    own.data = copy.tensor
+    if copy._version is not None:
+        copy._version = _torch.version_of(own)
 
 
 class Swaps:
@@ -116,10 +127,17 @@ class Swaps:
 
     def add(self, pairs: Iterable[tuple[Tensor, Copy]], is_traced: bool) -> None:
         torch.clear_autocast_cache()  # it knows tensors by their C++ identity
+        is_profiled = not is_traced and _torch.pins_tensors()
         # None of this is part of a trace.
         with _torch.without_function_modes(), _torch.without_modes() if is_traced else _NOTHING:
             for own, copy in pairs:
-                self._swap(own, copy.tensor, is_traced)
+                if not (is_profiled or _torch.is_pinned(own)):
+                    self._swap(own, copy.tensor, is_traced)
+                elif is_traced:  # it keeps its own tensor, and operators get the fake all the same
+                    OWED.append(functools.partial(_torch.FAKE_UNDER.pop, id(own), None))
+                    _torch.FAKE_UNDER[id(own)] = copy.tensor
+                else:
+                    _trade_data(own, copy)
                 copy.tensor = own
 
     def _swap(self, own: Tensor, lent: Tensor, is_traced: bool) -> None:

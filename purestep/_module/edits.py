@@ -168,6 +168,8 @@ def _is_ordinary(tensor: Any) -> bool:
 
 
 def _sample(tensor: Tensor) -> str | None:
+    if _torch.is_profiling():  # which might pin it
+        return None
     if not tensor.is_cpu or not selection.is_free_to_read(values := tensor.detach()):
         return None
     values = values.flatten()[:: values.numel() // _SAMPLED | 1]

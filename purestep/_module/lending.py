@@ -140,13 +140,13 @@ class Loan:
         for name, alias in parts.aliases.items():
             view = self._copies[name].tensor.detach()
             self._swapped.append((alias, Copy(params[name], view, self._tracer)))
+        # A profiler that records shapes would keep a swap from being undone.
+        may_swap = not (keep_graph or (not self._tracer.makes_graph and _torch.pins_tensors()))
         for name, copy in self._copies.items():
             if copy.source is own[name]:  # a state that was built from the module's own tensors
                 copy.source = copy.source.detach()
             # No stand-in could take the place of a part.
-            if name in parts.tensors or (
-                not keep_graph and copies.can_go_under(own[name], copy.tensor)
-            ):
+            if name in parts.tensors or (may_swap and copies.can_go_under(own[name], copy.tensor)):
                 self._swapped.append((own[name], copy))
                 self._seen[name] = own[name]
             else:

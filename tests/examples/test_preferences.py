@@ -72,7 +72,7 @@ def grpo_flags(llama, folder):
 def test_grpo_raises_its_reward(llama, tmp_path, monkeypatch):
     # A random model would hardly ever find the right sum.
     monkeypatch.setattr(grpo, "reward", lambda answer, _: sum(map(str.isupper, answer)))
-    grpo.main(grpo_flags(llama, tmp_path))
+    grpo.main([*grpo_flags(llama, tmp_path), "--lr=0.003"])
     rewards = [event.value for event in kit.events(tmp_path).Scalars("train/reward")]
     assert sum(rewards[-5:]) > 1.2 * sum(rewards[:5])
 

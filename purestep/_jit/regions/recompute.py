@@ -17,6 +17,8 @@ from purestep._tracing.context import Section
 from purestep._tracing.keyed_random import draws_numbers
 from purestep._values import tree
 
+aten = torch.ops.aten
+
 
 def recompute(trace: Trace, blocks: Sequence[Sequence[fx.Node]], budget: float) -> None:
     """Each block of the forward pass is decided alone, so that equal blocks stay equal.
@@ -61,7 +63,8 @@ def recompute(trace: Trace, blocks: Sequence[Sequence[fx.Node]], budget: float) 
         masks = {node for node in own if budget == 1 and _is_mask(node)}
         kept |= leaving | masks
         if readers := _backward_readers(own, leaving):
-            kept |= _worth_saving(trace, own, readers, kept, budget, examples)
+            saved = _worth_saving(trace, own, readers, kept, budget, examples)
+            kept |= {node for node in saved if not _is_cast_input(nodes.base(node))}
             _copy_into_backward(trace.graph, inside - kept, readers)
     trace.graph.eliminate_dead_code(_torch.has_effect)
 
@@ -75,6 +78,11 @@ def _draws_numbers(node: Any) -> bool:
 def _is_cheap(node: fx.Node) -> bool:
     """Reading an exchange's result is not: it would keep a whole bucket of weights."""
     return fusion.is_generated(node) and not any(map(_torch.is_wait, nodes.reads(node)))
+
+
+def _is_cast_input(node: Any) -> bool:
+    """Kept, such casts would be a second model: in 16 bits, or no longer quantized."""
+    return node.target is aten._to_copy.default and nodes.base(node.args[0]).op == "placeholder"
 
 
 def _is_mask(node: fx.Node) -> bool:

@@ -15,6 +15,8 @@ import torch
 from torch import Tensor
 
 aten = torch.ops.aten
+_FEWEST_KEYS_IN_16_BITS = 256
+"""With fewer, the backward kernel is up to nine times as fast in float32."""
 
 
 class _Side(NamedTuple):
@@ -155,6 +157,9 @@ def _backward(
         _, count, queries, keys = group
         sides = queries, queries, keys, keys, queries, queries
         given = [side.of(tensor, count) for side, tensor in zip(sides, tensors, strict=True)]
+        if query.itemsize == 2 and given[2].shape[2] < _FEWEST_KEYS_IN_16_BITS:
+            given = [tensor.float() for tensor in given]
+            mask = None if mask is None else mask.float()
         found = aten._scaled_dot_product_flash_attention_for_cpu_backward.default(
             *given, 0.0, causal, attn_mask=mask, scale=scale
         )

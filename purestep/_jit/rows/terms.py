@@ -144,12 +144,16 @@ def same_count(rows: Rows) -> Rows:
     return rows
 
 
+_DIGITS = 5
+"""The binary digits that a round count has before its zeros. It adds 2% of rows, on average."""
+
+
 class Host:
     """The rows of one call, and the indices that its packed graph takes.
 
-    A set is filled up with dead rows until it has `FEWEST_ROWS`, and with ``buckets`` until it is
-    a multiple of that fraction of all rows. The graph computes those like any other, so each of
-    the sets ``in_use`` also gets all rows of those that it contains.
+    A set is filled up with dead rows until it has `FEWEST_ROWS`, and until its count is round:
+    with ``buckets``, a multiple of that fraction of all rows. The graph computes those like any
+    other, so each of the sets ``in_use`` also gets all rows of those that it contains.
     """
 
     def __init__(
@@ -189,8 +193,11 @@ class Host:
         count = int(flags.sum())
         wanted = max(count, FEWEST_ROWS)
         follows_the_data = any(nodes_in(rows))
-        if self._buckets and follows_the_data and same_count(rows) == rows:
-            bucket = math.ceil(len(flags) / self._buckets)
+        if follows_the_data and same_count(rows) == rows:
+            # oneDNN builds and keeps kernels for each count, so a CPU too should meet few.
+            bucket = 1 << max(wanted.bit_length() - _DIGITS, 0)
+            if self._buckets:
+                bucket = math.ceil(len(flags) / self._buckets)
             wanted = math.ceil(wanted / bucket) * bucket
         return min(wanted, len(flags)) - count
 
