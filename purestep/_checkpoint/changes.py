@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from purestep._checkpoint import attributes, frozen, pieces
+from purestep._checkpoint import attributes, frozen, moments, pieces
 from purestep._checkpoint.differences import Differences, form, is_weight
 from purestep._checkpoint.optimizers import OptimizerMatch, values_of
 from purestep._checkpoint.pieces import Saved
@@ -174,7 +174,7 @@ class Changes:
 
 def carried_over(state: TrainState, like: TrainState) -> TrainState:
     """``like``, which has the weights of ``state``, with all else of it that still applies."""
-    there = pieces.saved_leaves(state)
+    there = moments.held_as(pieces.saved_leaves(state), pieces.saved_leaves(like))
     changes = Changes(there, like)
     found = changes.found
     taken = {path: there[source] for path, source in found.sources.items()}

@@ -2,36 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from purestep._checkpoint import migration, pieces, tiles
+from purestep._checkpoint import migration, moments, pieces, tiles
 from purestep._checkpoint.frozen import Digests, LeftOut
 from purestep._checkpoint.pieces import Saved
 from purestep._checkpoint.storage import CheckpointError
-from purestep._checkpoint.tensor_file import Sharded, Stored, fill
 from purestep._checkpoint.tiles import Tiled
 from purestep._module.gathering import placement_of
 from purestep._values.placement import Cut, Grid
 from purestep._values.ranks import is_shard
-from purestep._values.transform_state import BLOCK, SCALES
-from purestep.optim import _small_moments
 
 
 def in_pieces_of(like: Any, saved: Saved) -> Saved:
-    """With each tensor cut as ``like`` has it, so that the rest of loading knows of no mesh."""
+    """With each tensor cut and stored as ``like`` has it. The rest of loading knows of no mesh."""
     saved = saved._replace(shared=migration.with_parts_of(like, saved.shared, saved.version))
-    placement = placement_of(like)
-    if placement is None and saved.mesh is None:
-        return saved
+    placement, wanted = placement_of(like), pieces.saved_leaves(like)
     cuts, grid = (placement.cuts, placement.grid) if placement else ({}, Grid.of((1, 1, 1), 0))
-    flat = {path for path, leaf in pieces.saved_leaves(like).items() if is_shard(leaf)}
     is_rearranged = saved.mesh != (placement and grid.sizes)
-    if is_rearranged:
-        saved = _without_blocks(saved)
+    converts = is_rearranged or moments.with_other_dtypes(saved.shared, wanted)
+    if converts:
+        saved = moments.without_blocks(saved)
+    if placement is not None or saved.mesh is not None:
+        flat = {path for path, leaf in wanted.items() if is_shard(leaf)}
+        saved = _cut_anew(saved, cuts, grid, flat)._replace(is_rearranged=is_rearranged)
+    return saved._replace(shared=moments.stored_as(saved.shared, wanted)) if converts else saved
+
+
+def _cut_anew(saved: Saved, cuts: Mapping[str, Cut], grid: Grid, flat: Collection[str]) -> Saved:
     done: dict[int, Any] = {}  # a frozen weight is its own average, and must stay so
 
     def own(path: str, leaf: Any) -> Any:
@@ -47,64 +46,7 @@ def in_pieces_of(like: Any, saved: Saved) -> Saved:
         {path: own(path, leaf) for path, leaf in leaves.items()}
         for leaves in (saved.shared, *saved.own)
     )
-    if is_rearranged:
-        _put_in_blocks(shared, pieces.saved_leaves(like))
-    return saved._replace(shared=shared, own=ranks, is_rearranged=is_rearranged)
-
-
-class _Decoded:
-    """A piece of a moment in int8, which reads like a `Stored` in float32."""
-
-    dtype = torch.float32
-
-    def __init__(self, path: str, codes: Any, scales: Any) -> None:
-        self._path, self._codes, self._scales = path, codes, scales
-        self.shape = codes.shape
-
-    def read(self, flat: Tensor, start: int) -> None:
-        # Only the blocks that have those elements.
-        first, end = start // BLOCK, -(-(start + len(flat)) // BLOCK)
-        codes = torch.empty((end - first) * BLOCK, dtype=torch.int8, device="cpu")
-        scales = torch.empty(end - first, dtype=torch.float32, device="cpu")
-        fill(codes, _parts(self._codes), first * BLOCK)
-        fill(scales, _parts(self._scales), first)
-        values = _small_moments.decoded(self._path, codes, scales)
-        flat.copy_(values[start - first * BLOCK :][: len(flat)])
-
-
-def _parts(stored: Any) -> list[Any]:
-    return stored.parts if isinstance(stored, Sharded) else [stored]
-
-
-def _without_blocks(saved: Saved) -> Saved:
-    """The blocks of a moment in int8 are those of a rank's piece. So another mesh needs values."""
-    ranks = [saved.shared | own for own in saved.own]
-    paths = [path for path in saved.shared if path + SCALES in ranks[0]]
-    shared = dict(saved.shared)
-    for path in paths:
-        codes = shared[path]
-        if not isinstance(codes, Tiled):
-            shared[path] = _Decoded(path, codes, ranks[0][path + SCALES])
-            continue
-        decoded = [
-            tile._replace(source=_Decoded(path, tile.source, ranks[tile.rank][path + SCALES]))
-            for tile in codes.tiles
-        ]
-        shared[path] = Tiled(decoded, torch.float32, codes.shape)
-    dropped = {path + SCALES for path in paths}
-    shared, *own = (
-        {path: leaf for path, leaf in leaves.items() if path not in dropped}
-        for leaves in (shared, *saved.own)
-    )
-    return saved._replace(shared=shared, own=own)
-
-
-def _put_in_blocks(leaves: dict[str, Any], wanted: Collection[str]) -> None:
-    """Rounds this rank's piece of each moment that the state has in int8."""
-    for path in [path for path in leaves if path + SCALES in wanted]:
-        room = torch.empty(leaves[path].shape, dtype=torch.float32, device="cpu")
-        codes, scales = _small_moments.encoded(path, fill(room, _parts(leaves[path])))
-        leaves[path], leaves[path + SCALES] = Stored.of(codes), Stored.of(scales)
+    return saved._replace(shared=shared, own=ranks)
 
 
 def _cut(leaf: Any, cut: Cut | None, grid: Grid) -> Any:

@@ -31,6 +31,7 @@ def give_away(layout: ModuleLayout) -> None:
     # Some operators would take such a weight, and silently give no values.
     for module in {place.module for place in layout.params if place.name in given}:
         module.register_forward_pre_hook(_refuse)
+        module.register_state_dict_pre_hook(_refuse)
     layout.edits.accept()
 
 
@@ -45,6 +46,6 @@ def has_donated(modules: Iterable[nn.Module]) -> bool:
 
 def drop_guards(modules: Iterable[nn.Module]) -> None:
     for module in modules:
-        hooks = _torch.own_hooks(module)[0]
-        for key in [key for key, hook in hooks.items() if hook is _refuse]:
-            del hooks[key]
+        for hooks in (_torch.own_hooks(module)[0], _torch.state_dict_pre_hooks(module)):
+            for key in [key for key, hook in hooks.items() if hook is _refuse]:
+                del hooks[key]

@@ -88,7 +88,8 @@ def _copy_with(model: nn.Module, state: TrainState, ema: bool) -> ModuleLayout:
     memo: dict[int, Any] = {}
     for name, own in held(layout.params).items():
         param = params[name]
-        is_lazy = name in frozen and param.dtype is own.dtype
+        # torchao saves no model that has a tensor of another subclass, as a lazy copy may be.
+        is_lazy = name in frozen and param.dtype is own.dtype and not layout.wrappers
         values = (
             lazy_copy(param, lasts=True) if is_lazy else param.detach().to(own.dtype, copy=True)
         )

@@ -26,6 +26,10 @@ def own_hooks(module: nn.Module) -> list[dict[int, Any]]:
     return [module._forward_pre_hooks, module._forward_hooks, module._backward_hooks]
 
 
+def state_dict_pre_hooks(module: nn.Module) -> dict[int, Any]:
+    return module._state_dict_pre_hooks
+
+
 def all_hook_stores(module: nn.Module) -> list[dict[int, Any]]:
     extras = (
         module._forward_hooks_with_kwargs,

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from purestep._module import packing
 from purestep._module.generators import SeededBetweenSteps
+from purestep._values import tree
 from purestep._values.carried import Packed
 from purestep._values.randomness import derive_key
 from purestep._values.state import TrainState, first_seed
@@ -88,6 +89,13 @@ class FromState:
 
 
 def _packed(batch: Tree) -> Packed:
+    for path, leaf in tree.named_leaves(batch).items():
+        if packing.pack(_NAME, leaf, _NoModel()).form[0] == "lost":
+            raise TypeError(
+                f"A batch of from_state has a {type(leaf).__name__} at {path!r}, which a "
+                "checkpoint cannot keep. Use tensors, numbers, strings and arrays of up to 1 MiB "
+                "of numbers, in lists, dicts and plain objects."
+            )
     try:
         return packing.pack(_NAME, batch, _NoModel())
     except ValueError:

@@ -28,7 +28,7 @@ _WARM_UPS = 3  # on CUDA, the third call is the first replay
 _ROUNDS = 5
 _SHORTEST_ROUND = 0.02  # seconds
 _MOST_OPERATORS = 8
-_FUSED = "fused kernels and Python"
+_FUSED = "outside any operator: Python, and fused kernels"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Report:
         for name, seconds in self.section_seconds.items():
             lines.append(_row(name, seconds, self.peak_bytes[name]))
         lines.append(_row("step", self.seconds, max(self.peak_bytes.values())))
-        lines.append(f"The peaks are beside the state's {self.state_bytes / 2**20:.1f} MiB.")
+        lines.append(f"The peaks are beside the state's {self.state_bytes / 2**20:.2f} MiB.")
         done, skipped, rate = (
             tqdm.format_sizeof(flops)
             for flops in (self.flops, self.skipped_flops, self.flops / self.seconds)
@@ -82,7 +82,7 @@ class Report:
 
 
 def _row(name: str, seconds: float, peak: int) -> str:
-    return f"{name:10}{1000 * seconds:10.3f}{peak / 2**20:10.1f}"
+    return f"{name:10}{1000 * seconds:10.3f}{peak / 2**20:10.2f}"
 
 
 class _Training:
@@ -94,7 +94,11 @@ class _Training:
 
     def run(self, step: Callable[..., Any], calls: int) -> None:
         for _ in range(calls):
-            self._state, _ = step(self._state, self._batch)
+            result = step(self._state, self._batch)
+            # An evaluation step, or a function from make_apply, gives no state.
+            if type(result) is tuple and result and isinstance(result[0], TrainState):
+                self._state = result[0]
+            del result
             if spent.on_section is not None:
                 spent.on_section(None)
 
@@ -161,7 +165,7 @@ def report(step: Callable[..., Any], state: TrainState, batch: Tree) -> Report:
     64.0
     """
     require_state(state, "report(step, state, batch)")
-    if not callable(step):
+    if isinstance(step, torch.nn.Module) or not callable(step):
         raise TypeError(f"report takes a step first, but got a {type(step).__name__}.")
     training = _Training(state, batch)
     cycle = training.warm_up(step)

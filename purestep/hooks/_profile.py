@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
 import torch
@@ -27,6 +28,7 @@ class Profile(Hook):
     ) -> None:
         self._start = checks.whole_number("start", start, least=0)
         self._end = self._start + checks.whole_number("steps", steps)
+        inspect.signature(torch.profiler.profile).bind(**options)  # a slip shows at once
         self._path, self._options = path, options
         self._profiler: torch.profiler.profile | None = None
         self._labels = Labels()

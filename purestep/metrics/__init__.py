@@ -63,6 +63,8 @@ def total(values: Tensor | float) -> Total:
     >>> float(ps.metrics.total(mask).merge(ps.metrics.total(4)))
     7.0
     """
+    if not isinstance(values, Tensor | int | float | torch.SymInt):
+        raise TypeError(f"total takes a tensor or a number, not a {type(values).__name__}.")
     return Total(widen(as_scalar(values, None)).sum())
 
 

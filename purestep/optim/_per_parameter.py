@@ -66,6 +66,7 @@ class PerParameter:
         self, grads: Named, state: TransformState, params: Named, context: Context | None
     ) -> tuple[Named, TransformState]:
         require_slots(self.title, grads, state)
+        self._require_own_dtype(state, params)
         h, hyper = self.settings.advance(state.hyper, context)
         counts, slots = Counts(state, grads, self.factors_for), state.slots
         if on_gpu := bundles.has_foreach_kernels(next(iter(params.values()), None)):
@@ -82,6 +83,22 @@ class PerParameter:
             done |= self._one_by_one(formula, left, params, slots, counts.factors(h))
         slots = slots | {name: slot for name, (_, slot) in done.items()}
         return {name: done[name][0] for name in grads}, TransformState(hyper, slots, counts.after)
+
+    def _require_own_dtype(self, state: TransformState, params: Named) -> None:
+        name = next(iter(state.slots), None)
+        if (
+            name is None
+            or name not in params
+            or (moment := state.slots[name].get("exp_avg")) is None
+        ):
+            return
+        dtype = (moment.values if isinstance(moment, Shard) else moment).dtype
+        is_small = dtype in _small_moments.DTYPES and dtype is not params[name].dtype
+        if dtype is not self.moment_dtype and (is_small or self.moment_dtype is not None):
+            raise ValueError(
+                f"This state has its moments in {dtype}, so it is of a step with another "
+                "moment_dtype. Go on from step.adopt(state), which converts them."
+            )
 
     def _in_groups(
         self, h: dict[str, Scalar], grads: Named, params: Named, slots: Named, counts: Counts

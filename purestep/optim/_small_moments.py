@@ -29,7 +29,8 @@ _SPREAD = (1 + math.sqrt(5)) / 2
 def require_dtype(dtype: object) -> None:
     if dtype is not None and dtype not in DTYPES:
         raise ValueError(
-            f"moment_dtype must be torch.bfloat16, torch.int8 or None, but is {dtype!r}."
+            "moment_dtype must be torch.bfloat16, torch.int8, or None for the parameter's own, "
+            f"but is {dtype!r}."
         )
 
 

@@ -125,7 +125,8 @@ def _renaming(model: nn.Module) -> Callable[[str], str]:
     rules = conversion_mapping.get_model_conversion_mapping(base)
     renamings = [rule for rule in rules if isinstance(rule, core_model_loading.WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, core_model_loading.WeightConverter)]
-    own = {_peft.in_base(name) for name in model.state_dict()}
+    with LOCK:  # under which a model that has donated its weights still gives their names
+        own = {_peft.in_base(name) for name in model.state_dict()}
 
     def renamed(key: str) -> str:
         if key in own:

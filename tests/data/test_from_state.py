@@ -99,6 +99,11 @@ def test_a_state_with_new_data_replays_nothing():
         (lambda job: job.fit(None), ValueError, "needs steps= or seconds="),
         (lambda job: job.fit(1, data=ps.data.from_state(lambda _: [])), ValueError, "no batch"),
         (lambda job: job.fit(1, data=ps.data.from_state(lambda _: {})), TypeError, r"\[batch\]"),
+        (
+            lambda job: job.fit(1, data=ps.data.from_state(lambda _: [{"f": len}])),
+            TypeError,
+            "at 'f'",
+        ),
         (lambda job: list(ps.data.from_state(job.rollouts)), TypeError, "for fit to train on"),
         (lambda job: ps.data.prefetch(ps.data.from_state(print), "cpu"), TypeError, "old state"),
         (lambda job: ps.data.from_state([1]), TypeError, "takes a function"),

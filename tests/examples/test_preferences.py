@@ -70,11 +70,14 @@ def grpo_flags(llama, folder):
 
 
 def test_grpo_raises_its_reward(llama, tmp_path, monkeypatch):
-    # A random model would hardly ever find the right sum.
+    # A random model would hardly ever find the right sum. An adapter cannot sharpen its head.
     monkeypatch.setattr(grpo, "reward", lambda answer, _: sum(map(str.isupper, answer)))
-    grpo.main([*grpo_flags(llama, tmp_path), "--lr=0.003"])
+    model, tokenizer = pretrained(llama)
+    model.lm_head.weight.data *= 10
+    monkeypatch.setattr(grpo, "pretrained", lambda *_: (model, tokenizer))
+    grpo.main([*grpo_flags(llama, tmp_path), "--lr=0.001"])
     rewards = [event.value for event in kit.events(tmp_path).Scalars("train/reward")]
-    assert sum(rewards[-5:]) > 1.2 * sum(rewards[:5])
+    assert rewards[0] < 1.3 and min(rewards[-5:]) > 1.5
 
 
 @pytest.mark.slow

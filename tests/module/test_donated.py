@@ -48,3 +48,11 @@ def test_an_init_that_fails_leaves_the_weights():
     with pytest.raises(ValueError, match="climb"):
         init(donate=True)
     assert model(batch()[0]).isfinite().all()
+
+
+def test_a_module_that_has_donated_saves_no_empty_weights():
+    model = mlp()
+    state = momentum_step(model=model)[0](donate=True)
+    with pytest.raises(RuntimeError, match="gave its weights"):
+        model.state_dict()
+    assert_trees_equal(dict(ps.to_module(model, state).state_dict()), dict(state.params))

@@ -6,11 +6,13 @@ import bitsandbytes as bnb
 import peft
 import pytest
 import torch
+import transformers
 from torch import nn
 from torchao import quantization
 from torchao.quantization.quantize_.workflows.nf4 import nf4_tensor
 
 import purestep as ps
+from architectures import ARCHITECTURES
 from kit import assert_trees_close, assert_trees_equal, run, traced
 from purestep import optim
 from purestep._values import tree
@@ -201,3 +203,16 @@ def test_a_loss_that_changes_a_quantized_weight_is_refused():
     with pytest.raises(ValueError, match="changes the quantized base.weight"):
         step(init(), inputs(6)[0])
     assert torch.equal(model.base.weight, build("4bit").base.weight)
+
+
+def test_a_merged_torchao_model_saves(tmp_path):
+    ARCHITECTURES["LlamaForCausalLM"].build().save_pretrained(tmp_path / "base")
+    config = transformers.TorchAoConfig(quantization.Int8WeightOnlyConfig())
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    model = peft.get_peft_model(
+        load(tmp_path / "base", quantization_config=config), peft.LoraConfig()
+    )
+    merged = ps.to_module(model, ps.init_state(model, optim.sgd())).merge_and_unload()
+    merged.save_pretrained(tmp_path / "merged")
+    tokens = torch.arange(6)[None]
+    assert_trees_equal(load(tmp_path / "merged")(tokens).logits, merged(tokens).logits)

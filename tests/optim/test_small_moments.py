@@ -1,5 +1,7 @@
 """Adam with moments in bfloat16 and in int8."""
 
+import itertools
+
 import pytest
 import torch
 from torch import nn
@@ -9,7 +11,8 @@ import purestep as ps
 from kit import assert_trees_close, assert_trees_equal, run, traced
 from purestep import optim
 
-each_dtype = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8])
+DTYPES = torch.bfloat16, torch.int8
+each_dtype = pytest.mark.parametrize("dtype", DTYPES)
 
 
 def updates_of(optimizer, grads):
@@ -104,3 +107,20 @@ def test_what_would_be_wrong_is_refused():
 
     with pytest.raises(ValueError, match="No gradient passes"):
         torch.func.grad(loss_after)(dict(init().params))
+
+
+@pytest.mark.parametrize(("before", "after"), list(itertools.permutations([None, *DTYPES], 2)))
+def test_a_run_goes_on_with_another_dtype(before, after, tmp_path):
+    model, data = kit.mlp(torch.float32), kit.batches(4, dtype=torch.float32)
+    (init, old), (new_init, new) = (
+        ps.make_step(model, kit.cross_entropy, optim.adam(0.01, moment_dtype=dtype))
+        for dtype in (before, after)
+    )
+    state, _ = ps.fit(old, init(), data, run_dir=tmp_path, loggers=[])
+    with pytest.raises(ValueError, match="another moment_dtype"):
+        new(state, data[0])
+    expected = run(old, state, data).params
+    adopted = run(new, new.adopt(state), data).params
+    assert_trees_close(adopted, expected, atol=2e-3, rtol=0)
+    resumed, _ = ps.fit(new, new_init(), data, epochs=2, run_dir=tmp_path, loggers=[])
+    assert_trees_equal(resumed.params, adopted)
