@@ -103,7 +103,7 @@ def _run(label: str, lora: bool, dtype: str, shares: list[float]) -> list[Any]:
 
 def main(compiled: bool = False) -> None:
     shares, labels = [0.4, 0.65, 1.0], [PLAIN, *[COMPILED] * compiled, PACKED, JITTED]
-    for lora, dtype in itertools.product((True, False), ("float32", "bfloat16")):
+    for lora, dtype in itertools.product((True, False), timing.DTYPES):
         runs = {x: processes.in_new_process(_run, x, lora, dtype, shares) for x in labels}
         losses = {label: run[0][2] for label, run in runs.items()}
         timing.require_same(losses, 1e-3 if dtype == "float32" else 2e-2)

@@ -19,9 +19,18 @@ from purestep.examples._shared import pretrained, with_lora
 
 STEPS, BATCH, LENGTH, RANK, LR, BETA = 20, 4, 192, 16, 1e-4, 0.1
 OURS = "purestep"
+UNCHECKPOINTED = {"activation_checkpointing": False}
 TRL = {
-    "TRL, defaults": {},
-    "TRL, no checkpointing": {"activation_checkpointing": False},
+    "SFT": {
+        "TRL, defaults": {},
+        "TRL, no checkpointing": UNCHECKPOINTED,
+        "The same, `padding_free`": UNCHECKPOINTED | {"padding_free": True},
+    },
+    "DPO": {
+        "TRL, defaults": {},
+        "TRL, no checkpointing": UNCHECKPOINTED,
+        "The same, `precompute_ref_log_probs`": UNCHECKPOINTED | {"precompute_ref_log_probs": True},
+    },
 }
 Result = tuple[list[float], list[float], float]
 """The losses, the seconds of each step, and the peak of memory."""
@@ -103,7 +112,7 @@ def _theirs(kind: str, bf16: bool, label: str) -> Result:
             train_sampling_strategy="sequential",
             logging_steps=1,
             save_strategy="no",
-            **TRL[label],
+            **TRL[kind][label],
         )
         data = datasets.Dataset.from_list(list(map(_record, rows)))
         trainer = Trainer(
@@ -137,10 +146,12 @@ def _table(title: str, runs: dict[str, Result], tolerance: float) -> None:
     timing.require_same({label: run[0] for label, run in runs.items()}, tolerance)
 
 
-def beside_trl(kind: str, bf16: bool = True) -> None:
-    runs = {label: processes.in_new_process(_theirs, kind, bf16, label) for label in TRL}
-    runs[OURS] = processes.in_new_process(_ours, kind, bf16)
-    _table(f"{kind}, {'bfloat16' if bf16 else 'float32'}", runs, 5e-2 if bf16 else 1e-3)
+def beside_trl(kind: str) -> None:
+    for dtype in timing.DTYPES:
+        bf16 = dtype == "bfloat16"
+        runs = {label: processes.in_new_process(_theirs, kind, bf16, label) for label in TRL[kind]}
+        runs[OURS] = processes.in_new_process(_ours, kind, bf16)
+        _table(f"{kind}, {dtype}", runs, 5e-2 if bf16 else 1e-3)
 
 
 def _qlora(label: str) -> Result:

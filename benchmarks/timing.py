@@ -6,11 +6,15 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, SupportsFloat
 
+import torch
+
 import purestep as ps
 
 Contender = Callable[[Sequence[Any]], Sequence[SupportsFloat]]
 """Goes on training on some batches, and returns their losses."""
 Times = dict[str, list[float]]
+# Without oneDNN's kernels for it, a product in bfloat16 is many times slower than in float32.
+DTYPES = ["float32", *["bfloat16"] * torch.ops.mkldnn._is_mkldnn_bf16_supported()]
 
 
 def in_turn(train: Callable[[Any], SupportsFloat]) -> Contender:
