@@ -33,7 +33,7 @@ def _kernels(job: Job) -> Run:
     passes.apply(PASSES, trace)
     tape = Tape()
     if job.stays_whole(is_tiny):
-        run = tape.through(job.as_one_region({"cpp.threads": 1} if is_tiny else {}))
+        run = job.as_one_region({"cpp.threads": 1} if is_tiny else {}, tape.through)
     else:
         run = in_regions(trace, job.compiler, TUNING, tape.through)
     run = tape.around(run, len(trace.sizes))

@@ -10,7 +10,7 @@ import torch
 
 from purestep import _torch
 from purestep._jit import costs, nodes
-from purestep._jit.compiler import Compiler, Run
+from purestep._jit.compiler import Compiler, Run, Wrap
 from purestep._jit.regions.region import whole
 from purestep._jit.trace import Trace
 
@@ -47,13 +47,13 @@ class Job:
     def uses_inductor(self) -> bool:
         return self.compiler.backend == "inductor"
 
-    def as_one_region(self, settings: dict[str, Any]) -> Run:
+    def as_one_region(self, settings: dict[str, Any], wrap: Wrap = lambda x: x) -> Run:
         """The whole graph, compiled with some of Inductor's settings."""
         region = whole(self.trace.module, self.trace.sizes)
         settings = settings | (_torch.KEEP_THE_ORDER if self.trace.is_scheduled else {})
         # The key of a call already holds every size and stride.
         run = self.compiler.compiled(region, self.trace, {"size_asserts": False} | settings)
-        return costs.labelled(costs.label_of(nodes.work(self.trace.graph)), run)
+        return costs.labelled(costs.label_of(nodes.work(self.trace.graph)), wrap(run))
 
     def stays_whole(self, is_tiny: bool) -> bool:
         """Regions save compile time and memory, but each call of one takes some microseconds."""

@@ -14,7 +14,7 @@ from torch import fx
 
 from purestep import _torch
 from purestep._jit import costs, nodes
-from purestep._jit.compiler import Compiler, Run
+from purestep._jit.compiler import Compiler, Run, Wrap
 from purestep._jit.regions import prepare, repeats, update
 from purestep._jit.regions.chains import Kernel
 from purestep._jit.regions.recompute import recompute
@@ -24,7 +24,6 @@ from purestep._jit.trace import Trace
 from purestep._tracing.context import Section
 
 Nodes = Sequence[fx.Node]
-Wrap = Callable[[Run], Run]
 # Folding makes x of x + zeros, and a region cannot see that a later one overwrites x.
 _NO_SHARED_MEMORY = {"joint_graph_constant_folding": False}
 _TURNS = (torch.ops.aten.t.default, torch.ops.aten.view.default)
