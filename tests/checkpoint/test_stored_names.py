@@ -35,7 +35,7 @@ STORED_SINCE_3 = [
     *("Extreme", "Kept", "MergedTorchmetric", "Summed", "Torchmetric"),
     "Call",
 ]
-STORED_SINCE_4 = ["Packed"]
+STORED_SINCE_4 = ["Packed", "Total"]
 # What else the last release of format 1 exported, raised or put in a state, for pickles.
 PICKLED = {
     "_loop.console": ["Console"],

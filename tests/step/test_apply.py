@@ -46,13 +46,14 @@ def test_vmap_gives_each_members_outputs(wrap):
     assert_trees_close(wrap(ps.vmap(apply))(ps.stack(members), X), {"scores": expected})
 
 
-def test_samples_follow_the_seed_and_leave_the_generator_alone(wrap):
+def test_samples_follow_the_seed_and_the_step_and_leave_the_generator_alone(wrap):
     model = nn.Identity()
     sample, state = wrap(ps.make_apply(model, lambda _, x: torch.randn_like(x))), ps.TrainState({})
     before, first = torch.get_rng_state(), sample(state, X)
     assert torch.equal(torch.get_rng_state(), before)
     torch.manual_seed(5)
-    assert torch.equal(sample(state.replace(step=7), X), first)
+    assert torch.equal(sample(state, X), first)
+    assert not torch.equal(sample(state.replace(step=7), X), first)
     assert not torch.equal(sample(state.replace(seed=1), X), first)
 
 
