@@ -20,6 +20,7 @@ from purestep._module.lazy_copy import GUARD_ATTRIBUTES
 from purestep._module.snapshot import joined
 from purestep._tracing.watching import BUILT_IN
 from purestep._values import foreign
+from purestep._values.state import plain_parts
 
 _DEEPEST = 3  # as in weight.quant_state.state2.absmax
 
@@ -60,7 +61,7 @@ class Parts:
     def _add_weight(self, prefix: str, module: nn.Module, key: str) -> None:
         weight = _torch.own_parameters(module)[key]
         if is_frozen_wrapper(weight):
-            found = dict(_flattened(key, weight))
+            found = dict(plain_parts(key, weight))
         else:
             found = self._beside(module, key, joined(prefix, key))
         if found:
@@ -83,14 +84,6 @@ class Parts:
             elif identity in saved or identity in in_weight:
                 found[saved.get(identity, path)] = tensor
         return dict(sorted(found.items()))
-
-
-def _flattened(name: str, tensor: Any) -> Iterator[tuple[str, Tensor]]:
-    if not hasattr(tensor, "__tensor_flatten__"):
-        yield name, tensor
-        return
-    for key in tensor.__tensor_flatten__()[0]:
-        yield from _flattened(f"{name}.{key}", getattr(tensor, key))
 
 
 def _tensors_in(owner: object, depth: int) -> Iterator[tuple[str, Tensor]]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -215,6 +215,15 @@ def frozen_tensors(values: Tree) -> list[Any]:
     return list(found.values())
 
 
+def plain_parts(name: str, weight: Any) -> Iterator[tuple[str, Tensor]]:
+    """The tensors that a state holds of a frozen weight: itself, or those that it wraps."""
+    if not hasattr(weight, "__tensor_flatten__"):
+        yield name, weight
+        return
+    for key in weight.__tensor_flatten__()[0]:
+        yield from plain_parts(f"{name}.{key}", getattr(weight, key))
+
+
 def is_repeated(tensor: Tensor) -> bool:
     """Whether all members of a population have this weight from the same memory."""
     return tensor.layout is torch.strided and tensor.stride()[:1] == (0,)
@@ -244,14 +253,33 @@ def _take_apart(state: TrainState) -> tuple[Any, ...]:
     return _all_fields(state), (state._non_persistent, state._frozen), FIELDS
 
 
-def _assemble(non_persistent: Any, values: Iterable[Any], frozen: Any = None) -> TrainState:
+def _put_together(roles: Any, values: Iterable[Any]) -> TrainState:
     state = object.__new__(TrainState)
     vars(state).update(zip(FIELDS, values, strict=True))
-    vars(state).update(_non_persistent=non_persistent, _frozen=frozen)
+    vars(state).update(_non_persistent=roles[0], _frozen=roles[1])
     return state
 
 
-tree.register(TrainState, _take_apart, lambda roles, values: _assemble(roles[0], values, roles[1]))
+def _assemble(non_persistent: Any, values: Iterable[Any], frozen: Any = None) -> TrainState:
+    """What a pickle calls. Before format 4, a state held a frozen wrapper and not its parts."""
+    state = _put_together((non_persistent, frozen), values)
+    wrappers = {n for n in frozen or () if hasattr(state.params.get(n), "__tensor_flatten__")}
+    if not wrappers:
+        return state
+
+    def with_parts(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        found = {name: weight for name, weight in weights.items() if name not in wrappers}
+        for name in filter(wrappers.__contains__, weights):
+            found.update(plain_parts(name, weights[name]))
+        return found
+
+    names = with_parts({name: state.params[name] for name in frozen})
+    state = state.replace(params=with_parts(state.params), ema=with_parts(state.ema))
+    vars(state)["_frozen"] = type(frozen)(sorted(names))
+    return state
+
+
+tree.register(TrainState, _take_apart, _put_together)
 
 
 def with_attributes(state: TrainState, attributes: Mapping[str, Any]) -> TrainState:

@@ -1,6 +1,7 @@
 """Adapters beside quantized bases, against a hand-written loop."""
 
 import copy
+import pickle
 
 import bitsandbytes as bnb
 import peft
@@ -15,7 +16,7 @@ import purestep as ps
 from architectures import ARCHITECTURES
 from kit import assert_trees_close, assert_trees_equal, run, traced
 from purestep import optim
-from purestep._values import tree
+from purestep._values import roles, tree
 
 WIDTH = 64
 
@@ -174,6 +175,20 @@ def test_a_checkpoint_without_scales_takes_the_modules(tmp_path, monkeypatch):
         ps.save(tmp_path / "old", bare.replace(counters=state.counters))
     assert_trees_equal(ps.load(tmp_path / "old", like=init()).params, state.params)
     assert_follows(run(step, bare, data), by_hand(build("4bit"), data * 2))
+
+
+@pytest.mark.parametrize("base", ["int8", "nf4"])
+def test_a_pickled_state_that_holds_a_wrapper_opens_with_its_parts(base):
+    """As the release of format 3 pickled one."""
+    model, data = build(base), inputs(6, 6)
+    init, step = stepped(model)
+    state = run(step, init(), data)
+    own = dict(model.named_parameters())
+    old = state.replace(params={name: state.params.get(name, own[name]) for name in own})
+    old = roles.with_roles(old, non_persistent=(), frozen=own.keys() - trained(model).keys())
+    opened = pickle.loads(pickle.dumps(old))
+    assert_trees_equal(opened, state)
+    assert_follows(run(step, opened, data), by_hand(build(base), data * 2))
 
 
 @pytest.mark.parametrize("base", ["4bit", "8bit"])
