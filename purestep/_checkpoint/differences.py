@@ -21,7 +21,7 @@ def form(leaf: Any, as_float: torch.dtype | None = None) -> str:
     """A leaf's dtype and shape. With a float for ``as_float``, any float may be read as that."""
     if not isinstance(leaf, Tensor | Shard | Stored | Sharded | Tiled | frozen.LeftOut):
         return "not a tensor"
-    dtype = leaf.values.dtype if isinstance(leaf, Shard) else leaf.dtype
+    dtype = leaf.dtype
     if as_float and as_float.is_floating_point and dtype.is_floating_point:
         dtype = as_float
     return f"{str(dtype).removeprefix('torch.')}{list(leaf.shape)}"

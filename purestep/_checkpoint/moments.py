@@ -44,16 +44,12 @@ def _parts(stored: Any) -> list[Any]:
     return stored.parts if isinstance(stored, Sharded) else [stored]
 
 
-def _dtype(leaf: Any) -> torch.dtype:
-    return (leaf.values if isinstance(leaf, Shard) else leaf).dtype
-
-
 def with_other_dtypes(there: Leaves, here: Leaves) -> list[str]:
     """The moments that both have, but for another ``moment_dtype``. A population's are left out."""
     if len(getattr(here.get("seed"), "shape", ())):
         return []
     paths = (path for path in here if path in there and _MOMENT.fullmatch(path))
-    pairs = {path: {_dtype(there[path]), _dtype(here[path])} for path in paths}
+    pairs = {path: {there[path].dtype, here[path].dtype} for path in paths}
     return [path for path, two in pairs.items() if len(two) == 2 and two & {*_small_moments.DTYPES}]
 
 
@@ -93,7 +89,7 @@ def stored_as(there: Leaves, here: Leaves) -> dict[str, Any]:
     decoded = {path for path in here if isinstance(there.get(path), _Decoded)}
     for path in decoded.union(with_other_dtypes(there, here)):
         room = torch.empty(there[path].shape, dtype=torch.float32, device="cpu")
-        converted = _in_dtype(path, fill(room, _parts(there[path])), _dtype(here[path]))
+        converted = _in_dtype(path, fill(room, _parts(there[path])), here[path].dtype)
         found |= {name: Stored.of(tensor) for name, tensor in converted.items()}
     return found
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -47,6 +48,10 @@ class Shard:
     def of(whole: Tensor, rank: int, size: int, block: int = 1) -> Shard:
         shard = Shard(whole, tuple(whole.shape), rank, size, block)
         return shard.holding(shard.cut(whole).clone())
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.values.dtype
 
     @property
     def length(self) -> int:

@@ -268,6 +268,7 @@ def _assemble(non_persistent: Any, values: Iterable[Any], frozen: Any = None) ->
         return state
 
     def with_parts(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        # The parts come last, as in a state from init.
         found = {name: weight for name, weight in weights.items() if name not in wrappers}
         for name in filter(wrappers.__contains__, weights):
             found.update(plain_parts(name, weights[name]))

@@ -92,7 +92,7 @@ class PerParameter:
             or (moment := state.slots[name].get("exp_avg")) is None
         ):
             return
-        dtype = (moment.values if isinstance(moment, Shard) else moment).dtype
+        dtype = moment.dtype
         is_small = dtype in _small_moments.DTYPES and dtype is not params[name].dtype
         if dtype is not self.moment_dtype and (is_small or self.moment_dtype is not None):
             raise ValueError(
