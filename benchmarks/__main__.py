@@ -68,7 +68,8 @@ def main() -> None:
     args = parser.parse_args()
     if args.repeats < 1:
         parser.error("--repeats must be at least 1")
-    if unknown := set(args.names) - set(BENCHMARKS):
+    unknown = set(args.names) - set(BENCHMARKS)
+    if unknown:
         parser.error(f"there is no benchmark {', '.join(unknown)}; try {', '.join(BENCHMARKS)}")
     gpu = f", {torch.cuda.get_device_name()}" if ON_GPU else ""
     print(

@@ -17,7 +17,8 @@ def draw(speeds: Mapping[str, timing.Times], path: Path) -> None:
     panels = figure.subplots(1, len(speeds), sharey=True, squeeze=False)[0]
     for panel, (title, own) in zip(panels, speeds.items(), strict=True):
         for label, rounds in own.items():
-            row, (low, median, high) = labels.index(label), statistics.quantiles(rounds)
+            row = labels.index(label)
+            (low, median, high) = statistics.quantiles(rounds)
             colour = "#d9480f" if label.startswith("`") else "#adb5bd"  # purestep's are code
             panel.barh(row, median, xerr=[[median - low], [high - median]], color=colour)
             panel.annotate(f"{median:.2f}", (high, row), (3, -3), textcoords="offset points")

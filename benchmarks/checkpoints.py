@@ -12,7 +12,9 @@ from torch import nn
 import purestep as ps
 from purestep._checkpoint import background
 
-LAYERS, WIDTH, CHECKPOINTS = 20, 2048, 4
+LAYERS = 20
+WIDTH = 2048
+CHECKPOINTS = 4
 FIRST_STEPS = 10.0
 """Seconds of training before the first checkpoint, in which its memory is got ready."""
 
@@ -25,7 +27,10 @@ def main() -> None:
     del model
     Path("runs").mkdir(exist_ok=True)  # /tmp may be in memory
     with tempfile.TemporaryDirectory(dir="runs") as name:
-        folder, waited, held, left = Path(name), [], [], [0.0]
+        folder = Path(name)
+        waited = []
+        held = []
+        left = [0.0]
 
         def step(state: ps.TrainState, batch: Any) -> tuple[ps.TrainState, dict[str, Any]]:
             """All the time between two of these is the loop's, and so the checkpoint's."""

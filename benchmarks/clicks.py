@@ -50,7 +50,9 @@ def main() -> None:
     batches = [
         ((counts, rows // 10, labels), (counts, rows, labels)) for counts, rows, labels in draws
     ]
-    by_hand, small, large = hand_written(model), compiled(model), compiled(ClickModel(1_000_000))
+    by_hand = hand_written(model)
+    small = compiled(model)
+    large = compiled(ClickModel(1_000_000))
     contenders = {
         "SparseAdam and fused Adam": lambda pairs: by_hand([pair[0] for pair in pairs]),
         "`ps.jit(step, donate=True)`": lambda pairs: small([pair[0] for pair in pairs]),

@@ -16,7 +16,8 @@ from purestep.examples import finetune
 
 DEPTHS = (4, 12)
 BY_HAND = "Fused AdamW, `torch.compile(model, dynamic=True)`"
-ACCUMULATE, LR = 2, 5e-5
+ACCUMULATE = 2
+LR = 5e-5
 # The words in each line of each batch: two updates, and then a short batch that is flushed.
 WORDS = [(9, 21, 4, 14), (30, 12, 7, 25), (5, 11, 8, 3), (44, 16, 37, 20), (13, 27, 6)]
 SENTENCE = "a pure step takes a state and a batch and gives the next state with its metrics"
@@ -49,7 +50,8 @@ def _report(title: str, seconds: Mapping[Any, list[float]]) -> None:
 
 def _first_step_of_gpt(layers: int) -> tuple[float, float]:
     torch.manual_seed(0)
-    model, (batch,) = models.GPT(layers), models.texts(count=1)
+    model = models.GPT(layers)
+    (batch,) = models.texts(count=1)
     started = time.perf_counter()
     init, step = contenders.pure(model)
     loss = float(contenders.jitted(step)(init(), batch)[1]["loss"])
@@ -62,7 +64,8 @@ def depth(repeats: int = processes.REPEATS) -> None:
 
 
 def _tune_by_hand(model: nn.Module, batches: Sequence[Any]) -> list[float]:
-    compiled, losses = torch.compile(model, dynamic=True), []
+    compiled = torch.compile(model, dynamic=True)
+    losses = []
     optimizer = torch.optim.AdamW(model.parameters(), LR, fused=True)
     for at in range(0, len(batches), ACCUMULATE):
         window = batches[at : at + ACCUMULATE]
@@ -79,7 +82,9 @@ def _tune_by_hand(model: nn.Module, batches: Sequence[Any]) -> list[float]:
 
 def _tune_purely(model: nn.Module, batches: Sequence[Any]) -> list[float]:
     init, step = finetune.build(model, LR, ACCUMULATE)
-    fast, state, losses = finetune.compiled(step, strict=True), init(), []
+    fast = finetune.compiled(step, strict=True)
+    state = init()
+    losses = []
     for batch in batches:
         state, metrics = fast(state, batch)
         losses.append(float(metrics["loss"]))

@@ -12,14 +12,18 @@ from benchmarks import models, timing
 from benchmarks.timing import Contender
 from purestep import optim
 
-LR, WEIGHT_DECAY, MAX_NORM = 1e-3, 1e-2, 1.0
+LR = 1e-3
+WEIGHT_DECAY = 1e-2
+MAX_NORM = 1.0
 FUSED = "Fused AdamW"
 COMPILED_MODEL = "Fused AdamW, compiled model"
 COMPILED_BOTH = "Compiled model and optimizer"
 DEFAULT = "Default AdamW"
 COMPILED_LOSS = "Fused AdamW, compiled model and loss"
 CUDA_GRAPH = "Fused AdamW, compiled model and loss, one CUDA graph"
-ACCELERATE, TORCHOPT, JAX = "Accelerate", "torchopt", "JAX and optax"
+ACCELERATE = "Accelerate"
+TORCHOPT = "torchopt"
+JAX = "JAX and optax"
 EAGER = "`step`"
 JITTED = "`ps.jit(step, donate=True)`"
 
@@ -47,7 +51,8 @@ def hand_step(
 ) -> Callable[[Any], Tensor]:
     """The step that everyone writes. It trains ``model`` itself."""
     params = [param for param in model.parameters() if param.requires_grad]
-    forward, loss_fn = wrap_model(model), wrap_loss(models.cross_entropy)
+    forward = wrap_model(model)
+    loss_fn = wrap_loss(models.cross_entropy)
     optimizer = torch.optim.AdamW(params, LR, weight_decay=WEIGHT_DECAY, **adamw)
 
     @wrap_update
@@ -82,8 +87,11 @@ def hand_written(model: nn.Module, dtype: torch.dtype = torch.float32, **options
 def cuda_graphed(model: nn.Module, dtype: torch.dtype) -> Contender:
     """The whole step on ``model`` itself as one CUDA graph. The first run plainly, to warm up."""
     step = hand_step(model, dtype, capturable=True, **WITH_COMPILED_LOSS)
-    graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    calls, inputs, loss = 0, [], torch.zeros(())
+    graph = torch.cuda.CUDAGraph()
+    side = torch.cuda.Stream()
+    calls = 0
+    inputs = []
+    loss = torch.zeros(())
 
     def train(batch: Sequence[Tensor]) -> Tensor:
         nonlocal calls, inputs, loss

@@ -20,10 +20,17 @@ import purestep as ps
 from benchmarks import models, prose, timing
 from purestep import optim
 
-LAYERS, WIDTH, LENGTH, BATCH = 2, 64, 64, 32
-STEPS, WARMUP, DECAY = 400, 0.1, 0.01
+LAYERS = 2
+WIDTH = 64
+LENGTH = 64
+BATCH = 32
+STEPS = 400
+WARMUP = 0.1
+DECAY = 0.01
 LENGTHS = range(STEPS // 16, STEPS + 1, STEPS // 16)
-TRIALS, SEEDS, HELD_OUT = 5, (1, 2, 3), 2**16
+TRIALS = 5
+SEEDS = (1, 2, 3)
+HELD_OUT = 2**16
 
 
 def adamw(moment_dtype: torch.dtype | None = None) -> optim.Transform:
@@ -92,7 +99,8 @@ def trainer(
         draws = torch.Generator().manual_seed(seed)
         starts = torch.randint(len(train) - LENGTH, (steps, BATCH), generator=draws)
         work = list(zip((batch_at(train, some) for some in starts), rates(lr, steps), strict=True))
-        state, started = init(seed), time.perf_counter()
+        state = init(seed)
+        started = time.perf_counter()
         for batch, rate in work:
             state, _ = fast(state, batch, rate)
         seconds = time.perf_counter() - started
@@ -110,7 +118,9 @@ def tuned(name: str, run: Trainer) -> float:
     for _ in range(TRIALS):
         losses[lr] = run(lr, 0, STEPS).loss
         print(f"{name}, lr {lr:g}: {losses[lr]:.4f}", flush=True)
-        best, low, high = min(losses, key=losses.__getitem__), min(losses), max(losses)
+        best = min(losses, key=losses.__getitem__)
+        low = min(losses)
+        high = max(losses)
         lr = low / 2 if best / low <= high / best else high * 2
     place = "inside" if low < best < high else "AT THE EDGE OF"
     print(f"{name}: the best rate, {best:g}, is {place} its grid of {low:g} to {high:g}.")
@@ -140,7 +150,8 @@ def main() -> None:
     rows = []
     for name in METHODS:
         run = trainer(METHODS[name][0], train, held_out)
-        lr, results[name] = tuned(name, run), []
+        lr = tuned(name, run)
+        results[name] = []
         for seed in SEEDS:
             if name == "AdamW":
                 targets[seed] = run(lr, seed, STEPS).loss

@@ -18,7 +18,10 @@ import purestep as ps
 from benchmarks import models, second_order
 from purestep import optim
 
-STEPS, LOOK_EVERY, TARGET, SEEDS = 200, 10, 0.05, (1, 2, 3)
+STEPS = 200
+LOOK_EVERY = 10
+TARGET = 0.05
+SEEDS = (1, 2, 3)
 RATES = {"AdamW": (3e-4, 1e-3, 3e-3, 1e-2)} | dict.fromkeys(
     second_order.METHODS, (0.01, 0.03, 0.1, 0.3)
 )
@@ -32,7 +35,9 @@ class Curve(NamedTuple):
 
     def reaches_target(self) -> tuple[float, float]:
         at = next((at for at, loss in enumerate(self.losses) if loss <= TARGET), None)
-        return (math.inf, math.inf) if at is None else ((at + 1) * LOOK_EVERY, self.seconds[at])
+        if at is None:
+            return (math.inf, math.inf)
+        return ((at + 1) * LOOK_EVERY, self.seconds[at])
 
 
 def trainer(name: str, train: Any, held_out: Any) -> Callable[[float, int], Curve]:
@@ -46,13 +51,14 @@ def trainer(name: str, train: Any, held_out: Any) -> Callable[[float, int], Curv
     def run(lr: float, seed: int) -> Curve:
         torch.manual_seed(seed)
         model.load_state_dict(models.mlp(784, 256, 256, 10).state_dict())
-        state, data = (
-            optim.with_hyperparams(init(seed), lr=lr),
-            ps.data.batches(train, second_order.BATCH, seed=seed),
-        )
-        stream, losses, spans = itertools.chain.from_iterable(itertools.repeat(data)), [], []
+        state = optim.with_hyperparams(init(seed), lr=lr)
+        data = ps.data.batches(train, second_order.BATCH, seed=seed)
+        stream = itertools.chain.from_iterable(itertools.repeat(data))
+        losses = []
+        spans = []
         for _ in range(STEPS // LOOK_EVERY):
-            some, started = list(itertools.islice(stream, LOOK_EVERY)), time.perf_counter()
+            some = list(itertools.islice(stream, LOOK_EVERY))
+            started = time.perf_counter()
             for batch in some:
                 state, _ = fast(state, batch)
             spans.append(time.perf_counter() - started)
@@ -65,12 +71,15 @@ def trainer(name: str, train: Any, held_out: Any) -> Callable[[float, int], Curv
 
 def spread(values: list[float], form: str) -> str:
     low, middle, high = (format(v, form) if math.isfinite(v) else "more" for v in sorted(values))
-    return "not reached" if low == "more" else f"{middle} ({low} to {high})"
+    if low == "more":
+        return "not reached"
+    return f"{middle} ({low} to {high})"
 
 
 def main() -> None:
     images, labels = second_order.mnist()
-    train, held_out = (images[:4000], labels[:4000]), (images[4000:], labels[4000:])
+    train = (images[:4000], labels[:4000])
+    held_out = (images[4000:], labels[4000:])
     figure, axes = plt.subplots(1, 2, figsize=(9, 3.6), sharey=True, layout="constrained")
     print(
         f"\n| Method | lr | Steps to {TARGET} | Seconds to {TARGET} | Held-out accuracy "

@@ -92,7 +92,8 @@ def _cold_and_warm(name: str, label: str) -> list[dict[str, float]]:
 
 
 def main(name: str, repeats: int = processes.REPEATS) -> dict[str, list[float]]:
-    workload, labels = GPU[name], [*PEERS, EAGER, JITTED]
+    workload = GPU[name]
+    labels = [*PEERS, EAGER, JITTED]
     if name == "gpu_mlp":
         if processes.in_new_process(_jax_has_a_gpu):
             labels.insert(len(PEERS), JAX)

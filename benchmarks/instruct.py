@@ -21,7 +21,8 @@ from purestep._jit.jit import Jitted
 from purestep.examples import _chats, instruct
 from purestep.examples._shared import pretrained
 
-BATCHES, BATCHES_ON_A_GPU = 200, 600
+BATCHES = 200
+BATCHES_ON_A_GPU = 600
 EXAMPLE = "The example"
 BY_HAND = "Fused AdamW, `torch.compile(model, dynamic=True)`"
 
@@ -35,9 +36,11 @@ class _Clock:
         self.steps: list[float] = []
 
     def timed(self, kind: str, count_graphs: Callable[[], int], call: Callable[[], Any]) -> Any:
-        before, started = count_graphs(), time.perf_counter()
+        before = count_graphs()
+        started = time.perf_counter()
         result = call()
-        seconds, new_graphs = time.perf_counter() - started, count_graphs() - before
+        seconds = time.perf_counter() - started
+        new_graphs = count_graphs() - before
         self.graphs[kind] += new_graphs
         if new_graphs:
             self.compiling += seconds
@@ -52,7 +55,8 @@ class _Clock:
 
 def _example(folder: str) -> list[str]:
     """Runs it as a user would, and saves its batches for the peer."""
-    clock, call = _Clock(), Jitted.__call__
+    clock = _Clock()
+    call = Jitted.__call__
     batches: list[Any] = []
 
     def timed_call(self: Jitted, state: ps.TrainState, *batch: Any, **options: Any) -> Any:
@@ -80,7 +84,8 @@ def _noting(function: Callable[..., float]) -> Any:
 
 
 def _by_hand(folder: str) -> list[str]:
-    args, clock = instruct.parsed([]), _Clock()
+    args = instruct.parsed([])
+    clock = _Clock()
     model, tokenizer = pretrained(args.model)
     _, held_out = instruct.loaders(args, _chats.docstring_chats(), tokenizer)
     compiled = torch.compile(model.float(), dynamic=True)
@@ -112,7 +117,8 @@ def _by_hand(folder: str) -> list[str]:
             schedule.step()
             optimizer.zero_grad()
 
-    before, batches = validate(), torch.load(Path(folder, "batches.pt"))
+    before = validate()
+    batches = torch.load(Path(folder, "batches.pt"))
     for at in range(0, len(batches), args.accumulate):
         window = batches[at : at + args.accumulate]
         labels = sum(map(labels_in, window))
@@ -146,7 +152,8 @@ def _memory_on_a_gpu(cuda_graphs: bool) -> list[float]:
     batches = list(itertools.islice(itertools.chain(loader, loader), BATCHES_ON_A_GPU))
     init, step = instruct.build(model, args.lr, args.accumulate)
     fast = ps.jit(step, donate=True, dynamic=True, strict=True, cuda_graphs=cuda_graphs)
-    state, replays = init(), mock.Mock(wraps=torch.cuda.CUDAGraph.replay)
+    state = init()
+    replays = mock.Mock(wraps=torch.cuda.CUDAGraph.replay)
     gc.collect()
     with mock.patch.object(torch.cuda.CUDAGraph, "replay", lambda graph: replays(graph)):
         for batch in batches:

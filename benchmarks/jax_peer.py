@@ -32,7 +32,8 @@ class _Forward:
 
     def __init__(self, model: nn.Module, params: Arrays, buffers: Arrays) -> None:
         self._names = {module: f"{name}.".lstrip(".") for name, module in model.named_modules()}
-        self._params, self.buffers = params, dict(buffers)
+        self._params = params
+        self.buffers = dict(buffers)
 
     def __call__(self, module: Any, x: jax.Array) -> jax.Array:
         prefix = self._names[module]
@@ -53,12 +54,14 @@ class _Forward:
             case nn.LayerNorm():
                 return jax.nn.standardize(x, epsilon=module.eps) * weight + bias
             case nn.Conv2d():
-                padding, axes = [(p, p) for p in module.padding], ("NHWC", "HWIO", "NHWC")
+                padding = [(p, p) for p in module.padding]
+                axes = ("NHWC", "HWIO", "NHWC")
                 return jax.lax.conv_general_dilated(
                     x, weight, module.stride, padding, dimension_numbers=axes
                 )
             case nn.BatchNorm2d():
-                mean, variance = x.mean((0, 1, 2)), x.var((0, 1, 2))
+                mean = x.mean((0, 1, 2))
+                variance = x.var((0, 1, 2))
                 count = x.size // x.shape[-1]
                 for key, new in (("mean", mean), ("var", variance * count / (count - 1))):
                     name = f"{prefix}running_{key}"
@@ -92,7 +95,8 @@ def with_jax(model: nn.Module, batches: Sequence[Any], device: str = "cpu") -> t
 
     def loss_fn(params: Arrays, buffers: Arrays, batch: Any) -> tuple[jax.Array, Arrays]:
         forward = _Forward(model, params, buffers)
-        logits, labels = forward(model, batch[0]), batch[1].flatten()
+        logits = forward(model, batch[0])
+        labels = batch[1].flatten()
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
         return losses.mean(), forward.buffers
 

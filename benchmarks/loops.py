@@ -17,8 +17,11 @@ import purestep as ps
 from benchmarks import contenders, models, steps, timing
 from benchmarks.workloads import AVAILABLE
 
-STEPS, LOG_EVERY, CHECKPOINT_EVERY = 2000, 50, 500
-LIGHTNING, FIT = "Lightning", "`ps.fit`"
+STEPS = 2000
+LOG_EVERY = 50
+CHECKPOINT_EVERY = 500
+LIGHTNING = "Lightning"
+FIT = "`ps.fit`"
 
 
 class Lit(lightning.LightningModule):

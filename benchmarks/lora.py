@@ -13,7 +13,8 @@ import purestep as ps
 from benchmarks import processes, timing
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
-BY_HAND, FIT = "Hand-written PEFT loop", "`ps.fit`, with an average and checkpoints"
+BY_HAND = "Hand-written PEFT loop"
+FIT = "`ps.fit`, with an average and checkpoints"
 JITTED_FIT = f"{FIT}, under `ps.jit`"
 STEPS, TOKENS, LR = 4, 32, 1e-3  # few and short, as most CPUs are slow in the model's bfloat16
 
@@ -39,10 +40,8 @@ class _Record(ps.hooks.Hook):
 
 
 def _train_by_hand(model: Any, batches: list[torch.Tensor], folder: Path) -> list[float]:
-    optimizer, losses = (
-        torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], LR),
-        [],
-    )
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], LR)
+    losses = []
     for tokens in batches:
         loss = _loss(model, tokens).loss
         loss.backward()
@@ -87,7 +86,8 @@ def measure(label: str, name: str, where: str) -> dict[str, Any]:
     """Trains and exports an adapter in the folder ``where``, and gives the figures of that."""
     torch.manual_seed(0)
     config = peft.LoraConfig(r=8, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM")
-    model, folder = peft.get_peft_model(_base(name), config).train(), Path(where)
+    model = peft.get_peft_model(_base(name), config).train()
+    folder = Path(where)
     # One batch throughout, so that the losses fall and show whether the updates agree.
     tokens = torch.randint(model.config.vocab_size, (1, TOKENS))
     if label == BY_HAND:

@@ -31,7 +31,8 @@ FOR_MEMORY = {
     "58M, 4×64 tokens": (8, 768, 64, 4),
     "58M, 8×256 tokens": (8, 768, 256, 8),
 }
-PEER, COMPILED_PEER = "`fully_shard`", "`fully_shard`, compiled blocks"
+PEER = "`fully_shard`"
+COMPILED_PEER = "`fully_shard`, compiled blocks"
 
 
 def gpt(layers: int, width: int, length: int, rows: int) -> tuple[nn.Module, list[Any]]:
@@ -87,10 +88,12 @@ class _Overlap(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.hidden: list[bool] = []
-        self._products, self._started = 0, dict[int, int]()
+        self._products = 0
+        self._started: dict[int, int] = {}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, name = op(*args, **(kwargs or {})), op.overloadpacket.__name__
+        result = op(*args, **(kwargs or {}))
+        name = op.overloadpacket.__name__
         if name == "wait_tensor":
             self.hidden.append(self._products > self._started.pop(args[0].data_ptr()))
         elif op.namespace == "_c10d_functional":
@@ -128,7 +131,10 @@ def memory(label: str, size: str) -> None:
     """The whole process's peak over two steps, and how much of it goes with the training."""
     model, batches = gpt(*FOR_MEMORY[size])
     is_ours = label == JITTED
-    train = with_a_mesh(model) if is_ours else with_fully_shard(model, label == COMPILED_PEER)
+    if is_ours:
+        train = with_a_mesh(model)
+    else:
+        train = with_fully_shard(model, label == COMPILED_PEER)
     losses = _mean(train(batches[:1]))
     gc.collect()
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak of building and compiling
@@ -183,7 +189,8 @@ def llama_estimates() -> None:
     with torch.device("meta"):
         model = transformers.LlamaForCausalLM(transformers.LlamaConfig(use_cache=False)).train()
     model.gradient_checkpointing_enable()
-    tokens, rows = torch.zeros(1, 2048, dtype=torch.int64), []
+    tokens = torch.zeros(1, 2048, dtype=torch.int64)
+    rows = []
     half = {"gather": torch.bfloat16, "precision": ps.Precision(torch.bfloat16)}
     for sizes in ({"shards": 64}, {"replicas": 8, "shards": 8}, {"shards": 16, "tensor": 4}):
         started = time.perf_counter()

@@ -21,7 +21,8 @@ def _normed_conv(inputs: int, outputs: int, stride: int = 1) -> nn.Module:
 class Residual(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.first, self.second = _normed_conv(width, width), _normed_conv(width, width)
+        self.first = _normed_conv(width, width)
+        self.second = _normed_conv(width, width)
 
     def forward(self, x: Tensor) -> Tensor:
         return F.relu(x + self.second(F.relu(self.first(x))))
@@ -32,8 +33,10 @@ class ResNet(nn.Module):
 
     def __init__(self, width: int = 32) -> None:
         super().__init__()
-        self.stem, self.fine = _normed_conv(3, width), Residual(width)
-        self.down, self.coarse = _normed_conv(width, 2 * width, stride=2), Residual(2 * width)
+        self.stem = _normed_conv(3, width)
+        self.fine = Residual(width)
+        self.down = _normed_conv(width, 2 * width, stride=2)
+        self.coarse = Residual(2 * width)
         self.head = nn.Linear(2 * width, 10)
 
     def forward(self, images: Tensor) -> Tensor:
@@ -46,7 +49,8 @@ class Block(nn.Module):
         super().__init__()
         self.heads = heads
         self.norms = nn.ModuleList([nn.LayerNorm(width), nn.LayerNorm(width)])
-        self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.qkv = nn.Linear(width, 3 * width)
+        self.out = nn.Linear(width, width)
         self.mlp = nn.Sequential(
             nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
         )
@@ -94,7 +98,8 @@ def texts(
 class LSTM(nn.Module):
     def __init__(self, words: int, width: int) -> None:
         super().__init__()
-        self.table, self.head = nn.Embedding(words, width), nn.Linear(width, words)
+        self.table = nn.Embedding(words, width)
+        self.head = nn.Linear(width, words)
         self.layers = nn.LSTM(width, width, 2, batch_first=True)
 
     def forward(self, tokens: Tensor) -> Tensor:

@@ -19,7 +19,8 @@ Peers = Callable[[nn.Module], list[torch.optim.Optimizer]]
 
 
 def torch_muon(model: nn.Module) -> list[torch.optim.Optimizer]:
-    hidden, named = optim.hidden_matrices(model), list(model.named_parameters())
+    hidden = optim.hidden_matrices(model)
+    named = list(model.named_parameters())
     return [
         torch.optim.Muon([param for name, param in named if hidden(name, param)], LR),
         torch.optim.AdamW([p for name, p in named if not hidden(name, p)], LR, fused=True),
@@ -43,7 +44,8 @@ METHODS: dict[str, tuple[str, Peers, Callable[[nn.Module], optim.Transform]]] = 
 
 def hand_written(model: nn.Module, peers: Peers, compiled: bool) -> timing.Contender:
     model = copy.deepcopy(model)
-    forward, optimizers = torch.compile(model) if compiled else model, peers(model)
+    forward = torch.compile(model) if compiled else model
+    optimizers = peers(model)
 
     def train(batch: Any) -> Tensor:
         model.zero_grad()

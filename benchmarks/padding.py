@@ -17,9 +17,15 @@ from benchmarks import contenders, processes, real_models, timing
 from purestep.examples import _chats, instruct
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
-ROWS, LENGTH, IGNORED, LR = 8, 128, -100, 1e-4
-WARM_UP, TIMED = 2, 4
-PLAIN, COMPILED, PACKED = "Padded", "Padded, compiled model", "Packed by hand"
+ROWS = 8
+LENGTH = 128
+IGNORED = -100
+LR = 1e-4
+WARM_UP = 2
+TIMED = 4
+PLAIN = "Padded"
+COMPILED = "Padded, compiled model"
+PACKED = "Packed by hand"
 JITTED = "`ps.jit(step, donate=True)`"
 Batch = dict[str, torch.Tensor]
 
@@ -42,7 +48,9 @@ def _model(lora: bool) -> Any:
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).train()
     torch.manual_seed(0)
     config = peft.LoraConfig(r=16, target_modules="all-linear")
-    return peft.get_peft_model(model, config) if lora else model
+    if not lora:
+        return model
+    return peft.get_peft_model(model, config)
 
 
 def _padded_loss(model: Any, batch: Batch) -> torch.Tensor:
@@ -51,10 +59,13 @@ def _padded_loss(model: Any, batch: Batch) -> torch.Tensor:
 
 def _packed_loss(model: Any, batch: Batch) -> torch.Tensor:
     """One row of all real tokens. transformers tells its chats apart by their positions."""
-    base = model.get_base_model() if isinstance(model, peft.PeftModel) else model
+    base = model
+    if isinstance(model, peft.PeftModel):
+        base = model.get_base_model()
     real = batch["attention_mask"].bool()
     positions = torch.arange(LENGTH).expand_as(real)[real]
-    tokens, labels = batch["input_ids"][real], F.pad(batch["labels"], (-1, 1), value=IGNORED)[real]
+    tokens = batch["input_ids"][real]
+    labels = F.pad(batch["labels"], (-1, 1), value=IGNORED)[real]
     output = base.model(tokens[None], position_ids=positions[None], use_cache=False)
     counts = labels != IGNORED
     logits = base.lm_head(output.last_hidden_state[0, counts])
@@ -74,7 +85,8 @@ def _by_hand(label: str, model: Any, dtype: torch.dtype | None) -> Callable[[Bat
     trained = [param for param in model.parameters() if param.requires_grad]
     optimizer = torch.optim.AdamW(trained, LR, fused=True)
     loss_fn = _packed_loss if label == PACKED else _padded_loss
-    model = torch.compile(model) if label == COMPILED else model
+    if label == COMPILED:
+        model = torch.compile(model)
 
     def by_hand(batch: Batch) -> torch.Tensor:
         with torch.autocast(batch["labels"].device.type, dtype, enabled=dtype is not None):
@@ -92,9 +104,11 @@ def _run(label: str, lora: bool, dtype: str, shares: list[float]) -> list[Any]:
     train = _contender(label, _model(lora), None if dtype == "float32" else getattr(torch, dtype))
     results = []
     for real in shares:
-        times, losses = [], []
+        times = []
+        losses = []
         for seed in range(WARM_UP * (not results) + TIMED):
-            batch, started = _batch(real, seed), time.perf_counter()
+            batch = _batch(real, seed)
+            started = time.perf_counter()
             losses.append(float(train(batch)))
             times.append(time.perf_counter() - started)
         results.append([statistics.median(times[-TIMED:]), processes.peak_mebibytes("cpu"), losses])
@@ -102,7 +116,8 @@ def _run(label: str, lora: bool, dtype: str, shares: list[float]) -> list[Any]:
 
 
 def main(compiled: bool = False) -> None:
-    shares, labels = [0.4, 0.65, 1.0], [PLAIN, *[COMPILED] * compiled, PACKED, JITTED]
+    shares = [0.4, 0.65, 1.0]
+    labels = [PLAIN, *[COMPILED] * compiled, PACKED, JITTED]
     for lora, dtype in itertools.product((True, False), timing.DTYPES):
         runs = {x: processes.in_new_process(_run, x, lora, dtype, shares) for x in labels}
         losses = {label: run[0][2] for label, run in runs.items()}
@@ -118,7 +133,8 @@ def main(compiled: bool = False) -> None:
 
 
 def _head_peak(label: str, rows: int) -> float:
-    words, width = 150_000, 64
+    words = 150_000
+    width = 64
     layers = torch.nn.Embedding(1000, width), torch.nn.Linear(width, words), torch.nn.Flatten(0, 1)
     model = torch.nn.Sequential(*layers)
     batch = torch.randint(1000, (8, rows // 8)), torch.randint(words, (8, rows // 8))

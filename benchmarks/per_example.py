@@ -13,7 +13,9 @@ from torch.utils.data import DataLoader, TensorDataset
 import purestep as ps
 from benchmarks import contenders, models, timing
 
-CLIP, NOISE, LR = 1.0, 1.0, 0.1
+CLIP = 1.0
+NOISE = 1.0
+LR = 0.1
 MODES = {f"Opacus, `{mode}`": mode for mode in ("hooks", "functorch", "ew", "ghost")}
 
 
@@ -36,7 +38,8 @@ def pooled() -> nn.Module:
 
 
 def with_opacus(model: nn.Module, batch: Any, mode: str, noise: float) -> timing.Contender:
-    model, criterion = copy.deepcopy(model), nn.CrossEntropyLoss()
+    model = copy.deepcopy(model)
+    criterion = nn.CrossEntropyLoss()
     model, optimizer, *rest = PrivacyEngine().make_private(
         module=model,
         optimizer=torch.optim.SGD(model.parameters(), LR),

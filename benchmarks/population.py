@@ -11,7 +11,8 @@ from benchmarks import contenders, timing
 from benchmarks.workloads import CPU
 
 MEMBERS = 32
-BY_HAND, IN_TURN = "Fused AdamW, in turn", "`ps.jit(step, donate=True)`, in turn"
+BY_HAND = "Fused AdamW, in turn"
+IN_TURN = "`ps.jit(step, donate=True)`, in turn"
 TOGETHER = "`ps.jit(ps.vmap(step), donate=True)`"
 
 
@@ -26,7 +27,8 @@ def main() -> dict[str, list[float]]:
     init, step = contenders.pure(model)
     models = [workload.model() for _ in range(MEMBERS)]
     states = [init().replace(params=copy.deepcopy(one).state_dict()) for one in models]
-    fast, mapped = contenders.jitted(step), contenders.jitted(ps.vmap(step))
+    fast = contenders.jitted(step)
+    mapped = contenders.jitted(ps.vmap(step))
     population = ps.stack(states)
 
     def together(batches: Sequence[Any]) -> torch.Tensor:

@@ -17,7 +17,12 @@ from purestep.examples import _chats, dpo, instruct
 from purestep.examples._chats import IGNORED
 from purestep.examples._shared import pretrained, with_lora
 
-STEPS, BATCH, LENGTH, RANK, LR, BETA = 20, 4, 192, 16, 1e-4, 0.1
+STEPS = 20
+BATCH = 4
+LENGTH = 192
+RANK = 16
+LR = 1e-4
+BETA = 0.1
 OURS = "purestep"
 UNCHECKPOINTED = {"activation_checkpointing": False}
 TRL = {
@@ -48,7 +53,8 @@ def _job(kind: str) -> tuple[Any, Any, list[Any]]:
 
 
 def _timed(train: Callable[[Any], Any], batches: list[Any]) -> Result:
-    losses, seconds = [], []
+    losses = []
+    seconds = []
     for batch in batches:
         started = time.perf_counter()
         losses.append(float(train(batch)))
@@ -62,7 +68,10 @@ def _ours(kind: str, bf16: bool) -> Result:
     batches = [
         collate(tokenizer.pad_token_id, rows[at : at + BATCH]) for at in range(0, len(rows), BATCH)
     ]
-    loss_fn = instruct.loss_fn if kind == "SFT" else functools.partial(dpo.loss_fn, BETA)
+    if kind == "SFT":
+        loss_fn = instruct.loss_fn
+    else:
+        loss_fn = functools.partial(dpo.loss_fn, BETA)
     adamw = optim.adamw(optim.schedules.linear(LR, steps=STEPS), weight_decay=0)
     optimizer = optim.chain(optim.clip_by_global_norm(1.0), adamw)
     precision = ps.Precision(torch.bfloat16) if bf16 else None
@@ -161,7 +170,8 @@ def _qlora(label: str) -> Result:
     batches = [_chats.padded(tokenizer.pad_token_id, rows[at::8]) for at in range(8)]
     if label != "By hand":
         init, step = ps.make_step(model, instruct.loss_fn, optim.adamw(LR))
-        step = step if label == "`step`" else ps.jit(step, donate=True, dynamic=True, strict=True)
+        if label != "`step`":
+            step = ps.jit(step, donate=True, dynamic=True, strict=True)
         train = timing.carrying(step, init(donate=True))
         return _timed(lambda batch: train([batch])[0], batches)
     optimizer = torch.optim.AdamW(
@@ -187,7 +197,8 @@ def generation() -> None:
     """Greedy, so that all must give the same tokens."""
     model, tokenizer = pretrained(instruct.MODEL, dtype=torch.float32)
     prompt = dict(tokenizer(["def fibonacci(n):"] * 4, return_tensors="pt"))
-    state, count = ps.init_state(model, optim.sgd()), 32
+    state = ps.init_state(model, optim.sgd())
+    count = 32
     compiled = transformers.CompileConfig(mode="default")
     compiled._compile_all_devices = True  # transformers otherwise compiles only on a GPU
 

@@ -99,7 +99,8 @@ def memory(repeats: int = REPEATS) -> None:
 def _long_run(count: int) -> tuple[float, float]:
     model, batches = workloads.CPU["mlp"].build()
     init, step = contenders.pure(model)
-    fast, loggers = contenders.jitted(step), [ps.loggers.TensorBoard()]
+    fast = contenders.jitted(step)
+    loggers = [ps.loggers.TensorBoard()]
     fast(init(), batches[0])
     with tempfile.TemporaryDirectory() as folder:
         started = time.perf_counter()

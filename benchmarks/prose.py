@@ -36,5 +36,6 @@ def texts(held_out: int) -> tuple[Tensor, Tensor]:
     paragraphs = sorted({part for part in plain if re.search(r"([a-z]+ ){4}", part)})
     random.Random(0).shuffle(paragraphs)
     text = "\n".join(paragraphs).encode()
-    codes, cut = torch.tensor(list(text)), text.index(b"\n", held_out)
+    codes = torch.tensor(list(text))
+    cut = text.index(b"\n", held_out)
     return codes[cut:], codes[:cut]

@@ -7,7 +7,9 @@ from torch import Tensor, nn
 
 from benchmarks import models
 
-GPT2_WORDS, BERT_WORDS, LLAMA_WORDS = 50_257, 30_522, 128_256
+GPT2_WORDS = 50_257
+BERT_WORDS = 30_522
+LLAMA_WORDS = 128_256
 _IGNORED = -100
 
 

@@ -7,12 +7,14 @@ import torch
 from benchmarks import contenders, models, timing
 from benchmarks.contenders import EAGER, FUSED, JITTED
 
-LAYERS, WIDTH = (10, 100), 10
+LAYERS = (10, 100)
+WIDTH = 10
 
 
 def main() -> None:
     torch.manual_seed(0)
-    batches, everyone = models.examples(8, WIDTH), {}
+    batches = models.examples(8, WIDTH)
+    everyone = {}
     for layers in LAYERS:
         model = models.mlp(*[WIDTH] * (layers + 1))
         init, step = contenders.pure(model)

@@ -15,7 +15,9 @@ import purestep as ps
 from benchmarks import models, timing
 from purestep import curvature, optim
 
-BATCH, EVERY, LR = 125, 10, 0.01
+BATCH = 125
+EVERY = 10
+LR = 0.01
 # name: (damping, ours, ASDL's)
 METHODS: dict[str, tuple[float, Callable[[float], ps.GradientMaker | None], Any]] = {
     "SGD": (0.0, lambda _: None, None),
@@ -71,7 +73,8 @@ def pure(model: nn.Module, name: str, optimizer: optim.Transform, **options: Any
 
 def main() -> None:
     torch.manual_seed(0)
-    model, batches = models.mlp(784, 256, 256, 10), list(ps.data.batches(mnist(), BATCH))
+    model = models.mlp(784, 256, 256, 10)
+    batches = list(ps.data.batches(mnist(), BATCH))
     for name, (damping, _, cls) in METHODS.items():
         init, step = pure(model, name, optim.sgd(LR, 0.9))
         contenders = {

@@ -24,7 +24,8 @@ def _slowdowns(name: str) -> list[str]:
     workload = CPU[name]
     model, batches = workload.build()
     init, step = contenders.pure(model)
-    everyone, losses = {}, {}
+    everyone = {}
+    losses = {}
     for label, without in WITHOUT.items():
         everyone[label] = timing.carrying(contenders.jitted(step), init())
         with without():  # the first call compiles

@@ -18,7 +18,8 @@ def contender(
     label: str, workload: Workload, model: nn.Module, batches: Any, *, in_place: bool = False
 ) -> timing.Contender:
     """With ``in_place``, a hand-written loop trains ``model`` itself, and not a copy."""
-    dtype, loops = workload.dtype, HAND_WRITTEN | {COMPILED_LOSS: contenders.WITH_COMPILED_LOSS}
+    dtype = workload.dtype
+    loops = HAND_WRITTEN | {COMPILED_LOSS: contenders.WITH_COMPILED_LOSS}
     if label in loops or label == CUDA_GRAPH:
         own = model if in_place else copy.deepcopy(model)
         if label == CUDA_GRAPH:

@@ -46,7 +46,8 @@ def differences(losses: Mapping[str, Sequence[SupportsFloat]], tolerance: float)
 
 def require_same(losses: Mapping[str, Sequence[SupportsFloat]], tolerance: float = 1e-3) -> None:
     """Stops unless all contenders have done the same work."""
-    if difference := next(differences(losses, tolerance), None):
+    difference = next(differences(losses, tolerance), None)
+    if difference:
         raise SystemExit(difference)
 
 
@@ -74,13 +75,18 @@ def interleaved(
 
 def spread(values: Sequence[float]) -> str:
     """The median with its quartiles; of fewer than five values, with their range."""
-    low, _, high = (
-        statistics.quantiles(values) if len(values) > 4 else (min(values), 0, max(values))
-    )
+    if len(values) > 4:
+        low, _, high = statistics.quantiles(values)
+    else:
+        low = min(values)
+        _ = 0
+        high = max(values)
     median, low, high = (
         f"{x:.0f}" if x >= 100 else f"{x:#.3g}" for x in (statistics.median(values), low, high)
     )
-    return f"{median} ({low} to {high})" if len(values) > 1 else median
+    if len(values) > 1:
+        return f"{median} ({low} to {high})"
+    return median
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -116,11 +116,9 @@ def _untouched(state: TrainState, accumulate: int) -> TrainState:
     made: dict[int, Tensor] = {}
 
     def on_host(leaf: Tensor) -> Tensor:
-        return (
-            made.setdefault(id(leaf), torch.empty_like(leaf, device="cpu"))
-            if leaf.is_meta
-            else leaf
-        )
+        if not leaf.is_meta:
+            return leaf
+        return made.setdefault(id(leaf), torch.empty_like(leaf, device="cpu"))
 
     due = {
         name: counter(accumulate - 1) for name in state.counters if name.startswith("accumulated")

@@ -48,7 +48,9 @@ def _new_host_group() -> Any:
         # The hosts must give up first: gloo raises an error, but NCCL ends the process.
         limit = 0.8 * _torch.exchange_timeout(torch.device("cuda"))
         return dist.new_group(backend="gloo", timeout=min(_patience, limit))
-    return None if "gloo" in backends else dist.new_group(backend="gloo", timeout=_patience)
+    if "gloo" in backends:
+        return None
+    return dist.new_group(backend="gloo", timeout=_patience)
 
 
 def _host_group(world: Any) -> Any:
@@ -84,7 +86,10 @@ class Hosts:
     """``partners`` neighbouring ranks have the same batches, and so the same results."""
 
     def __init__(self, rank: int, size: int, partners: int = 1) -> None:
-        self.rank, self.size, self.is_first, self.partners = rank, size, rank == 0, partners
+        self.rank = rank
+        self.size = size
+        self.is_first = rank == 0
+        self.partners = partners
 
     def _summed(self, *counts: int) -> list[int]:
         padded = counts + (0,) * (_SLOTS - len(counts))
@@ -133,7 +138,9 @@ class Hosts:
             _failure.reset(token)
 
     def sums(self, *counts: int) -> list[int]:
-        return list(counts) if self.size == 1 else self._meet(False, *counts)
+        if self.size == 1:
+            return list(counts)
+        return self._meet(False, *counts)
 
     def agree(self, *wishes: bool) -> list[bool]:
         """Whether any process has each wish."""
@@ -187,14 +194,17 @@ ALONE = Hosts(0, 1)
 
 def hosts_of(state: object) -> Hosts:
     ranks = state.ranks if isinstance(state, TrainState) else None
-    return ALONE if ranks is None else Hosts(ranks.rank, ranks.size, ranks.partners)
+    if ranks is None:
+        return ALONE
+    return Hosts(ranks.rank, ranks.size, ranks.partners)
 
 
 def finishes(device: torch.device, seconds: float) -> bool:
     """Whether a device does its work in time. One that is stuck in an exchange never would."""
     if device.type != "cuda":
         return True
-    stream, deadline = torch.cuda.current_stream(device), time.monotonic() + seconds
+    stream = torch.cuda.current_stream(device)
+    deadline = time.monotonic() + seconds
     while not stream.query():
         if time.monotonic() > deadline:
             return False

@@ -63,16 +63,22 @@ def _on_pair(change: Change, classes: int, smoothing: float, keys: Keys) -> Augm
         try:
             if isinstance(batch, Tensor):
                 raise TypeError
-            inputs, target = batch[first], batch[second]
+            inputs = batch[first]
+            target = batch[second]
         except (KeyError, IndexError, TypeError):
             raise ValueError(
                 f"The batch has no input at {first!r} and target at {second!r}. "
                 "Say where they are with keys=('image', 'label')."
             ) from None
-        dtype = torch.float64 if inputs.dtype is torch.float64 else torch.float32
+        if inputs.dtype is torch.float64:
+            dtype = torch.float64
+        else:
+            dtype = torch.float32
         result: Any = list(batch) if isinstance(batch, tuple) else copy.copy(batch)
         result[first], result[second] = change(inputs, _soft(target, classes, smoothing, dtype))
-        return getattr(batch, "_make", tuple)(result) if isinstance(batch, tuple) else result
+        if not isinstance(batch, tuple):
+            return result
+        return getattr(batch, "_make", tuple)(result)
 
     return augment
 
@@ -124,7 +130,8 @@ def mix(
     def change(inputs: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         if blends and not inputs.is_floating_point():
             raise ValueError(f"Mixup needs float inputs, not {tree.describe(inputs)}.")
-        count, device = inputs.shape[0] if per_example else 1, inputs.device
+        count = inputs.shape[0] if per_example else 1
+        device = inputs.device
         others = inputs.roll(1, 0)
 
         def spread(values: Tensor) -> Tensor:

@@ -41,7 +41,9 @@ def storable(values: tree.Tree) -> ByPath:
 
 
 def _storable(packed: Packed) -> Packed:
-    return packed if all(map(tensor_file.is_storable, packed.tensors)) else packing.lost(Tensor)
+    if all(map(tensor_file.is_storable, packed.tensors)):
+        return packed
+    return packing.lost(Tensor)
 
 
 def as_weights(saved: ByPath) -> ByPath:

@@ -50,7 +50,9 @@ class Write:
     """A checkpoint on its way to the disk. All ranks make one at the same time."""
 
     def __init__(self, folder: Path, hosts: Hosts, job: Job) -> None:
-        self._folder, self._hosts, self._job = folder, hosts, job
+        self._folder = folder
+        self._hosts = hosts
+        self._job = job
         self._own: dict[str, Any] = {}
         self._parts: list[dict[str, Any]] | None = None
         self._error: BaseException | None = None
@@ -148,5 +150,6 @@ class Write:
 def wait_for(path: Path) -> None:
     """Lets a hook read the checkpoint that its own run has just begun, in or at ``path``."""
     for reference in _writes.valuerefs():
-        if (write := reference()) and write._folder.resolve().is_relative_to(path.resolve()):
+        write = reference()
+        if write and write._folder.resolve().is_relative_to(path.resolve()):
             write.wait_alone()

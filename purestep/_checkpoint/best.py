@@ -43,11 +43,15 @@ class BestStates:
     """
 
     def __init__(self, path: Path, keep: int, monitor: list[Any]) -> None:
-        self.path, self._keep, self._monitor = path, keep, monitor
+        self.path = path
+        self._keep = keep
+        self._monitor = monitor
         self.scores: list[Score] = []
 
     def folder(self, score: Score) -> Path:
-        return self.path if self._keep == 1 else self.path / f"step-{score.step:08d}"
+        if self._keep == 1:
+            return self.path
+        return self.path / f"step-{score.step:08d}"
 
     def label(self, score: Score) -> dict[str, Any]:
         """What to save with a state."""
@@ -61,7 +65,10 @@ class BestStates:
     def open(self) -> list[Score]:
         """Finds the states, and finishes any change that a kill cut short."""
         top = self._score_in(self.path)
-        found = [top] if self._keep == 1 else list(map(self._score_in, self._step_folders()))
+        if self._keep == 1:
+            found = [top]
+        else:
+            found = list(map(self._score_in, self._step_folders()))
         self.scores = sorted(score for score in found if score is not None)
         if top is not None and (not self.scores or top.cost < self.scores[0].cost):
             _copy(self.path, self.folder(top))  # an earlier run kept only one
@@ -76,7 +83,8 @@ class BestStates:
 
     def spare_rival(self, score: Score) -> None:
         """Before a final state is written, so that `withdraw` can undo that."""
-        if (rival := self.rival(score)) is None:
+        rival = self.rival(score)
+        if rival is None:
             storage.remove(self.path / _DISPLACED)
         else:
             _copy(self.folder(rival), self.path / _DISPLACED)

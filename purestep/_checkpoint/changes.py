@@ -30,8 +30,10 @@ class Changes:
     """
 
     def __init__(self, there: Mapping[str, Any], like: TrainState) -> None:
-        self._like, self._frozen = like, set(frozen_names(like))
-        self._there, self._here = there, pieces.saved_leaves(like)
+        self._like = like
+        self._frozen = set(frozen_names(like))
+        self._there = there
+        self._here = pieces.saved_leaves(like)
         self.found = Differences(self._there, self._here)
         self._loaded = self._match_weights()
         self._optimizer = OptimizerMatch(self._there, self._here, like, self._loaded, self.found)
@@ -56,7 +58,8 @@ class Changes:
 
     def completed(self, state: TrainState) -> TrainState:
         """A new average begins at the weights that the state has got."""
-        live, average = state.params | state.buffers, dict(state.ema)
+        live = state.params | state.buffers
+        average = dict(state.ema)
         for name in average.keys() & live.keys():
             if name in self._frozen:
                 average[name] = live[name]
@@ -98,7 +101,9 @@ class Changes:
         """A frozen weight keeps the module's dtype, and a trained one is float32 or better."""
         if self._fits(path):
             return True
-        name, old, new = _name(path), self._there[path], self._here[path]
+        name = _name(path)
+        old = self._there[path]
+        new = self._here[path]
         if name in self._frozen:
             return not isinstance(old, frozen.LeftOut)
         return name not in self._optimizer.was_trained and old.dtype.itemsize < 4 <= new.itemsize
@@ -188,7 +193,9 @@ def carried_over(state: TrainState, like: TrainState) -> TrainState:
                 "Of this step and this state, only one has shard_optimizer=True. Use ps.save and "
                 "ps.load to carry the state over."
             )
-        return taken[path].to(own) if isinstance(own, Tensor) else taken[path]
+        if not isinstance(own, Tensor):
+            return taken[path]
+        return taken[path].to(own)
 
     named = tree.named_leaves(like, is_shard)
     adopted: Any = tree.flatten(like, is_shard)[1].unflatten(map(leaf, named, named.values()))

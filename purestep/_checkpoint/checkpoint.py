@@ -66,7 +66,9 @@ def write_part(
 
     def own_files() -> dict[str, Any]:
         if not hosts.is_first:
-            return storage.write_tensors(folder, part.tensors) if part.tensors else {}
+            if not part.tensors:
+                return {}
+            return storage.write_tensors(folder, part.tensors)
         files = add_run(folder, part, run, earlier)
         return storage.write_tensors(folder, part.tensors) | files
 
@@ -92,7 +94,8 @@ def readers_for(like: object) -> Hosts:
 def _read(folder: Path, share: slice) -> Saved:
     tensors, values, version = storage.read(folder, share)
     try:
-        (shared, own), run = pieces.leaves_from(tensors, values), values["run"]
+        (shared, own) = pieces.leaves_from(tensors, values)
+        run = values["run"]
         weights = store.around(folder, needed := digests_in(values))
         if len(weights) < len(needed) and not (folder / storage.MANIFEST).exists():
             raise ValueError("it has been removed")  # by a live run, and then its store has too
@@ -145,7 +148,8 @@ def read_newest(
             saved = read(folder, hosts)
         except (OSError, CheckpointError) as failure:
             if not (folder / storage.MANIFEST).exists():  # a live run has pruned it
-                failures, folders = [], saved_steps(run_dir)
+                failures = []
+                folders = saved_steps(run_dir)
             elif isinstance(failure, DamagedCheckpointError):
                 failures.append(str(failure))
             else:

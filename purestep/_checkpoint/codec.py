@@ -28,7 +28,10 @@ def encode(value: Any, tensors: dict[str, Tensor], where: str) -> Any:
     """A value as JSON. Its tensors go into ``tensors``; ``where`` names it in errors."""
     if isinstance(value, Tensor | np.ndarray):
         key = f"run/{len(tensors)}"
-        tensors[key] = value if isinstance(value, Tensor) else torch.from_numpy(value.copy())
+        if isinstance(value, Tensor):
+            tensors[key] = value
+        else:
+            tensors[key] = torch.from_numpy(value.copy())
         tensor_file.require_storable(tensors[key], where)
         return {"tensor" if isinstance(value, Tensor) else "array": key}
     if isinstance(value, np.integer | np.float16 | np.float32):  # their arithmetic is not Python's
@@ -68,7 +71,9 @@ def encode(value: Any, tensors: dict[str, Tensor], where: str) -> Any:
 def _as_arrays(items: list[Any]) -> tuple[str, Any] | None:
     """Floats, or dicts of floats such as a history's, in a form that costs the manifest little."""
     is_table = set(map(type, items)) == {dict}
-    numbers = list(itertools.chain.from_iterable(map(dict.values, items))) if is_table else items
+    numbers = items
+    if is_table:
+        numbers = list(itertools.chain.from_iterable(map(dict.values, items)))
     if set(map(type, numbers)) != {float}:
         return None
     if not is_table:
@@ -87,7 +92,8 @@ def decode(encoded: Any, tensors: Mapping[str, Stored | Tensor]) -> Any:
         return _COLLECTIONS[kind](decode(item, tensors) for item in body)
     match kind:
         case "tensor" | "array":
-            tensor = found.load() if isinstance(found := tensors[body], Stored) else found
+            found = tensors[body]
+            tensor = found.load() if isinstance(found, Stored) else found
             return tensor if kind == "tensor" else tensor.numpy()
         case "scalar":
             return np.dtype(body[0]).type(decode(body[1], tensors))
@@ -128,7 +134,8 @@ def unpacked(tensors: Mapping[str, Stored], prefix: str) -> Any:
 
 
 def _stored_type(name: str) -> type:
-    if (cls := tree.NODE_TYPES.get(migration.current_name(name))) is None:
+    cls = tree.NODE_TYPES.get(migration.current_name(name))
+    if cls is None:
         raise CheckpointError(
             f"The checkpoint holds a {name}, a class that this program has not defined. Define or "
             "import it under that name before fit. Or go on in a new run_dir, from "

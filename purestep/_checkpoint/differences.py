@@ -83,7 +83,8 @@ class Differences:
         return found
 
     def __str__(self) -> str:
-        new, dropped = _phrases(self.new, self._here), _phrases(self.dropped, self._there)
+        new = _phrases(self.new, self._here)
+        dropped = _phrases(self.dropped, self._there)
         return f"New: {new or 'nothing'}. Dropped: {dropped or 'nothing'}."
 
 

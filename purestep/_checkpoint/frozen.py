@@ -105,7 +105,9 @@ def trainable(state: TrainState) -> list[Tensor]:
 def _each(weight: Tensor, members: int | None) -> Sequence[Tensor]:
     if members is None:
         return [weight]
-    return [weight[0]] if is_repeated(weight) else weight.unbind()
+    if is_repeated(weight):
+        return [weight[0]]
+    return weight.unbind()
 
 
 def _distinct(
@@ -123,7 +125,8 @@ def described(
     seals.refuse_writes(frozen_tensors(state), thorough=True)
     entries = {}
     for path, members in paths(state).items():
-        weight, average = named[path], named.get(average_of(path))
+        weight = named[path]
+        average = named.get(average_of(path))
         tensor_file.require_storable(weight, path)
         entry: dict[str, Any] = {}
         is_own_average = isinstance(average, Tensor) and _is_same(average, weight)
@@ -166,7 +169,8 @@ def put_back(
     for path, entry in entries.items():
         members = entry.get("members")
         if "sha256" in entry:
-            if not isinstance(dtype := vars(torch)[entry["dtype"]], torch.dtype):
+            dtype = vars(torch)[entry["dtype"]]
+            if not isinstance(dtype, torch.dtype):
                 raise TypeError(f"{path} has no dtype")
             shape = torch.Size(entry["shape"])
             cut = tiles.from_entry(entry) if "shard_axis" in entry else None
@@ -191,13 +195,16 @@ def restored(like: tree.Tree, named: Mapping[str, Any], saved: Mapping[str, Any]
     ``named`` has the leaves of ``like`` that are wanted, and the shapes must fit. A trainable one
     is overwritten. A frozen one is kept if it has the saved values, and is replaced otherwise.
     """
-    weights, digests = paths(like), Digests()
+    weights = paths(like)
+    digests = Digests()
     owners = {average_of(path): path for path in weights} | {path: path for path in weights}
     wanted = [n for n in named if n in saved and (n in owners or isinstance(saved[n], LeftOut))]
     weight_of = {average_of(name): name for name in wanted if average_of(name) != name}
     found: dict[str, Tensor | None] = {}
     for name in sorted(wanted, key=weight_of.__contains__):  # averages follow their weights
-        own, leaf, weight = named[name], saved[name], found.get(weight_of.get(name, ""))
+        own = named[name]
+        leaf = saved[name]
+        weight = found.get(weight_of.get(name, ""))
         if name in weight_of and leaf is saved[weight_of[name]]:
             if weight is None:
                 continue
@@ -210,13 +217,15 @@ def restored(like: tree.Tree, named: Mapping[str, Any], saved: Mapping[str, Any]
             value = next((t for t in same if tensor_file.holds(t, parts)), None)
             if value is None:
                 value = fill(torch.empty_like(own), parts)
-                value = value if weights[owners[name]] is None else _once(value, digests)
+                if weights[owners[name]] is not None:
+                    value = _once(value, digests)
         if value is not None and name in owners:
             value = _as(value, own.dtype)
         elif value is not None and value is not own:
             value = own.detach().copy_(value)
         found[name] = value
-    if lacking := [name for name, value in found.items() if value is None]:
+    lacking = [name for name, value in found.items() if value is None]
+    if lacking:
         raise _refusal(lacking, named, saved)
     others = [n for n in found if n in weights and _is_other(named[n], saved[n], found[n], digests)]
     if others and hosts_of(like).is_first:
@@ -285,12 +294,19 @@ def _left_out(own: Tensor, leaf: LeftOut, digests: Digests) -> Tensor | None:
         return _as(own, leaf.dtype)
     if not all(digest in leaf.store for digest in leaf.digests):
         return None
-    shape = leaf.shape if leaf.members is None else (len(leaf.digests), *leaf.shape[1:])
+    if leaf.members is None:
+        shape = leaf.shape
+    else:
+        shape = (len(leaf.digests), *leaf.shape[1:])
     stored = [leaf.store[digest] for digest in leaf.digests]
     if leaf.dtype.is_complex:  # its file has pairs of reals
         stored = [part._replace(dtype=leaf.dtype, shape=part.shape[:-1]) for part in stored]
-    value = torch.empty_like(own, dtype=leaf.dtype) if shape == own.shape else None
+    value = None
+    if shape == own.shape:
+        value = torch.empty_like(own, dtype=leaf.dtype)
     value = fill(own.new_empty(shape, dtype=leaf.dtype) if value is None else value, stored)
     if _distinct(value, leaf.members, digests) != leaf.digests:
         return None  # the store is damaged
-    return value if shape == own.shape else value.expand(leaf.shape)
+    if shape == own.shape:
+        return value
+    return value.expand(leaf.shape)

@@ -49,7 +49,8 @@ class Handover(Generic[T]):
 
         With ``evict``, a state that the caller still holds waits on the host until it is next read.
         """
-        leaves, self._leaves = self._leaves, []
+        leaves = self._leaves
+        self._leaves = []
         held = self._given()
         evicts = False
         if evict and held is not None and held.device.type in _OWN_MEMORY:
@@ -73,7 +74,8 @@ def _evict(leaves: list[Any], at: int) -> None:
     original = weakref.ref(leaf)
     leaves[at] = _OnHost(leaf.to("cpu", copy=True), leaf.device)
     del leaf
-    if (survivor := original()) is not None:  # held elsewhere, so moving it would free nothing
+    survivor = original()
+    if survivor is not None:  # held elsewhere, so moving it would free nothing
         leaves[at] = survivor
 
 

@@ -35,7 +35,8 @@ def restore(folder: Path, found: Saved, like: T, *, overwrite: bool = False) -> 
     """``like``, with the saved leaves in the place of its own; by ``overwrite``, in its memory."""
     _require_members(folder, found, like)
     found = in_pieces_of(like, found)
-    if problems := _misfits(found, like):
+    problems = _misfits(found, like)
+    if problems:
         raise _refusal(folder, "model or step", problems, _advice(found, like))
     return pieces.filled(like if overwrite else Handover(like).take(), found)
 
@@ -44,14 +45,16 @@ def resume(folder: Path, found: Saved, like: TrainState) -> tuple[TrainState, Di
     """Overwrites ``like`` with what still applies, if it is of the same model and optimizer."""
     _require_members(folder, found, like, resumes=True)
     found = in_pieces_of(like, found)
-    if not (problems := _misfits(found, like)):
+    problems = _misfits(found, like)
+    if not problems:
         return pieces.filled(like, found), None
     changes = Changes(found.leaves(hosts_of(like)), like)
     if changes.other:
         advice = (
             f"Build the {changes.other.split()[-1]} as it was built then, or use a new run_dir."
         )
-        if ways := _ways(found, like):
+        ways = _ways(found, like)
+        if ways:
             advice += f" To start that from this one: {ways}"
         raise _refusal(folder, changes.other, problems, advice)
     return changes.loaded(found), changes.found
@@ -69,7 +72,9 @@ def _require_members(folder: Path, found: Saved, like: Any, *, resumes: bool = F
     if not isinstance(like, TrainState) or saved is None or saved == like.seed.shape:
         return
     there, here = (f"a population of {n[0]}" if n else "one run" for n in (saved, like.seed.shape))
-    state = f"ps.stack([init() for _ in range({saved[0]})])" if saved else "init()"
+    state = "init()"
+    if saved:
+        state = f"ps.stack([init() for _ in range({saved[0]})])"
     if resumes:
         advice = f"Pass fit {state}, or use a new run_dir."
     else:
@@ -80,7 +85,8 @@ def _require_members(folder: Path, found: Saved, like: Any, *, resumes: bool = F
 
 
 def _misfits(found: Saved, like: Any) -> list[str]:
-    wanted, saved = pieces.saved_leaves(like), found.leaves(hosts_of(like))
+    wanted = pieces.saved_leaves(like)
+    saved = found.leaves(hosts_of(like))
     forms = {name: form(leaf) for name, leaf in saved.items()}
     # Formats 1 and 2 have the average of a frozen weight in float32, whatever the weight's dtype.
     for name in map(frozen.average_of, frozen.paths(like)):
@@ -112,7 +118,10 @@ def _ways(found: Saved, like: TrainState, *, weights_only: bool = False) -> str:
     fitting = [name for name, own in wanted.items() if forms.get(name) == form(own)]
     if not any(name.startswith("params/") for name in fitting):
         return ""
-    ways = [] if weights_only else ["ps.load(path, like=state, strict=False) keeps all that fits"]
+    if weights_only:
+        ways = []
+    else:
+        ways = ["ps.load(path, like=state, strict=False) keeps all that fits"]
     if misfits(forms, wanted):
         call = "ps.load(path, like=state, weights_only=True, strict=False)"
         ways.append(f"{call} takes only the weights that fit")
@@ -147,7 +156,8 @@ def load(path: PathLike, like: T, *, weights_only: bool = False, strict: bool = 
     if weights_only or not strict:
         require_state(like, "load(weights_only=True)" if weights_only else "load(strict=False)")
     background.wait_for(folder := checks.as_path(path))
-    (readers := readers_for(like)).meet_in("ps.load")
+    readers = readers_for(like)
+    readers.meet_in("ps.load")
     if saved_steps(folder) and not (folder / storage.MANIFEST).exists():
         folder, saved = read_newest(folder, hosts=readers)
     elif folder.name == CHECKPOINTS and saved_steps(folder.parent):
@@ -218,12 +228,15 @@ def _weights(saved: Saved, like: TrainState) -> tuple[dict[str, str], dict[str, 
 
 def _with_weights(folder: Path, saved: Saved, like: TrainState, strict: bool) -> TrainState:
     """Overwrites ``like``. Every rank gets the weights of rank 0."""
-    leaves, (forms, wanted) = saved.leaves(ALONE), _weights(saved, like)
-    if (problems := misfits(forms, wanted)) and strict:
+    leaves = saved.leaves(ALONE)
+    (forms, wanted) = _weights(saved, like)
+    problems = misfits(forms, wanted)
+    if problems and strict:
         raise _refusal(folder, "model", problems, _advice(saved, like, weights_only=True))
     sources = leaves | _evaluated(leaves)
     chosen = {name: sources[name] for name, own in wanted.items() if forms.get(name) == form(own)}
-    named, frozen_here = tree.named_leaves(like), frozen.paths(like)
+    named = tree.named_leaves(like)
+    frozen_here = frozen.paths(like)
     averages = {f"ema/{name.partition('/')[2]}": name for name in wanted}
     averages = {name: live for name, live in averages.items() if name in named}
     counts = [f"ema/{n}" for n in like.ema if n not in like.params and n not in like.buffers]
@@ -235,7 +248,8 @@ def _with_weights(folder: Path, saved: Saved, like: TrainState, strict: bool) ->
     }
     for name, live in averages.items():
         if name not in chosen:
-            own, value = named[name], loaded[live]
+            own = named[name]
+            value = loaded[live]
             loaded[name] = value.to(own.dtype) if live in frozen_here else own.copy_(value)
     for name, own in evaluated_params(like.opt_state).items():
         own.copy_(loaded[f"params/{name}"])

@@ -18,8 +18,14 @@ from purestep._values.ranks import is_shard
 def in_pieces_of(like: Any, saved: Saved) -> Saved:
     """With each tensor cut and stored as ``like`` has it. The rest of loading knows of no mesh."""
     saved = saved._replace(shared=migration.with_parts_of(like, saved.shared, saved.version))
-    placement, wanted = placement_of(like), pieces.saved_leaves(like)
-    cuts, grid = (placement.cuts, placement.grid) if placement else ({}, Grid.of((1, 1, 1), 0))
+    placement = placement_of(like)
+    wanted = pieces.saved_leaves(like)
+    if placement:
+        cuts = placement.cuts
+        grid = placement.grid
+    else:
+        cuts = {}
+        grid = Grid.of((1, 1, 1), 0)
     is_rearranged = saved.mesh != (placement and grid.sizes)
     converts = is_rearranged or moments.with_other_dtypes(saved.shared, wanted)
     if converts:
@@ -27,7 +33,9 @@ def in_pieces_of(like: Any, saved: Saved) -> Saved:
     if placement is not None or saved.mesh is not None:
         flat = {path for path, leaf in wanted.items() if is_shard(leaf)}
         saved = _cut_anew(saved, cuts, grid, flat)._replace(is_rearranged=is_rearranged)
-    return saved._replace(shared=moments.stored_as(saved.shared, wanted)) if converts else saved
+    if not converts:
+        return saved
+    return saved._replace(shared=moments.stored_as(saved.shared, wanted))
 
 
 def _cut_anew(saved: Saved, cuts: Mapping[str, Cut], grid: Grid, flat: Collection[str]) -> Saved:
@@ -35,11 +43,14 @@ def _cut_anew(saved: Saved, cuts: Mapping[str, Cut], grid: Grid, flat: Collectio
 
     def own(path: str, leaf: Any) -> Any:
         if id(leaf) not in done:
-            cut = None if path in flat else cuts.get(tiles.parameter_of(path) or "")
+            cut = None
+            if path not in flat:
+                cut = cuts.get(tiles.parameter_of(path) or "")
             is_left_out = isinstance(leaf, LeftOut)
-            done[id(leaf)] = (
-                _frozen(path, leaf, cut, grid, saved.mesh) if is_left_out else _cut(leaf, cut, grid)
-            )
+            if is_left_out:
+                done[id(leaf)] = _frozen(path, leaf, cut, grid, saved.mesh)
+            else:
+                done[id(leaf)] = _cut(leaf, cut, grid)
         return done[id(leaf)]
 
     shared, *ranks = (
@@ -56,7 +67,9 @@ def _cut(leaf: Any, cut: Cut | None, grid: Grid) -> Any:
         return tiles.cropped(leaf, cut.box(grid), cut.piece_shape(grid))
     # That of another model, which must not pass for a piece.
     is_lookalike = tuple(leaf.shape) == cut.piece_shape(grid)
-    return Tiled([], leaf.dtype, (1, *leaf.shape)) if is_lookalike else leaf
+    if not is_lookalike:
+        return leaf
+    return Tiled([], leaf.dtype, (1, *leaf.shape))
 
 
 def _frozen(path: str, leaf: LeftOut, cut: Cut | None, grid: Grid, mesh: Any) -> Any:
@@ -73,7 +86,9 @@ def _frozen(path: str, leaf: LeftOut, cut: Cut | None, grid: Grid, mesh: Any) ->
     if all(digest in leaf.store for digest in leaf.digests):
         stored = [leaf.store[digest] for digest in leaf.digests]
         whole = _cut(Tiled.of(stored, leaf.cut, mesh) if leaf.cut else stored[0], cut, grid)
-        sources = [tile.source for tile in whole.tiles] if isinstance(whole, Tiled) else stored
+        sources = stored
+        if isinstance(whole, Tiled):
+            sources = [tile.source for tile in whole.tiles]
         needed = (
             (x, digest) for x, digest in zip(stored, leaf.digests, strict=True) if x in sources
         )

@@ -48,7 +48,9 @@ def current_name(stored: str) -> str:
 
 
 def upgraded(leaves: dict[str, Any], version: int) -> dict[str, Any]:
-    return _with_joined_counts(leaves) if version < 2 else leaves
+    if version < 2:
+        return _with_joined_counts(leaves)
+    return leaves
 
 
 def with_parts_of(like: Any, leaves: dict[str, Any], version: int) -> dict[str, Any]:

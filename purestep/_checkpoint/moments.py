@@ -26,12 +26,15 @@ class _Decoded:
     dtype = torch.float32
 
     def __init__(self, path: str, codes: Any, scales: Any) -> None:
-        self._path, self._codes, self._scales = path, codes, scales
+        self._path = path
+        self._codes = codes
+        self._scales = scales
         self.shape = codes.shape
 
     def read(self, flat: Tensor, start: int) -> None:
         # Only the blocks that have those elements.
-        first, end = start // BLOCK, -(-(start + len(flat)) // BLOCK)
+        first = start // BLOCK
+        end = -(-(start + len(flat)) // BLOCK)
         codes = torch.empty((end - first) * BLOCK, dtype=torch.int8, device="cpu")
         scales = torch.empty(end - first, dtype=torch.float32, device="cpu")
         fill(codes, _parts(self._codes), first * BLOCK)
@@ -41,7 +44,9 @@ class _Decoded:
 
 
 def _parts(stored: Any) -> list[Any]:
-    return stored.parts if isinstance(stored, Sharded) else [stored]
+    if isinstance(stored, Sharded):
+        return stored.parts
+    return [stored]
 
 
 def with_other_dtypes(there: Leaves, here: Leaves) -> list[str]:
@@ -98,7 +103,8 @@ def held_as(there: Leaves, here: Leaves) -> dict[str, Any]:
     """The same for another state's leaves."""
     found = dict(there)
     for path in with_other_dtypes(there, here):
-        if isinstance(values := there[path], Shard) or isinstance(here[path], Shard):
+        values = there[path]
+        if isinstance(values, Shard) or isinstance(here[path], Shard):
             raise ValueError(
                 "This step has another moment_dtype, and shard_optimizer=True. Use ps.save and "
                 "ps.load to carry the state over."

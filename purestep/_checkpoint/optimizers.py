@@ -58,7 +58,9 @@ class _Piece:
 
 
 def values_of(leaf: Tensor | Stored) -> Tensor:
-    return leaf.load() if isinstance(leaf, Stored) else leaf
+    if not isinstance(leaf, Stored):
+        return leaf
+    return leaf.load()
 
 
 def _keys(path: str) -> tuple[str, ...]:
@@ -75,10 +77,12 @@ def _parsed(leaves: Mapping[str, Any]) -> tuple[list[_Piece], list[str]]:
     pieces: dict[str, _Piece] = {}
     others = []
     for name in _in_order(name for name in leaves if name.partition("/")[0] == "opt_state"):
-        if not (match := _IN_TRANSFORM.fullmatch(name)):
+        match = _IN_TRANSFORM.fullmatch(name)
+        if not match:
             others.append(name)
             continue
-        piece, keys = pieces.setdefault(match[1], _Piece(match[1])), match[2].split("/")
+        piece = pieces.setdefault(match[1], _Piece(match[1]))
+        keys = match[2].split("/")
         if keys[0] == "hyper":
             piece.hyper[match[2]] = leaves[name]
         elif keys[0] == "counts":
@@ -101,7 +105,8 @@ def _twins(old: list[_Piece], new: list[_Piece]) -> dict[_Piece, _Piece]:
         is_sure = len(olds) == len(news)  # or else only their numbers tell which is which
         for piece in news:
             same = (old for old in olds if is_sure or old.constants() == piece.constants())
-            if twin := next(filter(piece.has_moments_like, same), None):
+            twin = next(filter(piece.has_moments_like, same), None)
+            if twin:
                 olds.remove(twin)
                 twins[piece] = twin
     return twins
@@ -124,8 +129,12 @@ class OptimizerMatch:
         loaded: Collection[str],
         found: Differences,
     ) -> None:
-        self._there, self._here, self._loaded, self._found = there, here, loaded, found
-        (self._old, old_others), (self._new, new_others) = _parsed(there), _parsed(here)
+        self._there = there
+        self._here = here
+        self._loaded = loaded
+        self._found = found
+        (self._old, old_others) = _parsed(there)
+        (self._new, new_others) = _parsed(here)
         parts, structure = tree.flatten({"opt_state": like.opt_state}, is_transform_state)
         whole = dict(zip(tree.path_names(structure), parts, strict=True))
         for piece in self._new:  # an empty slot has no leaf, but it has a count
@@ -154,9 +163,9 @@ class OptimizerMatch:
             and not any(o is old and param in new.slots for new, o in self._twins.items())
         ]
         olds = [twin] if twin and param in twin.slots else left
-        return (
-            olds[0] if len(olds) == 1 and olds[0].moments(param) == piece.moments(param) else None
-        )
+        if len(olds) == 1 and olds[0].moments(param) == piece.moments(param):
+            return olds[0]
+        return None
 
     def _match(self, piece: _Piece) -> None:
         donors = {name: old for name in piece.slots if (old := self._donor(piece, name))}
@@ -175,7 +184,8 @@ class OptimizerMatch:
     def _match_counts(self, piece: _Piece, donors: Mapping[str, _Piece]) -> None:
         if piece.counts is None:
             return
-        counts, twin = piece.counts.to("cpu", copy=True), self._twins.get(piece)
+        counts = piece.counts.to("cpu", copy=True)
+        twin = self._twins.get(piece)
         olds = {old: self._counts_by_name(old, piece) for old in {twin, *donors.values()} if old}
         for at, name in enumerate(sorted(piece.slots)):
             has_only_count = name in self._loaded and not piece.slots[name]
@@ -198,7 +208,8 @@ class OptimizerMatch:
 
     def _match_settings(self, piece: _Piece, donors: Iterable[_Piece]) -> None:
         """In a new group, a piece has the script's constants, and goes on with the schedules."""
-        twin, paired = self._twins.get(piece), self._twins.values()
+        twin = self._twins.get(piece)
+        paired = self._twins.values()
         regrouped = (
             old
             for old in self._old
@@ -234,7 +245,8 @@ class OptimizerMatch:
             if len(olds) == len(news) and (owner is None or owner in self._loaded):
                 self._found.sources.update(zip(news, olds, strict=True))
             else:
-                lost, gained = lost + olds, gained + news
+                lost = lost + olds
+                gained = gained + news
         self._found.new["the leaves"] += gained
         self._found.dropped["the leaves"] += lost
         before, after = ({self._owner(name) for name in names} for names in (lost, gained))

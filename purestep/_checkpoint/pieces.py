@@ -80,17 +80,22 @@ class Saved(NamedTuple):
     def parts(self, name: str) -> list[Stored]:
         """What adds up to a pending sum, each once. Of a flag, all."""
         parts = [own[name] for own in self.own if name in own] or [self.shared[name]]
-        return parts if parts[0].dtype is torch.bool else parts[:: _sharers(name, self.mesh)]
+        if parts[0].dtype is torch.bool:
+            return parts
+        return parts[:: _sharers(name, self.mesh)]
 
 
 def _sharers(name: str, mesh: tuple[int, ...] | None) -> int:
     """The number of neighbouring ranks that have one term of a pending sum between them."""
     _, shards, tensor = mesh or (1, 1, 1)
-    return shards * tensor if re.match("pending/([^/]+/)?(sums|used)/", name) else tensor
+    if not re.match("pending/([^/]+/)?(sums|used)/", name):
+        return tensor
+    return shards * tensor
 
 
 def _mesh_of(state: object) -> tuple[int, ...] | None:
-    return placement.grid.sizes if (placement := placement_of(state)) else None
+    placement = placement_of(state)
+    return placement.grid.sizes if placement else None
 
 
 def saved_leaves(state: tree.Tree) -> dict[str, Any]:
@@ -124,7 +129,8 @@ def own_part(
         for name, entry in ranks[hosts.rank].items()
         if _is_agreed([own.get(name) for own in ranks], name in cuts)
     }
-    left_out, entries = frozen.set_aside(named, mine), dict(mine)
+    left_out = frozen.set_aside(named, mine)
+    entries = dict(mine)
     if placement is not None:  # each goes into the run's store from its first holder
         first = (entry for name, entry in mine.items() if hosts.rank in holders.get(name, [0]))
         left_out = {key: left_out[key] for entry in first for key in entry.get("sha256", ())}
@@ -133,12 +139,14 @@ def own_part(
         entries[name] = mine[name] | tiles.as_entry(cuts[name]) | {"sha256": each}
     spread = _spread(named, state, hosts, cuts)
     tensors: dict[str, Tensor] = {}
-    shared, own = {}, {}
+    shared = {}
+    own = {}
     for name, leaf in named.items():
         if name in cuts:  # the replicas differ only in their pending sums
-            place = (
-                hosts.rank % _sharers(name, _mesh_of(state)) if spread[name]["sums"] else hosts.rank
-            )
+            if spread[name]["sums"]:
+                place = hosts.rank % _sharers(name, _mesh_of(state))
+            else:
+                place = hosts.rank
             tensors |= {f"rank/{hosts.rank}/{name}": leaf} if place in holders[name] else {}
         elif name in spread and isinstance(leaf, Tensor | Shard):
             tensors[f"rank/{hosts.rank}/{name}"] = leaf.values if isinstance(leaf, Shard) else leaf
@@ -163,7 +171,9 @@ def own_part(
 
 def _is_agreed(entries: list[dict[str, Any] | None], is_cut: bool) -> bool:
     """Whether all ranks describe a frozen weight alike, but for the digests of its pieces."""
-    alike = [entry and entry | {"sha256": None} for entry in entries] if is_cut else entries
+    alike = entries
+    if is_cut:
+        alike = [entry and entry | {"sha256": None} for entry in entries]
     return all(entry == alike[0] for entry in alike)
 
 
@@ -171,7 +181,8 @@ def usual_bytes(state: TrainState, hosts: Hosts) -> int:
     """About those of `own_part` without frozen weights, found without the other ranks."""
     shards = list(filter(is_shard, tree.flatten(state, is_shard)[0]))
     shared = set(map(id, frozen_tensors(state)))
-    has_pieces = (placement := placement_of(state)) and not placement.grid.replicas.place
+    placement = placement_of(state)
+    has_pieces = placement and not placement.grid.replicas.place
     own = tree.tensors(state if hosts.is_first or has_pieces else (shards, state.pending))
     return sum(t.nbytes for t in own if id(t) not in shared and t.layout is torch.strided)
 
@@ -189,7 +200,10 @@ def _spread(
         _check_whole(state, bool(spread))
         return spread
     # Sums are each rank's own even where they happen to be equal.
-    sums = [name for name in named if name.startswith("pending/")] if is_accumulating(state) else []
+    if is_accumulating(state):
+        sums = [name for name in named if name.startswith("pending/")]
+    else:
+        sums = []
     spread |= {name: {"sharded": False} for name in sums}
     for name in filter(named.__contains__, cuts):
         spread[name] = {"sharded": False, "sums": name in spread, **tiles.as_entry(cuts[name])}
@@ -235,8 +249,10 @@ def leaves_from(
             shared[name] = Sharded([tensors[key] for key in keys], tuple(entry["shape"]))
             continue
         if "shard_axis" in entry:
-            cut, mesh = tiles.from_entry(entry), tuple(values["mesh"])
-            holders, each = cut.holders(Grid.of(mesh, 0)), math.prod(mesh[1:])
+            cut = tiles.from_entry(entry)
+            mesh = tuple(values["mesh"])
+            holders = cut.holders(Grid.of(mesh, 0))
+            each = math.prod(mesh[1:])
             for first in ranks[::each] if entry["sums"] else [0]:
                 whole = Tiled.of([tensors[keys[first + rank]] for rank in holders], cut, mesh)
                 for leaves in own[first : first + each] if entry["sums"] else [shared]:
@@ -266,8 +282,11 @@ def _all_sums(like: Tensor, parts: list[Stored], is_first: bool) -> Tensor:
 
 def filled(like: T, saved: Saved) -> T:
     """``like``, with the saved values written over its own, but never over a frozen weight."""
-    hosts, ranks = hosts_of(like), len(saved.own)
-    leaves, is_moved, mesh = saved.leaves(hosts), saved.is_moved(hosts), _mesh_of(like)
+    hosts = hosts_of(like)
+    ranks = len(saved.own)
+    leaves = saved.leaves(hosts)
+    is_moved = saved.is_moved(hosts)
+    mesh = _mesh_of(like)
     # Buffers are rank 0's after an update anyway, or are not meant to last.
     expected = ("pending/", "buffers/", "ema/")
     lost = sorted({name for own in saved.own for name in own if not name.startswith(expected)})
@@ -286,7 +305,9 @@ def filled(like: T, saved: Saved) -> T:
         is_sum = name.startswith("pending/") and isinstance(leaf, Tensor) and name in leaves
         if is_sum and is_moved:
             return _all_sums(leaf, saved.parts(name), hosts.rank < _sharers(name, mesh))
-        return leaf_from(leaf, leaves[name]) if name in leaves else leaf
+        if name not in leaves:
+            return leaf
+        return leaf_from(leaf, leaves[name])
 
     state: Any = tree.flatten(like, _is_whole)[1].unflatten(map(restored, named, named.values()))
     state = attributes.restored(state, saved.carried[0 if is_moved else hosts.rank])

@@ -30,9 +30,13 @@ _NETWORK_PATIENCE = 65.0  # seconds for which NFS may remember a folder as it wa
 
 class RunDirectory:
     def __init__(self, path: Path, keep: int | None, hosts: Hosts) -> None:
-        self.path, self._keep, self._hosts = path, keep, hosts
-        self._volumes, self._store = Volumes(keep), Store(path)
-        self._snapshots, self._warn_once = Snapshots(), checks.WarnOnce()
+        self.path = path
+        self._keep = keep
+        self._hosts = hosts
+        self._volumes = Volumes(keep)
+        self._store = Store(path)
+        self._snapshots = Snapshots()
+        self._warn_once = checks.WarnOnce()
         self._first_frozen: dict[str, weakref.ref[Tensor]] = {}
         self.in_flight: background.Write | None = None
 
@@ -119,7 +123,8 @@ class RunDirectory:
 
     def close(self, patience: float | None = None) -> None:
         """Gives up the checkpoint in flight, and the memory for snapshots."""
-        write, self.in_flight = self.in_flight, None
+        write = self.in_flight
+        self.in_flight = None
         self._snapshots.release()
         if write is not None:
             write.cancel(patience)
@@ -140,7 +145,9 @@ class RunDirectory:
         return not lacks_room
 
     def _begin(self, folder: Path, part: Part, run: Any) -> None:
-        hosts, files, snapshots = self._hosts, {}, []
+        hosts = self._hosts
+        files = {}
+        snapshots = []
         on_host = {digest: weight for digest, weight in part.left_out.items() if weight.is_cpu}
 
         def take_snapshot() -> Path | None:
@@ -150,7 +157,9 @@ class RunDirectory:
                 storage.prepare(folder)
                 files.update(checkpoint.add_run(folder, part, run, self._volumes))
             snapshots.append(self._snapshots.take(part.tensors))
-            return storage.partial_manifest(folder) if part.tensors else None
+            if not part.tensors:
+                return None
+            return storage.partial_manifest(folder)
 
         named = enumerate(hosts.attempt(take_snapshot))
         receipts = {rank: folder / path.name for rank, path in named if rank and path}

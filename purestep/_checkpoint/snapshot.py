@@ -30,7 +30,8 @@ class Snapshots:
     def warm(self, size: int) -> None:
         """Has a thread make those first writes, while training goes on."""
         if size > _SPARE and self.have_room_for(size):
-            pages, stop = self._bytes()[: size : mmap.PAGESIZE], threading.Event()
+            pages = self._bytes()[: size : mmap.PAGESIZE]
+            stop = threading.Event()
             thread = threading.Thread(target=_touch, args=(pages, stop), name="purestep-snapshot")
             with contextlib.suppress(RuntimeError):  # the system has no more threads
                 thread.start()
@@ -61,10 +62,12 @@ class Snapshots:
         size = size_of(tensors)
         if self._memory is None or size > len(self._memory):
             self._memory = _mapped(size + _SPARE)
-        everything, end = self._bytes(), 0
+        everything = self._bytes()
+        end = 0
         copies = {}
         for key in tensor_file.in_order(tensors):
-            tensor, start = tensors[key].detach(), end
+            tensor = tensors[key].detach()
+            start = end
             end += tensor.nbytes
             copies[key] = everything[start:end].view(tensor.dtype).view(tensor.shape).copy_(tensor)
         return tensor_file.Packed(copies, memoryview(self._memory)[:size])
@@ -104,13 +107,15 @@ def _available() -> float:
     with contextlib.suppress(OSError):
         own = groups / Path("/proc/self/cgroup").read_text().rpartition("0::/")[2].strip()
         for group in (own, *own.parents):  # a container's limit, or a scheduler's
-            if (used := _number(group / "memory.stat", "anon")) < math.inf:
+            used = _number(group / "memory.stat", "anon")
+            if used < math.inf:
                 machine = min(machine, _number(group / "memory.max", "") - used)
     return machine
 
 
 def _number(path: Path | str, label: str) -> float:
     with contextlib.suppress(OSError):
-        if found := re.search(rf"^{label}\s*(\d+)", Path(path).read_text(), re.MULTILINE):
+        found = re.search(rf"^{label}\s*(\d+)", Path(path).read_text(), re.MULTILINE)
+        if found:
             return int(found[1])
     return math.inf

@@ -97,7 +97,10 @@ def writing(folder: Path) -> Iterator[None]:
             yield
         finally:
             with contextlib.suppress(OSError, CheckpointError):
-                listed = read_manifest(folder)["files"] if (folder / MANIFEST).exists() else ()
+                if (folder / MANIFEST).exists():
+                    listed = read_manifest(folder)["files"]
+                else:
+                    listed = ()
                 for path in folder.iterdir():
                     if _OWN_FILE.fullmatch(path.name) and path.name not in listed:
                         path.unlink()
@@ -144,7 +147,8 @@ def write_tensors(folder: Path, tensors: Mapping[str, Tensor]) -> dict[str, Any]
 def write_manifest(folder: Path, files: Mapping[str, Any], values: Mapping[str, Any]) -> None:
     manifest = {"format": FORMAT, "version": VERSION, "files": files, "values": values}
     text = json.dumps(manifest | {"crc32": _body_checksum(manifest)}, allow_nan=False)
-    if problem := _too_big(text):
+    problem = _too_big(text)
+    if problem:
         raise CheckpointError(f"The manifest of {folder} would be {problem}. Keep bulk in tensors.")
     partial = partial_manifest(folder)
     partial.write_text(text, encoding="ascii")
@@ -158,7 +162,9 @@ def _too_big(text: str) -> str | None:
     outside_strings = "".join(text.replace("\\\\", "").replace('\\"', "").split('"')[::2])
     codes = torch.frombuffer(bytearray(outside_strings.encode() + b" "), dtype=torch.uint8) | 32
     depth = ((codes == ord("{")).int() - (codes == ord("}")).int()).cumsum(0, dtype=torch.int32)
-    return f"nested deeper than {DEEPEST_MANIFEST}" if depth.max() > DEEPEST_MANIFEST else None
+    if depth.max() > DEEPEST_MANIFEST:
+        return f"nested deeper than {DEEPEST_MANIFEST}"
+    return None
 
 
 def _damaged(folder: Path, problem: str) -> DamagedCheckpointError:
@@ -180,7 +186,8 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         raise _foreign(folder, "it is a file" if folder.is_file() else f"it has no {MANIFEST}")
     with path.open("rb") as file:
         text = file.read(LARGEST_MANIFEST + 1).decode("utf-8-sig", errors="replace")
-    if problem := _too_big(text):
+    problem = _too_big(text)
+    if problem:
         raise _damaged(folder, f"its manifest is {problem}")
     try:
         manifest = json.loads(text)
@@ -233,7 +240,8 @@ def _tensors(folder: Path, entries: Mapping[str, Any], checked: list[str]) -> di
     files = {name: _opened(folder, name) for name in entries}
     tensors: dict[str, Stored] = {}
     for name, file in files.items():
-        entry, size = entries[name], os.fstat(file.fileno()).st_size
+        entry = entries[name]
+        size = os.fstat(file.fileno()).st_size
         if not isinstance(entry, dict) or size != entry.get("bytes"):
             raise _damaged(folder, f"{name} is truncated or padded, at {size} bytes")
         if name in checked and _checksum(file) != entry.get("crc32"):

@@ -46,7 +46,9 @@ def around(checkpoint: Path, digests: Collection[str]) -> dict[str, Stored]:
 
 class Store:
     def __init__(self, run_dir: Path) -> None:
-        self._run_dir, self._folder, self.digests = run_dir, run_dir / FOLDER, frozen.Digests()
+        self._run_dir = run_dir
+        self._folder = run_dir / FOLDER
+        self.digests = frozen.Digests()
         self._checked: set[Path] = set()
 
     def add(self, weights: Mapping[str, Tensor], *, in_turn: bool = True) -> None:
@@ -58,15 +60,21 @@ class Store:
         with locks.in_turn(self._folder) if in_turn else contextlib.nullcontext():
             files = _files(self._folder).items()
             held = {x for path, file in files if self._is_whole(path, file, weights) for x in file}
-            if missing := {digest: t for digest, t in weights.items() if digest not in held}:
+            missing = {digest: t for digest, t in weights.items() if digest not in held}
+            if missing:
                 self._write(missing)
 
     def _is_whole(self, path: Path, file: dict[str, Stored], weights: Mapping[str, Tensor]) -> bool:
         """Compares a file with the weights, once. A damaged one is set aside."""
-        shared = [] if path in self._checked else [digest for digest in file if digest in weights]
+        if path in self._checked:
+            shared = []
+        else:
+            shared = [digest for digest in file if digest in weights]
         for digest in shared:
             weight = weights[digest]
-            stored = torch.view_as_real(weight.resolve_conj()) if weight.is_complex() else weight
+            stored = weight
+            if weight.is_complex():
+                stored = torch.view_as_real(weight.resolve_conj())
             if not tensor_file.holds(stored, [file[digest]]):
                 with contextlib.suppress(FileNotFoundError):  # another rank was first
                     path.rename(path.with_name(f"damaged-{path.name}"))
@@ -103,7 +111,8 @@ class Store:
                     continue
                 except OSError:
                     return  # it may need any of them
-                if not (unused := {p: held for p, held in unused.items() if not held & needed}):
+                unused = {p: held for p, held in unused.items() if not held & needed}
+                if not unused:
                     return
         for path in unused:
             path.unlink()

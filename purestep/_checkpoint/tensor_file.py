@@ -93,7 +93,8 @@ class Packed(dict[str, Tensor]):
 
     def __init__(self, tensors: Mapping[str, Tensor], memory: memoryview) -> None:
         super().__init__(tensors)
-        self._memory, self.is_wanted = memory, True
+        self._memory = memory
+        self.is_wanted = True
 
     def require_wanted(self) -> None:
         if not self.is_wanted:
@@ -108,7 +109,8 @@ class Packed(dict[str, Tensor]):
 def write(path: Path, tensors: Mapping[str, Tensor]) -> int:
     """Returns the file's checksum. A complex tensor is stored as pairs of reals."""
     keys = in_order(tensors)
-    entries, end = {}, 0
+    entries = {}
+    end = 0
     for key in keys:
         tensor = tensors[key]
         entries[key] = {
@@ -183,10 +185,12 @@ def holds(tensor: Tensor, parts: Sequence[Stored]) -> bool:
 def _beside(tensor: Tensor, parts: Sequence[Stored], start: int) -> Iterator[tuple[Tensor, Tensor]]:
     """Each block of a tensor, with the stored values for it."""
     for block in _blocks(tensor):
-        flat, offset = torch.zeros(block.numel(), dtype=parts[0].dtype, device="cpu"), 0
+        flat = torch.zeros(block.numel(), dtype=parts[0].dtype, device="cpu")
+        offset = 0
         for part in parts:
             end = offset + math.prod(part.shape)
-            first, last = max(start, offset), min(start + len(flat), end)
+            first = max(start, offset)
+            last = min(start + len(flat), end)
             if first < last:
                 part.read(flat[first - start : last - start], first - offset)
             offset = end
@@ -212,9 +216,11 @@ def stored_in(file: io.BufferedReader, complex_keys: Collection[str]) -> dict[st
     for key, entry in json.loads(file.read(length)).items():
         if key == "__metadata__":  # the format's place for text, which other tools fill
             continue
-        dtype, shape = _DTYPES[entry["dtype"]], torch.Size(entry["shape"])
+        dtype = _DTYPES[entry["dtype"]]
+        shape = torch.Size(entry["shape"])
         if key in complex_keys:
-            dtype, shape = dtype.to_complex(), shape[:-1]
+            dtype = dtype.to_complex()
+            shape = shape[:-1]
         start, end = (8 + length + offset for offset in entry["data_offsets"])
         if not 0 <= start <= end <= size or end - start != math.prod(shape) * dtype.itemsize:
             raise ValueError(f"{key} does not fit its place")

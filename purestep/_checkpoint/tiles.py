@@ -39,7 +39,8 @@ class Tiled(NamedTuple):
     @staticmethod
     def of(pieces: Sequence[Any], cut: Cut, sizes: tuple[int, ...]) -> Tiled:
         """From the pieces of ``cut.holders``. It raises unless they cover the whole."""
-        first, tiles = Grid.of(sizes, 0), []
+        first = Grid.of(sizes, 0)
+        tiles = []
         for rank, piece in zip(cut.holders(first), pieces, strict=True):
             if tuple(piece.shape) != cut.piece_shape(first) or piece.dtype != pieces[0].dtype:
                 raise ValueError(f"a piece of {list(piece.shape)} is not one of {list(cut.shape)}")
@@ -69,7 +70,8 @@ def cropped(stored: Any, box: Box, shape: tuple[int, ...]) -> Tiled:
 
 
 def _cropped(tiles: list[Tile], box: Box) -> list[Tile]:
-    origin, found = tuple(side.start for side in box), []
+    origin = tuple(side.start for side in box)
+    found = []
     for source, corner, own, _ in tiles:
         pairs = zip(own, box, strict=True)
         common = tuple(range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs)
@@ -87,7 +89,8 @@ def _shifted(box: Box, origin: tuple[int, ...]) -> Box:
 
 def _box_around(shape: tuple[int, ...], start: int, count: int) -> tuple[Box, int]:
     """The smallest box without gaps that has some elements in a row, and where it begins."""
-    box, before = list(map(range, shape)), 0
+    box = list(map(range, shape))
+    before = 0
     for axis in range(len(shape)):
         stride = math.prod(shape[axis + 1 :])
         box[axis] = range((start - before) // stride, (start + count - 1 - before) // stride + 1)
@@ -110,7 +113,8 @@ def parameter_of(path: str) -> str | None:
     """The parameter whose shape a leaf may have: as itself, its average, a moment or a sum."""
     if path.startswith("opt_state/") and path.endswith(SCALES):
         return None
-    return (match[1] or match[2]) if (match := _LIKE_A_PARAMETER.fullmatch(path)) else None
+    match = _LIKE_A_PARAMETER.fullmatch(path)
+    return (match[1] or match[2]) if match else None
 
 
 def cut_leaves(placement: Placement | None, named: Mapping[str, Any]) -> dict[str, Cut]:

@@ -21,7 +21,8 @@ from purestep._checkpoint import codec, storage, tensor_file
 from purestep._values import tree
 from purestep._values.meters import Meter, is_additive
 
-FEWEST_EPOCHS, FEWEST_EXAMPLES = 32, 2**12
+FEWEST_EPOCHS = 32
+FEWEST_EXAMPLES = 2**12
 _MERGED = 16
 """A new volume takes in an older one that would be this many times smaller, so there are few."""
 Keys = tuple[Any, ...]
@@ -48,17 +49,20 @@ class Volumes:
         if folder not in self._written:
             is_full = len(self._written) == self._reach
             self._written[folder] = self._written.pop(next(iter(self._written))) if is_full else {}
-        earlier, now = self._written[folder], {}
+        earlier = self._written[folder]
+        now = {}
 
         def rest(value: Any, keys: Keys) -> Any:
             if type(value) is dict:
                 return {key: rest(item, (*keys, key)) for key, item in value.items()}
-            if volumes := _volumes(folder, keys, value, earlier.get(keys, [])):
+            volumes = _volumes(folder, keys, value, earlier.get(keys, []))
+            if volumes:
                 now[keys] = volumes
                 return _cut(value, _end(volumes), None)
             return value
 
-        run, self._written[folder] = rest(run, ()), now
+        run = rest(run, ())
+        self._written[folder] = now
         return run, {one.path.name: one.entry for volumes in now.values() for one in volumes}
 
 
@@ -70,7 +74,8 @@ def _volumes(folder: Path, keys: Keys, value: Any, earlier: list[_Volume]) -> li
     linked = takewhile(functools.partial(_link, folder), kept)
     kept = [volume._replace(path=folder / volume.path.name) for volume in linked]
     if end - (start := _end(kept)) >= fewest:
-        content, prefix = (keys, start, _cut(value, start, end)), f"volume/{uuid.uuid4().hex[:12]}/"
+        content = (keys, start, _cut(value, start, end))
+        prefix = f"volume/{uuid.uuid4().hex[:12]}/"
         tensors = codec.packed(content, prefix, f"run{list(keys)}")
         ((name, entry),) = storage.write_tensors(folder, tensors).items()
         kept.append(_Volume(start, end, _mark(value, start, end), folder / name, entry))
@@ -99,7 +104,8 @@ def _cut(value: Any, start: int, end: int | None) -> Any:
 def _mark(value: Any, start: int, end: int) -> object:
     """It stays equal while a volume holds what the value does."""
     if isinstance(value, Meter):
-        parts, structure = tree.tensors(_cut(value, start, end)), tree.flatten(value)[1]
+        parts = tree.tensors(_cut(value, start, end))
+        structure = tree.flatten(value)[1]
         return structure, [(t.dtype, t.shape, tensor_file.checksum(t)) for t in parts]
     return id(value[end - 1]), value[end - 1]  # held, so that no other gets its id
 
@@ -122,7 +128,8 @@ def joined(run: Any, tensors: Mapping[str, tensor_file.Stored]) -> Any:
         found.setdefault(keys, []).append(part)
     for (*keys, last), parts in found.items():
         owner = functools.reduce(operator.getitem, keys, run)
-        if isinstance(rest := owner[last], Meter):
+        rest = owner[last]
+        if isinstance(rest, Meter):
             owner[last] = tree.map_tensors(lambda r, *old: torch.cat([*old, r], -1), rest, *parts)
         else:
             owner[last] = [epoch for part in (*parts, rest) for epoch in part]

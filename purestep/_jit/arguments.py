@@ -51,7 +51,9 @@ class TensorType(NamedTuple):
     """Whether it is a frozen weight of a population. The format is then that of one member."""
 
     def __str__(self) -> str:
-        form = "" if self.memory_format is torch.contiguous_format else " channels-last"
+        form = " channels-last"
+        if self.memory_format is torch.contiguous_format:
+            form = ""
         place = "" if self.device.type == "cpu" else f" on {self.device}"
         return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}{form}{place}"
 
@@ -182,7 +184,8 @@ class StateLayout:
     """The structure and tensor types of a state. Equal layouts are one object."""
 
     def __init__(self, structure: optree.PyTreeSpec, leaves: tuple[Hashable, ...]) -> None:
-        self.structure, self.leaves = structure, leaves
+        self.structure = structure
+        self.leaves = leaves
         paths = structure.paths()
         self.host = [at for at, path in enumerate(paths) if path[0] in HOST_FIELDS]
         self.counter_positions = {paths[at][0]: at for at in self.host if len(paths[at]) == 1}
@@ -218,7 +221,8 @@ class Call:
     )
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.args, self.stage = args, WAITING
+        self.args = args
+        self.stage = WAITING
         self.taken: Mapping[int, Tensor] = _NONE_TAKEN
         self.layout: StateLayout | None = None
         self.exposed = True
@@ -240,7 +244,8 @@ class Call:
         self._are_columns = len(args) == 1 and not self.given[1] and tree.are_columns(args[0])
         if self._are_columns:
             kind: Any = type(args[0])
-            leaves, self.structure = list(args[0]), _structure_of(kind, len(args[0]))
+            leaves = list(args[0])
+            self.structure = _structure_of(kind, len(args[0]))
         else:
             leaves, self.structure = tree.flatten_with_attributes(self.given)
         attributed = [Attributed(x, vars(x)) for x in leaves if type(x) is Tensor and x.__dict__]
@@ -248,9 +253,11 @@ class Call:
             self._are_columns = False
             self.given = args, self.given[1] | {ATTRIBUTED: attributed}
             leaves, self.structure = tree.flatten_with_attributes(self.given)
-        self.all_leaves, self.has_aliases = leaves, len(set(map(id, leaves))) < len(leaves)
+        self.has_aliases = len(set(map(id, leaves))) < len(leaves)
+        self.all_leaves = leaves
         # Only now: if the state is among the other arguments too, that has unpacked it.
-        if packed := packed_leaves(state):
+        packed = packed_leaves(state)
+        if packed:
             self.layout, self.own, _ = packed
             self.exposed = False
         else:
@@ -262,10 +269,12 @@ class Call:
         self.examples: tuple[int, ...] = ()
         others: list[Any]
         if outline is None:
-            others, self.rest = list(self.all_leaves), self.structure
+            others = list(self.all_leaves)
+            self.rest = self.structure
             self.rest_types = leaf_types(others, None, self.has_aliases)
         elif outline.structure.is_prefix(self.structure):
-            self.rest, parts = outline.structure, outline.structure.flatten_up_to(self.given)
+            parts = outline.structure.flatten_up_to(self.given)
+            self.rest = outline.structure
             others = cast(list[Any], parts)
             unread = [others[at] for at in outline.unread]
             for at in outline.unread:
@@ -276,7 +285,8 @@ class Call:
             self.examples = outline.examples_in(self.given)
         else:
             return False
-        self.outline, self.leaves = outline, [*self.own, *others]
+        self.outline = outline
+        self.leaves = [*self.own, *others]
         args, kwargs = self.given
         orders = () if self._are_columns else _key_orders(args, others)
         if kwargs:
@@ -302,7 +312,10 @@ class Call:
         names = [f"state/{name}" for name in own]
         for kind, key, *path in self.rest.paths():
             position = key + bool(self.layout) if kind == 0 else None
-            argument = "batch" if self.layout and position == 1 else f"argument {position}"
+            if self.layout and position == 1:
+                argument = "batch"
+            else:
+                argument = f"argument {position}"
             names.append("/".join(map(str, [key if kind else argument, *path])))
         return names
 
@@ -310,7 +323,10 @@ class Call:
         """The arguments, with other leaves."""
         count = len(self.layout.leaves) if self.layout else 0
         args, kwargs = self.rest.unflatten(leaves[count:])  # type: ignore[misc]
-        first = [self.layout.structure.unflatten(leaves[:count])] if self.layout else []
+        if self.layout:
+            first = [self.layout.structure.unflatten(leaves[:count])]
+        else:
+            first = []
         return (*first, *args), kwargs  # type: ignore[return-value]
 
     def arguments(self, leaves: list[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -357,7 +373,8 @@ class Call:
 
     def patterns(self, dynamic: bool | None) -> tuple[Any, ...]:
         """`types`, with the sizes that stay free blanked. A state's sizes are always fixed."""
-        patterns, (fixed, _) = list(self.types), self.state_positions()
+        patterns = list(self.types)
+        (fixed, _) = self.state_positions()
         for at in set(tensor_positions(patterns)) - fixed:
             patterns[at] = patterns[at]._replace(shape=size_pattern(self.leaves[at], dynamic))
         return tuple(patterns)
@@ -371,9 +388,11 @@ def _structure_of(kind: Any, columns: int) -> optree.PyTreeSpec:
 def _key_orders(values: Iterable[Any], leaves: list[Any]) -> tuple[tuple[Any, ...], ...]:
     """Of the dicts above some leaves. A tree's structure leaves them out, but code sees them."""
     found: list[tuple[Any, ...]] = []
-    waiting, ends = list(values), None
+    waiting = list(values)
+    ends = None
     while waiting:
-        kind = type(value := waiting.pop())
+        value = waiting.pop()
+        kind = type(value)
         if kind is Tensor:
             continue
         ends = ends or set(map(id, leaves))

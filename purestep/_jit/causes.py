@@ -61,7 +61,9 @@ def with_repair(refusal: TraceError) -> str:
     """Inside a library, a setting takes the place of the advice to change the code."""
     running = " ".join(frame.f_code.co_qualname for frame, _ in _stack_of(refusal))
     repair = next((text for name, text in _REPAIRS.items() if name in running), None)
-    return str(refusal) if repair is None else f"{str(refusal).partition('; ')[0]}; {repair}"
+    if repair is None:
+        return str(refusal)
+    return f"{str(refusal).partition('; ')[0]}; {repair}"
 
 
 def without_repair(message: str) -> str:
@@ -90,7 +92,9 @@ def naming_the_call() -> Iterator[None]:
         if not (op or code):
             raise
         call = f"{_name(op) if op else 'the code'}{place(stack)}{f', in `{code}`' if code else ''}"
-        repair = f"; {_HIDE}" if getattr(op, "namespace", "aten") == "aten" else ""
+        repair = ""
+        if getattr(op, "namespace", "aten") == "aten":
+            repair = f"; {_HIDE}"
         raise Uncompilable(f"torch cannot trace {call} ({gist(error)}){repair}") from error
 
 
@@ -100,7 +104,8 @@ def naming_the_operator() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if (found := re.search(r"target: (\w+\.\w+)", str(error))) is None:
+        found = re.search(r"target: (\w+\.\w+)", str(error))
+        if found is None:
             raise
         name = found[1].removeprefix("aten.")
         raise Uncompilable(f"the backend cannot compile {name}; {_HIDE}") from error

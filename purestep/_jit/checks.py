@@ -38,7 +38,8 @@ class Checks:
         """Whether each has held, or None if nothing is assumed."""
         if not self._flags:
             return None
-        flags, self._flags = self._flags, []
+        flags = self._flags
+        self._flags = []
         device = next((flag.device for flag in flags if not flag.is_cpu), "cpu")
         return torch.stack([flag.to(device) for flag in flags])
 
@@ -67,7 +68,8 @@ def _outcome_in(frame: FrameType) -> bool | None:
         rest = rest[1:]
     if not rest or not rest[0].opname.startswith("POP_JUMP"):
         return None
-    jump, jumps_if = rest[0], {"TRUE": True, "FALSE": False}.get(rest[0].opname.split("_")[-1])
+    jump = rest[0]
+    jumps_if = {"TRUE": True, "FALSE": False}.get(rest[0].opname.split("_")[-1])
     taken = _only_raises([x for x in code if x.offset >= jump.argval])
     if jumps_if is None or taken == _only_raises(rest[1:]):
         return None

@@ -35,9 +35,12 @@ class Conditions:
     """
 
     def __init__(self, made: Attempt, call: Call, setback: str) -> None:
-        signature, world = made.signature, made.given.world
-        self._names, self._setback = call.names(), setback
-        self._places, self._fixed = signature.places, signature.fixed
+        signature = made.signature
+        world = made.given.world
+        self._names = call.names()
+        self._setback = setback
+        self._places = signature.places
+        self._fixed = signature.fixed
         self.values = values_at(self._places, call.leaves)
         self._fixed_sizes = values_at(self._fixed, call.leaves)
         self.has_numbers = bool(signature.numbers)
@@ -75,7 +78,8 @@ class Conditions:
         if not self._meets_the_code(values):
             return self._blame(values)
         for at in self._numbers_as_sizes:
-            old, new = self.values[at], values[at]
+            old = self.values[at]
+            new = values[at]
             if new < 2 or shapes.magnitude(new, None) != shapes.magnitude(old, None):
                 name = self._names[self._places[at][0]]
                 return f"{name} serves as a size, and {new} has another magnitude than {old}"
@@ -117,7 +121,8 @@ class Conditions:
 
     def kernel_test(self, traced: Trace) -> Test:
         """Whether a trace's kernels, once they are compiled, fit some values."""
-        tests, symbols = traced.assumptions, self._symbols
+        tests = traced.assumptions
+        symbols = self._symbols
 
         def fits(values: Sequence[Any]) -> bool:
             sizes: Sizes = {symbol: values[at] for symbol, at in symbols.items()}
@@ -144,7 +149,8 @@ class Conditions:
         self, wanted: Sequence[tuple[Any, torch.dtype]], leaves: Sequence[Any]
     ) -> list[Tensor]:
         """The inputs that follow from a call's numbers."""
-        known, scalars = self._known(leaves), []
+        known = self._known(leaves)
+        scalars = []
         for formula, dtype in wanted:
             number = _torch.evaluate(formula, known)  # it may be one of SymPy's
             number = float(number) if dtype.is_floating_point else int(number)

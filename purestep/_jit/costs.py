@@ -16,10 +16,12 @@ from purestep._tracing.costs import spent
 
 def flops_of(trace: Trace) -> Any:
     """As torch's ``FlopCounterMode`` counts them: a number, or a formula of the free sizes."""
-    total, known = 0, dict[Any, Any]()
+    total = 0
+    known: dict[Any, Any] = {}
     node: Any
     for node in trace.graph.nodes:
-        if (count := _torch.flop_formula(node.target)) is None:
+        count = _torch.flop_formula(node.target)
+        if count is None:
             continue
         # Layers ask the same, and arithmetic on free sizes is slow.
         key = repr((node.target, fx.map_arg(node.args, nodes.forms)))

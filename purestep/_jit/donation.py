@@ -49,7 +49,8 @@ def take_ownership(
         memory = _torch.storage_id(leaf)
         is_alone = uses[id(leaf)] == 1 and _torch.holders_of_memory(leaf) - retired[memory] == 1
         if is_alone and type(leaf) is not nn.Parameter and not _torch.is_view(leaf):
-            leaves[position], taken[memory] = leaf.detach(), leaf
+            leaves[position] = leaf.detach()
+            taken[memory] = leaf
         else:
             with torch.inference_mode(False):  # or later calls could not write to it
                 leaves[position] = leaf.detach().clone()

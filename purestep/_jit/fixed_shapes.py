@@ -25,12 +25,17 @@ def grouped_mm(
 @functools.cache
 def _grouped_operator() -> Any:
     def run(a: Tensor, b: Tensor, offsets: Tensor | None) -> Tensor:
-        result, promised = _torch.GROUPED_MM(a, b, offsets), empty(a, b, offsets)
-        return result if result.stride() == promised.stride() else promised.copy_(result)
+        result = _torch.GROUPED_MM(a, b, offsets)
+        promised = empty(a, b, offsets)
+        if result.stride() == promised.stride():
+            return result
+        return promised.copy_(result)
 
     def empty(a: Tensor, b: Tensor, offsets: Any) -> Tensor:
         groups = a.shape[0] if offsets is None else offsets.shape[0]
-        rows, columns, unit = a.shape[-2], b.shape[-1], 16 // a.itemsize
+        rows = a.shape[-2]
+        columns = b.shape[-1]
+        unit = 16 // a.itemsize
         padded = (columns + unit - 1) // unit * unit  # the kernel wants rows aligned to 16 bytes
         if a.ndim != b.ndim:
             return a.new_empty_strided((rows, columns), (padded, 1))
@@ -47,8 +52,10 @@ class Selection:
     __slots__ = ("is_used", "labels", "mask", "place")
 
     def __init__(self, labels: Tensor, mask: Tensor, place: str) -> None:
-        self.labels, self.mask = labels.clone(), mask.clone()
-        self.place, self.is_used = place, False
+        self.labels = labels.clone()
+        self.mask = mask.clone()
+        self.place = place
+        self.is_used = False
 
 
 class _Ctc(NamedTuple):
@@ -66,10 +73,13 @@ class _Ctc(NamedTuple):
 def ctc_loss(*args: Any, **kwargs: Any) -> Tensor:
     """``F.ctc_loss``, whose workspace has a size that depends on the lengths."""
     given = _Ctc(*args, **kwargs)
-    scores, targets, mask = given.log_probs, given.targets, None
+    scores = given.log_probs
+    targets = given.targets
+    mask = None
     if isinstance(targets, Selection):
         targets.is_used = True
-        mask, targets = targets.mask, targets.labels
+        mask = targets.mask
+        targets = targets.labels
     lengths = [torch.as_tensor(x, device=scores.device) for x in given[2:4]]
     if torch.is_autocast_enabled(scores.device.type) and scores.itemsize < 4:
         scores = scores.float()
@@ -90,7 +100,8 @@ def _ctc(
     zero_infinity: bool,
 ) -> tuple[Tensor, Tensor]:
     """Each example's loss, and its gradient, so that the workspace never leaves."""
-    targets = targets if mask is None else targets.masked_select(mask)
+    if mask is not None:
+        targets = targets.masked_select(mask)
     with _torch.autograd_inside_operator():
         own = scores.clone().requires_grad_()
         labelled = targets.clone(), input_lengths.clone(), target_lengths.clone()

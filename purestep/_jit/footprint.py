@@ -40,7 +40,8 @@ def peak_bytes(graph: fx.Graph, parts: Sequence[Part], *, on_gloo: bool) -> int:
         return max((read_until.get(x, place[x]) for x in readers[value]), default=default)
 
     for node in reversed(order[:-1]):
-        at, own = place[node], readers[node]
+        at = place[node]
+        own = readers[node]
         is_fused = all(part_of.get(x) == part_of[node] and fusion.is_generated(x) for x in own)
         if _torch.is_wait(node) or (fusion.is_inlined(node) and is_fused):
             read_until[node] = last_read(node, at)  # it has no memory of its own
@@ -61,7 +62,8 @@ def sent_bytes(graph: fx.Graph, group_sizes: Mapping[object, int]) -> int:
     """By one rank in one call, if each collective goes round a ring."""
     total = 0.0
     for node in graph.nodes:
-        if (name := _torch.exchange_of(node)) and not _torch.is_wait(node):
+        name = _torch.exchange_of(node)
+        if name and not _torch.is_wait(node):
             ranks = group_sizes[node.args[-1]]
             whole = max(_bytes(node), _bytes(node.all_input_nodes[0]))
             total += (

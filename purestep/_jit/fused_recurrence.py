@@ -26,7 +26,8 @@ def _parts(kind: str, values: list[Tensor]) -> tuple[Tensor, list[Tensor], list[
 
 def _layer(kind: str, has_biases: bool, values: list[Tensor]) -> list[Tensor]:
     sequence, firsts, weights = _parts(kind, [value.contiguous() for value in values])
-    first, bidirectional = firsts if kind == "lstm" else firsts[0], len(firsts[0]) == 2
+    first = firsts if kind == "lstm" else firsts[0]
+    bidirectional = len(firsts[0]) == 2
     settings = has_biases, 1, 0.0, torch.is_grad_enabled(), bidirectional, False
     with warnings.catch_warnings():  # its advice is for a module, and a state's tensors lie apart
         warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous")
@@ -93,7 +94,8 @@ def operator(unrolled: Callable[..., list[Tensor]]) -> Any:
         ctx.save_for_backward(*inputs[3], output[-1])
 
     def differentiate(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
-        (kind, has_biases), (*values, receipt) = ctx.settings, ctx.saved_tensors
+        (kind, has_biases) = ctx.settings
+        (*values, receipt) = ctx.saved_tensors
         if not torch.is_grad_enabled():
             return None, None, None, backward(kind, has_biases, values, receipt, grads[:-1])
         values = [x if x.requires_grad else x.detach().requires_grad_() for x in values]

@@ -25,7 +25,9 @@ Function = Callable[..., Any]
 def lifted_call(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """The result of one of those operators. NotImplemented for any other function."""
     lift = _LIFTS.get(_torch.higher_order_name(func))
-    return NotImplemented if lift is None else lift(func, *args, **kwargs)
+    if lift is None:
+        return NotImplemented
+    return lift(func, *args, **kwargs)
 
 
 def _cond(

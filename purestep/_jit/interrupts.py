@@ -48,11 +48,13 @@ def bequeath(old: object, result: Any) -> None:
             return
         heir = Heir(new, _on_drop)
         heir.fields, heir.old, heir.caller = new.__dict__, weakref.ref(old), id(caller)
-        heir.instruction, old.__dict__["_donated"] = caller.f_lasti, heir
+        heir.instruction = caller.f_lasti
+        old.__dict__["_donated"] = heir
 
 
 def _on_drop(heir: Any) -> None:
-    fields, heir.fields = heir.fields, {}
+    fields = heir.fields
+    heir.fields = {}
     frame = sys._getframe().f_back  # the caller, or the wrapper that it called
     for one in (frame, frame.f_back) if frame else ():
         is_at_call = one and (id(one), one.f_lasti) == (heir.caller, heir.instruction)
@@ -68,7 +70,8 @@ def finish_graph(interrupt: BaseException) -> bool:
     entry = next(filter(_is_graph, _entries(interrupt)), None)
     if entry is None:  # it had returned
         return True
-    code, scope = entry.tb_frame.f_code, entry.tb_frame.f_globals
+    code = entry.tb_frame.f_code
+    scope = entry.tb_frame.f_globals
     source = ast.parse("".join(linecache.getlines(code.co_filename, scope)))
     functions = (node for node in ast.walk(source) if isinstance(node, ast.FunctionDef))
     body = next((one.body for one in functions if one.lineno == code.co_firstlineno), [])

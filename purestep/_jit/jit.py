@@ -41,7 +41,8 @@ class Jitted:
         self.__name__ = getattr(function, "__name__", type(function).__name__.lower())
         self.donates = options.donate
         self.carries = getattr(function, "carries", False)
-        self._options, self._strict = options, strict
+        self._options = options
+        self._strict = strict
         self._warn_once = WarnOnce()
         self._pace = Pace()
         self._recompiles = Recompiles()
@@ -68,7 +69,8 @@ class Jitted:
             self._fall_back(TraceError("autograd is following its inputs; use torch.func.grad"))
             return self.__wrapped__(*args, **kwargs)
         self._recompiles.calls += 1
-        programs, pace = self._programs, self._pace
+        programs = self._programs
+        pace = self._pace
         program = programs.known(call) or programs.found(call)
         pace.calls += 1
         if (
@@ -215,7 +217,9 @@ def jit(
     (2, 1)
     """
     if not callable(fn):
-        hint = " make_step returns (init, step)." if isinstance(fn, tuple) else ""
+        hint = ""
+        if isinstance(fn, tuple):
+            hint = " make_step returns (init, step)."
         raise TypeError(f"jit needs a function, but got a {type(fn).__name__}.{hint}")
     if not isinstance(dynamic, bool | None):
         raise TypeError(f"dynamic must be True, False or None, but is {dynamic!r}.")

@@ -125,12 +125,15 @@ def base(node: Any) -> fx.Node:
 def maker(node: Any) -> fx.Node:
     """The operator or input that a value comes from."""
     node = base(node)
-    return maker(node.args[0]) if node.target is operator.getitem else node
+    if node.target is not operator.getitem:
+        return node
+    return maker(node.args[0])
 
 
 def ancestors(node: fx.Node) -> list[fx.Node]:
     """The node and all whose values it needs, in order. A size needs none."""
-    found, waiting = {node}, [node]
+    found = {node}
+    waiting = [node]
     while waiting:
         child = waiting.pop()
         parents = set() if is_size(child) else set(child.all_input_nodes) - found
@@ -155,7 +158,8 @@ def written(some: Iterable[fx.Node]) -> set[fx.Node]:
 
 def written_in_the_passes(graph: fx.Graph) -> set[fx.Node]:
     """`written`, without the inputs that are overwritten only in the last update."""
-    found, is_late = set[fx.Node](), True
+    found = set[fx.Node]()
+    is_late = True
     for node in reversed(graph.nodes):
         is_late = is_late and section(node) is Section.UPDATE
         found.update(base for base in writes(node) if not (is_late and base.op == "placeholder"))

@@ -19,7 +19,8 @@ QUIET_SECONDS = 2.0
 @contextlib.contextmanager
 def compiling(name: str) -> Iterator[None]:
     """A line at each end of a wait that one would notice, and on a terminal a clock in between."""
-    started, done = time.perf_counter(), threading.Event()
+    started = time.perf_counter()
+    done = threading.Event()
 
     def report() -> None:
         if done.wait(QUIET_SECONDS):

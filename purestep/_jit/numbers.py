@@ -40,7 +40,8 @@ class NumbersAsTensors(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        name = getattr(func, "__name__", "")
+        kwargs = kwargs or {}
         if func in (torch.tensor, torch.as_tensor) and args and self._has_inputs(args[0]):
             return _tensor_of(*args, **kwargs)
         if name in _CLAMPS and args and self._has_inputs([*args[1:], *kwargs.values()]):
@@ -49,7 +50,9 @@ class NumbersAsTensors(TorchFunctionMode):
             return func(args[0], *bounds, **{k: _operand(x, args[0]) for k, x in kwargs.items()})
         places = [at for at in _PLACES.get(name, ()) if at < len(args) and self._is_input(args[at])]
         operands = args[1:] if func is torch.where else args
-        partner = next((x for x in operands if isinstance(x, Tensor)), None) if places else None
+        partner = None
+        if places:
+            partner = next((x for x in operands if isinstance(x, Tensor)), None)
         if partner is not None:
             args = [_operand(x, partner) if at in places else x for at, x in enumerate(args)]
         return func(*args, **kwargs)
@@ -92,4 +95,6 @@ def _tensor_of(data: Any, dtype: Any = None, device: Any = None, **others: Any) 
     dtype = dtype or (torch.int64 if all(map(_is_whole, numbers)) else torch.get_default_dtype())
     device = torch.device(device or torch.get_default_device())
     scalars = [_scalar(number, dtype, device) for number in numbers]
-    return scalars[0] if _is_number(data) else torch.stack(scalars)
+    if _is_number(data):
+        return scalars[0]
+    return torch.stack(scalars)

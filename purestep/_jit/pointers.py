@@ -25,7 +25,8 @@ class Pointer:
     """``base + offset``. Two with one base are a known distance apart."""
 
     def __init__(self, base: Tensor, offset: Any = 0) -> None:
-        self.base, self.offset = base, offset
+        self.base = base
+        self.offset = offset
 
     @property
     def tensor(self) -> Tensor:
@@ -43,7 +44,9 @@ class Pointer:
     def __sub__(self, other: Any) -> Any:
         if type(other) is Pointer and other.base is self.base:
             return self.offset - other.offset
-        return self + -other if type(other) in _WHOLE else self._computed(operator.sub, other)
+        if type(other) in _WHOLE:
+            return self + -other
+        return self._computed(operator.sub, other)
 
     def _computed(self, operation: Callable[[Any, Any], Tensor], other: Any) -> Any:
         if isinstance(other, Tensor):
@@ -51,7 +54,9 @@ class Pointer:
         if type(other) not in (*_WHOLE, Pointer):
             self._refuse()
         result = operation(self.tensor, as_operand(other))
-        return bool(result) if result.dtype is torch.bool else Pointer(result)
+        if result.dtype is torch.bool:
+            return bool(result)
+        return Pointer(result)
 
     def _refuse(self, *_: object) -> Any:
         raise TraceError(
@@ -82,7 +87,9 @@ class Pointer:
 
 
 def as_operand(value: Any) -> Any:
-    return value.tensor if type(value) is Pointer else value
+    if type(value) is not Pointer:
+        return value
+    return value.tensor
 
 
 def has_pointer(index: Any) -> bool:
@@ -121,7 +128,9 @@ class IntInATrace:
         value = args[0] if len(args) == 1 and not kwargs else None
         if issubclass(type(value), Tensor) and value.dtype in INTEGERS:  # type: ignore[union-attr]
             value = value.item()  # type: ignore[union-attr]
-        return value if type(value) is Pointer else int(*args, **kwargs)
+        if type(value) is Pointer:
+            return value
+        return int(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(int, name)

@@ -43,8 +43,11 @@ class Programs:
     """A method that gives a program leaves the call viewed through that program's outline."""
 
     def __init__(self, name: str, subject: Subject, strict: bool) -> None:
-        self._name, self._subject, self._strict = name, subject, strict
-        self._options, self._recompiles = subject.options, subject.recompiles
+        self._name = name
+        self._subject = subject
+        self._strict = strict
+        self._options = subject.options
+        self._recompiles = subject.recompiles
         self._latest_change = "a Python value that it reads changes"
         self.graphs: list[Graph] = []
         self.forget()
@@ -114,7 +117,8 @@ class Programs:
 
     def _adapted(self, programs: list[Program], call: Call) -> Program | None:
         """A program whose graph is still right, although a Python value has changed."""
-        if known := next(filter(Program.recalls, programs), None):
+        known = next(filter(Program.recalls, programs), None)
+        if known:
             return known
         change = programs and programs[-1].objection(call.leaves)
         if not change or not programs[-1].adapts(call):
@@ -141,7 +145,8 @@ class Programs:
                 "On a mesh, memory_budget would keep each gathered weight until the backward pass. "
                 "Use torch.utils.checkpoint, or the model's gradient_checkpointing_enable()."
             )
-        generators, started = generator_states(), time.perf_counter()
+        generators = generator_states()
+        started = time.perf_counter()
         is_slow = self._options.backend == "inductor"
         try:
             with notice.compiling(self._name) if is_slow else contextlib.nullcontext():
@@ -155,9 +160,9 @@ class Programs:
         if change and program.failure is None and self.graphs:
             log.warning("purestep: compiled %s again, as %s.", self._name, change)
         if program.failure is None:
-            usual = (
-                "its counters or carried values differ" if self.graphs else "it was the first call"
-            )
+            usual = "it was the first call"
+            if self.graphs:
+                usual = "its counters or carried values differ"
             self.graphs.append(Graph(change or usual, time.perf_counter() - started))
             self._latest = program
         if program.outline not in self._outlines:
@@ -182,19 +187,24 @@ class Programs:
 
     def _cause(self, call: Call, objections: list[str | None]) -> str:
         """Why a call needs a new program. Nothing is said of a branch on the host's counters."""
-        if said := [objection for objection in objections if objection is not None]:
+        said = [objection for objection in objections if objection is not None]
+        if said:
             return max(said, key=len)
-        if (program := self._latest) is None:
+        program = self._latest
+        if program is None:
             return ""
         if not call.select(program.outline):
             call.select(None)
         if CARRIED in call.given[1] and not program.takes_attributes:
             return ""  # as after a model's first call, if that leaves a value in an attribute
-        if changes := _changed_types(program, call):
+        changes = _changed_types(program, call)
+        if changes:
             return tree.listing(changes, 3)
         if program.ambient != call.ambient:
             return "a setting of torch changed, such as autocast, TF32 or the default dtype"
-        return "the structure of its arguments changed" if program.key != call.key else ""
+        if program.key == call.key:
+            return ""
+        return "the structure of its arguments changed"
 
 
 def _changed_types(program: Program, call: Call) -> list[str]:

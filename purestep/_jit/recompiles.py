@@ -12,7 +12,8 @@ MOST_VARIANTS = 8
 """Within a window, for calls that differ only in the values that a graph has built in."""
 MOST_GRAPHS = 64
 """Within a window, of any kind."""
-BLOCK, MOST_RETRACES = 32, 12
+BLOCK = 32
+MOST_RETRACES = 12
 """So many calls of a block may need a new trace that gives an old graph. A resumed process misses
 one or two of those, so the limit is not near a half, a third or a quarter of the block."""
 
@@ -48,7 +49,8 @@ class Recompiles:
 
     def note_retrace(self) -> None:
         block = self.calls // BLOCK
-        now, before = str(block), str(block - 1)
+        now = str(block)
+        before = str(block - 1)
         self._retraces = {
             before: self._retraces.get(before, 0),
             now: self._retraces.get(now, 0) + 1,
@@ -62,6 +64,7 @@ class Recompiles:
         return {"calls": self.calls, "reason": self.reason, **counts}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        self.calls, self.reason = saved["calls"], saved["reason"]
+        self.calls = saved["calls"]
+        self.reason = saved["reason"]
         self._first_calls = dict(saved["graphs"])
         self._retraces = dict(saved["retraces"])

@@ -139,7 +139,8 @@ class Recording(_torch.DispatchMode, Tracer):
         """``formulas`` are recorded in the place of some operators."""
         super().__init__()
         self._is_repeat = is_repeat
-        self._host, self._formulas = call.state_positions()[1], formulas
+        self._host = call.state_positions()[1]
+        self._formulas = formulas
         self._real_inputs: Sequence[Any] = call.leaves
         self._tensor_positions = tensor_positions(call.types)
         self.transcript = transcript
@@ -207,7 +208,8 @@ class Recording(_torch.DispatchMode, Tracer):
 
     def forget_the_trace(self) -> None:
         """Lets go of what only the search for a graph needed."""
-        self.transcript, self.side_effects = Transcript(), SideEffects()
+        self.transcript = Transcript()
+        self.side_effects = SideEffects()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         was_following = self.follower.pause()  # nearly all of a trace's time is spent below
@@ -237,7 +239,9 @@ class Recording(_torch.DispatchMode, Tracer):
             self._written[_torch.storage_id(tensor)] = tensor
             self._writes[_torch.storage_id(tensor)] += 1
         self.recomputes |= torch.is_grad_enabled() and _torch.in_backward_pass()
-        result = self._formulas[op](*args, **kwargs) if op in self._formulas else NotImplemented
+        result = NotImplemented
+        if op in self._formulas:
+            result = self._formulas[op](*args, **kwargs)
         if result is NotImplemented:
             result = op(*args, **kwargs)
         if torch.Tag.dynamic_output_shape in op.tags and _torch.has_unknown_size(result):
@@ -253,11 +257,15 @@ class Recording(_torch.DispatchMode, Tracer):
 
     def on_the_host(self, node: fx.Node | None) -> HostValue | None:
         value = self._worked_out(node, self._counters)
-        return value if value is not None and value.is_on_host else None
+        if value is not None and value.is_on_host:
+            return value
+        return None
 
     def _worked_out(self, node: fx.Node | None, sources: dict[Any, int]) -> HostValue | None:
         try:
-            return None if node is None else HostValue(node, sources, self._writes)
+            if node is None:
+                return None
+            return HostValue(node, sources, self._writes)
         except LookupError:
             return None
 
@@ -270,11 +278,15 @@ class Recording(_torch.DispatchMode, Tracer):
     def constant(self, tensor: Tensor) -> Tensor | None:
         """The real tensor behind a lent copy of one that the model holds, until that is written."""
         is_known = id(_torch.traced_as(tensor)) in self._constants and not self.is_written(tensor)
-        return self._constants[id(_torch.traced_as(tensor))] if is_known else None
+        if not is_known:
+            return None
+        return self._constants[id(_torch.traced_as(tensor))]
 
     def _decide(self, op: Any, tensor: Tensor) -> bool:
         is_branch = op is aten._local_scalar_dense.default and tensor.dtype is torch.bool
-        test = (self._host_value(tensor) or self.from_small_buffers(tensor)) if is_branch else None
+        test = None
+        if is_branch:
+            test = self._host_value(tensor) or self.from_small_buffers(tensor)
         if test is None:
             raise TraceError(
                 f"it reads a tensor's value on the host{_users_line()}, as `if`, float() and "
@@ -317,7 +329,8 @@ class Recording(_torch.DispatchMode, Tracer):
 
     def scheduled(self, schedule: Callable[[Tensor], Any], count: Tensor) -> Any:
         self.watch_function(schedule)
-        earlier, trial = self.refusal, schedules.tried(schedule, count.dtype)
+        earlier = self.refusal
+        trial = schedules.tried(schedule, count.dtype)
         try:
             if not trial.looks_up:
                 return schedule(count)
@@ -333,7 +346,8 @@ class Recording(_torch.DispatchMode, Tracer):
             return peek(tensor, tensors, self._written)
 
     def on_each_call(self, note: Callable[[int], None], count: Tensor) -> None:
-        if (value := self._host_value(count)) is not None:
+        value = self._host_value(count)
+        if value is not None:
             self.notes.append((note, value))
 
     def watch_calls(self, change: Callable[[Any, Any], str | None]) -> None:
@@ -368,6 +382,7 @@ class Recording(_torch.DispatchMode, Tracer):
         with KeyedRandom(key) as mode:
             yield
         if mode.needs_generator:
-            if (seeding := self._host_value(key)) is None:
+            seeding = self._host_value(key)
+            if seeding is None:
                 raise TraceError("its random numbers need a seed that only the device has")
             self.keys.append(seeding)

@@ -23,7 +23,8 @@ def _lstm(given: Tensor, recalled: Tensor, carried: list[Tensor]) -> list[Tensor
 
 
 def _gru(given: Tensor, recalled: Tensor, carried: list[Tensor]) -> list[Tensor]:
-    a, b = given.chunk(3, -1), recalled.chunk(3, -1)
+    a = given.chunk(3, -1)
+    b = recalled.chunk(3, -1)
     new = (a[2] + (a[0] + b[0]).sigmoid() * b[2]).tanh()
     return [new + (a[1] + b[1]).sigmoid() * (carried[0] - new)]
 
@@ -49,7 +50,9 @@ def one_step(
     carried = [first] if isinstance(first, Tensor) else list(first)
     given = F.linear(inputs, from_input, input_bias)
     carried = cell(given, F.linear(carried[0], from_hidden, hidden_bias), carried)
-    return carried[0] if isinstance(first, Tensor) else tuple(carried)
+    if isinstance(first, Tensor):
+        return carried[0]
+    return tuple(carried)
 
 
 def sequence_layers(
@@ -65,11 +68,15 @@ def sequence_layers(
     batch_first: bool,
 ) -> tuple[Tensor, ...]:
     """``kind``, such as ``torch.lstm``, one layer at a time, so that its dropout is the trace's."""
-    sequence = sequence.transpose(0, 1) if batch_first else sequence
+    if batch_first:
+        sequence = sequence.transpose(0, 1)
     firsts = [first] if isinstance(first, Tensor) else first
-    directions, each = 1 + bidirectional, len(weights) // layers
+    directions = 1 + bidirectional
+    each = len(weights) // layers
     is_projected = firsts[0].shape[-1] != firsts[-1].shape[-1]
-    run = _fused if has_fused_kernels(kind, sequence, is_projected) else _unrolled
+    run = _unrolled
+    if has_fused_kernels(kind, sequence, is_projected):
+        run = _fused
     lasts = []
     for layer in range(layers):
         if layer > 0:
@@ -78,7 +85,8 @@ def sequence_layers(
         own = weights[layer * each : (layer + 1) * each]
         sequence, *last = run(kind, sequence, carried, own, has_biases)
         lasts.append(last)
-    sequence = sequence.transpose(0, 1) if batch_first else sequence
+    if batch_first:
+        sequence = sequence.transpose(0, 1)
     return sequence, *map(torch.cat, zip(*lasts, strict=True))
 
 
@@ -97,7 +105,8 @@ def _unrolled(
 ) -> list[Tensor]:
     directions = firsts[0].shape[0]
     each = len(weights) // directions
-    sides, lasts = [], []
+    sides = []
+    lasts = []
     for direction in range(directions):
         from_input, from_hidden, *others = weights[direction * each : (direction + 1) * each]
         biases = (others.pop(0), others.pop(0)) if has_biases else (None, None)
@@ -118,7 +127,8 @@ def _unrolled(
 def _fused(
     kind: Any, sequence: Tensor, firsts: list[Tensor], weights: list[Tensor], has_biases: bool
 ) -> list[Tensor]:
-    values, place = [sequence, *firsts, *weights], sequence.device.type
+    values = [sequence, *firsts, *weights]
+    place = sequence.device.type
     if torch.is_autocast_enabled(place) and sequence.dtype is not torch.float64:
         values = [value.to(torch.get_autocast_dtype(place)) for value in values]
     trains = torch.is_grad_enabled() and any(value.requires_grad for value in values)

@@ -31,7 +31,9 @@ class Premises:
     """What one trace took from outside its arguments: Python values, and tensors."""
 
     def __init__(self, recording: Recording, captured: Sequence[Tensor] = ()) -> None:
-        self._guards, self.captured, self.forms = recording.frozen, captured, _forms(captured)
+        self._guards = recording.frozen
+        self.captured = captured
+        self.forms = _forms(captured)
         self.change = self._change if captured else self._guards.change  # on every call
         self.writers = [effect.write for effect in recording.side_effects.stored]
 
@@ -57,17 +59,22 @@ class Pace:
     """
 
     def __init__(self) -> None:
-        self.calls, self.next, self._checked_at = 0, FIRST_CALL, 0
+        self.calls = 0
+        self.next = FIRST_CALL
+        self._checked_at = 0
         self._started: float | None = None
 
     def is_due(self, trace_seconds: float) -> bool:
         """To ask once the caller has counted ``calls`` up to ``next``."""
         calls = self.calls
-        if (started := self._started) is None:
-            self._started, self.next = time.perf_counter(), calls + _TIMED_CALLS
+        started = self._started
+        if started is None:
+            self._started = time.perf_counter()
+            self.next = calls + _TIMED_CALLS
             return False
         # Not a doubling, which under accumulation would always meet the same kind of call.
-        self._started, self.next = None, calls * 3 // 2
+        self._started = None
+        self.next = calls * 3 // 2
         seconds = (time.perf_counter() - started) / _TIMED_CALLS * (calls - self._checked_at)
         if seconds < RUNNING_PER_TRACING * trace_seconds:
             return False
@@ -102,7 +109,8 @@ def reads_leftovers(trace: Trace) -> bool:
 
 def fingerprint(trace: Trace) -> str:
     """Equal for traces that compute the same, whatever the values in their captured tensors."""
-    recording, results = trace.recording, trace.results
+    recording = trace.recording
+    results = trace.results
     layout = results.layout and (results.layout.structure, results.layout.leaves)
     parts = [
         list(_lines(trace.module, _needed(trace.graph))),

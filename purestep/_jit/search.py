@@ -113,7 +113,9 @@ class Search:
     """
 
     def __init__(self, tracing: Tracing, call: Call, dynamic: bool | None) -> None:
-        self._tracing, self._call, self._dynamic = tracing, call, dynamic
+        self._tracing = tracing
+        self._call = call
+        self._dynamic = dynamic
         self.setback = ""
         call.select(None)
         self._kinds: tuple[Any, ...] = call.rest_types
@@ -223,7 +225,8 @@ class Search:
 
     def _general(self, wishes: Wishes, real: Attempt) -> Attempt | None:
         """None if the code does not agree with the wishes."""
-        call, hiding = self._call, self._hiding(wishes.unread_parts)
+        call = self._call
+        hiding = self._hiding(wishes.unread_parts)
         built_in: set[Path] = set()
         for count in itertools.count():
             if count == _MOST_READS:
@@ -239,7 +242,8 @@ class Search:
             made.recording.side_effects.undo()
             if isinstance(made.failure, WasRead) and hiding.show(made.failure.position - own):
                 continue
-            if (difference := _difference(made, real)) is not None:
+            difference = _difference(made, real)
+            if difference is not None:
                 self.setback = difference
                 return None
             if made.failure is not None:  # as it does with the real values
@@ -248,7 +252,8 @@ class Search:
             if made.failure is not None:
                 self.setback = causes.without_repair(str(made.failure))
                 return None
-            if stuck := _stuck_numbers(made, call):
+            stuck = _stuck_numbers(made, call)
+            if stuck:
                 built_in.update(paths[at] for at in stuck)
                 continue
             return made
@@ -269,7 +274,8 @@ def _tidy(made: Attempt) -> None:
 
 def _difference(made: Attempt, real: Attempt) -> str | None:
     """How a general trace departs from the one with real values, as a clause."""
-    ours, theirs = made.recording, real.recording
+    ours = made.recording
+    theirs = real.recording
     if made.failure is not None and (
         real.failure is None or type(made.failure) is not type(real.failure)
     ):

@@ -82,7 +82,9 @@ class Signature(NamedTuple):
 def unfit(name: str, leaf: object) -> str:
     """Why no graph can read a leaf."""
     is_plain_tensor = type(leaf) in (Tensor, torch.nn.Parameter)
-    what = "sparse or nested tensor" if is_plain_tensor else type(leaf).__name__
+    what = "sparse or nested tensor"
+    if not is_plain_tensor:
+        what = type(leaf).__name__
     return f"{name} is a {what}; pass tensors in dicts, tuples, lists or dataclasses"
 
 

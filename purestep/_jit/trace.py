@@ -119,7 +119,8 @@ def trace(
 ) -> Trace:
     _refuse_what_no_graph_takes(call)
     collected: list[_Collector] = []
-    checks, transcript = Checks(), recording.transcript
+    checks = Checks()
+    transcript = recording.transcript
     tensor_count = len(given.tensors)
 
     def flat_function(*values: Any) -> list[Tensor]:
@@ -145,7 +146,8 @@ def trace(
                 return function(*args, **kwargs)
 
         def finish(result: Any) -> _Collector:
-            if written := [at for at, tensor in inputs.items() if recording.is_written(tensor)]:
+            written = [at for at, tensor in inputs.items() if recording.is_written(tensor)]
+            if written:
                 name = names[written[0]]
                 raise TraceError(f"it changes {name} in place, so it is not pure; clone it first")
             stored = [effect.new for effect in recording.side_effects.stored]
@@ -204,7 +206,8 @@ def _transcribe(
     positions = {id(stand_in): at for at, stand_in in unread.items()}
     words = []
     for leaf in tree.flatten_with_attributes(results)[0]:
-        if (at := positions.get(id(leaf))) is None:
+        at = positions.get(id(leaf))
+        if at is None:
             words.append(transcript.described(leaf))
             continue
         leaves, structure = tree.flatten_with_attributes(call.leaves[at])
@@ -235,7 +238,8 @@ class _Collector:
         call: Call,
         donate: bool,
     ) -> None:
-        self._leaves, self._first_output = leaves, len(leaves)
+        self._leaves = leaves
+        self._first_output = len(leaves)
         self._input_memory = {_torch.storage_id(x) for x in leaves if isinstance(x, Tensor)}
         self._position_of = {id(leaf): at for at, leaf in enumerate(leaves)}
         # Never donated: the host's counters, and weights whose memory may be the module's.
@@ -244,7 +248,8 @@ class _Collector:
         self.outputs: list[Tensor] = []
         self._constants: list[Any] = []
         state, rest = _split_state(result)
-        is_alone, attributes = state is result, carried.NONE
+        is_alone = state is result
+        attributes = carried.NONE
         if state is not None:  # they are no part of the memory that passes from call to call
             attributes = carried.attributes_of(state.buffers)
             state = with_attributes(state, carried.NONE)
@@ -264,8 +269,11 @@ class _Collector:
         reused = set(self.donated)
         places = [at if at in reused else self._place(value) for at, value in enumerate(values)]
         types = tuple(map(_type_of, values[: len(own)]))
-        layout = None if state is None else arguments.state_layout(own_structure, types)
-        of_state, rest = places[: len(own)], places[len(own) :]
+        layout = None
+        if state is not None:
+            layout = arguments.state_layout(own_structure, types)
+        of_state = places[: len(own)]
+        rest = places[len(own) :]
         self.results = Results(layout, of_state, structure, rest, self._constants, is_alone)
         if attributes:
             values, structure = tree.flatten_with_attributes(attributes)
@@ -286,7 +294,8 @@ class _Collector:
 
     def write_back(self, verdicts: Tensor | None) -> None:
         """Overwrites the donated leaves. It comes last, when no result needs their old values."""
-        leaves, changed = self._leaves, self._changed
+        leaves = self._leaves
+        changed = self._changed
         if verdicts is not None:  # after a failed check, the eager step needs the old values
             self.outputs.append(verdicts)
             passed = verdicts.all()
@@ -302,7 +311,8 @@ class _Collector:
         candidates = (result, result[0]) if type(result) is tuple and result else (result,)
         # A state's notes may change, so it is compared without them.
         flatten = tree.flatten if type(first) is TrainState else tree.flatten_with_attributes
-        structure, structures = flatten(first)[1], [flatten(part)[1] for part in candidates]
+        structure = flatten(first)[1]
+        structures = [flatten(part)[1] for part in candidates]
         if not olds or structure not in structures:
             raise DonationError(
                 "donate=True reuses the first argument's memory for the result, so the function "
@@ -313,7 +323,9 @@ class _Collector:
 
     def _apart(self, value: Tensor) -> Tensor:
         """A tensor that survives the writes to donated memory."""
-        return value.clone() if _torch.storage_id(value) in self._doomed else value
+        if _torch.storage_id(value) not in self._doomed:
+            return value
+        return value.clone()
 
     def _place(self, value: Any) -> int:
         """Where `Results` finds a value, which becomes an output or a constant if it must."""
@@ -344,15 +356,19 @@ def _laid_out_like(new: Any, old: Any) -> Any:
     if not (isinstance(new, Tensor) and isinstance(old, Tensor)) or new.shape != old.shape:
         return new
     form = arguments.memory_format(old)
-    return new if new.stride() == old.stride() else new.clone(memory_format=form)
+    if new.stride() == old.stride():
+        return new
+    return new.clone(memory_format=form)
 
 
 def _type_of(value: Any) -> Any:
     if not isinstance(value, Tensor):
         return Constant(type(value), value)
-    if repeated := arguments.repeated_type(value):
+    repeated = arguments.repeated_type(value)
+    if repeated:
         return repeated
-    form, is_fixed = arguments.memory_format(value), all(type(size) is int for size in value.shape)
+    form = arguments.memory_format(value)
+    is_fixed = all(type(size) is int for size in value.shape)
     if not (is_fixed and value.is_contiguous(memory_format=form)):
         return Unsupported("a tensor that must be looked at again")
     return TensorType(value.shape, value.dtype, value.device, form)

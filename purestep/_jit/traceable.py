@@ -45,7 +45,8 @@ def _set_data(own: Tensor, values: Tensor) -> None:
 class TraceableCalls(TorchFunctionMode):
     def __init__(self, recording: Recording, checks: Checks) -> None:
         super().__init__()
-        self._recording, self._checks = recording, checks
+        self._recording = recording
+        self._checks = checks
         if recording.may_have_pointers:
             recording.follower.in_place_of_int = pointers.IntInATrace()
         self._selections: list[fixed_shapes.Selection] = []
@@ -73,7 +74,8 @@ class TraceableCalls(TorchFunctionMode):
             return recurrent.sequence_layers(func, *args)
         if func in recurrent.SINGLE_CELLS:
             return recurrent.one_step(recurrent.SINGLE_CELLS[func], *args)
-        if (lifted := higher_order.lifted_call(func, args, kwargs)) is not NotImplemented:
+        lifted = higher_order.lifted_call(func, args, kwargs)
+        if lifted is not NotImplemented:
             return lifted
         if func is F.ctc_loss:
             return fixed_shapes.ctc_loss(*args, **kwargs)

@@ -25,7 +25,8 @@ class TraceableOperators(_torch.DispatchMode):
 
     def __init__(self, checks: Checks) -> None:
         super().__init__()
-        self._checks, self._random_branches = checks, 0
+        self._checks = checks
+        self._random_branches = 0
         self._forms: dict[Any, Any] = {
             _torch.GROUPED_MM: fixed_shapes.grouped_mm,
             _torch.READ_SCALAR: self._truth,
@@ -37,15 +38,21 @@ class TraceableOperators(_torch.DispatchMode):
         kwargs = kwargs or {}
         if any(hasattr(kind, "__tensor_flatten__") for kind in types):
             return NotImplemented  # a wrapper runs first, and the trace gets its parts' operators
-        result = self._forms[op](*args, **kwargs) if op in self._forms else NotImplemented
-        return op(*args, **kwargs) if result is NotImplemented else result
+        result = NotImplemented
+        if op in self._forms:
+            result = self._forms[op](*args, **kwargs)
+        if result is not NotImplemented:
+            return result
+        return op(*args, **kwargs)
 
     def _truth(self, tensor: Tensor) -> Any:
         """A test that guards a ``raise`` is taken to pass, and numbers to be finite."""
         if tensor.dtype is not torch.bool or _torch.is_traced_constant(tensor):
             return NotImplemented
-        node, outcome = _torch.traced_node(tensor), outcome_that_goes_on()
-        outcome = _if_all_is_finite(node) if outcome is None else outcome
+        node = _torch.traced_node(tensor)
+        outcome = outcome_that_goes_on()
+        if outcome is None:
+            outcome = _if_all_is_finite(node)
         if outcome is not None:
             cause = f"the check{causes.place()} fails; if that is usual, use torch.where"
             self._checks.assume(tensor if outcome else ~tensor, cause)
@@ -95,7 +102,9 @@ def _if_all_is_finite(node: Any) -> bool | None:
         return _if_all_is_finite(node.args[0])
     if target is aten.mul.Tensor and getattr(node.args[1], "target", None) is aten.ne.Scalar:
         return True if node.args[1].args[1] == math.inf else None  # what isfinite comes to
-    return False if target in (aten.isnan.default, aten.isinf.default) else None
+    if target in (aten.isnan.default, aten.isinf.default):
+        return False
+    return None
 
 
 def _is_random(node: fx.Node | None) -> bool:
@@ -103,7 +112,8 @@ def _is_random(node: fx.Node | None) -> bool:
     seen: set[fx.Node] = set()
     waiting = [node] if node else []
     while waiting:
-        if (node := waiting.pop()).target is aten.bitwise_xor.Tensor:
+        node = waiting.pop()
+        if node.target is aten.bitwise_xor.Tensor:
             return True
         waiting += set(node.all_input_nodes) - seen
         seen.update(node.all_input_nodes)

@@ -56,7 +56,8 @@ class Transcript(TorchFunctionMode):
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        before, self._is_paused = self._is_paused, True
+        before = self._is_paused
+        self._is_paused = True
         try:
             yield
         finally:
@@ -98,4 +99,6 @@ class Transcript(TorchFunctionMode):
             return f"slice{self.described([value.start, value.stop, value.step])}"
         if kind in _SYMBOLIC:
             return repr(_torch.size_hint(value))
-        return repr(value) if issubclass(kind, _PLAIN) else kind.__name__
+        if issubclass(kind, _PLAIN):
+            return repr(value)
+        return kind.__name__

@@ -17,7 +17,8 @@ from purestep._values.carried import Attributes, Packed
 Path = tuple[int, ...]
 """The number of the child at each level of ``(args, kwargs)``."""
 
-CARRIED, ATTRIBUTED = "state/attributes", "batch/attributes"
+CARRIED = "state/attributes"
+ATTRIBUTED = "batch/attributes"
 """Keywords that a call is given for the attributes that its state carries, and those of tensors."""
 
 _ARGUMENT_DEPTH = 2
@@ -42,7 +43,9 @@ class Unread:
     __slots__ = ("_kind", "_message", "_position")
 
     def __init__(self, position: int, kind: type, message: str) -> None:
-        self._position, self._kind, self._message = position, kind, message
+        self._position = position
+        self._kind = kind
+        self._message = message
 
     def _read(self, *_: object, **__: object) -> Any:
         raise WasRead(
@@ -57,7 +60,9 @@ class Unread:
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
-        return Unread if _is_asked_by_purestep() else self._kind
+        if _is_asked_by_purestep():
+            return Unread
+        return self._kind
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -135,7 +140,9 @@ class Hiding:
         unfit: Collection[int],
     ) -> None:
         self._whole = Part((), structure, range(structure.num_leaves))
-        self._needed, self._bare, self._unfit = set(needed), bare, unfit
+        self._needed = set(needed)
+        self._bare = bare
+        self._unfit = unfit
         self._opened: dict[Path, Part] = {}
         self._hides_containers = True
         self.parts: list[Part] = []
@@ -149,7 +156,9 @@ class Hiding:
         paths: Any = structure.paths()
         holders = dict.fromkeys(paths[at][:_ARGUMENT_DEPTH] for at in unread)
         arguments = tuple(one for one in holders if one[1] not in (CARRIED, ATTRIBUTED))
-        return Outline(structure, unread, arguments) if unread else None
+        if not unread:
+            return None
+        return Outline(structure, unread, arguments)
 
     def _pruned(self, part: Part) -> optree.PyTreeSpec:
         is_ours = getattr(part.structure.type, "__module__", "").startswith("purestep.")
@@ -160,7 +169,9 @@ class Hiding:
             return optree.treespec_leaf()
         children = collections.deque(map(self._pruned, part.children()))
         level: Any = part.structure.one_level()
-        return level.transform(None, lambda _: children.popleft()) if children else part.structure
+        if not children:
+            return part.structure
+        return level.transform(None, lambda _: children.popleft())
 
     def _is_hidden(self, part: Part) -> bool:
         if part.structure.is_leaf():

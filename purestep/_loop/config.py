@@ -12,14 +12,16 @@ from purestep._checkpoint.storage import write_whole
 from purestep._loop.progress import Progress
 from purestep._values.plain import flattened
 
-_CURRENT, _EARLIER = "config.json", "earlier-configs"
+_CURRENT = "config.json"
+_EARLIER = "earlier-configs"
 
 
 def share_config(
     progress: Progress, config: dict[str, Any] | None, say: Callable[[str], None]
 ) -> None:
     """Rank 0 writes its config to the run's folder, and all ranks' hooks see that one."""
-    run, hosts = progress.run, progress.hosts
+    run = progress.run
+    hosts = progress.hosts
 
     def own() -> dict[str, Any]:
         if config is None or run.run_dir is None or not hosts.is_first:
@@ -37,7 +39,9 @@ def _recorded(
     if path.exists():
         content = path.read_bytes()
         before = _parsed(content)
-        changes = "it held no config" if before is None else _changes(before, config)
+        changes = "it held no config"
+        if before is not None:
+            changes = _changes(before, config)
         if not changes:
             return config
         if is_finished and before is not None:  # it must describe the steps that were taken
@@ -63,7 +67,8 @@ def _parsed(content: bytes) -> dict[str, Any] | None:
 
 
 def _changes(before: dict[str, Any], after: dict[str, Any]) -> str:
-    old, new = _shown(before), _shown(after)
+    old = _shown(before)
+    new = _shown(after)
     return "; ".join(
         f"{name} from {old.get(name, 'unset')} to {new.get(name, 'unset')}"
         for name in old | new

@@ -53,7 +53,9 @@ def tally_of(
     after_each: Callable[[], None] = lambda: None,
 ) -> Tally:
     """The meters of all ranks' batches, or of each one's first ``limit``."""
-    hosts, tally, evaluated = hosts_of(state), Tally(), carrying(eval_step)
+    hosts = hosts_of(state)
+    tally = Tally()
+    evaluated = carrying(eval_step)
 
     def one(seeded: TrainState, batch: Tree) -> tuple[Mapping[str, Any], int]:
         metrics = evaluated(seeded, batch)
@@ -88,11 +90,15 @@ def one_pass(
     limit: int | None = None,
 ) -> list[S]:
     """Each rank's summary of the function of its batches, which go to the state's device."""
-    hosts, device = hosts_of(state), state.device
+    hosts = hosts_of(state)
+    device = state.device
 
     def call(number: int, batch: Tree) -> T:
         # A seed for each batch. It is an input of a compiled step, so nothing compiles again.
-        seed = state.seed ^ randomness.derive_key(0, number, "batch") if number else state.seed
+        if number:
+            seed = state.seed ^ randomness.derive_key(0, number, "batch")
+        else:
+            seed = state.seed
         return function(state.replace(seed=seed), tree.to_device(batch, device))
 
     def over_batches(use: Callable[[Iterator[Tree]], Any]) -> Any:
@@ -117,7 +123,8 @@ def _unpadded(data: object) -> Iterator[None]:
     if sampler is None or sampler.drop_last:
         yield
         return
-    before, count = (sampler.total_size, sampler.num_samples), len(sampler.dataset)
+    before = (sampler.total_size, sampler.num_samples)
+    count = len(sampler.dataset)
     sampler.total_size = count
     sampler.num_samples = len(range(sampler.rank, count, sampler.num_replicas))
     try:
@@ -129,7 +136,8 @@ def _unpadded(data: object) -> Iterator[None]:
 def _own_meters(
     results: Iterator[tuple[Mapping[str, Any], int]], members: int | None, name: str
 ) -> tuple[int, dict[str, Meter]]:
-    done, tally = 0, Tally()
+    done = 0
+    tally = Tally()
     while some := list(itertools.islice(results, _BLOCK)):
         block = Block(some, members, keep_bad=True)
         for prefix, phase in block.phases.items():
@@ -160,5 +168,7 @@ def evaluate(
     """
     require_state(state, "evaluate(eval_step, state, data)")
     require_batches(data, "data")
-    limit = None if batches is None else checks.whole_number("batches", batches)
+    limit = None
+    if batches is not None:
+        limit = checks.whole_number("batches", batches)
     return tally_of(eval_step, state, data, "data", limit).results(population_size(state))

@@ -22,7 +22,9 @@ class Feed(Hook):
         self, progress: Progress, signals: DeferredSignals, data: Iterable[Tree], is_watched: bool
     ) -> None:
         """``is_watched`` says that a hook runs after each step, and so may read the same data."""
-        self._progress, self._signals, self._is_watched = progress, signals, is_watched
+        self._progress = progress
+        self._signals = signals
+        self._is_watched = is_watched
         self._is_unchecked = is_saved = progress.run.run_dir is not None
         self.position = Position(data, progress.seed, progress.run.batch, progress.hosts, is_saved)
 
@@ -31,7 +33,8 @@ class Feed(Hook):
         self._is_first = True
         while True:
             started = time.perf_counter()
-            if (batch := self._next(run)) is END:
+            batch = self._next(run)
+            if batch is END:
                 break
             self._progress.fetch_time = time.perf_counter() - started
             yield batch
@@ -87,8 +90,10 @@ class Bookmark(Hook):
     """Keeps the place in the data: in checkpoints, and for a later `fit` that has none."""
 
     def __init__(self, progress: Progress, feed: Feed) -> None:
-        self._progress, self._hosts = progress, progress.hosts
-        self._feed, self._position = feed, feed.position
+        self._progress = progress
+        self._hosts = progress.hosts
+        self._feed = feed
+        self._position = feed.position
 
     def on_end(self, run: Run) -> None:
         self._feed.leave()
@@ -103,6 +108,7 @@ class Bookmark(Hook):
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         # The first suits any number of processes if, as in ps.data.batches, all are the same.
-        feeds, hosts = saved["feeds"], self._hosts
+        feeds = saved["feeds"]
+        hosts = self._hosts
         is_same = len(feeds) * hosts.partners == hosts.size
         self._position.load_state_dict(feeds[hosts.rank // hosts.partners if is_same else 0])

@@ -111,7 +111,10 @@ def fit(
     >>> int(state.step), history[1]["loss"] < history[0]["loss"]
     (10, True)
     """
-    allowed = math.inf if seconds is None else checks.finite_number("seconds", seconds)
+    if seconds is None:
+        allowed = math.inf
+    else:
+        allowed = checks.finite_number("seconds", seconds)
     deadline = time.monotonic() + allowed
     require_state(state, "fit(step, state, data)")
     require_batches(data, "data")
@@ -122,20 +125,25 @@ def fit(
     if state.device.type == "meta" and hasattr(step, "flush"):  # its metrics could not be read
         raise ValueError(WITHOUT_VALUES)
     if state.device.type == "cuda" if compile is None else compile:
-        step = step if isinstance(step, Jitted) else jit(step, donate=True)
+        if not isinstance(step, Jitted):
+            step = jit(step, donate=True)
         if eval_step is not None and not isinstance(eval_step, Jitted):
             eval_step = jit(eval_step)
     if steps is None and seconds is None and live_source(data) is not None:
         raise ValueError("from_state's data is endless, so fit needs steps= or seconds=.")
-    epochs = 1 if epochs is None and steps is None and seconds is None else epochs
+    if epochs is None and steps is None and seconds is None:
+        epochs = 1
     limits = _limit("epochs", epochs, least=0), _limit("steps", steps, least=0)
     held_out = HeldOut(val_data, step, eval_step, val_batches)
     if not isinstance(validate_every, Every):
         validate_every = Every(epochs=checks.whole_number("validate_every", validate_every))
     validations = Cadence(validate_every)
-    saves = None if checkpoint_every is None else Cadence(checkpoint_every, "checkpoint_every")
+    saves = None
+    if checkpoint_every is not None:
+        saves = Cadence(checkpoint_every, "checkpoint_every")
     divergence = Divergence(_limit("max_nonfinite", max_nonfinite))
-    keep = keep if keep is None else checks.whole_number("keep", keep)
+    if keep is not None:
+        keep = checks.whole_number("keep", keep)
     settings = None if config is None else plain_config(config)
     hosts = hosts_of(state)
     check_ranks(hosts, state, data, run_dir, alone)
@@ -144,7 +152,9 @@ def fit(
     path = None if run_dir is None else checks.as_path(run_dir)
     directory = None if path is None else RunDirectory(path, keep, hosts)
     loggers = _loggers(loggers, log_every, directory is not None)
-    loggers, hooks = loggers if hosts.is_first else [], _hooks(hooks, step)
+    if not hosts.is_first:
+        loggers = []
+    hooks = _hooks(hooks, step)
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(kept_generators())
@@ -167,7 +177,8 @@ def fit(
         compiled = [function for function in (step, eval_step) if isinstance(function, Jitted)]
         users = UserHooks(progress, hooks, channels, compiled)  # type: ignore[arg-type]
         is_watched = bool(users.listeners("on_step"))
-        signals, stopwatch = DeferredSignals(progress), Stopwatch(progress.device)
+        signals = DeferredSignals(progress)
+        stopwatch = Stopwatch(progress.device)
         feed = (Feed if hosts.size == 1 else SharedFeed)(progress, signals, data, is_watched)
         agenda = Agenda(progress, signals, feed.position, channels, saves, validations, deadline)
         metrics = Metrics(progress, agenda, stopwatch, divergence, channels)
@@ -204,10 +215,12 @@ def fit(
             _say(loggers, f"Nothing to do: epochs and steps are totals, and the run is at {place}.")
         share_config(progress, settings, functools.partial(_say, loggers))
         progress.keeps_last_batch = users.needs_last_batch
-        step = functools.partial(step, observe=True) if users.needs_last_batch else step
+        if users.needs_last_batch:
+            step = functools.partial(step, observe=True)
         first_step = run.step
         train(progress, progress.exchanging(stopwatch.timed(step, progress)), feed, observers)
-        if (reason := _why_early(progress, allowed)) and hosts.is_first:
+        reason = _why_early(progress, allowed)
+        if reason and hosts.is_first:
             was_idle = folder is not None and run.step == first_step
             if was_idle or any(isinstance(logger, Console) for logger in loggers):
                 _say(loggers, f"Stopped at step {run.step}: {reason}.")
@@ -247,7 +260,9 @@ def _why_early(progress: Progress, seconds: float) -> str | None:
 
 
 def _limit(name: str, value: int | None, least: int = 1) -> float:
-    return math.inf if value is None else checks.whole_number(name, value, least)
+    if value is None:
+        return math.inf
+    return checks.whole_number(name, value, least)
 
 
 def _loggers(loggers: Any, log_every: Every | int, has_run_dir: bool) -> Sequence[Logger]:

@@ -32,7 +32,10 @@ class HeldOut:
         self, data: ValData | None, step: Any, eval_step: EvalFn | None, batches: int | None
     ) -> None:
         self.sets: dict[str, tuple[str, Iterable[Tree]]] = {}
-        self._batches = None if batches is None else checks.whole_number("val_batches", batches)
+        if batches is None:
+            self._batches = None
+        else:
+            self._batches = checks.whole_number("val_batches", batches)
         self._eval_step: Any = eval_step or getattr(step, "evaluate", None)
         if data is None:
             if eval_step is not None or batches is not None:
@@ -60,7 +63,8 @@ class HeldOut:
 
     def _counter(self, name: str, data: Iterable[Tree], show: Show) -> Callable[[], None]:
         limits = (limit for limit in (length_of(data), self._batches) if limit is not None)
-        total, done = min(limits, default=None), itertools.count(1)
+        total = min(limits, default=None)
+        done = itertools.count(1)
         show(name, 0, total)
         return lambda: show(name, next(done), total)
 
@@ -70,7 +74,8 @@ def _named(data: ValData) -> list[tuple[str, str, Any]]:
         return [("val_data", "val/", data)]
     if not data:
         raise ValueError("val_data is an empty dict. Give it {name: batches}, or leave it out.")
-    if odd := [name for name in data if not (isinstance(name, str) and name)]:
+    odd = [name for name in data if not (isinstance(name, str) and name)]
+    if odd:
         raise TypeError(f"The keys of val_data are names for its sets, but one is {odd[0]!r}.")
     return [(f"val_data[{name!r}]", f"val/{name}/", one) for name, one in data.items()]
 

@@ -24,7 +24,9 @@ def on_host(outputs: Tree) -> Tree:
 
 
 def _copied(leaf: object) -> object:
-    return leaf.detach().to("cpu", copy=True) if isinstance(leaf, Tensor) else leaf
+    if not isinstance(leaf, Tensor):
+        return leaf
+    return leaf.detach().to("cpu", copy=True)
 
 
 def _is_cache(value: object) -> bool:
@@ -57,7 +59,9 @@ class Joiner:
             return self._tensors(parts, name)
         if self._are_examples(parts, name):
             items = list(itertools.chain(*parts))
-            return items if self.rows is None else [items[row] for row in self.rows.tolist()]
+            if self.rows is None:
+                return items
+            return [items[row] for row in self.rows.tolist()]
         children, structures = zip(*map(_one_level, parts), strict=True)
         if any(structure != structures[0] for structure in structures):
             raise ValueError(f"{name} has other keys, lengths or types in one batch than another.")
@@ -91,14 +95,18 @@ class Joiner:
         if self.is_trial:
             return None
         whole = torch.cat(list(parts), self.axis)
-        return whole if self.rows is None else whole.index_select(self.axis, self.rows)
+        if self.rows is None:
+            return whole
+        return whole.index_select(self.axis, self.rows)
 
     def _arrays(self, parts: Sequence[Any], name: str) -> Any:
         self._check(parts, name)
         if self.is_trial:
             return None
         whole = np.concatenate(parts, self.axis)
-        return whole if self.rows is None else whole.take(self.rows.numpy(), self.axis)
+        if self.rows is None:
+            return whole
+        return whole.take(self.rows.numpy(), self.axis)
 
     def _are_examples(self, parts: Sequence[Any], name: str) -> bool:
         """Whether these are lists with an item for each example, and not for each output."""

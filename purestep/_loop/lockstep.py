@@ -20,7 +20,9 @@ def in_lockstep(
     hosts: Hosts, function: Callable[[int, Tree], T], batches: Iterator[Tree]
 ) -> list[T]:
     """The function of each numbered batch. A rank that has run out goes on with an old one."""
-    latest, results, marks = list[Tree](), list[T](), list[int | None]()
+    latest: list[Tree] = []
+    results: list[T] = []
+    marks: list[int | None] = []
 
     def call_and_fetch() -> int | None:
         if marks:
@@ -28,7 +30,9 @@ def in_lockstep(
             results.extend([] if marks[hosts.rank] is None else [result])
         for batch in batches:
             latest[:] = [batch]
-            return fingerprint_of(batch) if hosts.partners > 1 else 0
+            if hosts.partners > 1:
+                return fingerprint_of(batch)
+            return 0
         return None
 
     while set(found := hosts.attempt(call_and_fetch)) != {None}:

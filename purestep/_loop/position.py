@@ -32,7 +32,8 @@ from purestep.data import _sources as sources
 END = object()
 _FROM_THE_START = "state.replace(counters=state.counters | {'cursor': torch.tensor(0)})."
 # Keeping up with the data's own state may take this many seconds, and this share of the time.
-_FREE_SECONDS, _SHARE = 0.5, 0.02
+_FREE_SECONDS = 0.5
+_SHARE = 0.02
 # Where recent calls of fit left their data, for a call that goes on without a checkpoint.
 _left_off: collections.deque[tuple[Callable[[], object], Any, Any]] = collections.deque(maxlen=4)
 
@@ -78,8 +79,11 @@ class Position:
     def __init__(
         self, data: Iterable[Tree], seed: int, cursor: int, hosts: Hosts, is_saved: bool
     ) -> None:
-        self.data, self._seed, self.cursor = data, seed, cursor
-        self.length, self._hosts = sources.length_of(data), hosts
+        self.data = data
+        self._seed = seed
+        self.cursor = cursor
+        self.length = sources.length_of(data)
+        self._hosts = hosts
         self._noted: Any = None
         self._generators = sources.generators_of(data)
         self._iterator: Iterator[Tree] | None = None
@@ -131,7 +135,10 @@ class Position:
             self._at_epoch_start = self._saved.epoch_start
         # With nothing saved, the data is already where the epoch starts.
         saved = self._saved or _Saved(_Mark([]))
-        self._epoch, self._fetched, self._noted, self._latest = epoch, None, None, None
+        self._epoch = epoch
+        self._fetched = None
+        self._noted = None
+        self._latest = None
         exact = saved.exact if sources.has_own_state(self.data) else None
         self._iterator = self._opened(saved.epoch_start, exact)
         if exact:
@@ -140,7 +147,11 @@ class Position:
             self._set_generators(exact)
             self._latest = self.cursor - saved.behind, exact, saved.global_generators
         is_in_place = saved.in_place or self.live is not None
-        if count := saved.behind if exact else 0 if is_in_place else self.cursor:
+        if exact:
+            count = saved.behind
+        else:
+            count = 0 if is_in_place else self.cursor
+        if count:
             self._replay(self._iterator, count, saved.fingerprint, interrupt)
         self._saved = self._saved and saved._replace(in_place=self._is_one_shot())
 
@@ -219,7 +230,8 @@ class Position:
                 self._latest = self._exact()
             elif self._keeps_up and self._fetched is not None:
                 self._keep_up()
-            self._settled, self._noted = False, None
+            self._settled = False
+            self._noted = None
             self._fetched = next(self._iterator, END)
             if self._fetched is END:  # now, as validation or a hook may read the same data next
                 self._at_epoch_end = _Mark(self._generator_states(), self.own_state())
@@ -227,7 +239,8 @@ class Position:
 
     def _keep_up(self) -> None:
         """Before a fetch, as one that fails leaves the data's own state anywhere in a batch."""
-        if (started := time.perf_counter()) >= self._keep_up_from:
+        started = time.perf_counter()
+        if started >= self._keep_up_from:
             with contextlib.suppress(Exception):  # an earlier position will do
                 self._latest = self._exact()
             self._keep_up_from += (time.perf_counter() - started) / _SHARE
@@ -259,15 +272,24 @@ class Position:
     def used(self) -> None:
         """The step has taken the batch that was fetched."""
         if self._fetched is not END:
-            self._previous, self._settled = self._fetched, True
-        self.cursor, self._saved = self.cursor + 1, None
+            self._previous = self._fetched
+            self._settled = True
+        self.cursor = self.cursor + 1
+        self._saved = None
 
     def end_epoch(self) -> None:
-        self._at_epoch_start, self._saved, self._latest = self._at_epoch_end, None, None
-        self._iterator, self._previous, self._settled, self.cursor = None, None, True, 0
+        self._at_epoch_start = self._at_epoch_end
+        self._saved = None
+        self._latest = None
+        self._iterator = None
+        self._previous = None
+        self._settled = True
+        self.cursor = 0
 
     def _fingerprint(self) -> int | None:
-        return None if self._previous is None else sources.fingerprint_of(self._previous)
+        if self._previous is None:
+            return None
+        return sources.fingerprint_of(self._previous)
 
     def _exact(self) -> tuple[int, _Mark, Any]:
         own = self.own_state() if self._noted is None else self._noted
@@ -281,7 +303,8 @@ class Position:
         is_midway = self.cursor and self._iterator is not None
         if not (is_midway and sources.has_own_state(self.data)) or self._workers_drew:
             return now
-        if (latest := self._exact() if self._settled else self._latest) is None:
+        latest = self._exact() if self._settled else self._latest
+        if latest is None:
             return now
         cursor, exact, generators = latest
         return now._replace(exact=exact, global_generators=generators, behind=self.cursor - cursor)
@@ -301,7 +324,8 @@ class Position:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._saved = _Saved(_Mark(**state["epoch_start"]), state.get("fingerprint"))
-        if exact := state.get("exact"):
+        exact = state.get("exact")
+        if exact:
             mark = _Mark(exact["generators"], exact["own"])
             self._saved = self._saved._replace(
                 exact=mark, global_generators=exact["global"], behind=state.get("behind", 0)

@@ -53,7 +53,10 @@ def _share_of(data: object) -> _Share | None:
             places = torch.arange(min(part._order.examples, len(part) * size), device="cpu")
             return _Share(places[places % size % part._ranks == part._rank], len(places))
         if isinstance(part, loading.DataLoader) and (sampler := _splitter(part)) is not None:
-            total = sampler.total_size if sampler.drop_last else len(sampler.dataset)
+            if sampler.drop_last:
+                total = sampler.total_size
+            else:
+                total = len(sampler.dataset)
             places = torch.arange(total, device="cpu")
             if getattr(part.batch_sampler, "drop_last", False):  # a rank's last, short batch
                 raise ValueError("The loader would leave some examples out. Pass drop_last=False.")
@@ -111,7 +114,9 @@ def _each_ranks_outputs(
         return contents, on_host(applied(seeded, batch)), tree.count_examples(batch)
 
     def collected(results: Iterable[tuple[list[str], Tree, int]]) -> _Found:
-        outputs, counts, digest = list[Tree](), list[int](), hashlib.sha256()
+        outputs: list[Tree] = []
+        counts: list[int] = []
+        digest = hashlib.sha256()
         for contents, output, count in results:
             digest.update("".join(contents).encode())
             outputs.append(output)
@@ -164,7 +169,8 @@ def predict(apply: ApplyFn, state: TrainState, data: Iterable[Tree]) -> Any:
     require_batches(data, "data")
     if isinstance(apply, torch.nn.Module) or not callable(apply):
         raise TypeError("predict takes a function of (state, batch). Pass ps.make_apply(model).")
-    hosts, axis = hosts_of(state), int(population_size(state) is not None)
+    hosts = hosts_of(state)
+    axis = int(population_size(state) is not None)
     check_orders(hosts, data)
     shares = hosts.attempt(functools.partial(_share_of, data))
     _check_shares(hosts, shares)
@@ -183,5 +189,7 @@ def predict(apply: ApplyFn, state: TrainState, data: Iterable[Tree]) -> Any:
     counts = [count for found in ranks for count in found.counts]
     if not counts:
         raise no_batches(data, "data")
-    rows = _rows([share for share in shares if share is not None], ranks) if is_split else None
+    rows = None
+    if is_split:
+        rows = _rows([share for share in shares if share is not None], ranks)
     return Joiner(counts, axis, rows)([outputs for found in ranks for outputs in found.outputs])

@@ -52,18 +52,28 @@ class Progress:
         self, state: TrainState, run_dir: Path | None, epochs: float, steps: float
     ) -> None:
         self.run = Run(state, run_dir)
-        self._epochs, self._steps, self._has_checked_step = epochs, steps, False
-        self.device, self.members = state.device, population_size(state)
-        self.seed, self.hosts = first_seed(state), hosts_of(state)
+        self._epochs = epochs
+        self._steps = steps
+        self._has_checked_step = False
+        self.device = state.device
+        self.members = population_size(state)
+        self.seed = first_seed(state)
+        self.hosts = hosts_of(state)
         self.latest_batch: Tree = None
-        self.own_examples, self.fetch_time, self.keeps_last_batch = 0, 0.0, False
-        self.halting, self.epoch_goes_on = False, True
-        self.tally, self.recent, self.validation = Tally(), Tally(), Tally()
+        self.own_examples = 0
+        self.fetch_time = 0.0
+        self.keeps_last_batch = False
+        self.halting = False
+        self.epoch_goes_on = True
+        self.tally = Tally()
+        self.recent = Tally()
+        self.validation = Tally()
         self.is_validation_due = self.has_validated_epoch = self.is_out_of_time = False
         self.unread: list[tuple[Mapping[str, Any], int]] = []
         self.unfinished: list[dict[str, float]] = []
         self.error: BaseException | None = None
-        self.is_hurried, self.is_united = False, self.hosts.size == 1
+        self.is_hurried = False
+        self.is_united = self.hosts.size == 1
         self._has_parted = self.hosts.size == 1
 
     @property
@@ -77,7 +87,8 @@ class Progress:
 
     def latest_state(self) -> TrainState | None:
         """After an error. None if the step that failed has taken the state's memory."""
-        if is_donated(state := self.current):
+        state = self.current
+        if is_donated(state):
             return None
         # An interrupt may have come after a step, and before the run had counted it.
         batch = self.run.batch + int(state.step) - self.run.step
@@ -138,7 +149,9 @@ class Progress:
             self._check(result)
         run = self.run
         run._state, metrics = result
-        run.step, run.batch, self.latest_batch = run.step + 1, run.batch + 1, batch
+        run.step = run.step + 1
+        run.batch = run.batch + 1
+        self.latest_batch = batch
         if self.keeps_last_batch:
             metrics = dict(metrics)
             if "last_batch" not in metrics:
@@ -167,7 +180,9 @@ class Progress:
     @property
     def since_entry(self) -> Tally:
         """The meters of the steps that the history does not cover yet."""
-        return self.tally if self.run._follows_epochs else self.recent
+        if self.run._follows_epochs:
+            return self.tally
+        return self.recent
 
     def summary(self) -> dict[str, float]:
         """The history's next entry, so far."""
@@ -179,13 +194,22 @@ class Progress:
     def add_entry(self) -> None:
         self.run.history.append(self.summary())
         self.run.meters = self.since_entry.meters | self.validation.meters
-        self.recent, self.validation, self.is_validation_due = Tally(), Tally(), False
+        self.recent = Tally()
+        self.validation = Tally()
+        self.is_validation_due = False
 
     def end_epoch(self, state: TrainState) -> None:
-        run, self.has_validated_epoch = self.run, self.is_validation_due
+        run = self.run
+        self.has_validated_epoch = self.is_validation_due
         whole = Tally(self.tally.meters | self.validation.meters)
         if run._follows_epochs or self.is_validation_due:
             self.add_entry()
-        run._last_epoch = run.history[-1] if run._follows_epochs else whole.values(self.members)
-        run.epoch, run.batch, run.meters, self.tally = run.epoch + 1, 0, whole.meters, Tally()
+        if run._follows_epochs:
+            run._last_epoch = run.history[-1]
+        else:
+            run._last_epoch = whole.values(self.members)
+        run.epoch = run.epoch + 1
+        run.batch = 0
+        run.meters = whole.meters
+        self.tally = Tally()
         run._state = state.replace(epoch=run.epoch, counters=state.counters | {CURSOR: counter()})

@@ -44,7 +44,8 @@ def check_ranks(
             "Every rank would get the same batches. Pass ps.data.batches parallel= too. To give "
             "each rank all the examples on purpose, give each another seed."
         )
-    cuts = placement.cuts if (placement := placement_of(state)) else ()
+    placement = placement_of(state)
+    cuts = placement.cuts if placement else ()
     own = {
         "weights": fingerprint_of({n: param for n, param in state.params.items() if n not in cuts}),
         "hyperparameters": fingerprint_of(hyperparams(state)),
@@ -53,7 +54,8 @@ def check_ranks(
     }
     first, *others = hosts.gather(own)
     for rank, theirs in enumerate(others, 1):
-        if odd := [name for name in first if theirs[name] != first[name]]:
+        odd = [name for name in first if theirs[name] != first[name]]
+        if odd:
             raise ValueError(
                 f"Ranks 0 and {rank} differ in their {' and '.join(odd)}. Whatever loads or "
                 "changes the state must run on every rank, and all share one run_dir."
@@ -70,7 +72,8 @@ def check_orders(hosts: Hosts, data: object) -> None:
     ]
     first, *others = hosts.gather(orders)
     for rank, theirs in enumerate(others, 1):
-        if odd := [n for a, b in zip(first, theirs, strict=False) for n in a if a[n] != b[n]]:
+        odd = [n for a, b in zip(first, theirs, strict=False) for n in a if a[n] != b[n]]
+        if odd:
             raise ValueError(
                 f"Ranks 0 and {rank} give batches other {' and '.join(odd)}. With parallel=, pass "
                 "every rank all the examples and the same arguments: each takes its own part."
@@ -88,14 +91,16 @@ def check_orders(hosts: Hosts, data: object) -> None:
 class SharedFeed(Feed):
     """An epoch lasts while any rank has data. One that has none steps on old data, at no weight."""
 
-    _is_idle, _mark = False, 0
+    _is_idle = False
+    _mark = 0
 
     def _note(self, batch: Tree) -> None:
         if self._progress.hosts.partners > 1:  # to read a GPU's tensors would wait for it
             self._mark = 1 + fingerprint_of([x for x in tree.tensors(batch) if x.is_cpu])
 
     def _next(self, run: Run) -> Tree:
-        hosts, self._mark = self._progress.hosts, 0
+        hosts = self._progress.hosts
+        self._mark = 0
         batch, own = self._fetch()  # all that may raise comes before the ranks meet
         is_bare = not own and self._progress.latest_batch is None
         # These cancel if the ranks of each tensor group have the same batch.
@@ -109,13 +114,15 @@ class SharedFeed(Feed):
             offers = hosts.gather(tree.to_device(batch, torch.device("cpu")) if own else None)
             offer = next((offer for offer in offers if offer is not None), batch)
             self._progress.latest_batch = tree.to_device(offer, self._progress.device)
-        run.examples, self._progress.own_examples = examples // hosts.partners, own
+        run.examples = examples // hosts.partners
+        self._progress.own_examples = own
         self._set_idle(not own)
         return batch if own else self._progress.latest_batch
 
     def _set_idle(self, is_idle: bool) -> None:
         if is_idle != self._is_idle:
-            self._is_idle, ranks = is_idle, self._progress.current.ranks
+            self._is_idle = is_idle
+            ranks = self._progress.current.ranks
             assert ranks is not None
             active = torch.full_like(ranks.active, not is_idle)
             self._progress.current = self._progress.current.replace(

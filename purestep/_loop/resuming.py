@@ -59,7 +59,9 @@ def start(directory: RunDirectory | None, given: TrainState, was_returned: bool)
     if directory is None or not directory.has_checkpoint():
         return Start(given, launch)
     folder, saved = directory.newest(given)
-    run, place, own_place = saved.run(), _place(saved), (int(given.step), int(given.epoch))
+    run = saved.run()
+    place = _place(saved)
+    own_place = (int(given.step), int(given.epoch))
     earlier_launch = (run or {}).get("launch", launch)
     if saved.version >= 4 and own_place[0] > place[0]:
         raise ValueError(
@@ -92,7 +94,8 @@ def _resumed(
     folder: Path, saved: Saved, given: TrainState, launch: Launch, earlier_launch: Launch
 ) -> tuple[TrainState, tuple[str, ...]]:
     """The checkpoint's state, with the settings that the script has changed since it last ran."""
-    seed, settings = first_seed(given), _copy_of_settings(given)
+    seed = first_seed(given)
+    settings = _copy_of_settings(given)
     state, differences = loading.resume(folder, saved, given)
     if differences is not None:
         told = f"The step has changed since the checkpoint {folder}. {differences}"
@@ -102,13 +105,17 @@ def _resumed(
         news.append(f"The run goes on with its own seed, {first_seed(state)}, and not with {seed}.")
     now = launch["constants"]
     if saved.version < 4:  # it has not recorded what the script said
-        if kept := [path for path, value in _constants(state).items() if value != now[path]]:
+        kept = [path for path, value in _constants(state).items() if value != now[path]]
+        if kept:
             news.append(
                 f"The run goes on with its own {_names(kept)}, as an earlier release has saved it. "
                 "To change that, load the state, and fit it in a new run_dir."
             )
         return state, tuple(news)
-    before = earlier_launch["constants"] if earlier_launch["step"] == launch["step"] else {}
+    if earlier_launch["step"] == launch["step"]:
+        before = earlier_launch["constants"]
+    else:
+        before = {}
     edited = [path for path, value in now.items() if before.get(path, value) != value]
     state, changes = with_own_settings(state, settings, edited)
     for path, (old, new) in changes.items():
@@ -120,7 +127,8 @@ def _resumed(
 
 def _copy_of_settings(state: TrainState) -> TrainState:
     """Loading overwrites the state's own."""
-    named, structure = tree.named_leaves(state), tree.flatten(state)[1]
+    named = tree.named_leaves(state)
+    structure = tree.flatten(state)[1]
     leaves = (leaf.clone() if "/hyper/" in path else leaf for path, leaf in named.items())
     return structure.unflatten(leaves)  # type: ignore[return-value]
 

@@ -24,7 +24,9 @@ def save_alone(run: Run, directory: RunDirectory, rank: int, device: torch.devic
     It is not one of the run's checkpoints: those need every rank's place in its data.
     """
     newest = checkpoint.saved_steps(directory.path)[-1:]
-    restart = f"from {newest[0]}" if newest else "from the start, as it has no checkpoint"
+    restart = "from the start, as it has no checkpoint"
+    if newest:
+        restart = f"from {newest[0]}"
     note = f"A checkpoint takes all ranks, so this run, now at step {run.step}, restarts {restart}."
     if rank >= _WRITERS or not run.step:
         return note
@@ -34,7 +36,8 @@ def save_alone(run: Run, directory: RunDirectory, rank: int, device: torch.devic
         return note  # it has only its own pieces
     if not finishes(device, _DEVICE_PATIENCE):
         return f"{note} Rank {rank}'s state is lost: its GPU is still waiting for the others."
-    state, folder = run.state.replace(ranks=None), directory.path / f"rescued-rank-{rank}"
+    state = run.state.replace(ranks=None)
+    folder = directory.path / f"rescued-rank-{rank}"
     if not all_finite(frozen.trainable(state)):
         return note
     if is_accumulating(state) or any(map(is_shard, tree.flatten(state, is_shard)[0])):

@@ -20,7 +20,9 @@ from purestep._values.scalars import widen
 from purestep.metrics import ExactAUC, Total
 from purestep.parallel._metric_names import other_names
 
-_EXAMPLES, _TOTAL_TIME, _RATE = "_examples", "total_time", "samples_per_second"
+_EXAMPLES = "_examples"
+_TOTAL_TIME = "total_time"
+_RATE = "samples_per_second"
 _LOOPS_OWN: tuple[str, ...] = (
     "epoch",
     "step",
@@ -120,7 +122,9 @@ class Stacked:
         def zeroed(leaf: Tensor) -> Tensor:
             return leaf.masked_fill(_by_step(phase.lost, leaf), 0)
 
-        return Stacked(tree.map_tensors(zeroed, self.meter)) if phase.lost.any() else self
+        if not phase.lost.any():
+            return self
+        return Stacked(tree.map_tensors(zeroed, self.meter))
 
 
 class Listed(list[Meter]):
@@ -128,7 +132,10 @@ class Listed(list[Meter]):
 
     def without_bad(self, phase: PhaseSteps) -> Listed:
         # For these, zeros need not mean no examples, so empty steps are left out too.
-        void = phase.lost | (phase.loss.weight == 0) if isinstance(phase.loss, Mean) else phase.lost
+        if isinstance(phase.loss, Mean):
+            void = phase.lost | (phase.loss.weight == 0)
+        else:
+            void = phase.lost
         return Listed(meter for meter, flag in zip(self, void, strict=True) if not flag.all())
 
 
@@ -148,11 +155,13 @@ class _Share(NamedTuple):
         """A metric at each step at which this rank had examples and reported it."""
         values: Any = self.metrics.get(name)
         for at, step in enumerate(self.steps.get(name, ())):
-            if count := int(self.examples[step]):
+            count = int(self.examples[step])
+            if count:
                 is_stacked = isinstance(values, Meter)
-                one = (
-                    tree.map_tensors(operator.itemgetter(at), values) if is_stacked else values[at]
-                )
+                if is_stacked:
+                    one = tree.map_tensors(operator.itemgetter(at), values)
+                else:
+                    one = values[at]
                 yield step, one if isinstance(one, Meter) else Mean(one * count, count)
 
 
@@ -201,7 +210,8 @@ class Block:
 
     def _own_losses(self, prefix: str) -> Tensor | None:
         """Of a step that accumulates: where this rank's own batch was not finite."""
-        steps, loss = self._steps[prefix + Role.LOSS], self._host[prefix + Role.LOSS]
+        steps = self._steps[prefix + Role.LOSS]
+        loss = self._host[prefix + Role.LOSS]
         flags = self.beside(prefix, Role.NONFINITE, steps)
         if flags is None or prefix + Role.UPDATED not in self._host or not isinstance(loss, Mean):
             return None
@@ -218,7 +228,8 @@ class Block:
         }
         # A step that accumulates says when it updates, and leaves its meters to each rank.
         is_local = any(prefix + Role.UPDATED in self._host for prefix in self._lost or [""])
-        metrics, steps = dict(self._host), dict(self._steps)
+        metrics = dict(self._host)
+        steps = dict(self._steps)
         for name in dict.fromkeys(name for rank in ranks for name in rank.metrics):
             each = [rank.metrics[name] for rank in ranks if name in rank.metrics]
             is_even = all(rank.steps.get(name) == ranks[0].steps.get(name) for rank in ranks)
@@ -234,16 +245,21 @@ class Block:
                 metrics[name] = torch.stack(each).amax(0)
             elif isinstance(each[0], Meter) and is_local:
                 metrics[name] = _merged(each)
-        self._host, self._steps = metrics, steps
+        self._host = metrics
+        self._steps = steps
 
     def beside(self, prefix: str, role: Role, steps: list[int]) -> Tensor | None:
         """A phase's plain metric, if it was reported at just these steps."""
         found = self._host.get(prefix + role)
-        return found if isinstance(found, Tensor) and self._steps[prefix + role] == steps else None
+        if isinstance(found, Tensor) and self._steps[prefix + role] == steps:
+            return found
+        return None
 
     def _phase(self, prefix: str) -> PhaseSteps:
-        steps, loss = self._steps[prefix + Role.LOSS], self._host[prefix + Role.LOSS]
-        if (flags := self.beside(prefix, Role.NONFINITE, steps)) is not None:
+        steps = self._steps[prefix + Role.LOSS]
+        loss = self._host[prefix + Role.LOSS]
+        flags = self.beside(prefix, Role.NONFINITE, steps)
+        if flags is not None:
             bad = flags.bool()
         elif isinstance(loss, Mean):
             bad = ~loss.total.isfinite() & (loss.weight != 0)
@@ -253,7 +269,9 @@ class Block:
         return PhaseSteps(steps, loss, bad, bad if lost is None else lost)
 
     def _column(self, name: str, keep_bad: bool) -> Column:
-        values, steps, last = self._host[name], self._steps[name], _last(name)
+        values = self._host[name]
+        steps = self._steps[name]
+        last = _last(name)
         prefix = next(filter(name.startswith, self.phases), name.removesuffix(last))
         if isinstance(values, Tensor):
             if last in _COUNTED:
@@ -275,7 +293,8 @@ class Block:
     def _applied(self, prefix: str, steps: list[int], norms: Tensor) -> Tensor:
         applied = norms.isfinite()
         for role, wanted in ((Role.SKIPPED, 0), (Role.UPDATED, 1)):
-            if (flags := self.beside(prefix, role, steps)) is not None:
+            flags = self.beside(prefix, role, steps)
+            if flags is not None:
                 applied = applied & (flags == wanted)
         return applied.long()
 
@@ -291,7 +310,8 @@ def _fetch(name: str, values: list[Any], members: int | None) -> Any:
         if not is_additive(first):
             return Listed(tree.map_tensors(lambda leaf: leaf.detach().cpu(), values))
         if type(first) is Mean:  # by far the most common, so without the tree's overhead
-            totals, weights = [mean.total for mean in values], [mean.weight for mean in values]
+            totals = [mean.total for mean in values]
+            weights = [mean.weight for mean in values]
             return _means(_on_host(totals), _on_host(weights))
         return tree.map_tensors(lambda *column: _on_host(column), *values)
     if not isinstance(first, Tensor | int | float):
@@ -319,7 +339,10 @@ def _size(meter: Meter) -> int:
 
 def _running_total(steps: Tensor, before: Tensor | None = None) -> Tensor:
     # In order, so that the bits do not depend on where blocks begin. NumPy's calls cost less.
-    terms = steps.numpy() if before is None else np.concatenate([[before.numpy()], steps.numpy()])
+    if before is None:
+        terms = steps.numpy()
+    else:
+        terms = np.concatenate([[before.numpy()], steps.numpy()])
     with np.errstate(all="ignore"):  # a NaN shows in the total
         return torch.from_numpy(np.array(terms.cumsum(0)[-1]))
 
@@ -359,7 +382,8 @@ class Tally:
             else:
                 own = (tree.map_tensors(operator.itemgetter(i), meter) for i in range(members))
                 values |= _of_members([results(name, one) for one in own])
-        examples, seconds = values.pop(_EXAMPLES, None), values.get(_TOTAL_TIME)
+        examples = values.pop(_EXAMPLES, None)
+        seconds = values.get(_TOTAL_TIME)
         if examples is not None and seconds:
             values[_RATE] = examples / seconds
             for name, meter in self.meters.items():

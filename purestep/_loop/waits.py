@@ -14,7 +14,9 @@ from typing import Any, TypeVar
 from purestep._hosts import Hosts
 
 F = TypeVar("F", bound=Callable[..., Any])
-DATA, HOOK, NEVER = 2.0, 10.0, math.inf
+DATA = 2.0
+HOOK = 10.0
+NEVER = math.inf
 """Seconds of grace. A resumed run reads its data again, but does not call a hook again."""
 _grace: dict[CodeType, float] = {Hosts.sums.__code__: NEVER, Hosts.gather.__code__: NEVER}
 

@@ -18,7 +18,8 @@ class _Witness:
     """Runs in each worker, and raises a shared flag once the global generators have moved."""
 
     def __init__(self, loader: DataLoader[Any], has_drawn: Tensor) -> None:
-        self.own, self._has_drawn = (loader.worker_init_fn, loader.collate_fn), has_drawn
+        self.own = (loader.worker_init_fn, loader.collate_fn)
+        self._has_drawn = has_drawn
 
     def _generators(self) -> Any:
         return torch.get_rng_state().numpy().tobytes(), randomness.host_generator_states()
@@ -38,14 +39,16 @@ class _Witness:
 @contextlib.contextmanager
 def witnessed(data: object) -> Iterator[Tensor | bool]:
     """Gives a flag that turns true when a worker that was started within draws a random number."""
-    if not (loaders := [loader for loader in loaders_in(data) if loader.num_workers]):
+    loaders = [loader for loader in loaders_in(data) if loader.num_workers]
+    if not loaders:
         yield False
         return
     has_drawn = torch.zeros((), dtype=torch.bool, device="cpu").share_memory_()
     witnesses = [_Witness(loader, has_drawn) for loader in loaders]
     try:
         for loader, witness in zip(loaders, witnesses, strict=True):
-            loader.worker_init_fn, loader.collate_fn = witness.start, witness.collate
+            loader.worker_init_fn = witness.start
+            loader.collate_fn = witness.collate
         yield has_drawn
     finally:
         for loader, witness in zip(loaders, witnesses, strict=True):

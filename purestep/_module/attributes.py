@@ -51,7 +51,8 @@ class Places:
     """What stays the same from call to call of one model."""
 
     def __init__(self, modules: Mapping[str, nn.Module]) -> None:
-        self.modules, self.hooks = modules, Hooks(modules)
+        self.modules = modules
+        self.hooks = Hooks(modules)
         registries = {
             joined(prefix, key): vars(module).get(key)
             for prefix, module in modules.items()
@@ -82,7 +83,9 @@ class Carrier:
     """
 
     def __init__(self, places: Places, tensors: Mapping[str, Tensor], device: Any = None) -> None:
-        self._places, self._tensors, self._device = places, tensors, device
+        self._places = places
+        self._tensors = tensors
+        self._device = device
         self._snapshot = snapshot = places.snapshot()
         # These hold tensors, which a lasting snapshot would keep alive.
         self._dicts = [*places.registries.values(), *map(vars, tensors.values())]
@@ -114,7 +117,8 @@ class Carrier:
     def named(self, name: str) -> Any:
         is_tensor = name.startswith("tensor ")
         found = self._tensors if is_tensor else self._snapshot.parts
-        if (key := name.removeprefix("tensor ")) not in found:
+        key = name.removeprefix("tensor ")
+        if key not in found:
             raise _misfit(key)
         return found[key]
 
@@ -142,7 +146,9 @@ class Carrier:
         self, given: Mapping[str, Packed], swaps: Swaps, *, keep_graph: bool, has_gradients: bool
     ) -> None:
         """Puts copies of the carried values in their places."""
-        self._given, self._keeps_graph, current = given, keep_graph, tracer()
+        self._given = given
+        self._keeps_graph = keep_graph
+        current = tracer()
         # A tensor that is no buffer may be written to all the same.
         for name, own in self._snapshot.tensors.items():
             if id(own) not in self._tensor_names:
@@ -158,7 +164,9 @@ class Carrier:
         if name + CONTENTS in self._given:
             return packing.unpack(name, self._given[name + CONTENTS], self, lambda x, _: x)
         # The object itself is about to get another tensor. A graph reads it afresh on each call.
-        return tracer().clone(own) if tracer().makes_graph else own.detach()
+        if tracer().makes_graph:
+            return tracer().clone(own)
+        return own.detach()
 
     def _lent_copy(self, has_gradients: bool, tensor: Any, had_gradient: bool) -> Any:
         if not isinstance(tensor, Tensor):
@@ -192,10 +200,12 @@ class Carrier:
         self._put(given, lambda tensor, _: tensor.detach().clone())
 
     def _put(self, given: Mapping[str, Packed], lend: Callable[[Any, bool], Any]) -> None:
-        snapshot, values = self._snapshot, dict[str, Any]()
+        snapshot = self._snapshot
+        values: dict[str, Any] = {}
         # set_extra_state comes first, and another name for a value after that value.
         for name in sorted(given, key=lambda x: (x not in self._extra, given[x].form[0] == "same")):
-            packed, owner = given[name], name.removesuffix(CONTENTS)
+            packed = given[name]
+            owner = name.removesuffix(CONTENTS)
             if name == Hooks.REMOVED:
                 self._places.hooks.remove(packed.form[1])
             elif owner != name and owner in snapshot.sources:
@@ -249,7 +259,8 @@ class Carrier:
 
     def has_same_tensors(self) -> bool:
         """Whether each parameter and buffer is still in its place, with its own attributes."""
-        now, before = self._dicts, self._dicts_before
+        now = self._dicts
+        before = self._dicts_before
         if list(map(len, now)) != list(map(len, before)):
             return False
         news, olds = (chain.from_iterable(map(dict.values, dicts)) for dicts in (now, before))
@@ -276,8 +287,12 @@ class Carrier:
             found[name] = self._packed(name, values[name], first_names)
         for name, copy in self._contents.items():
             if copy.was_written(if_unsure=False):
-                new = copy.tensor.clone() if self._keeps_graph else copy.tensor.detach()
-                new = select(is_finite(), new, copy.source) if _fits(new, copy.source) else new
+                if self._keeps_graph:
+                    new = copy.tensor.clone()
+                else:
+                    new = copy.tensor.detach()
+                if _fits(new, copy.source):
+                    new = select(is_finite(), new, copy.source)
                 on_host = (0,) if self._is_on_host(new) else ()
                 found[name + CONTENTS] = Packed((new,), ("tensor", False), (), on_host)
         for name, source in self._snapshot.sources.items():
@@ -291,7 +306,8 @@ class Carrier:
         return dict(sorted((kept | found).items()))
 
     def _refuse_what_cannot_be_carried(self) -> None:
-        if moved := [cell.label for cell in self._snapshot.fixed if cell.change()]:
+        moved = [cell.label for cell in self._snapshot.fixed if cell.change()]
+        if moved:
             raise ValueError(
                 f"The model changes {tree.listing(moved)}, but a state cannot carry an iterator, "
                 "or a container of over 1,000 items. Count in a number, and keep many values in a "
@@ -310,7 +326,8 @@ class Carrier:
             if len(now) == len(before) and all(map(operator.is_, now.values(), before.values())):
                 continue
             for key in {**before, **now}:
-                name, new = joined(owner, key), now.get(key, ABSENT)
+                name = joined(owner, key)
+                new = now.get(key, ABSENT)
                 is_exempt = key in _UNCARRIED or name in self._snapshot.derived
                 is_exempt = is_exempt or (id(now), key) in settled
                 if not (is_exempt or alike(new, before.get(key, ABSENT))):
@@ -348,7 +365,8 @@ class Carrier:
             return Packed((), ("same", first_names[id(value)]))
         if name not in self._extra:
             return packing.pack(name, value, self)
-        replaced, self._replaced = self._replaced, self._snapshot.names.keys()
+        replaced = self._replaced
+        self._replaced = self._snapshot.names.keys()
         packed = packing.pack(name, value, self)  # by value, as another model may load it
         self._replaced = replaced
         if "('lost'," in repr(packed.form):
@@ -378,7 +396,8 @@ class Carrier:
 
     def undo(self, undone: list[object]) -> None:
         """It adds the containers that it has put back to a list. It can be repeated."""
-        snapshot, places = self._snapshot, self._places
+        snapshot = self._snapshot
+        places = self._places
         for name, module in places.with_extra_state.items():
             module.set_extra_state(self._extra[name])
         is_known = self._is_untouched and not places.with_extra_state

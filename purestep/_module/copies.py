@@ -34,7 +34,9 @@ class Copy:
     __slots__ = ("_address", "_tracer", "_version", "source", "tensor")
 
     def __init__(self, source: Tensor, tensor: Tensor, tracer: Tracer) -> None:
-        self.source, self.tensor, self._tracer = source, tensor, tracer
+        self.source = source
+        self.tensor = tensor
+        self._tracer = tracer
         self._address = self._version = None
         if tracer.makes_graph:
             return
@@ -43,7 +45,8 @@ class Copy:
             self._version = _torch.version_of(tensor)
 
     def was_written(self, if_unsure: bool) -> bool:
-        tensor, source = self.tensor, self.source
+        tensor = self.tensor
+        source = self.source
         if self._tracer.makes_graph:
             return self._tracer.was_written(tensor)
         if self._address is not None:  # after `.data = ...` it may be another's copy on write
@@ -77,7 +80,10 @@ def of_quantized(tensor: Tensor, tracer: Tracer) -> Copy:
 
 
 def of_buffer(buffer: Tensor, keep_graph: bool, tracer: Tracer) -> Copy:
-    attached = buffer if keep_graph or not buffer.requires_grad else buffer.detach()
+    if keep_graph or not buffer.requires_grad:
+        attached = buffer
+    else:
+        attached = buffer.detach()
     is_small = not tracer.makes_graph and buffer.numel() * buffer.itemsize <= _LARGEST_COPIED
     return Copy(buffer, attached.clone() if is_small else tracer.clone(attached), tracer)
 
@@ -144,7 +150,8 @@ class Swaps:
         fake = lent if is_traced and _torch.is_fake(lent) else None
         if fake is not None:  # operators will get the fake, which must keep its own tensor
             lent = fake.detach().requires_grad_(fake.requires_grad)
-        hooks, outer_fake = getattr(own, _torch.TENSOR_HOOKS), _torch.FAKE_UNDER.get(id(own))
+        hooks = getattr(own, _torch.TENSOR_HOOKS)
+        outer_fake = _torch.FAKE_UNDER.get(id(own))
         self._undoing.append((own, lent, _torch.identity_of(own), hooks, outer_fake))
         self.partners[id(own)] = lent
         _torch.swap(own, lent)

@@ -67,7 +67,8 @@ class Edits:
         """Takes the tensors as they are now for those that a state began with."""
         if not _torch.is_observed():
             seen = self._seen
-            seen.marks, seen.attributes = self._marks(), {}
+            seen.marks = self._marks()
+            seen.attributes = {}
             seen.looks = seen.next_sample = 0
             seen.samples = list(map(_sample, self._tensors())) if seen.marks else None
 
@@ -76,7 +77,8 @@ class Edits:
         seen = self._seen
         if seen.looks + 1 >= seen.next_sample or self._marks() != seen.marks:
             return False
-        seen.looks, seen.samples = seen.looks + 1, None
+        seen.looks = seen.looks + 1
+        seen.samples = None
         return True
 
     def lost(self, state: Callable[[], Mapping[str, Any]]) -> list[str]:
@@ -90,17 +92,22 @@ class Edits:
             if _torch.is_observed() or not (marks := self._marks()) or self.loans:
                 return []
             samples = list(map(_sample, self._tensors())) if samples_due else None
-            written = self._written(marks, samples) if len(marks) == len(seen.marks) else {}
+            if len(marks) == len(seen.marks):
+                written = self._written(marks, samples)
+            else:
+                written = {}
             leaves = state() if written else {}
             lost = [name for name, tensor in written.items() if _is_lost(name, tensor, leaves)]
             if lost:  # the next look must find them again
                 seen.looks = seen.next_sample = looks - 1
             else:
-                seen.marks, seen.samples = marks, samples
+                seen.marks = marks
+                seen.samples = samples
             return lost
 
     def refuse(self, lost: list[str]) -> None:
-        if names := [name for name in lost if name not in self.excused]:
+        names = [name for name in lost if name not in self.excused]
+        if names:
             raise ValueError(
                 f"Something wrote to the module's own {tree.listing(names)} after init, but a step "
                 "uses the state's tensors. To clamp or mask weights after each update, pass "
@@ -128,7 +135,8 @@ class Edits:
             self._seen.attributes[name] = value
 
     def _written(self, marks: list[Any], samples: list[str | None] | None) -> dict[str, Tensor]:
-        seen, count = self._seen, len(self._places)
+        seen = self._seen
+        count = len(self._places)
         changed = list(map(operator.ne, marks, seen.marks))
         was_moved = count > 1 and all(changed[count:])  # as by model.to()
         written = {}
@@ -155,7 +163,9 @@ def _is_setting(value: Any) -> bool:
 
 def _holds(packed: Packed, value: Any) -> bool:
     if packed.form[0] == "constant":
-        return bool(packed.form[1] == value) if not isinstance(value, Tensor) else False
+        if isinstance(value, Tensor):
+            return False
+        return bool(packed.form[1] == value)
     numbers = [leaf for leaf in tree.leaves(value) if type(leaf) in (int, float)]
     return bool(numbers) and not packed.tensors and numbers == list(packed.numbers)
 

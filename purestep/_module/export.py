@@ -90,9 +90,10 @@ def _copy_with(model: nn.Module, state: TrainState, ema: bool) -> ModuleLayout:
         param = params[name]
         # torchao saves no model that has a tensor of another subclass, as a lazy copy may be.
         is_lazy = name in frozen and param.dtype is own.dtype and not layout.wrappers
-        values = (
-            lazy_copy(param, lasts=True) if is_lazy else param.detach().to(own.dtype, copy=True)
-        )
+        if is_lazy:
+            values = lazy_copy(param, lasts=True)
+        else:
+            values = param.detach().to(own.dtype, copy=True)
         memo[id(own)] = _parameter_like(own, values)
         if name in layout.parts.aliases:
             memo[id(layout.parts.aliases[name])] = memo[id(own)].detach()
@@ -126,7 +127,8 @@ def _parameter_like(own: Tensor, values: Tensor) -> Tensor:
     """Of the same class, without calling that: its constructor may want other arguments."""
     is_subclass = type(own) is not nn.Parameter and issubclass(type(own), nn.Parameter)
     if is_subclass and not isinstance(own, CopiedOnWrite):
-        values = values.clone() if isinstance(values, CopiedOnWrite) else values
+        if isinstance(values, CopiedOnWrite):
+            values = values.clone()
         parameter: Any = nn.Parameter(values, own.requires_grad)
         parameter.__class__ = type(own) if type(parameter) is nn.Parameter else type(parameter)
         return parameter

@@ -16,7 +16,9 @@ from purestep._values.state import TrainState
 
 def placement_of(state: object) -> Placement | None:
     """None unless it is a state that holds pieces."""
-    return state.ranks.placement if isinstance(state, TrainState) and state.ranks else None
+    if isinstance(state, TrainState) and state.ranks:
+        return state.ranks.placement
+    return None
 
 
 def slices(placement: Placement | None, params: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
@@ -27,7 +29,9 @@ def slices(placement: Placement | None, params: Mapping[str, Tensor]) -> Mapping
     if placement is None:
         return params
     _check(placement, params)
-    grid, cuts, found = placement.grid, placement.cuts, dict(params)
+    grid = placement.grid
+    cuts = placement.cuts
+    found = dict(params)
     tracer().in_lockstep(grid.world)
     for number, names in _alike(placement, params, placement.travels_as):
         if grid.shards.size > 1:
@@ -48,12 +52,14 @@ def wholes(placement: Placement | None, pieces: Mapping[str, Tensor]) -> dict[st
     found = dict(pieces)
     if placement is None:
         return found
-    grid, cuts = placement.grid, placement.cuts
+    grid = placement.grid
+    cuts = placement.cuts
     for _, names in _alike(placement, pieces, {}):
         over_shards = {n: (cuts[n].shard_axis, placement.slice_shapes[n]) for n in names}
         over_tensor = {n: (cuts[n].tensor_axis, cuts[n].shape) for n in names}
         for ranks, ways in ((grid.shards, over_shards), (grid.tensor, over_tensor)):
-            if ways := {name: way for name, way in ways.items() if way[0] is not None}:
+            ways = {name: way for name, way in ways.items() if way[0] is not None}
+            if ways:
                 sent = [found[name] for name in ways]
                 parts = zip(ways, _finish(_start(sent, ranks), sent, ranks), strict=True)
                 found |= {name: _joined(part, *ways[name]) for name, part in parts}
@@ -82,7 +88,8 @@ def with_writes(
     def piece(name: str, tensor: Tensor) -> Tensor:
         if name not in placement.cuts:
             return tensor
-        cut, shape = placement.cuts[name], placement.slice_shapes[name]
+        cut = placement.cuts[name]
+        shape = placement.slice_shapes[name]
         return cut._replace(shape=shape, tensor_axis=None).piece(tensor, placement.grid)
 
     # What was lent may have been rounded on its way, or zeroed.
@@ -99,7 +106,8 @@ def _check(placement: Placement, params: Mapping[str, Tensor]) -> None:
             "ps.parallel.data_parallel(), or leave parallel= out."
         )
     shapes = {name: cut.piece_shape(placement.grid) for name, cut in placement.cuts.items()}
-    if odd := [n for n in shapes if n not in params or params[n].shape != shapes[n]]:
+    odd = [n for n in shapes if n not in params or params[n].shape != shapes[n]]
+    if odd:
         raise ValueError(
             f"state.params must hold this rank's piece of {tree.listing(odd)}. To start from "
             "other weights, use init(weights=folder) or ps.load."
@@ -124,7 +132,9 @@ def _start(sent: list[Tensor], ranks: Axis) -> Tensor:
 
 def _finish(started: Tensor, sent: list[Tensor], ranks: Axis) -> list[Tensor]:
     """For each tensor, those of all ranks on a new first axis."""
-    rows, start, parts = _torch.wait(started).view(ranks.size, -1), 0, []
+    rows = _torch.wait(started).view(ranks.size, -1)
+    start = 0
+    parts = []
     for tensor in sent:
         parts.append(rows.narrow(1, start, tensor.numel()).view(ranks.size, *tensor.shape))
         start += tensor.numel()

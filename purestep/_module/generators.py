@@ -41,7 +41,8 @@ def randomness(state: TrainState, stream: str = "") -> contextlib.AbstractContex
 def keyed(seed: Tensor, count: Tensor, stream: str, device: torch.device) -> Borrowed:
     """`randomness` for any count, the same on all ranks."""
     # Under vmap one key serves all members, as vmap itself gives each its own numbers.
-    seed, count = _torch.unwrap_func_tensor(seed), _torch.unwrap_func_tensor(count)
+    seed = _torch.unwrap_func_tensor(seed)
+    count = _torch.unwrap_func_tensor(count)
     if seed.ndim or count.ndim:
         members = torch.arange(seed.numel(), device="cpu")
         seed = (derive_key(seed.flatten(), members, "member") & LOW_32).sum()

@@ -63,14 +63,17 @@ class Hooks:
         """A call's changes, with the hooks that are gone, and without the flags of new ones."""
         if not self._have_changed(before):
             return changes
-        removed, has_new = [], False
+        removed = []
+        has_new = False
         for (prefix, kind), store in self._by_place.items():
             old = before.copies.get(id(store), {})
             removed += [(prefix, kind, at) for at, key in enumerate(old) if key not in store]
             has_new |= any(key not in old for key in store)
         if removed:
             changes = changes | {self.REMOVED: Packed((), ("constant", tuple(removed)))}
-        return _without_flags(changes, given) if has_new else changes
+        if not has_new:
+            return changes
+        return _without_flags(changes, given)
 
 
 def _without_flags(changes: dict[str, Packed], given: Mapping[str, Packed]) -> dict[str, Packed]:

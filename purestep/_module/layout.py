@@ -112,7 +112,8 @@ class ModuleLayout:
 
     def trainable(self) -> list[str]:
         """The parameters that require a gradient once the model's ``train()`` has run."""
-        if (flags := self.requires_grad()) != self._trainable[0]:
+        flags = self.requires_grad()
+        if flags != self._trainable[0]:
             wanted = {name: param.requires_grad for name, param in held(self.params).items()}
             by_train = self.own_train.effects(True).requires_grad
             self._trainable = flags, [n for n, flag in wanted.items() if by_train.get(n, flag)]
@@ -192,14 +193,16 @@ def copy_tensors(
     A frozen parameter is the module's own memory. With ``fills_meta``, the caller will give values
     to those on the meta device, so that only some need be there. It copies the ``uncopied`` itself.
     """
-    params, buffers = held(layout.params) | layout.parts.tensors, held(layout.buffers)
+    params = held(layout.params) | layout.parts.tensors
+    buffers = held(layout.buffers)
     devices = {tensor.device: name for name, tensor in (params | buffers).items()}
     if len([device for device in devices if not (fills_meta and device.type == "meta")]) > 1:
         places = " but ".join(f"{name} is on {device}" for device, name in devices.items())
         raise ValueError(f"The model is on several devices: {places}. Call model.to(device) first.")
 
     layout.edits.accept()
-    trainable, rewritten = set(layout.trainable()), layout.own_train.effects(True).rewritten
+    trainable = set(layout.trainable())
+    rewritten = layout.own_train.effects(True).rewritten
     frozen = layout.frozen()
 
     def copied(name: str, own: Tensor) -> tuple[str, Tensor]:
@@ -208,7 +211,10 @@ def copy_tensors(
         if name in frozen and seals.can_share(for_reading(own)):
             return name, seals.sealed(name, for_reading(own))
         # In 16 bits, small updates would round to nothing.
-        dtype = torch.float32 if name in trainable and own.itemsize < 4 else own.dtype
+        if name in trainable and own.itemsize < 4:
+            dtype = torch.float32
+        else:
+            dtype = own.dtype
         return name, rewritten.get(name, own).detach().to(dtype, copy=True)
 
     extra_state = Carrier(Places(layout.modules), {}).extra_state()

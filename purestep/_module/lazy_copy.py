@@ -54,24 +54,29 @@ def shared_address(lazy: Any) -> int | None:
     if issubclass(type(lazy), CopiedOnWrite):
         return _torch.address_of(_torch.unwrap_func_tensor(lazy._plain))
     plain = _torch.unwrap_func_tensor(lazy)
-    return _torch.address_of(plain) if _torch.is_unwritten_copy(plain) else None
+    if not _torch.is_unwritten_copy(plain):
+        return None
+    return _torch.address_of(plain)
 
 
 def pass_guard(guarded: Any, heir: Tensor) -> None:
     """For a parameter that has taken a lazy copy's tensor. It is still of its own class too."""
-    plain, memory = guarded._plain, guarded._memory
+    plain = guarded._plain
+    memory = guarded._memory
     drop_guard(guarded)
     memory.watch(heir, plain, _guarded_class(type(heir)))
 
 
 def drop_guard(tensor: Any) -> None:
     """It may run twice."""
-    if issubclass(kind := type(tensor), CopiedOnWrite):
+    kind = type(tensor)
+    if issubclass(kind, CopiedOnWrite):
         is_plain = kind is CopiedOnWrite
         unguarded = nn.Parameter if is_plain and _torch.unmark_parameter(tensor) else Tensor
         tensor.__class__ = unguarded if is_plain else kind.__bases__[1]
     vars(tensor).pop("_plain", None)
-    if (memory := vars(tensor).pop("_memory", None)) is not None:
+    memory = vars(tensor).pop("_memory", None)
+    if memory is not None:
         memory.guarded.pop(id(tensor), None)
 
 
@@ -79,7 +84,9 @@ def drop_guard(tensor: Any) -> None:
 def _guarded_class(cls: type) -> type:
     if issubclass(cls, CopiedOnWrite):
         return cls
-    return CopiedOnWrite if cls is Tensor else type(cls.__name__, (CopiedOnWrite, cls), {})
+    if cls is Tensor:
+        return CopiedOnWrite
+    return type(cls.__name__, (CopiedOnWrite, cls), {})
 
 
 def for_reading(tensor: Tensor) -> Tensor:
@@ -110,7 +117,8 @@ class _Memory:
 
     def copy(self) -> None:
         """Moves every lazy copy to new memory, as an ordinary tensor."""
-        own, start = self.source.clone(), self.source.storage_offset() * self.source.itemsize
+        own = self.source.clone()
+        start = self.source.storage_offset() * self.source.itemsize
         for tensor in list(self.guarded.values()):
             plain = tensor._plain
             drop_guard(tensor)
@@ -127,7 +135,8 @@ class CopiedOnWrite(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, memories = kwargs or {}, []
+        kwargs = kwargs or {}
+        memories = []
         if func in _SETS_REQUIRES_GRAD and not all([*args[1:], *kwargs.values()]):
             return args[0]
         if torch.compiler.is_compiling():
@@ -142,7 +151,8 @@ class CopiedOnWrite(Tensor):
             memories.append(value._memory)
             return value._plain
 
-        plain_args, plain_kwargs = plain(args), {key: plain(x) for key, x in kwargs.items()}
+        plain_args = plain(args)
+        plain_kwargs = {key: plain(x) for key, x in kwargs.items()}
         if not memories:  # in a container of another kind
             with _torch.without_subclass_functions():
                 return func(*args, **kwargs)
@@ -156,7 +166,9 @@ class CopiedOnWrite(Tensor):
 
     def _ordinary(self) -> Tensor:
         is_parameter = isinstance(self, nn.Parameter)
-        return nn.Parameter(self._plain, requires_grad=False) if is_parameter else self._plain
+        if not is_parameter:
+            return self._plain
+        return nn.Parameter(self._plain, requires_grad=False)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._ordinary().__reduce_ex__(protocol)

@@ -37,9 +37,11 @@ class PureModule:
         prepare_for_forks()
         with LOCK:
             self.layout = layout = ModuleLayout(model)
-            self.trainable, self.began_on_meta = layout.trainable(), layout.is_on_meta()
+            self.trainable = layout.trainable()
+            self.began_on_meta = layout.is_on_meta()
             self.frozen = sorted(layout.frozen())
-            self.modes, self.ropes = Modes(layout), dynamic_ropes(layout.modules)
+            self.modes = Modes(layout)
+            self.ropes = dynamic_ropes(layout.modules)
             self.places = Places(layout.modules)
             _refuse_shared_memory(layout)
             to_train, to_eval = map(layout.own_train.effects, (True, False))
@@ -64,7 +66,8 @@ class PureModule:
 
         Returns the parameters that have been frozen since the step was made.
         """
-        layout, wishes = self.layout, self.modes.wishes()
+        layout = self.layout
+        wishes = self.modes.wishes()
         if wishes is not self._judged:
             self._judged = wishes
             self._warn_of_eval_mode(list(self.modes.forgotten(self.trainable)))
@@ -77,7 +80,8 @@ class PureModule:
             self.edited = layout.edits.lost(lambda: tree.named_leaves(state))
         if layout.edits.loans or (now := layout.trainable()) == self.trainable:
             return ()
-        if unfrozen := [name for name in now if name not in self.trainable]:
+        unfrozen = [name for name in now if name not in self.trainable]
+        if unfrozen:
             raise ValueError(
                 f"{tree.listing(unfrozen)} got requires_grad=True after make_step, so the "
                 "optimizer has nothing for those. Make a new step, and go on from "
@@ -89,11 +93,15 @@ class PureModule:
         self, wishes: Wishes, flags: list[bool], names: Sequence[str], leaves: Sequence[Any]
     ) -> str | None:
         layout = self.layout
-        if (now := self.modes.wishes()) is not wishes and now != wishes:
+        now = self.modes.wishes()
+        if now is not wishes and now != wishes:
             return "a part of the model changed its mode"
-        if not (edits := layout.edits).are_none():
+        edits = layout.edits
+        if not edits.are_none():
             edits.refuse(edits.lost(lambda: dict(zip(names, leaves, strict=True))))
-        return None if layout.requires_grad() == flags else "requires_grad changed"
+        if layout.requires_grad() == flags:
+            return None
+        return "requires_grad changed"
 
     def _warn_of_eval_mode(self, parts: list[str]) -> None:
         if parts:
@@ -128,15 +136,19 @@ class Loan:
         keep_graph: bool,
         placement: Placement | None = None,
     ) -> None:
-        self._module, self._training, self._keep_graph = module, trained is not None, keep_graph
-        self._tracer, self._attributes = tracer(), carried.attributes_of(buffers)
+        self._module = module
+        self._training = trained is not None
+        self._keep_graph = keep_graph
+        self._tracer = tracer()
+        self._attributes = carried.attributes_of(buffers)
         shapes = placement.slice_shapes if placement else None
         self._own = own = module.layout.check_state(params, buffers, shapes)
         self._parts = parts = module.layout.parts
         self._copies = self._copies_of(params, trained or ())
         for name, buffer in buffers.items():
             self._copies[name] = copies.of_buffer(buffer, keep_graph, self._tracer)
-        self._swapped, self._seen = [], dict[str, Tensor]()
+        self._swapped = []
+        self._seen: dict[str, Tensor] = {}
         for name, alias in parts.aliases.items():
             view = self._copies[name].tensor.detach()
             self._swapped.append((alias, Copy(params[name], view, self._tracer)))
@@ -155,7 +167,8 @@ class Loan:
         self.params = {name: self._seen[name] for name in params}
 
     def _copies_of(self, params: Mapping[str, Tensor], trained: Collection[str]) -> dict[str, Copy]:
-        own, parts = self._own, self._parts
+        own = self._own
+        parts = self._parts
         quantized = {*parts.tensors, *parts.layers}.intersection(params)
         plain = (name for name in self._module.frozen if name in params and name not in quantized)
         lazy = lazy_copies({n: params[n] for n in plain if params[n].dtype is own[n].dtype})
@@ -192,9 +205,11 @@ class Loan:
         return self._carrier.attached
 
     def __enter__(self) -> nn.Module:
-        module, layout = self._module, self._module.layout
+        module = self._module
+        layout = self._module.layout
         self._tracer.watch_modules(layout.modules)
-        self._mark, loans = len(OWED), layout.edits.loans
+        self._mark = len(OWED)
+        loans = layout.edits.loans
         OWED.append(functools.partial(_cut, loans, len(loans)))
         loans.append(None)
         undone: list[object] = []
@@ -208,7 +223,9 @@ class Loan:
         _put(settings)  # after the swap, as a scripted module keeps the C++ tensor
         if not layout.own_train.is_plain:
             self._call_train(wishes, undone)
-        device = next(iter(self._copies.values())).source.device if self._copies else None
+        device = None
+        if self._copies:
+            device = next(iter(self._copies.values())).source.device
         self._carrier = Carrier(module.places, self._seen | self._parts.by_name(), device)
         OWED.append(functools.partial(self._carrier.undo, undone))
         self._lend_attributes()
@@ -219,7 +236,8 @@ class Loan:
 
     def _settings(self, wishes: Sequence[bool | None]) -> list[tuple[Any, str, Any]]:
         """Stores, keys, and what those hold during the loan."""
-        layout, seen = self._module.layout, self._seen
+        layout = self._module.layout
+        seen = self._seen
         settings: list[tuple[Any, str, Any]] = [
             (store, key, seen[name])
             for name, _, store, key in itertools.chain(layout.params, layout.buffers)
@@ -237,7 +255,8 @@ class Loan:
         return settings
 
     def _lend_attributes(self) -> None:
-        given, edits = self._attributes, self._module.layout.edits
+        given = self._attributes
+        edits = self._module.layout.edits
         if given and not self._training:
             given = without_modes(given)
         if given:
@@ -251,7 +270,8 @@ class Loan:
                 vars(rope.module)[rope.key] = rope.length()
 
     def _call_train(self, wishes: Sequence[bool | None], undone: list[object]) -> None:
-        module, own = self._module, self._module.layout.own_train
+        module = self._module
+        own = self._module.layout.own_train
         own.owe_undoing(undone)
         own.begin()
         if self._training:
@@ -277,7 +297,8 @@ class Loan:
         self, is_finite: Callable[[], Flag] = lambda: True
     ) -> tuple[dict[str, Tensor], dict[str, Tensor], Mapping[str, Packed]]:
         """Before the loan ends: the changed parameters and buffers, and the attributes."""
-        module, layout = self._module, self._module.layout
+        module = self._module
+        layout = self._module.layout
         replacements = Replacements(set(), set(), set())
         repacked = self._repacked_layers()
         places = layout.params
@@ -313,7 +334,8 @@ class Loan:
         for name in filter(self._copies.__contains__, parts.tensors):
             if self._copies[name].was_written(if_unsure=False):
                 refused.append(name)
-        if refused := refused + (written if self._training else []):
+        refused = refused + (written if self._training else [])
+        if refused:
             raise ValueError(
                 f"The model changes the quantized {tree.listing(refused)}, but a state cannot "
                 "follow that. To merge an adapter, do so on ps.to_module(model, state)."

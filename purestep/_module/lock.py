@@ -91,7 +91,9 @@ def leaves_no_trace(function: F) -> F:
     def call(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             return function(*args, **kwargs)
-        held, switches, current = _times_held(), _torch.thread_switches(), tracer()
+        held = _times_held()
+        switches = _torch.thread_switches()
+        current = tracer()
         mark = len(OWED) if held else 0
         try:
             return function(*args, **kwargs)

@@ -72,8 +72,11 @@ class Lookups(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
         if given.get("scale_grad_by_freq"):
             raise ValueError(f"{name}: torch has no scale_grad_by_freq for sparse=True. Drop one.")
-        table, index, padding = given["weight"], given["input"], given.get("padding_idx")
-        padding = padding if padding is None else padding % table.shape[0]
+        table = given["weight"]
+        index = given["input"]
+        padding = given.get("padding_idx")
+        if padding is not None:
+            padding = padding % table.shape[0]
         flat = index.flatten()
         rows = F.embedding(
             flat, table.detach(), None, given.get("max_norm"), given.get("norm_type", 2.0)
@@ -88,7 +91,8 @@ class Lookups(TorchFunctionMode):
 
 def _bags(given: dict[str, Any], rows: Tensor, is_padding: Tensor | None) -> Tensor:
     """``embedding_bag`` of rows that are already gathered."""
-    index, mode = given["input"], given.get("mode", "mean")
+    index = given["input"]
+    mode = given.get("mode", "mean")
     if mode == "max":
         raise ValueError("torch has no sparse gradient for mode='max'. Use sparse=False.")
     position = torch.arange(rows.shape[0], device=rows.device)
@@ -99,9 +103,10 @@ def _bags(given: dict[str, Any], rows: Tensor, is_padding: Tensor | None) -> Ten
         offsets = given["offsets"].long()
         count = offsets.shape[0] - bool(given.get("include_last_offset"))
         bag = torch.searchsorted(offsets[:count].contiguous(), position, right=True) - 1
-    present = (
-        torch.ones_like(rows[:, :1]) if is_padding is None else (~is_padding[:, None]).to(rows)
-    )
+    if is_padding is None:
+        present = torch.ones_like(rows[:, :1])
+    else:
+        present = (~is_padding[:, None]).to(rows)
     weights = given.get("per_sample_weights")
     if weights is not None and mode != "sum":
         raise ValueError("embedding_bag takes per_sample_weights only with mode='sum'.")

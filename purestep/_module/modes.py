@@ -24,7 +24,8 @@ class Modes:
     """
 
     def __init__(self, layout: ModuleLayout) -> None:
-        self._layout, self._modules = layout, list(layout.modules.values())
+        self._layout = layout
+        self._modules = list(layout.modules.values())
         self._by_train = layout.own_train.effects(True).modes
         self._seen: list[bool] = []
         self._was_off: set[int] = set()

@@ -68,8 +68,10 @@ class OwnTrain:
     """The ``train()`` of a model. ``places`` are those of its parameters and buffers."""
 
     def __init__(self, modules: Mapping[str, nn.Module], places: Sequence[Any]) -> None:
-        self._named, self._places = modules, places
-        self._model, self._modules = modules[""], list(modules.values())
+        self._named = modules
+        self._places = places
+        self._model = modules[""]
+        self._modules = list(modules.values())
         self.is_plain = all(map(_torch.has_plain_train, self._modules))
         """Whether it does nothing but set every module's mode."""
 
@@ -92,7 +94,8 @@ class OwnTrain:
                 new = dict(store.items()).get(key)
                 if new is old and id(old) in sandbox.copies:
                     new = sandbox.copies[id(old)]
-                    new = new if _torch.version(new) else old
+                    if not _torch.version(new):
+                        new = old
                 if new is not old and new is not None and new.shape == old.shape:
                     effects.rewritten[name] = new.detach()
             return effects

@@ -63,7 +63,8 @@ class Lost:
     __slots__ = ("_class_name", "_name")
 
     def __init__(self, name: str, class_name: str) -> None:
-        self._name, self._class_name = name, class_name
+        self._name = name
+        self._class_name = class_name
 
     def _refuse(self, *_: object, **__: object) -> Any:
         raise ValueError(
@@ -137,7 +138,10 @@ def position_of(source: Any) -> Form:
         with _torch.outside_the_trace():
             return "torch.Generator", str(source.device), source.get_state().numpy().tobytes()
     is_legacy = isinstance(source, np.random.RandomState)
-    state = source.get_state(legacy=False) if is_legacy else source.bit_generator.state
+    if is_legacy:
+        state = source.get_state(legacy=False)
+    else:
+        state = source.bit_generator.state
     return "numpy.random", is_legacy, json.dumps(state, default=np.ndarray.tolist)
 
 
@@ -158,7 +162,9 @@ def move_to(source: Any, position: Form) -> None:
 
 def _array(dtype: str, shape: tuple[int, ...] | None, content: bytes) -> Any:
     values = np.frombuffer(content, dtype).copy()
-    return values[0] if shape is None else values.reshape(shape)
+    if shape is None:
+        return values[0]
+    return values.reshape(shape)
 
 
 def _generator(position: Form) -> Any:
@@ -188,7 +194,9 @@ def pack(name: str, value: Any, model: Model) -> Packed:
 
 class _Packer:
     def __init__(self, name: str, model: Model) -> None:
-        self._name, self._model, self._count = name, model, 0
+        self._name = name
+        self._model = model
+        self._count = 0
         self.tensors: list[Any] = []
         self.numbers: list[Any] = []
         self.on_host: list[int] = []
@@ -231,10 +239,13 @@ class _Packer:
         return None
 
     def _mutable(self, value: Any, depth: int) -> Form | None:
-        kind, model = type(value), self._model
-        if (name := model.name_of(value)) is not None:
+        kind = type(value)
+        model = self._model
+        name = model.name_of(value)
+        if name is not None:
             return "part", name
-        if (found := model.tensor_in(value)) is not None:
+        found = model.tensor_in(value)
+        if found is not None:
             tensor, had_gradient, is_on_host = found
             self.on_host += [len(self.tensors)] if is_on_host else []
             self.tensors.append(tensor)
@@ -328,10 +339,14 @@ def _built(
             members = getattr(_class_named(class_name), "__members__", {})
             return members.get(member, Lost(name, class_name))
         case ("namedtuple", class_name, forms):
-            cls, fields = _class_named(class_name), list(map(build, forms))
-            return tuple.__new__(cls, fields) if hasattr(cls, "_fields") else Lost(name, class_name)
+            cls = _class_named(class_name)
+            fields = list(map(build, forms))
+            if hasattr(cls, "_fields"):
+                return tuple.__new__(cls, fields)
+            return Lost(name, class_name)
         case ("object", class_name, keys, values):
-            cls, attributes = _class_named(class_name), items(keys, values)
+            cls = _class_named(class_name)
+            attributes = items(keys, values)
             if cls is None or not _can_build(cls, model):
                 return Lost(name, class_name)
             foreign.put_attributes(rebuilt := foreign.blank(cls), attributes)

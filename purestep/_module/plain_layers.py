@@ -34,7 +34,9 @@ _IN_FLOAT32 = {
 def layers_for(keep_graph: bool) -> contextlib.AbstractContextManager[object]:
     """The context of a pass. ``keep_graph`` says that the caller differentiates through it."""
     plain = keep_graph or _torch.under_func_transform()
-    return _plain_layers(keep_graph) if plain else contextlib.nullcontext()
+    if plain:
+        return _plain_layers(keep_graph)
+    return contextlib.nullcontext()
 
 
 @contextlib.contextmanager
@@ -62,10 +64,13 @@ class _PlainLayers(TorchFunctionMode):
         if func not in _IN_FLOAT32:
             return without_sparse_gradient(func, args, kwargs)
         if func is F.batch_norm and self._keep_graph:
-            func, args, kwargs = _batch_norm, batch_norm_arguments(args, kwargs).args, {}
+            func = _batch_norm
+            args = batch_norm_arguments(args, kwargs).args
+            kwargs = {}
         elif func in _RECURRENT and not torch.is_grad_enabled():  # or autograd takes it apart
             is_packed = not isinstance(args[3], bool)
-            func = func if is_packed else _RECURRENT[func]
+            if not is_packed:
+                func = _RECURRENT[func]
         if not _torch.any_autocast_enabled():
             return func(*args, **kwargs)
         dtype = tree.tensors((args, kwargs))[0].dtype
@@ -76,7 +81,9 @@ class _PlainLayers(TorchFunctionMode):
 
 
 def _at_least_float32(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor
+    if tensor.is_floating_point() and tensor.itemsize < 4:
+        return tensor.float()
+    return tensor
 
 
 def _batch_norm(
@@ -99,5 +106,6 @@ def _batch_norm(
         running_var.copy_((1 - momentum) * running_var + momentum * variance)
         return result
     x = (x.movedim(1, -1) - running_mean) * (running_var + eps).rsqrt()
-    x = x if weight is None else x * weight
+    if weight is not None:
+        x = x * weight
     return (x if bias is None else x + bias).movedim(-1, 1)

@@ -46,7 +46,8 @@ def dynamic_ropes(modules: Mapping[str, nn.Module]) -> list[Rope]:
     for name, module in modules.items():
         if not {_LENGTH, "original_max_seq_len", "rope_type", "config"} <= vars(module).keys():
             continue
-        config, kinds = vars(module)["config"], vars(module)["rope_type"]
+        config = vars(module)["config"]
+        kinds = vars(module)["rope_type"]
         given = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None)
         for layer, kind in kinds.items() if isinstance(kinds, dict) else [("", kinds)]:
             prefix = layer and f"{layer}_"

@@ -47,7 +47,9 @@ def _base(container: Any) -> Any:
 
 def contents_of(container: Any) -> Any:
     """A plain dict or list."""
-    return dict(_base(container).items(container)) if isinstance(container, dict) else [*container]
+    if not isinstance(container, dict):
+        return [*container]
+    return dict(_base(container).items(container))
 
 
 def fill(container: Any, contents: Any) -> None:
@@ -105,7 +107,8 @@ class Snapshot:
         stores = [held.container for held in self.namespaces.values()]
         self._views: list[Any] = list(map(dict.values, stores))
         for container, _ in self.containers.values():
-            is_dict, base = isinstance(container, dict), _base(container)
+            is_dict = isinstance(container, dict)
+            base = _base(container)
             self._views += (
                 [base.keys(container), base.values(container)] if is_dict else [container]
             )
@@ -126,7 +129,8 @@ class Snapshot:
     def _add_module(self, prefix: str, module: nn.Module) -> None:
         attributes = vars(module)
         self.namespaces[prefix] = Held(attributes, attributes.copy())
-        if type(layers := _torch.own_children(module)) is dict:  # not in a scripted module
+        layers = _torch.own_children(module)
+        if type(layers) is dict:  # not in a scripted module
             self.namespaces[joined(prefix, "_modules")] = Held(layers, layers.copy())
         for key, value in attributes.items():
             if key in BUILT_IN and key != _torch.NON_PERSISTENT:
@@ -148,7 +152,8 @@ class Snapshot:
         kind = type(value)  # isinstance would ask the object
         if kind in PLAIN or id(value) in self.names or issubclass(kind, nn.Parameter):
             return
-        self.parts[name], self.names[id(value)] = value, name
+        self.parts[name] = value
+        self.names[id(value)] = name
         if issubclass(kind, Tensor):
             if _is_ordinary(value):
                 self.tensors[name] = value
@@ -175,7 +180,9 @@ class Snapshot:
                 keys = (key if type(key) is str else at for at, key in enumerate(contents))
                 return list(zip(keys, contents.values(), strict=True))
         if issubclass(kind, list | tuple | collections.deque):
-            return list(enumerate(value)) if len(value) <= _MOST_ITEMS else []
+            if len(value) <= _MOST_ITEMS:
+                return list(enumerate(value))
+            return []
         is_searched = self.defines(kind) or dataclasses.is_dataclass(kind)
         if is_searched and kind.__dictoffset__ and foreign.is_only_attributes(kind):
             self.namespaces[name] = Held(vars(value), vars(value).copy())
@@ -188,7 +195,9 @@ class _Length(Cell):
         self._before = len(self.value)
 
     def change(self) -> str | None:
-        return None if len(self.value) == self._before else f"{self.label} changed its length"
+        if len(self.value) == self._before:
+            return None
+        return f"{self.label} changed its length"
 
 
 def _package(cls: type) -> str:

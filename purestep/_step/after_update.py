@@ -50,12 +50,14 @@ def _check(result: object, params: Mapping[str, Tensor]) -> None:
             f"after_update must return the parameters as a dict, not {tree.describe(result)}. "
             "Return params | {name: changed}."
         )
-    if unknown := [str(name) for name in result if name not in params]:
+    unknown = [str(name) for name in result if name not in params]
+    if unknown:
         raise ValueError(
             f"after_update gave {tree.listing(unknown)}, but the parameters are "
             f"{tree.listing(params)}."
         )
-    if missing := [name for name in params if name not in result]:
+    missing = [name for name in params if name not in result]
+    if missing:
         raise ValueError(
             f"after_update left out {tree.listing(missing)}. Return params | {{name: changed}}."
         )

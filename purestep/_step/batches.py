@@ -17,7 +17,11 @@ from purestep._values.tree import Tree
 def private_batch(batch: Tree, device: torch.device) -> Tree:
     """With the same classes, attributes, order and aliasing. The loss may write to it."""
     are_columns = tree.are_columns(batch)
-    values, structure = (batch, None) if are_columns else tree.flatten_with_attributes(batch)
+    if are_columns:
+        values = batch
+        structure = None
+    else:
+        values, structure = tree.flatten_with_attributes(batch)
     copies: dict[int, Tensor] = {}
     for value in values:
         if isinstance(value, Tensor) and id(value) not in copies:
@@ -25,7 +29,9 @@ def private_batch(batch: Tree, device: torch.device) -> Tree:
                 _check_device(batch, value, device)
             copies[id(value)] = _copy_of(value)
     copied = [copies.get(id(value), value) for value in values]
-    return type(batch)(copied) if structure is None else structure.unflatten(copied)
+    if structure is None:
+        return type(batch)(copied)
+    return structure.unflatten(copied)
 
 
 def _copy_of(tensor: Tensor) -> Tensor:

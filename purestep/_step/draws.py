@@ -23,7 +23,9 @@ def shared_draws(
 
     Seeding takes a tenth of a small model's step, so purestep's own code says that it needs none.
     """
-    return _seeded(state, f"{use}/{phase or ''}") if needed else _NOTHING
+    if not needed:
+        return _NOTHING
+    return _seeded(state, f"{use}/{phase or ''}")
 
 
 @contextlib.contextmanager

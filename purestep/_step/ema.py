@@ -78,7 +78,8 @@ class EMA:
 
 
 def _blend(rate: Any, old: Any, new: Any) -> Any:
-    new = new if new.dtype is old.dtype else new.to(old.dtype)
+    if new.dtype is not old.dtype:
+        new = new.to(old.dtype)
     is_tensor = isinstance(rate, Tensor)
     if (not is_tensor and rate == 1) or not (old.dtype.is_floating_point or old.dtype.is_complex):
         return new

@@ -47,15 +47,20 @@ class _Evaluating:
             raise TypeError(
                 f"ema must be True or False here, but is {ema!r}. make_step takes the decay."
             )
-        self._module, self._precision, self._ema = module, precision, ema
+        self._module = module
+        self._precision = precision
+        self._ema = ema
 
     def _run(
         self, state: TrainState, batch: Tree, passes: Mapping[str, Pass], carry: bool
     ) -> tuple[list[Any], FrozenMap]:
         """Each pass's result, and with ``carry`` what they wrote. A key names a random stream."""
-        (pieces, buffers), placement = weights(state, self._ema), placement_of(state)
+        (pieces, buffers) = weights(state, self._ema)
+        placement = placement_of(state)
         params = slices(placement, pieces)
-        keep_graph, results, written = is_differentiated(params), [], dict[str, Tensor]()
+        keep_graph = is_differentiated(params)
+        results = []
+        written: dict[str, Tensor] = {}
         for stream, run in passes.items():
             with randomness(state, stream), torch.set_grad_enabled(keep_graph):  # holds the lock
                 loan = Loan(self._module, params, buffers, None, keep_graph, placement)

@@ -65,9 +65,12 @@ class Call:
 
     def factors(self) -> tuple[Tensor, Tensor]:
         """δ and x, as [examples, positions, features]. A window's channels come last."""
-        deltas, inputs, axes = self.deltas[0], self.inputs, len(self.windows)
+        deltas = self.deltas[0]
+        inputs = self.inputs
+        axes = len(self.windows)
         if axes:
-            deltas, inputs = deltas.movedim(2, -1), inputs.movedim(2, -1)
+            deltas = deltas.movedim(2, -1)
+            inputs = inputs.movedim(2, -1)
             sides = [pad for _, _, pad, _ in reversed(self.windows) for _ in range(2)]
             inputs = F.pad(inputs, [0, 0, *sides]).contiguous()
             for axis, (size, stride, _, dilation) in enumerate(self.windows, 2):
@@ -81,18 +84,22 @@ class ExampleGradients:
     """One parameter's gradients for some examples, from ``vmap``: whole, as rows, or as factors."""
 
     def __init__(self, like: Tensor, found: Gradient | None, calls: Sequence[Call]) -> None:
-        self._like, self._found, self._factors = like, found, None
+        self._like = like
+        self._found = found
+        self._factors = None
         if calls:
             parts = zip(*(call.factors() for call in calls), strict=True)
             deltas, inputs = (torch.cat(part, 1) if len(part) > 1 else part[0] for part in parts)
-            positions, outs, ins = deltas.shape[1], deltas.shape[2], inputs.shape[2]
+            positions = deltas.shape[1]
+            outs = deltas.shape[2]
+            ins = inputs.shape[2]
             if found is None and positions * (outs + ins) < outs * ins:
                 self._factors = deltas, inputs
             elif found is None:  # small beside its factors, so cheaper to form
                 self._found = deltas.mT @ inputs
             else:  # also used in some other way, as a tied weight is
-                whole = torch.func.vmap(Rows.to_dense)(found) if isinstance(found, Rows) else found
-                self._found = whole + self._as_parameter(deltas.mT @ inputs)
+                dense: Any = torch.func.vmap(Rows.to_dense)(found) if type(found) is Rows else found
+                self._found = dense + self._as_parameter(deltas.mT @ inputs)
         self._is_matrix = bool(calls) and found is None
 
     def _as_parameter(self, matrices: Tensor) -> Tensor:
@@ -122,7 +129,9 @@ class ExampleGradients:
             whole = _working(self._found)
             total = weights.to(whole.dtype) @ whole.reshape(whole.shape[0], -1)
             total = total.view(whole.shape[1:])
-        return self._as_parameter(total) if self._is_matrix else total
+        if not self._is_matrix:
+            return total
+        return self._as_parameter(total)
 
 
 def embedding_tables(layout: ModuleLayout) -> frozenset[str]:
@@ -144,7 +153,8 @@ class Factoring(TorchFunctionMode):
 
     def __init__(self, layout: ModuleLayout, names: Collection[str]) -> None:
         super().__init__()
-        self._layout, self._wanted = layout, names
+        self._layout = layout
+        self._wanted = names
         self._calls: dict[str, list[Call]] = {}
 
     @contextlib.contextmanager
@@ -155,7 +165,9 @@ class Factoring(TorchFunctionMode):
             for name in self._wanted
             if lent[name].is_floating_point() and not _torch.tensor_hooks(lent[name])
         }
-        self._calls, self._level, self._in_forward = {}, _torch.func_level(), True
+        self._calls = {}
+        self._level = _torch.func_level()
+        self._in_forward = True
         with self:
             yield
         self._in_forward = False
@@ -189,7 +201,8 @@ class Factoring(TorchFunctionMode):
     def _factored(self, func: Callable[..., Tensor], given: dict[str, Any], windows: Any) -> Tensor:
         output = func(**given | {"weight": given["weight"].detach()})
         # Later code may write to either. A hook is lost only if it writes to a view.
-        output = output.clone() if _torch.is_view(output) else output
+        if _torch.is_view(output):
+            output = output.clone()
         call = Call(given["input"].detach().clone(), [], windows)
         output.register_hook(functools.partial(self._arrived, call.deltas))
         self._calls.setdefault(self._names[id(given["weight"])], []).append(call)

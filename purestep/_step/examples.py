@@ -40,14 +40,19 @@ class Examples:
         self._leaves, self._structure = tree.flatten(batch)
         self._places = [at for at, x in enumerate(self._leaves) if isinstance(x, Tensor) and x.ndim]
         reading = counting.read(batch)
-        if problem := self._problem(reading):
+        problem = self._problem(reading)
+        if problem:
             raise ValueError(
                 f"per_example cannot tell this batch's examples apart: {problem}. Pass only "
                 "tensors with a row for each example, and scalars that all share. Pad sequences, "
                 "and keep a tensor that is the same for all in a buffer of the model."
             )
-        self.count, self.columns = reading.examples, [self._leaves[at] for at in self._places]
-        self.size = max(self.count, 1) if type(self.count) is int else _rounded_up(self.count)
+        self.count = reading.examples
+        self.columns = [self._leaves[at] for at in self._places]
+        if type(self.count) is int:
+            self.size = max(self.count, 1)
+        else:
+            self.size = _rounded_up(self.count)
         self.has_fillers = type(self.count) is not int or self.count == 0
         if self.has_fillers:
             self.columns = [self._filled(column) for column in self.columns]
@@ -56,11 +61,15 @@ class Examples:
         if reading.lists:
             return f"it has a list of {len(reading.lists[0])} that may be examples"
         for at, leaf in enumerate(self._leaves):
-            fits = leaf.shape[0] == reading.examples if at in self._places else None
+            fits = None
+            if at in self._places:
+                fits = leaf.shape[0] == reading.examples
             if not (isinstance(leaf, (Tensor, *_SHARED)) if fits is None else fits):
                 name = "/".join(filter(None, ["batch", tree.path_names(self._structure)[at]]))
                 return f"it seems to have {reading.examples}, but {name} is {tree.describe(leaf)}"
-        return None if self._places else "it has no tensor with an axis"
+        if self._places:
+            return None
+        return "it has no tensor with an axis"
 
     def _filled(self, column: Tensor) -> Tensor:
         if type(self.count) is int:  # no examples, but the step needs the loss's kinds of meters
@@ -95,7 +104,9 @@ class Examples:
 
     def joined_output(self, output: Tensor) -> Tensor:
         """From the model's output for each batch of one."""
-        return output[: self.count].squeeze(1) if output.ndim > 1 else output[: self.count]
+        if output.ndim > 1:
+            return output[: self.count].squeeze(1)
+        return output[: self.count]
 
 
 def _rounded_up(count: int) -> int:
@@ -114,7 +125,8 @@ def _merged(meters: Meter, count: int) -> Meter:
         return tree.map_tensors(lambda totals: totals[at], meters)
 
     # In halves, so that a trace does not grow with the number of examples.
-    half, merge = count // 2, type(meters).merge
+    half = count // 2
+    merge = type(meters).merge
     parts = [part(-1)] if count % 2 else []
     if half:
         pairs = torch.func.vmap(merge)(part(slice(0, 2 * half, 2)), part(slice(1, 2 * half, 2)))
@@ -132,7 +144,8 @@ class Alone(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if problem := _problem_of(func, args, kwargs):
+        problem = _problem_of(func, args, kwargs)
+        if problem:
             raise ValueError(f"per_example cannot train with {problem}.")
         if func in _RECURRENT and len(args) > 1 and _torch.under_func_transform():
             # These add to their first state in place, so under vmap each example needs its own.

@@ -109,10 +109,14 @@ class Differentiator:
         parallel: Strategy,
         patience: int | None = None,
     ) -> None:
-        self.module, self.loss, self.precision = module, Loss(loss_fn), precision
-        self.trained, self.parallel = dict.fromkeys(trained), parallel
+        self.module = module
+        self.loss = Loss(loss_fn)
+        self.precision = precision
+        self.trained = dict.fromkeys(trained)
+        self.parallel = parallel
         self.tables = lookups.sparse_tables(module.layout) & set(trained)
-        self.reach, self._outside = Reach(module, trained, patience), Outside(module, loss_fn)
+        self.reach = Reach(module, trained, patience)
+        self._outside = Outside(module, loss_fn)
         self._reentrant = False
         if not trained:
             raise ValueError("The model has no parameter with requires_grad=True to train.")
@@ -134,12 +138,16 @@ class Differentiator:
         return self._prepared(call)
 
     def _prepared(self, call: Pass) -> Gradients:
-        state, phase = call.state, call.context.phase
+        state = call.state
+        phase = call.context.phase
         keep_graph = is_differentiated(state.params)
         tracer().begin(Section.FORWARD)
         with randomness(state, f"train/{phase or ''}"), torch.enable_grad():  # holds the lock
             frozen = self.module.follow(state)
-            names = {n: None for n in self.trained if n not in frozen} if frozen else self.trained
+            if frozen:
+                names = {n: None for n in self.trained if n not in frozen}
+            else:
+                names = self.trained
             run = functools.partial(self._run, call, names, keep_graph)
             params = slices(placement_of(state), state.params)
             anchor = torch.zeros((), device=state.device) if self.tables else None
@@ -158,7 +166,8 @@ class Differentiator:
         params: Mapping[str, Tensor],
         anchor: Tensor | None,
     ) -> Gradients:
-        state, batch = call.state, private_batch(call.batch, call.state.device)
+        state = call.state
+        batch = private_batch(call.batch, call.state.device)
         placement = placement_of(state)
         loan = Loan(self.module, params, state.buffers, names, keep_graph, placement)
         trained = {name: loan.params[name] for name in names}
@@ -178,7 +187,8 @@ class Differentiator:
                 loss, scale = self.parallel.weighed(state, result.mean, call.scale)
                 tracer().begin(Section.BACKWARD)
                 strays, others = self._other_ends(result.objective, loan, anchor)
-                early, statistics = autodiff.deposits(trained, keep_graph), None
+                early = autodiff.deposits(trained, keep_graph)
+                statistics = None
                 if call.tap is not None and result.objective.requires_grad:
                     cases = self._cases(state, result.cases)
                     statistics = call.tap.statistics(result.objective, cases, trained, call.scale)
@@ -192,7 +202,8 @@ class Differentiator:
                     for name, grad in zip(trained, found, strict=False)
                     if grad is not None
                 }
-                if (late := autodiff.deposits(trained, keep_graph)) or early:
+                late = autodiff.deposits(trained, keep_graph)
+                if late or early:
                     grads = _with_deposits(grads, {n: params[n] for n in names}, early, late, scale)
                 if anchor is not None and anchor.is_leaf and anchor.grad is not None:
                     raise ValueError(_SPARSE_BACKWARD)
@@ -208,7 +219,10 @@ class Differentiator:
         self.reach.note(grads, state.step, frozen=self.trained.keys() - names)
         if scale is not None:
             grads = times_each(grads, scale.reciprocal())
-        output = next(iter(outputs.values())) if len(outputs) == 1 else outputs or None
+        if len(outputs) == 1:
+            output = next(iter(outputs.values()))
+        else:
+            output = outputs or None
         new_params = with_writes(placement, state.params, params, new_params)
         buffers = carried.with_attributes(state.buffers | new_buffers, attributes)
         return Gradients(
@@ -231,7 +245,9 @@ class Differentiator:
 
     def _cases(self, state: TrainState, cases: Any) -> Tensor:
         cases = as_scalar(cases, state.device)
-        return cases if state.ranks is None else cases * state.ranks.active
+        if state.ranks is None:
+            return cases
+        return cases * state.ranks.active
 
     def _run_accumulation_hooks(
         self,
@@ -248,7 +264,8 @@ class Differentiator:
                     "of the step there is no .grad for it. Use register_hook, or a transform in "
                     "optim.chain."
                 )
-            param, grad = trained[name], grads[name]
+            param = trained[name]
+            grad = grads[name]
             param.grad = grad.to(param.dtype, copy=True)
             with torch.no_grad():
                 for hook in own[name]:
@@ -256,7 +273,8 @@ class Differentiator:
             if param.grad is None:
                 del grads[name]
             else:
-                grads[name], param.grad = like_parameter(param.grad, grad), None
+                grads[name] = like_parameter(param.grad, grad)
+                param.grad = None
 
     def _other_ends(
         self, objective: Tensor, loan: Loan, anchor: Tensor | None
@@ -285,7 +303,8 @@ def _with_deposits(
     for deposits, factor in ((early, scale), (late, None)):
         for name, grad in deposits.items():
             grad = like_parameter(grad.detach(), params[name])
-            grad = grad if factor is None else times(grad, factor)
+            if factor is not None:
+                grad = times(grad, factor)
             sums[name] = sums[name] + grad if name in sums else grad
     return {name: sums[name] for name in params if name in sums}
 
@@ -293,14 +312,17 @@ def _with_deposits(
 def like_parameter(grad: Tensor, param: Tensor) -> Tensor:
     """In its dtype and, as ``.grad`` would be, its layout, so that one kernel takes many."""
     # F.embedding(sparse=True) on a weight that is no embedding module's own is sparse.
-    grad = grad.to_dense() if grad.is_sparse else grad
+    if grad.is_sparse:
+        grad = grad.to_dense()
     grad = grad if grad.dtype is param.dtype else grad.to(param.dtype)  # an idle .to() takes time
     if grad.ndim < 2 or _torch.under_func_transform() or grad.stride() == param.stride():
         return grad
     if param.is_contiguous():
         return grad.contiguous()
     is_last = param.is_contiguous(memory_format=torch.channels_last)
-    return grad.contiguous(memory_format=torch.channels_last) if is_last else grad
+    if not is_last:
+        return grad
+    return grad.contiguous(memory_format=torch.channels_last)
 
 
 def value_and_grad(
@@ -322,7 +344,9 @@ def value_and_grad(
     @_torch.outside_dynamo
     def gradients(state: TrainState, batch: Tree) -> Gradients:
         require_state(state, "The function from value_and_grad")
-        scale = state.scaler.scale if isinstance(state.scaler, LossScale) else None
+        scale = None
+        if isinstance(state.scaler, LossScale):
+            scale = state.scaler.scale
         return run(Pass(state, batch, Context(state.step, state.epoch), scale))
 
     return gradients

@@ -152,13 +152,18 @@ def recorded_outputs(model: nn.Module, outputs: dict[str, Tree]) -> Iterator[Non
 
 
 def refuse_reserved(metrics: Mapping[str, Any]) -> Mapping[str, Any]:
-    if taken := [name for name in metrics if name in RESERVED_METRICS]:
+    taken = [name for name in metrics if name in RESERVED_METRICS]
+    if taken:
         raise ValueError(f"The step reports {taken[0]!r} itself. Give your metric another name.")
     return metrics
 
 
 def _split(result: Any) -> tuple[Any, Mapping[str, Any]]:
-    loss, metrics = result if type(result) is tuple and len(result) == 2 else (result, {})
+    if type(result) is tuple and len(result) == 2:
+        loss, metrics = result
+    else:
+        loss = result
+        metrics = {}
     if not isinstance(metrics, Mapping) or not all(isinstance(name, str) for name in metrics):
         raise TypeError(
             f"loss_fn returned a loss and {tree.describe(metrics)}. Return the loss alone, or "
@@ -189,7 +194,8 @@ def _objective(loss: object) -> Tensor:
         return total / divisor(loss.weight.to(total.device)).to(total.dtype)
     if not isinstance(loss, Tensor):
         hint = " Was .item() called on it?" if isinstance(loss, float) else ""
-        hint = " A Hugging Face model needs labels= to give one." if loss is None else hint
+        if loss is None:
+            hint = " A Hugging Face model needs labels= to give one."
         raise TypeError(
             "loss_fn must return a scalar tensor or ps.Mean(total, weight), alone or with a dict "
             f"of metrics, but its loss is {tree.describe(loss)}.{hint}"
@@ -205,4 +211,6 @@ def _objective(loss: object) -> Tensor:
 def _at_least_float32(tensor: Tensor) -> Tensor:
     if tensor.is_complex():
         raise ValueError("The loss must be real, but is complex. Return loss.abs() or loss.real.")
-    return tensor if tensor.dtype in (torch.float32, torch.float64) else tensor.float()
+    if tensor.dtype in (torch.float32, torch.float64):
+        return tensor
+    return tensor.float()

@@ -25,8 +25,11 @@ class Objective:
     """
 
     def __init__(self, run: Differentiator, call: Pass, examples_before: Tensor | None) -> None:
-        self.context, self._batch = call.context, call.batch
-        self._run, self._call, self._examples_before = run, call, examples_before
+        self.context = call.context
+        self._batch = call.batch
+        self._run = run
+        self._call = call
+        self._examples_before = examples_before
         self._draws: contextlib.ExitStack | None = None
         self._stretches = 0
 
@@ -52,7 +55,9 @@ class Objective:
         numbers = self._run.parallel.own_numbers(
             torch.arange(count, device=self._call.state.device)
         )
-        return numbers if self._examples_before is None else numbers - self._examples_before
+        if self._examples_before is None:
+            return numbers
+        return numbers - self._examples_before
 
     def _taken_over(self) -> tuple[Differentiator, Pass]:
         """For a maker that runs passes of its own, and draws no numbers besides theirs."""
@@ -139,7 +144,8 @@ def preconditioned(
     label = f"{type(maker).__name__}.precondition"
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[0], Mapping)):
         raise TypeError(f"{label} must return (grads, state).")
-    if missing := [name for name in grads if name not in result[0]]:
+    missing = [name for name in grads if name not in result[0]]
+    if missing:
         raise ValueError(f"{label} left out {tree.listing(missing)}. Return grads | changed.")
     check_shapes(label, result[0], grads)
     return result

@@ -27,7 +27,8 @@ from purestep._tracing.watching import BUILT_IN
 from purestep._values import tree
 
 _THOROUGH_EVERY = 256  # passes
-_MOST_SEARCHED, _LONGEST = 20_000, 1000
+_MOST_SEARCHED = 20_000
+_LONGEST = 1000
 _NOTHING = contextlib.nullcontext()
 
 
@@ -39,8 +40,10 @@ class Outside:
     """
 
     def __init__(self, module: PureModule, loss_fn: Callable[..., Any]) -> None:
-        self._module, self._loss_fn = module, loss_fn
-        self._quick_looks, self._has_searched = 0, False
+        self._module = module
+        self._loss_fn = loss_fn
+        self._quick_looks = 0
+        self._has_searched = False
         self._named: dict[int, tuple[Tensor, str]] = {}  # surely older than the pass
         self._suspects: dict[int, Tensor] = {}  # those of them that a quick look watches too
         self._latest: list[weakref.ref[Tensor]] = []  # older, if the next pass meets them again
@@ -52,8 +55,10 @@ class Outside:
 
     def watching(self, keep_graph: bool) -> contextlib.AbstractContextManager[None]:
         """The context of a pass. With ``keep_graph`` the caller may train what is outside."""
-        self._first_node, self._reports = _torch.next_node_number(), not keep_graph
-        self._in_forward, is_traced = True, tracer().makes_graph
+        self._first_node = _torch.next_node_number()
+        self._reports = not keep_graph
+        self._in_forward = True
+        is_traced = tracer().makes_graph
         self._is_thorough = keep_graph or is_traced or not self._quick_looks
         if keep_graph:
             return _NOTHING
@@ -61,7 +66,9 @@ class Outside:
         if not self._is_thorough:
             self._quick_looks -= 1
             watched += self._suspects.values()
-            return self._hooked(watched, {}) if watched else _NOTHING
+            if not watched:
+                return _NOTHING
+            return self._hooked(watched, {})
         own = held(self._module.layout.params)
         if is_traced or not self._has_searched:
             self._search(set(map(id, own.values())))
@@ -107,7 +114,8 @@ class Outside:
 
     def is_familiar(self) -> bool:
         """Ends the forward pass. Whether its graph can be trusted to end at the lent tensors."""
-        self._in_forward, self._size = False, _torch.next_node_number() - self._first_node
+        self._in_forward = False
+        self._size = _torch.next_node_number() - self._first_node
         return self._size in self._plain_sizes and not self._is_thorough
 
     def leaves(
@@ -115,7 +123,8 @@ class Outside:
     ) -> list[Tensor]:
         """The graph's leaves that are not the model's. Parameters among them are named."""
         found = _torch.graph_leaves(_torch.unwrap_func_tensor(objective), self._first_node)
-        expected, strays = set(map(id, lent)), set(map(id, own))
+        expected = set(map(id, lent))
+        strays = set(map(id, own))
         others = [leaf for leaf in found if id(leaf) not in expected]
         (self._plain_sizes.discard if others else self._plain_sizes.add)(self._size)
         others = [leaf for leaf in others if id(leaf) not in strays]
@@ -129,7 +138,8 @@ class Outside:
             old = unhooked = [leaf for leaf in new if not _torch.is_fake(leaf)]
         else:
             latest = {id(ref()) for ref in self._latest}
-            old, unhooked = [leaf for leaf in new if id(leaf) in latest], []
+            old = [leaf for leaf in new if id(leaf) in latest]
+            unhooked = []
             self._latest = [weakref.ref(leaf) for leaf in new if id(leaf) not in latest]
         for leaf in old:
             self._remember(leaf, f"a {tree.describe(leaf)} tensor")
@@ -139,7 +149,8 @@ class Outside:
 
     def _report(self, tensors: list[Tensor]) -> None:
         reached = set(map(id, tensors)) - self._reported
-        if names := {key: name for key, (_, name) in self._named.items() if key in reached}:
+        names = {key: name for key, (_, name) in self._named.items() if key in reached}
+        if names:
             self._reported.update(names)
             self._module.warn_once(
                 f"The loss has a gradient for {tree.listing(names.values())}, but a step trains "
@@ -151,7 +162,8 @@ class Outside:
 
 def _reachable(name: str, root: object) -> Iterator[tuple[str, Tensor]]:
     """The leaves that require a gradient near a function or an object, the nearest first."""
-    waiting, seen = collections.deque([(name, root)]), {id(root): root}
+    waiting = collections.deque([(name, root)])
+    seen = {id(root): root}
     while waiting:
         name, value = waiting.popleft()
         if issubclass(type(value), Tensor):

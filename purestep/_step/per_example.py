@@ -94,7 +94,8 @@ class PerExample(GradientMaker):
 
     def _gradients(self, objective: Objective) -> Gradients:
         run, call = objective._taken_over()
-        examples, params = Examples(call.batch), objective.params
+        examples = Examples(call.batch)
+        params = objective.params
         _refuse_unsupported(run, call)
         found = self._clipped_sum(run, call, examples, params)
         run.reach.note(found.grads, call.state.step)
@@ -199,16 +200,20 @@ class _Passes:
     def __init__(self, run: Differentiator, call: Pass, examples: Examples, clip: float) -> None:
         # The strategy has nothing to do for one example, and no example has a weight of its own.
         self._run = copy.copy(run)
-        self._run.parallel, self._run.loss = Strategy(), copy.copy(run.loss)
+        self._run.parallel = Strategy()
+        self._run.loss = copy.copy(run.loss)
         self._run.loss.is_joined = False
-        self._call, self._examples, self._clip = call._replace(by_examples=True), examples, clip
+        self._call = call._replace(by_examples=True)
+        self._examples = examples
+        self._clip = clip
         self._weight: Any = None
 
     def in_chunks(
         self, most: int, differentiate: Callable[[Pass, Sequence[Tensor]], _Chunk]
     ) -> Gradients:
         """``grads`` is the sum of the clipped gradients, and the loss's total that of the means."""
-        examples, state = self._examples, self._call.state
+        examples = self._examples
+        state = self._call.state
         chunks = -(-examples.size // most)
         if chunks > _MOST_TRACED_CHUNKS and tracer().makes_graph:
             raise TraceError(
@@ -219,7 +224,10 @@ class _Passes:
         reports, size = [], -(-examples.size // chunks)  # even, so that they share their kernels
         for start in range(0, examples.size, size):
             # Or each chunk would repeat the first one's dropout.
-            seed = derive_key(state.seed, counter(start), "chunk") if start else state.seed
+            if start:
+                seed = derive_key(state.seed, counter(start), "chunk")
+            else:
+                seed = state.seed
             call = self._call._replace(state=state.replace(seed=seed))
             chunk = differentiate(call, [c[start : start + size] for c in examples.columns])
             for name, total in self._clipped(chunk, start).items():
@@ -234,7 +242,9 @@ class _Passes:
         return Gradients(loss, metrics, sums, state.params, buffers, output)  # type: ignore[arg-type]
 
     def _clipped(self, chunk: _Chunk, start: int) -> dict[str, Tensor]:
-        each, params, scale = {}, self._call.state.params, self._call.scale
+        each = {}
+        params = self._call.state.params
+        scale = self._call.scale
         for name in self._run.trained:
             calls = [call for call in chunk.calls.get(name, ()) if call.deltas]
             if scale is not None:
@@ -251,7 +261,8 @@ class _Passes:
         return {name: one.weighted_sum(factors) for name, one in each.items()}
 
     def factored(self, call: Pass, columns: Sequence[Tensor]) -> _Chunk:
-        run, layout = copy.copy(self._run), self._run.module.layout
+        run = copy.copy(self._run)
+        layout = self._run.module.layout
         run.tables = run.tables | (embedding_tables(layout) & run.trained.keys())
         return self._mapped(
             run, call._replace(tap=_Guarded(Factoring(layout, run.trained))), columns
@@ -280,11 +291,15 @@ class _Passes:
 
     def one(self, call: Pass, columns: Sequence[Tensor]) -> _Chunk:
         batch = self._examples.batch_of_one([column[0] for column in columns])
-        found, state = self._run(call._replace(batch=batch, tap=_Guarded())), call.state
-        before, after = state.params | state.buffers, found.params | found.buffers
+        found = self._run(call._replace(batch=batch, tap=_Guarded()))
+        state = call.state
+        before = state.params | state.buffers
+        after = found.params | found.buffers
         _refuse_writes([name for name, old in before.items() if _was_changed(old, after[name])])
-        if (weight := tracer().peek(found.loss.weight)) is not None:
-            self._weight = weight if self._weight is None else self._weight
+        weight = tracer().peek(found.loss.weight)
+        if weight is not None:
+            if self._weight is None:
+                self._weight = weight
             if weight != self._weight:
                 raise ValueError(_WEIGHTED)
         grads, reports = tree.map_tensors(lambda x: x[None], (found.grads, _reports(found)))

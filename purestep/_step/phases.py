@@ -58,4 +58,6 @@ def checked_phases(phases: object) -> dict[str | None, Phase]:
 
 
 def prefixed(name: str | None, metrics: dict[str, object]) -> dict[str, object]:
-    return metrics if name is None else {f"{name}/{key}": value for key, value in metrics.items()}
+    if name is None:
+        return metrics
+    return {f"{name}/{key}": value for key, value in metrics.items()}

@@ -102,8 +102,11 @@ class Plan:
             raise TypeError(
                 f"parallel must be ps.parallel.data_parallel() or mesh(), not {parallel!r:.60}."
             )
-        self.name, self.optimizer, self.precision = name, optimizer, as_precision(precision)
-        self.after_update, self.optimizer_may_draw = after_update, may_draw(optimizer)
+        self.name = name
+        self.optimizer = optimizer
+        self.precision = as_precision(precision)
+        self.after_update = after_update
+        self.optimizer_may_draw = may_draw(optimizer)
         self.accumulate = checks.whole_number("accumulate", accumulate)
         self.ema = ema if ema is None or isinstance(ema, EMA) else EMA(ema)
         self.maker = None if type(grads) is GradientMaker else grads  # the base class does nothing
@@ -118,7 +121,8 @@ class Plan:
             module, loss_fn, self.precision, names, self.parallel, patience
         )
         self.differentiator.loss.is_joined = accumulate > 1 or self.parallel.exchanges
-        accumulates, has_maker = accumulate > 1, self.maker is not None
+        accumulates = accumulate > 1
+        has_maker = self.maker is not None
         self.differentiator.accumulates = accumulates
         needs = zip(
             Counts._fields, (accumulates, has_maker, accumulates and has_maker), strict=True
@@ -151,7 +155,9 @@ def _counter_key(kind: str, phase: str | None) -> str:
 def counters_of(plan: Plan, state: TrainState) -> dict[str, str]:
     """The keys of a plan's counts. Only a state shows whether the optimizer needs the updates'."""
     key = _counter_key("updates", plan.name)
-    return plan.counters | {"updates": key} if key in state.counters else plan.counters
+    if key not in state.counters:
+        return plan.counters
+    return plan.counters | {"updates": key}
 
 
 def trained(plan: Plan, params: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -215,9 +221,10 @@ def with_part(
     """The state with all of ``part`` and ``counts`` that is not None, and with other changes."""
     for field, value in zip(Part._fields, part, strict=True):
         if value is not None:
-            changes[field] = (
-                (getattr(state, field) or {}) | {plan.name: value} if plan.name else value
-            )
+            if plan.name:
+                changes[field] = (getattr(state, field) or {}) | {plan.name: value}
+            else:
+                changes[field] = value
     if counts is not None and (keys := counters_of(plan, state)):
         given = {key: getattr(counts, kind) for kind, key in keys.items()}
         changes["counters"] = state.counters | {k: v for k, v in given.items() if v is not None}
@@ -225,7 +232,9 @@ def with_part(
 
 
 def context_of(plan: Plan, state: TrainState, **known: Any) -> Context:
-    updates = counts_of(plan, state).updates if counters_of(plan, state) else None
+    updates = None
+    if counters_of(plan, state):
+        updates = counts_of(plan, state).updates
     return Context(state.step, state.epoch, plan.name, updates=updates, _seed=state.seed, **known)
 
 
@@ -255,11 +264,13 @@ def init(
 
 
 def warn_of_the_untrained(plans: Sequence[Plan]) -> None:
-    module, reaches = plans[0].module, [plan.differentiator.reach for plan in plans]
+    module = plans[0].module
+    reaches = [plan.differentiator.reach for plan in plans]
     for one in reaches:  # they warn later, of what no phase's gradient reaches
         one.phases = reaches
     names = {name: None for plan in plans for name in plan.differentiator.trained}
-    if left := [name for name in module.trainable if name not in names]:
+    left = [name for name in module.trainable if name not in names]
+    if left:
         module.warn_once(
             f"No phase trains {tree.listing(left)}. Widen a phase's params=, or freeze them "
             "with requires_grad_(False)."
@@ -270,7 +281,8 @@ def first_state(
     plans: Sequence[Plan], seed: int, weights: Weights | None = None, donate: bool = False
 ) -> TrainState:
     first = plans[0]
-    layout, placement = first.module.layout, first.parallel.placement
+    layout = first.module.layout
+    placement = first.parallel.placement
     fills_meta = weights is not None or first.parallel.fills_meta
     with LOCK:
         _check_module(first.module, has_weights=weights is not None)
@@ -293,12 +305,16 @@ def adopted(plans: Sequence[Plan], state: TrainState) -> TrainState:
     """Another step's state as that of some plans."""
     require_state(state, "step.adopt(state)")
     first = plans[0]
-    layout, placement = first.module.layout, first.parallel.placement
+    layout = first.module.layout
+    placement = first.parallel.placement
     if population_size(state) is not None:
         raise ValueError("This state is a population. Pass it to ps.vmap(step).adopt.")
     first.parallel.check(state)
     with LOCK:
-        shapes = {name: cut.shape for name, cut in placement.cuts.items()} if placement else {}
+        if placement:
+            shapes = {name: cut.shape for name, cut in placement.cuts.items()}
+        else:
+            shapes = {}
         wholes = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
         own = layout.check_state(state.params | wholes, state.buffers)
     trainable = set(first.module.trainable)
@@ -307,7 +323,9 @@ def adopted(plans: Sequence[Plan], state: TrainState) -> TrainState:
         is_master = name in trainable and own[name].itemsize < 4
         param = param.to(torch.float32 if is_master else own[name].dtype)
         # A frozen weight's memory is the module's, which a step that donates would overwrite.
-        return param.clone() if name in trainable and name in frozen_names(state) else param
+        if name in trainable and name in frozen_names(state):
+            return param.clone()
+        return param
 
     params = {name: cast(name, param) for name, param in state.params.items()}
     kept = {name: getattr(state, name) for name in ("buffers", "extras", "ranks", "seed")}
@@ -322,7 +340,8 @@ def adopted(plans: Sequence[Plan], state: TrainState) -> TrainState:
 def _with_first_parts(plans: Sequence[Plan], state: TrainState) -> TrainState:
     first = plans[0]
     for plan in plans:
-        find, params = plan.module.layout.parameters, trained(plan, state.params)
+        find = plan.module.layout.parameters
+        params = trained(plan, state.params)
         with shared_draws(state, "init", plan.name), placed(plan.parallel.placement):
             part = with_own_parameters(find, _first_part, plan, params)
         _refuse_shared_averages(plan, plans, part.opt_state)
@@ -338,7 +357,8 @@ def _with_first_parts(plans: Sequence[Plan], state: TrainState) -> TrainState:
 
 def _refuse_shared_averages(plan: Plan, plans: Sequence[Plan], opt_state: Tree) -> None:
     elsewhere = {name for one in plans if one is not plan for name in one.differentiator.trained}
-    if shared := [name for name in evaluated_params(opt_state) if name in elsewhere]:
+    shared = [name for name in evaluated_params(opt_state) if name in elsewhere]
+    if shared:
         raise ValueError(
             f"Evaluation would use the schedule-free average of the phase {plan.name!r} for "
             f"{tree.listing(shared)}, and miss another phase's updates of those. Give the phases "
@@ -366,7 +386,8 @@ def _first_part(plan: Plan, params: dict[str, Tensor]) -> Part:
     maker = plan.maker or GradientMaker()
     own = maker.init(plan.module.layout.model, params)
     opt_state = plan.parallel.place_optimizer(plan.optimizer.init(params), params)
-    if climbing := uphill(plan.optimizer, params):
+    climbing = uphill(plan.optimizer, params)
+    if climbing:
         raise ValueError(
             f"The optimizer would climb the loss for {tree.listing(sorted(climbing))}. Clipping "
             "alone, or a chain of pieces, needs an optimizer or optim.scale_by_learning_rate(lr) "
@@ -374,5 +395,7 @@ def _first_part(plan: Plan, params: dict[str, Tensor]) -> Part:
             "otherwise, use optim.partition."
         )
     scaler = plan.precision.init(next(iter(params.values())).device)
-    pending = no_sums(plan, params, maker.zero_statistics(own)) if plan.accumulate > 1 else None
+    pending = None
+    if plan.accumulate > 1:
+        pending = no_sums(plan, params, maker.zero_statistics(own))
     return Part(opt_state, scaler, pending, own)

@@ -82,7 +82,9 @@ class Precision:
 
 
 def has_scale(precision: Precision) -> bool:
-    return precision.dtype is torch.float16 if precision.scaled is None else precision.scaled
+    if precision.scaled is not None:
+        return precision.scaled
+    return precision.dtype is torch.float16
 
 
 def as_precision(value: Precision | None) -> Precision:

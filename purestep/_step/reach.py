@@ -34,8 +34,11 @@ class Reach:
     """
 
     def __init__(self, module: PureModule, trained: Collection[str], patience: int | None) -> None:
-        self._module, self._waiting, self._patience = module, dict.fromkeys(trained), patience
-        self._passes, self._is_severed = 0, False
+        self._module = module
+        self._waiting = dict.fromkeys(trained)
+        self._patience = patience
+        self._passes = 0
+        self._is_severed = False
         self.phases: Sequence[Reach] = ()
         with LOCK:
             _ALL.add(self)
@@ -58,7 +61,8 @@ class Reach:
         if not self._waiting:
             return
         self._settle(list(frozen))
-        if new := [name for name in self._waiting if name in reached]:
+        new = [name for name in self._waiting if name in reached]
+        if new:
             self._settle(new)
             self._patience = self._patience and max(self._patience, _MARGIN * self._passes)
         if self._waiting and self._is_severed:
@@ -77,7 +81,8 @@ class Reach:
             return
         with LOCK:
             hopeful = [phase._waiting for phase in self.phases if phase._is_patient()]
-            if names := [n for n in self._waiting if not any(n in some for some in hopeful)]:
+            names = [n for n in self._waiting if not any(n in some for some in hopeful)]
+            if names:
                 self._name(
                     names,
                     f"That is after {self._passes} steps. Look for .detach(), .data or "

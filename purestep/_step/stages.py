@@ -109,20 +109,22 @@ def accumulate(plan: Plan, state: TrainState, found: Gradients, batch: Tree) -> 
     grads, weight = plan.parallel.scatter(
         found.grads, found.loss.weight, trained(plan, state.params)
     )
-    latest, counts = _judged(plan, state, found, grads), counts_of(plan, state)
+    latest = _judged(plan, state, found, grads)
+    counts = counts_of(plan, state)
     # Decided on the host: jit keeps a graph for each outcome.
     is_due = plan.accumulate == 1 or bool(counts.accumulated >= plan.accumulate - 1)
-    (norm, taken, bad), has_weight = latest.verdict, known(weight) != 0
+    (norm, taken, bad) = latest.verdict
+    has_weight = known(weight) != 0
     if plan.parallel.placement is not None:  # they are pieces, perhaps of others' examples
         bad = bad | (has_weight & negated(is_finite(known(norm))))
-        norm = (
-            norm
-            if is_due
-            else whole_norm(grads, plan.parallel.placement, but_replicas=True).to(state.device)
-        )
+        if not is_due:
+            norm = whole_norm(grads, plan.parallel.placement, but_replicas=True).to(state.device)
         latest = latest._replace(verdict=Verdict(norm, taken, bad))
     # Ranks judge their sum. To wait for a verdict here would hold up the start of every exchange.
-    is_added = has_weight if is_due and plan.parallel.exchanges else has_weight & negated(bad)
+    if is_due and plan.parallel.exchanges:
+        is_added = has_weight
+    else:
+        is_added = has_weight & negated(bad)
     before = part_of(plan, state).pending or no_sums(
         plan, state.params, tree.map_tensors(torch.zeros_like, found.statistics)
     )
@@ -133,7 +135,9 @@ def accumulate(plan: Plan, state: TrainState, found: Gradients, batch: Tree) -> 
     if not surely(taken):
         writes = writes._replace(after=select(taken, writes.after, writes.if_skipped().after))
     has_statistics = found.statistics is not None or (is_due and _has_gathered(counts))
-    expected = before.loss.weight + found.loss.weight if plan.parallel.exchanges else None
+    expected = None
+    if plan.parallel.exchanges:
+        expected = before.loss.weight + found.loss.weight
     return Sums(is_due, writes, latest, sums, has_statistics, expected)
 
 
@@ -141,7 +145,8 @@ def _judged(plan: Plan, state: TrainState, found: Gradients, grads: dict[str, Gr
     """One batch as a total. Its meters are empty unless it counts."""
     taken_at = found._taken_at if isinstance(found, Found) else None
     writes = Writes(taken_at or Weights.of(state), Weights.of(found))
-    norm, loss = global_norm(grads), found.loss
+    norm = global_norm(grads)
+    loss = found.loss
     # A running variance can overflow while the normalised output, and so the loss, stays finite.
     finite = is_finite(known(loss.total) + known(norm))
     finite = both(finite, stays_finite(found.buffers, writes.before.buffers))
@@ -163,7 +168,8 @@ def waiting(plan: Plan, state: TrainState) -> Sums:
     The result's ``is_due`` says whether there are any.
     """
     tracer().begin(Section.UPDATE)
-    pending, counts = part_of(plan, state).pending, counts_of(plan, state)
+    pending = part_of(plan, state).pending
+    counts = counts_of(plan, state)
     is_due = plan.accumulate > 1 and bool(counts.accumulated > 0)
     no_writes = Writes(Weights.of(state), Weights.of(state))
     return Sums(is_due, no_writes, None, pending, is_due and _has_gathered(counts))
@@ -197,7 +203,12 @@ def reduce(plan: Plan, state: TrainState, sums: Sums) -> Total:
     if sums.pending is None:
         assert sums.latest is not None
         return sums.latest
-    newest, meters = ({}, {}) if sums.latest is None else (sums.latest.mean, sums.latest.meters)
+    if sums.latest is None:
+        newest = {}
+        meters = {}
+    else:
+        newest = sums.latest.mean
+        meters = sums.latest.meters
     params, buffers = sums.writes.onto(state)
     weight = sums.pending.loss.weight if sums.weight is None else sums.weight
     share = plan.parallel.reduce(Share(sums.pending, sums.has_statistics, buffers, meters, weight))
@@ -225,7 +236,8 @@ def precondition(plan: Plan, state: TrainState, total: Total) -> Total:
     """The gradient as the plan's `GradientMaker` reshapes it, such as by a curvature."""
     if plan.maker is None or surely(total.verdict.is_usable, False):
         return total
-    old, context = part_of(plan, state).grads_state, _context(plan, state, total)
+    old = part_of(plan, state).grads_state
+    context = _context(plan, state, total)
     with shared_draws(state, "precondition", plan.name, needed=plan.maker._may_draw):
         grads, own = preconditioned(plan.maker, total.mean, total.statistics, old, context)
     total = total if grads is total.mean else total.with_grads(grads)  # the norm may be known
@@ -243,10 +255,13 @@ def optimize(plan: Plan, state: TrainState, total: Total) -> Proposal:
         return Proposal(state, total)
     if plan.maker is not None and not total.is_preconditioned:
         raise ValueError("This plan has grads=, so optimize takes what precondition gives.")
-    part, (params, buffers) = part_of(plan, state), total.writes.onto(state)
+    part = part_of(plan, state)
+    (params, buffers) = total.writes.onto(state)
     draws = shared_draws(state, "optimizer", plan.name, needed=plan.optimizer_may_draw)
-    own, context = trained(plan, params), _context(plan, state, total)
-    find, update = plan.module.layout.parameters, plan.optimizer.update
+    own = trained(plan, params)
+    context = _context(plan, state, total)
+    find = plan.module.layout.parameters
+    update = plan.optimizer.update
     with draws, placed(plan.parallel.placement):
         try:
             updates, opt_state = with_own_parameters(
@@ -270,7 +285,8 @@ def _after_update(plan: Plan, proposal: Proposal) -> Proposal:
     if plan.after_update is None:
         return proposal
     state = proposal.state
-    if evaluated := evaluated_params(state.opt_state):  # they must meet the constraint too
+    evaluated = evaluated_params(state.opt_state)
+    if evaluated:  # they must meet the constraint too
         own = revised(plan.after_update, state.replace(params=state.params | evaluated), plan.name)
         proposal = proposal.replace(opt_state=with_evaluated(state.opt_state, own))
     return proposal.replace(params=revised(plan.after_update, state, plan.name))
@@ -297,13 +313,18 @@ def commit(
     _require("commit", proposal, Proposal, "optimize")
     if not (type(when) is bool or tree.describe(when).startswith("bool[]")):
         raise TypeError(f"when must be one bool, as from a comparison, not {tree.describe(when)}.")
-    part, total, found = part_of(plan, state), proposal.total, proposal.total.as_found
+    part = part_of(plan, state)
+    total = proposal.total
+    found = proposal.total.as_found
     applied = both(total.verdict.is_usable, when)
-    state, scaler = _chosen(applied, proposal, state), part.scaler
+    state = _chosen(applied, proposal, state)
+    scaler = part.scaler
     if scaler is not None:  # a total of no examples says nothing about the scale
         moved = plan.precision.update(scaler, as_flag(negated(found.is_bad), state.device))
         scaler = select(found.is_bad | found.is_usable, moved, scaler)
-    emptied = None if part.pending is None else part.pending.emptied(total.statistics is not None)
+    emptied = None
+    if part.pending is not None:
+        emptied = part.pending.emptied(total.statistics is not None)
     state = with_part(plan, state, Part(scaler=scaler, pending=emptied), _restarted(plan, state))
 
     now = part_of(plan, state)._replace(scaler=part.scaler)  # the scale that this update used
@@ -326,7 +347,9 @@ def _chosen(applied: Flag, proposal: Proposal, state: TrainState) -> TrainState:
     chosen = select(applied, proposal.state, state)
     # An update that was known to be bad has made no proposal of its own.
     is_bad = surely(applied, False)
-    return with_attributes(chosen, carried.attributes_of(state.buffers)) if is_bad else chosen
+    if not is_bad:
+        return chosen
+    return with_attributes(chosen, carried.attributes_of(state.buffers))
 
 
 def _restarted(plan: Plan, state: TrainState) -> Counts | None:
@@ -339,10 +362,15 @@ def _restarted(plan: Plan, state: TrainState) -> Counts | None:
 def _report(part: Part, norm: Tensor, skipped: Flag, bad: Flag) -> Metrics:
     # Copies, as metrics must outlive a state that is donated later.
     applied = {name: value.clone() for name, value in reported(part.opt_state).items()}
-    no_rate = {} if "lr" in applied else {"lr": torch.full_like(norm, torch.nan)}
+    if "lr" in applied:
+        no_rate = {}
+    else:
+        no_rate = {"lr": torch.full_like(norm, torch.nan)}
     metrics = {"grad_norm": norm.detach(), **no_rate, **applied}
     metrics |= {"skipped": as_flag(skipped, norm.device), "nonfinite": as_flag(bad, norm.device)}
-    return metrics if part.scaler is None else metrics | {"loss_scale": part.scaler.scale.clone()}
+    if part.scaler is None:
+        return metrics
+    return metrics | {"loss_scale": part.scaler.scale.clone()}
 
 
 def finish(plan: Plan, state: TrainState, *outcomes: Outcome) -> tuple[TrainState, Metrics]:
@@ -354,7 +382,8 @@ def finish(plan: Plan, state: TrainState, *outcomes: Outcome) -> tuple[TrainStat
         _require("finish", outcome, Outcome, "hold or commit")
     metrics = {name: value for outcome in outcomes for name, value in outcome.metrics.items()}
     # Plans that update together have seen the same examples.
-    if uncounted := [outcome.uncounted for outcome in outcomes if outcome.uncounted is not None]:
+    uncounted = [outcome.uncounted for outcome in outcomes if outcome.uncounted is not None]
+    if uncounted:
         state = state.replace(samples=state.samples + functools.reduce(torch.maximum, uncounted))
     tried = [outcome.applied for outcome in outcomes if outcome.applied is not None]
     if plan.ema is None or not tried:

@@ -84,7 +84,8 @@ class Step:
         **shared: Any,
     ) -> None:
         self._rebuild = functools.partial(Step, model, phases, augment, grads, **shared)
-        self._module, self._augment = PureModule(model), augment
+        self._module = PureModule(model)
+        self._augment = augment
         self._augment_takes_context = augment is not None and takes_context(augment, 1)
         plan: Any = functools.partial(Plan, self._module, **shared)  # type: ignore[arg-type]
         self._plans: list[Plan] = [
@@ -111,7 +112,8 @@ class Step:
         active = [window is None or bool(window.contains(now)) for window in self._windows]
         sample = self._augmented(state, batch, now) if any(active) else batch
 
-        outcomes, outputs = [], {}
+        outcomes = []
+        outputs = {}
         for plan, window, is_active in zip(self._plans, self._windows, active, strict=True):
             if is_active:
                 state, outcome, outputs[plan.name] = update(plan, state, batch, sample, observe)

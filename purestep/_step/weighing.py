@@ -43,7 +43,8 @@ class Term(NamedTuple):
     is_sum: bool = False
 
 
-_SUM, _OVER_EXAMPLES = Term(None, is_sum=True), Term(None)
+_SUM = Term(None, is_sum=True)
+_OVER_EXAMPLES = Term(None)
 
 
 def weight_of(terms: Sequence[Term]) -> Any:
@@ -88,7 +89,10 @@ def _divided(terms: list[Term], divisor: Any) -> list[Term]:
     if isinstance(divisor, Tensor):
         count = divisor.detach().reshape(()).to(wide_float(divisor.device)).abs()
     else:  # a float too, as a trace may have made a tensor of the same number
-        count = abs(float(divisor)) if type(divisor) in (int, float) else torch.sym_float(divisor)
+        if type(divisor) in (int, float):
+            count = abs(float(divisor))
+        else:
+            count = torch.sym_float(divisor)
     return [Term(count, terms[0].shape)]
 
 
@@ -107,12 +111,14 @@ class GraphReader:
         waiting = [] if loss.grad_fn is None else [loss.grad_fn]
         while waiting:
             node = waiting[-1]
-            if (reduced := self._reduction(node)) is not None:
+            reduced = self._reduction(node)
+            if reduced is not None:
                 self._known[waiting.pop()] = reduced
                 continue
             operands = _torch.operands(node)
             scalars = [parent for parent, shape in operands if _is_one_number(shape)]
-            if unknown := [parent for parent in scalars if parent not in self._known]:
+            unknown = [parent for parent in scalars if parent not in self._known]
+            if unknown:
                 waiting += unknown
                 continue
             self._known[waiting.pop()] = self._joined(node, operands, scalars)
@@ -120,17 +126,22 @@ class GraphReader:
 
     def _joined(self, node: Any, operands: list[Any], scalars: list[Any]) -> list[Term]:
         if len(scalars) < len(operands):  # such as a norm, or a dot product
-            return [] if _is_of_parameters(node) else [_sum_over(operands[0][1])]
+            if _is_of_parameters(node):
+                return []
+            return [_sum_over(operands[0][1])]
         terms = _distinct([term for parent in scalars for term in self._known[parent]])
         if node.name().startswith("DivBackward") and len(operands) == 1:
             is_divisor_constant = node.next_functions[0][0] is not None
             if is_divisor_constant and terms and all(term.is_sum for term in terms):
                 divisor = self._saved(node, "other")
-                return terms if divisor is None else _divided(terms, _number_in(divisor))
+                if divisor is None:
+                    return terms
+                return _divided(terms, _number_in(divisor))
         return terms
 
     def _reduction(self, node: Any) -> list[Term] | None:
-        name, reduction = node.name(), _torch.reduction_of(node)
+        name = node.name()
+        reduction = _torch.reduction_of(node)
         if name.startswith("NllLoss") and reduction == "mean":
             return self._cross_entropy(node)
         is_mean = reduction == "mean" or name.startswith("MeanBackward")
@@ -146,7 +157,8 @@ class GraphReader:
         return [_mean_over(shape) if is_mean else _sum_over(shape)]
 
     def _cross_entropy(self, node: Any) -> list[Term]:
-        if (target := self._saved(node, "target")) is None:
+        target = self._saved(node, "target")
+        if target is None:
             return []
         class_weights = _torch.saved_by(node, "weight")
         total = _torch.saved_by(node, "total_weight").detach()
@@ -157,7 +169,9 @@ class GraphReader:
         return [_labels(target, _torch.saved_by(node, "ignore_index"), class_weights)]
 
     def _saved(self, node: Any, name: str) -> Any:
-        return None if _torch.is_recomputed(node, name) else _torch.saved_by(node, name)
+        if _torch.is_recomputed(node, name):
+            return None
+        return _torch.saved_by(node, name)
 
 
 def _number_in(divisor: Any) -> Any:
@@ -229,7 +243,8 @@ class Listener(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         if not isinstance(result, Tensor) or not args:
             return result
-        name, first = getattr(func, "__name__", ""), args[0]
+        name = getattr(func, "__name__", "")
+        first = args[0]
         if name in _PENALTY_CALLS and (isinstance(first, nn.Parameter) or first in self._penalties):
             self._penalties[result] = True
         elif name == "stack" and result.ndim == 1:
@@ -245,10 +260,13 @@ class Listener(TorchFunctionMode):
         return self._sums.get(id(value), (None, None))[1]
 
     def _divisor_of(self, value: object) -> Tensor | None:
-        return self._divisors.get(value) if isinstance(value, Tensor) else None
+        if not isinstance(value, Tensor):
+            return None
+        return self._divisors.get(value)
 
     def _note_divisors(self, name: str, args: Any, kwargs: Any, result: Tensor) -> None:
-        total, divided_by = self._sum_in(args[0]), self._sum_in(args[-1])
+        total = self._sum_in(args[0])
+        divided_by = self._sum_in(args[-1])
         if name in ("sum", "count_nonzero") and not result.ndim:
             self._sums[id(result)] = result, result
         elif total is not None and _keeps_a_count(name, args, kwargs):
@@ -264,7 +282,8 @@ class Listener(TorchFunctionMode):
                     self._divisors[result] = divisor
 
     def _heard(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> list[Term]:
-        first, reduction = args[0], kwargs.get("reduction")
+        first = args[0]
+        reduction = kwargs.get("reduction")
         shape = first.shape if isinstance(first, Tensor) else ()
         if reduction == "mean" and func in (F.cross_entropy, F.nll_loss):
             if not args[1].is_floating_point():
@@ -282,12 +301,15 @@ class Listener(TorchFunctionMode):
             return [_mean_over(shape)]
         if shape and (reduction == "sum" or name == "sum" or not _is_one_number(shape)):
             divisor = self._divisor_of(first) if name == "sum" else None
-            return [_sum_over(shape)] if divisor is None else _divided([_sum_over(shape)], divisor)
+            if divisor is None:
+                return [_sum_over(shape)]
+            return _divided([_sum_over(shape)], divisor)
         if name in _DIVISIONS and len(args) == 2:
             return self._quotient(*args)
         if name in _SCALINGS and len(args) == 2:
             for factor, other in (args, args[::-1]):
-                if (divisor := self._divisor_of(factor)) is not None:
+                divisor = self._divisor_of(factor)
+                if divisor is not None:
                     return _divided(self.terms(other), divisor)
         return self._joined(args)
 
@@ -295,9 +317,11 @@ class Listener(TorchFunctionMode):
         return _distinct([term for operand in operands for term in self.terms(operand)])
 
     def _quotient(self, dividend: Any, divisor: Any) -> list[Term]:
-        terms, below = self.terms(dividend), self.terms(divisor)
+        terms = self.terms(dividend)
+        below = self.terms(divisor)
         if len(terms) == len(below) == 1 and not any(term.is_sum for term in (*terms, *below)):
-            (above,), (share,) = terms, below
+            (above,) = terms
+            (share,) = below
             counts = above.count, share.count
             if not any(count is None or isinstance(count, Tensor) for count in counts):
                 # As in (x * mask).mean() / mask.mean()
@@ -323,7 +347,9 @@ def _keeps_a_count(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
 
 def listening(is_joined: bool, examples: Any) -> contextlib.AbstractContextManager[Listener | None]:
     is_needed = is_joined or not torch.is_grad_enabled()
-    return Listener(examples) if is_needed else contextlib.nullcontext()
+    if is_needed:
+        return Listener(examples)
+    return contextlib.nullcontext()
 
 
 def by_convention(output: Any, batch: Tree) -> Tensor | None:

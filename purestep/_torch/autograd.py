@@ -41,7 +41,8 @@ def noting_severed_checkpoints(note: Callable[[], None]) -> Iterator[None]:
     attention take other kernels, and so change the bits.
     """
     function: Any = checkpoint.CheckpointFunction
-    own, apply = vars(function).get("apply"), function.apply
+    own = vars(function).get("apply")
+    apply = function.apply
 
     def noting(*args: Any) -> Any:
         tensors = (value for value in args if isinstance(value, Tensor))

@@ -56,7 +56,9 @@ def saved_axes(node: Any, name: str = "dim") -> list[int] | None:
 
 def _signed(value: Any) -> Any:
     """A negative number comes as an unsigned one."""
-    return value - 2**64 if type(value) is int and value >= 2**63 else value
+    if type(value) is int and value >= 2**63:
+        return value - 2**64
+    return value
 
 
 def result_shape(node: Any) -> tuple[int, ...]:

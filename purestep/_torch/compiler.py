@@ -94,9 +94,13 @@ class FakeWorld:
         from torch._dynamo.source import LocalSource
         from torch.fx.experimental.symbolic_shapes import DimDynamic
 
-        source, shapes = LocalSource(f"number{len(self.symbols)}"), self._shapes
+        source = LocalSource(f"number{len(self.symbols)}")
+        shapes = self._shapes
         expression = shapes.create_unspecified_symbol(value, source, DimDynamic.DYNAMIC)
-        make = shapes.create_symintnode if type(value) is int else shapes.create_symfloatnode
+        if type(value) is int:
+            make = shapes.create_symintnode
+        else:
+            make = shapes.create_symfloatnode
         self.symbols.append(make(expression, hint=value, source=source))
         self.numbers.add(expression)
         return self.symbols[-1]
@@ -107,7 +111,9 @@ class FakeWorld:
 
     def assumed(self) -> str | None:
         """All that has been assumed of the symbols so far, as code."""
-        return self._shapes.produce_guards_expression(self.symbols) if self.symbols else None
+        if not self.symbols:
+            return None
+        return self._shapes.produce_guards_expression(self.symbols)
 
     def assumptions(self, without: Collection[int] = ()) -> Callable[[Sequence[Any]], bool]:
         """A test of whether values meet all that has been assumed of the symbols so far.
@@ -122,7 +128,8 @@ class FakeWorld:
         text = symbols and self._shapes.produce_guards_expression(symbols, guards=guards)
         if not text:
             return lambda values: True
-        code, names = compile(text, "<guards>", "eval"), [f"t{at}" for at in range(len(symbols))]
+        code = compile(text, "<guards>", "eval")
+        names = [f"t{at}" for at in range(len(symbols))]
 
         def holds(values: Sequence[Any]) -> bool:
             try:
@@ -189,7 +196,9 @@ def inductor_code(compiled: Callable[..., Any], graph: fx.GraphModule, outputs: 
     """
     from torch._inductor.output_code import CompiledFxGraph
 
-    found, seen, waiting = [], set(), [compiled]
+    found = []
+    seen = set()
+    waiting = [compiled]
     while waiting:
         value = waiting.pop()
         if id(value) in seen:
@@ -306,7 +315,9 @@ def quiet_fake_errors() -> Iterator[None]:
 
 def higher_order_name(function: object) -> str | None:
     """Of an operator that takes functions, such as ``torch.cond``'s."""
-    return function.name() if isinstance(function, torch._ops.HigherOrderOperator) else None
+    if not isinstance(function, torch._ops.HigherOrderOperator):
+        return None
+    return function.name()
 
 
 def without_recording() -> contextlib.AbstractContextManager[object]:

@@ -52,7 +52,8 @@ def register_pytree(
         return [value for _, value in kept], context
 
     def rebuild(values: Any, context: Any) -> Any:
-        (static, absent), kept = context, iter(values)
+        (static, absent) = context
+        kept = iter(values)
         return unflatten(static, [None if gap else next(kept) for gap in absent])
 
     _pytree.register_pytree_node(cls, children, rebuild, flatten_with_keys_fn=keyed_children)
@@ -121,7 +122,9 @@ def unwrap_func_tensor(tensor: Tensor) -> Tensor:
 
 def copy_on_write(tensor: Tensor) -> Tensor:
     """A copy that costs nothing until something writes to it."""
-    return torch._lazy_clone(tensor) if can_copy_on_write(tensor) else tensor.clone()
+    if not can_copy_on_write(tensor):
+        return tensor.clone()
+    return torch._lazy_clone(tensor)
 
 
 def can_copy_on_write(tensor: Tensor) -> bool:

@@ -26,7 +26,9 @@ def is_recorded(tensor: Tensor) -> bool:
 
 def version_of(tensor: Tensor) -> int | None:
     """A number that each write to the tensor raises; None if it keeps none."""
-    return None if tensor.is_inference() else tensor._version
+    if tensor.is_inference():
+        return None
+    return tensor._version
 
 
 def by_tensor_identity() -> MutableMapping[Tensor, Any]:

@@ -49,7 +49,8 @@ def remember_arithmetic_on_sizes() -> None:
     from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
     mode: Any = get_proxy_mode()
-    compute, known = mode.__sym_dispatch__, dict[Any, Any]()
+    compute = mode.__sym_dispatch__
+    known: dict[Any, Any] = {}
 
     def recall(func: Any, kinds: Any, args: Any, kwargs: Any) -> Any:
         if kwargs or not all(isinstance(x, _SYMBOLIC | int) for x in args):
@@ -67,11 +68,15 @@ def formula(size: Any) -> Any:
     if not isinstance(size, _SYMBOLIC):
         return size
     expression = size.node.expr
-    return int(expression) if expression.is_Integer else expression
+    if expression.is_Integer:
+        return int(expression)
+    return expression
 
 
 def symbols_of(size: Any) -> set[Any]:
-    return size.node.expr.free_symbols if isinstance(size, _SYMBOLIC) else set()
+    if not isinstance(size, _SYMBOLIC):
+        return set()
+    return size.node.expr.free_symbols
 
 
 def evaluate(expression: Any, symbols: Mapping[Any, Any]) -> Any:
@@ -92,7 +97,9 @@ def evaluate(expression: Any, symbols: Mapping[Any, Any]) -> Any:
 
 def size_hint(size: Any) -> Any:
     """What a free size is in the call that is being traced. Unlike ``int``, this leaves it free."""
-    return size.node.hint if isinstance(size, _SYMBOLIC) else size
+    if not isinstance(size, _SYMBOLIC):
+        return size
+    return size.node.hint
 
 
 def as_function(formulas: Sequence[Any], symbols: Sequence[Any]) -> Callable[..., Any]:

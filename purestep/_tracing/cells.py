@@ -41,7 +41,8 @@ def described(label: str, now: object, before: object) -> str:
 def identical(now: Collection[Any], before: Collection[Any]) -> bool:
     """Whether two containers hold the very same objects, without a Python loop."""
     if isinstance(now, dict) and isinstance(before, dict):
-        now, before = [*now, *now.values()], [*before, *before.values()]
+        now = [*now, *now.values()]
+        before = [*before, *before.values()]
     return len(now) == len(before) and all(map(operator.is_, now, before))
 
 
@@ -52,7 +53,9 @@ class Cell:
     """False for a thing that is meant to move on, such as a random generator."""
 
     def __init__(self, label: str, value: Any, ignored: Collection[str] = ()) -> None:
-        self.label, self.value, self._ignored = label, value, ignored
+        self.label = label
+        self.value = value
+        self._ignored = ignored
         self.remember()
 
     def remember(self) -> None:
@@ -61,9 +64,12 @@ class Cell:
         self._before: Any = dict(value.items()) if isinstance(value, dict) else copy.copy(value)
 
     def change(self) -> str | None:
-        now, before = self.value, self._before
+        now = self.value
+        before = self._before
         if isinstance(now, set):
-            return None if now == before else f"{self.label} changed"
+            if now == before:
+                return None
+            return f"{self.label} changed"
         if identical(now, before):
             return None
         if isinstance(now, dict):
@@ -71,9 +77,11 @@ class Cell:
             if now.keys() == before.keys() and list(now) != list(before):
                 return f"{self.label} changed its order"
         else:
-            now, before = dict(enumerate(now)), dict(enumerate(before))
+            now = dict(enumerate(now))
+            before = dict(enumerate(before))
         for key in {**before, **now}:
-            new, old = now.get(key, ABSENT), before.get(key, ABSENT)
+            new = now.get(key, ABSENT)
+            old = before.get(key, ABSENT)
             if key not in self._ignored and not equal(new, old):
                 label = f"{self.label}.{key}" if isinstance(key, str) else self.label
                 return described(label, new, old)
@@ -84,9 +92,11 @@ class Cell:
         """What has changed: of a dict each item, and of any other container all of it."""
         if not isinstance(self.value, dict):
             return [Effect(self.label, self._before, copy.copy(self.value), self._fill)]
-        now, found = dict(self.value.items()), []
+        now = dict(self.value.items())
+        found = []
         for key in {**self._before, **now}:
-            old, new = self._before.get(key, ABSENT), now.get(key, ABSENT)
+            old = self._before.get(key, ABSENT)
+            new = now.get(key, ABSENT)
             if not equal(new, old):
                 label = f"{self.label}.{key}" if isinstance(key, str) else self.label
                 found.append(Effect(label, old, new, functools.partial(put_item, self.value, key)))
@@ -97,7 +107,10 @@ class Cell:
 
     def _fill(self, items: Any) -> None:
         self.value.clear()
-        fill = self.value.update if isinstance(self.value, dict | set) else self.value.extend
+        if isinstance(self.value, dict | set):
+            fill = self.value.update
+        else:
+            fill = self.value.extend
         fill(items)
 
 
@@ -117,7 +130,9 @@ def put_attribute(owner: object, name: str, value: object) -> None:
 
 class _Array(Cell):
     def change(self) -> str | None:
-        return None if self.value.tobytes() == self._before.tobytes() else f"{self.label} changed"
+        if self.value.tobytes() == self._before.tobytes():
+            return None
+        return f"{self.label} changed"
 
     def _fill(self, items: Any) -> None:
         self.value[...] = items
@@ -136,7 +151,9 @@ class _Source(Cell):
             return pickle.dumps(value.bit_generator.state)
         if isinstance(value, np.random.RandomState):
             return pickle.dumps(value.get_state())
-        return value.getstate() if type(value) is random.Random else repr(value)
+        if type(value) is random.Random:
+            return value.getstate()
+        return repr(value)
 
     def restore(self) -> None:
         """Winds a random generator back. A counter and a generator function cannot be."""
@@ -152,7 +169,9 @@ class _Source(Cell):
         self._before = self._position()
 
     def change(self) -> str | None:
-        return None if self._position() == self._before else f"{self.label} moved on"
+        if self._position() == self._before:
+            return None
+        return f"{self.label} moved on"
 
 
 class _Iterator(_Source):
@@ -177,4 +196,6 @@ def leaf_cell(label: str, value: Any, longest: int) -> Cell | None:
         return _Source(label, value)
     if issubclass(kind, np.ndarray):
         return _Array(label, value) if value.size <= 16 * longest else None  # bytes are quick
-    return _Iterator(label, value) if kind in _ITERATORS else None
+    if kind not in _ITERATORS:
+        return None
+    return _Iterator(label, value)

@@ -97,7 +97,9 @@ class Tracer:
 
     def peek(self, tensor: Tensor) -> Any:
         """A tensor as a NumPy array where that costs a step nothing, or None. Only for warnings."""
-        return selection.as_array(tensor) if selection.is_free_to_read(tensor) else None
+        if not selection.is_free_to_read(tensor):
+            return None
+        return selection.as_array(tensor)
 
     def scheduled(self, schedule: Callable[[Tensor], Any], count: Tensor) -> Any:
         """A schedule's value. It may read the count in Python, as ``if`` and ``math.cos`` do."""
@@ -142,7 +144,8 @@ def put_in_charge(new: Tracer) -> None:
 @contextlib.contextmanager
 def tracing(new: Tracer) -> Iterator[None]:
     """Puts a tracer in charge of this thread's steps."""
-    before, _current.tracer = _current.tracer, new
+    before = _current.tracer
+    _current.tracer = new
     try:
         yield
     finally:

@@ -31,7 +31,8 @@ spent = _Spent()
 
 @contextlib.contextmanager
 def compiling() -> Iterator[None]:
-    before, started = spent.compiling, time.perf_counter()
+    before = spent.compiling
+    started = time.perf_counter()
     try:
         yield
     finally:

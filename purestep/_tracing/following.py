@@ -35,13 +35,18 @@ class Origin(enum.Enum):
 def origin(module: str | None) -> Origin:
     package = str(module).partition(".")[0]
     if package == "purestep":
-        return Origin.USER if str(module).startswith("purestep.examples") else Origin.PURESTEP
+        if str(module).startswith("purestep.examples"):
+            return Origin.USER
+        return Origin.PURESTEP
     if package in _TRACING_LIBRARIES or package.startswith("namedtuple_"):
         return Origin.CORE
     file = getattr(sys.modules.get(str(module)), "__dict__", {}).get("__file__") or ""
     if _INSTALLED.search(file):
         return Origin.INSTALLED
-    is_standard = file.startswith(_STANDARD_LIBRARY) if file else package in sys.stdlib_module_names
+    if file:
+        is_standard = file.startswith(_STANDARD_LIBRARY)
+    else:
+        is_standard = package in sys.stdlib_module_names
     return Origin.CORE if is_standard else Origin.USER
 
 
@@ -131,7 +136,8 @@ class Follower:
     def __init__(self, listener: Listener) -> None:
         self.path: set[tuple[CodeType, int]] = set()
         self.printed_size: str | None = None
-        self._listener, self._hook = listener, self._on_call
+        self._listener = listener
+        self._hook = self._on_call
         self._sees_lines = sys.gettrace() is None
         self._get: Callable[[], Any] = sys.gettrace if self._sees_lines else sys.getprofile
         self._set: Callable[[Any], None] = sys.settrace if self._sees_lines else sys.setprofile
@@ -161,7 +167,8 @@ class Follower:
         if event != "call":
             return None
         self._restore_int()
-        code, whose = frame.f_code, origin(frame.f_globals.get("__name__"))
+        code = frame.f_code
+        whose = origin(frame.f_globals.get("__name__"))
         if whose is Origin.PURESTEP:
             return None
         if code.co_name == "__repr__" and code in _SIZE_AS_TEXT:

@@ -36,7 +36,9 @@ class Variable(NamedTuple):
 
     def change(self) -> str | None:
         now = self.read()
-        return None if equal(now, self.before) else described(self.label, now, self.before)
+        if equal(now, self.before):
+            return None
+        return described(self.label, now, self.before)
 
     def effects(self) -> list[Effect]:
         if self.details is not None:
@@ -68,7 +70,8 @@ class _Glance:
         for guard in guards:
             if isinstance(guard, Variable):
                 groups[guard.read.func].append(guard)
-        self._indirect = _columns(indirect := groups.pop(attribute_of_item, []))
+        indirect = groups.pop(attribute_of_item, [])
+        self._indirect = _columns(indirect)
         self._variables = list(chain(indirect, *groups.values()))
         self._values = [variable.before for variable in self._variables]
         # The arguments of a `map` for each way to read: a partial each would take twice as long.
@@ -148,7 +151,8 @@ class Guards:
         effects: list[Effect] = []
         moved: list[str] = []
         for place, guard in list(self._guards.items()):
-            is_users, has_changed = place in self._users, guard.change() is not None
+            is_users = place in self._users
+            has_changed = guard.change() is not None
             if has_changed or not guard.undoable:
                 del self._guards[place]
             if has_changed and guard.undoable:

@@ -23,7 +23,9 @@ class _Stream:
     """The random numbers of one call of one operator."""
 
     def __init__(self, halves: tuple[Tensor, Tensor], salt: int, given: dict[str, Any]) -> None:
-        self._halves, self._salt, self.given = halves, salt, given
+        self._halves = halves
+        self._salt = salt
+        self.given = given
         like = given.get("self", given.get("input"))
         self.shape: Sequence[int] = given["size"] if "size" in given else getattr(like, "shape", ())
         dtype = given.get("dtype") or getattr(like, "dtype", torch.get_default_dtype())
@@ -33,7 +35,8 @@ class _Stream:
     def bits(self) -> Tensor:
         """32 random bits for each element: a keyed hash of its position."""
         self._salt = scramble(self._salt + 1 & LOW_32) | self._salt >> 32 << 32
-        low, high = self._halves[0] ^ (self._salt & LOW_32), self._halves[1] ^ (self._salt >> 32)
+        low = self._halves[0] ^ (self._salt & LOW_32)
+        high = self._halves[1] ^ (self._salt >> 32)
         position = torch.arange(math.prod(self.shape), device=self.device).view(self.shape)
         return scramble(scramble(position ^ low) ^ high)
 
@@ -52,7 +55,8 @@ class _Stream:
         return self.uniform(torch.float32) < chance
 
     def integers(self) -> Tensor:
-        low, high = self.given.get("low", 0), self.given["high"]
+        low = self.given.get("low", 0)
+        high = self.given["high"]
         wide = (self.bits() >> 1) << 32 | self.bits()
         return (wide % (high - low) + low).to(self.dtype)
 
@@ -148,7 +152,9 @@ class KeyedRandom(_torch.DispatchMode):
         stream = _Stream(self._halves, salt, given)
         if op in _FORMULAS and not stream.dtype.is_complex and given.get("generator") is None:
             result = _FORMULAS[op](stream, given)
-            return args[0].copy_(result) if op.overloadpacket.__name__.endswith("_") else result
+            if not op.overloadpacket.__name__.endswith("_"):
+                return result
+            return args[0].copy_(result)
         if (op, salt) not in self._unreplaced:
             result = op(*args, **kwargs)
             self._unreplaced[op, salt] = _copies(result)
@@ -176,6 +182,8 @@ def _copies(result: Any) -> Any:
     """Values that no later write reaches. Attention's integer seed is left where it lies."""
 
     def copy(tensor: Tensor) -> Tensor:
-        return tensor.clone() if tensor.ndim or tensor.is_floating_point() else tensor.detach()
+        if tensor.ndim or tensor.is_floating_point():
+            return tensor.clone()
+        return tensor.detach()
 
     return tree.map_tensors(copy, result)

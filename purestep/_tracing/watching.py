@@ -38,7 +38,9 @@ _MOST_GUESSES = 3
 _REFLECTION = frozenset(
     "getattr hasattr vars __dict__ attrgetter asdict astuple replace copy deepcopy eval".split()  # noqa: SIM905
 )
-_ANY_NAME, _ANY_CODE, _WHOLE = object(), object(), object()
+_ANY_NAME = object()
+_ANY_CODE = object()
+_WHOLE = object()
 _CONTAINERS = (dict, list, set, collections.deque)
 _WRAPPERS: tuple[type, ...] = (
     *(tuple, frozenset, partial, property, staticmethod, classmethod),
@@ -64,8 +66,13 @@ class _Trail(NamedTuple):
     is_inside: bool = False
 
     def to(self, key: object) -> _Trail:
-        label = f"{self.label}.{key}" if type(key) is str else f"{self.label}[{key}]"
-        return self._replace(label=label) if type(key) in (str, int) else self
+        if type(key) is str:
+            label = f"{self.label}.{key}"
+        else:
+            label = f"{self.label}[{key}]"
+        if type(key) not in (str, int):
+            return self
+        return self._replace(label=label)
 
 
 class _Code(NamedTuple):
@@ -121,7 +128,8 @@ class Watcher:
 
     def on_call(self, frame: types.FrameType, whose: Origin) -> bool:
         code = frame.f_code
-        if (known := self._codes.get(id(code))) is not None:
+        known = self._codes.get(id(code))
+        if known is not None:
             return bool(known.unread)
         if whose is not Origin.CORE:
             self._begin(code, frame.f_globals)
@@ -136,7 +144,8 @@ class Watcher:
         return whose is not Origin.CORE
 
     def on_line(self, code: types.CodeType, line: int | None) -> None:
-        if (known := self._codes.get(id(code))) and (line is None or line in known.unread):
+        known = self._codes.get(id(code))
+        if known and (line is None or line in known.unread):
             self._read(known, list(known.unread) if line is None else [line])
             self._search()
 
@@ -167,7 +176,8 @@ class Watcher:
                 self._when(_ANY_CODE, partial(self._begin, inner, scope))
 
     def _read(self, known: _Code, lines: list[int]) -> None:
-        scope, is_users = known.scope, origin(known.scope.get("__name__")) is Origin.USER
+        scope = known.scope
+        is_users = origin(known.scope.get("__name__")) is Origin.USER
         for names in filter(None, [known.unread.pop(line, None) for line in lines]):
             self._measured.update(names.measured)
             self._hear((_WHOLE, name) for name in names.used)
@@ -213,7 +223,8 @@ class Watcher:
     def _search(self) -> None:
         while self._queue:
             trail, value = self._queue.popleft()
-            if (key := (id(value), trail.is_inside)) not in self._seen:
+            key = (id(value), trail.is_inside)
+            if key not in self._seen:
                 self._seen[key] = value
                 # An object that cannot bear being looked at is left to the later re-traces.
                 with contextlib.suppress(Exception):
@@ -255,13 +266,15 @@ class Watcher:
         return max(_SHORT, min(self._room, LONGEST) if trail.guesses else self._room)
 
     def _visit_function(self, trail: _Trail, function: Any) -> None:
-        code, whose = function.__code__, origin(function.__globals__.get("__name__"))
+        code = function.__code__
+        whose = origin(function.__globals__.get("__name__"))
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         if whose in (Origin.CORE, Origin.PURESTEP):  # it may wrap a function of the user's
             for cell in cells.values():
                 self._reach(trail._replace(is_inside=True), _contents(cell))
             return
-        is_users, name = whose is Origin.USER, function.__name__
+        is_users = whose is Origin.USER
+        name = function.__name__
         for key, cell in cells.items():
             ways = partial(_contents, cell), partial(setattr, cell, "cell_contents")
             self._when(
@@ -287,7 +300,8 @@ class Watcher:
             self._reach(_Trail(base.__name__), base)
 
     def _visit_contents(self, trail: _Trail, value: Any) -> None:
-        kind, parts = type(value), []
+        kind = type(value)
+        parts = []
         if issubclass(kind, (*_CONTAINERS, tuple, frozenset)):
             name = trail.label.rpartition(".")[2]
             is_only_measured = name in self._measured and (_WHOLE, name) not in self._heard
@@ -314,7 +328,8 @@ class Watcher:
             self._reach(trail, part)
 
     def _visit_object(self, trail: _Trail, value: Any) -> None:
-        kind, store = type(value), getattr(value, "__dict__", None)
+        kind = type(value)
+        store = getattr(value, "__dict__", None)
         if kind.__module__ == "builtins" or kind in (collections.OrderedDict, partial):
             return
         own = [vars(cls) for cls in kind.__mro__ if origin(cls.__module__) is not Origin.CORE]
@@ -395,7 +410,8 @@ def _added_items(label: str, container: Any, length: int) -> list[Effect]:
     if isinstance(container, dict):
         added = list(container.items())[length:]
         return [Effect(label, ABSENT, x, partial(put_item, container, key)) for key, x in added]
-    now, cell = list(container), Cell(label, container)
+    now = list(container)
+    cell = Cell(label, container)
     return [effect._replace(old=now[:length]) for effect in cell.effects()]
 
 

@@ -50,13 +50,16 @@ def stack(states: Iterable[TrainState]) -> TrainState:
             raise ValueError(
                 "stack takes single runs: no populations, and none made with parallel=."
             )
-        first, own = _outline(states[0]), _outline(state)
-        if odd := [name for name in first | own if first.get(name) != own.get(name)]:
+        first = _outline(states[0])
+        own = _outline(state)
+        odd = [name for name in first | own if first.get(name) != own.get(name)]
+        if odd:
             raise ValueError(
                 f"States 0 and {number} differ in {tree.listing(odd)}. Members must come from one "
                 "init, and have taken equally many steps."
             )
-        if odd := _other_schedules(states[0], state):
+        odd = _other_schedules(states[0], state)
+        if odd:
             raise ValueError(
                 f"States 0 and {number} follow different schedules for {tree.listing(odd)}, but "
                 "a step has one. Chain optim.scale(1.0) after the optimizer, and vary its factor."
@@ -75,7 +78,9 @@ def stack(states: Iterable[TrainState]) -> TrainState:
     # Members that were built with other numbers keep them, whichever step takes the population.
     first, *others = map(tree.notes_in, states)
     odd = [path for path in first if any(notes[path] != first[path] for notes in others)]
-    return tree.with_notes(population, dict.fromkeys(odd)) if odd else population
+    if not odd:
+        return population
+    return tree.with_notes(population, dict.fromkeys(odd))
 
 
 def _is_same(one: Tensor, other: Tensor) -> bool:
@@ -117,11 +122,14 @@ def unstack(state: TrainState) -> list[TrainState]:
     >>> [int(member.seed) for member in ps.unstack(ps.stack([state, state.replace(seed=4)]))]
     [0, 4]
     """
-    size, own = _size(state, "unstack"), _own(state)
+    size = _size(state, "unstack")
+    own = _own(state)
     shared = _repeated(state)
 
     def of_member(at: int, leaf: Tensor) -> Tensor:
-        return shared[id(leaf)] if id(leaf) in shared else leaf[at].clone()
+        if id(leaf) in shared:
+            return shared[id(leaf)]
+        return leaf[at].clone()
 
     members = (tree.map_tensors(functools.partial(of_member, at), own) for at in range(size))
     return [state.replace(**member) for member in members]
@@ -129,20 +137,23 @@ def unstack(state: TrainState) -> list[TrainState]:
 
 class Vmapped:
     def __init__(self, function: Callable[..., Any], shared_batch: bool) -> None:
-        self.__wrapped__, self._shared_batch = function, shared_batch
+        self.__wrapped__ = function
+        self._shared_batch = shared_batch
         self.carries = getattr(function, "carries", False)
 
     def __call__(self, state: TrainState, *batch: tree.Tree, **options: Any) -> Any:
         size = _size(state, "A function from vmap")
         inputs = _own(state), () if self._shared_batch else batch
-        if odd := [tensor for tensor in tree.tensors(inputs) if tensor.shape[:1] != (size,)]:
+        odd = [tensor for tensor in tree.tensors(inputs) if tensor.shape[:1] != (size,)]
+        if odd:
             raise ValueError(
                 f"Each tensor needs a first axis of {size} members, but one is "
                 f"{tree.describe(odd[0])}. For validation batches that all members share, pass "
                 "eval_step=ps.vmap(step.evaluate) to fit."
             )
         run = functools.partial(self._mapped, state, inputs, batch, options)
-        if shared := _repeated(state):
+        shared = _repeated(state)
+        if shared:
             # It fails if each member writes to a frozen weight. Any other error will come again.
             with contextlib.suppress(RuntimeError):
                 return run(shared)

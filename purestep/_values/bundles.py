@@ -37,7 +37,8 @@ class Bundle:
     requires_grad = False
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self.tensors, self.dtype = list(tensors), tensors[0].dtype
+        self.tensors = list(tensors)
+        self.dtype = tensors[0].dtype
 
     def _operand(self, other: Any) -> Any:
         if isinstance(other, tuple):
@@ -48,11 +49,15 @@ class Bundle:
             other = self.cut(torch.cat([scalar.expand(t.numel()) for scalar, t in pairs]))
         if isinstance(other, Tensor):
             return other.to(self.dtype)
-        return other.tensors if isinstance(other, Bundle) else other
+        if not isinstance(other, Bundle):
+            return other
+        return other.tensors
 
     def _each(self, operation: str, *others: Any, **options: Any) -> Bundle:
         results = _torch.each(operation)(self.tensors, *map(self._operand, others), **options)
-        return self if operation.endswith("_") else Bundle(results)
+        if operation.endswith("_"):
+            return self
+        return Bundle(results)
 
     def __add__(self, other: Any) -> Bundle:
         other = self._operand(other)
@@ -129,7 +134,9 @@ class Bundle:
         return Bundle([flat.as_strided(t.shape, t.stride(), start) for t, start in pairs])
 
     def _as(self, dtype: torch.dtype) -> Bundle:
-        return self if dtype is self.dtype else Bundle([t.view(dtype) for t in self.tensors])
+        if dtype is self.dtype:
+            return self
+        return Bundle([t.view(dtype) for t in self.tensors])
 
     def _blank(self) -> Bundle:
         return Bundle([torch.empty_like(tensor) for tensor in self.tensors])
@@ -182,7 +189,8 @@ def alike(rows: Mapping[K, Sequence[Any]]) -> Iterator[tuple[list[K], list[Bundl
     filling: dict[object, tuple[list[K], int]] = {}
     for key, row in rows.items():
         if _is_in_step(row):
-            kind, elements = _kind(row[0]), row[0].numel()
+            kind = _kind(row[0])
+            elements = row[0].numel()
             keys, size = filling.get(kind, ([], MOST_ELEMENTS))
             if size + elements > MOST_ELEMENTS:
                 groups.append(keys := [])

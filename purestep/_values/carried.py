@@ -46,7 +46,8 @@ def _with_numbers(packed: Packed) -> tuple[Sequence[Any], Any]:
 
 
 def _from_numbers(static: Any, children: Iterable[Any]) -> Packed:
-    (form, on_host, count), values = static, tuple(children)
+    (form, on_host, count) = static
+    values = tuple(children)
     return Packed(values[:count], form, values[count:], on_host)
 
 
@@ -86,7 +87,9 @@ class Buffers(FrozenMap):
             return NotImplemented
         joined = FrozenMap({**other, **self})
         # Not for `params | buffers`.
-        return with_attributes(joined, self.attributes) if len(joined) == len(self) else joined
+        if len(joined) != len(self):
+            return joined
+        return with_attributes(joined, self.attributes)
 
 
 def _buffers_from(names: Sequence[str], children: Iterable[Any]) -> Buffers:
@@ -110,7 +113,9 @@ def with_attributes(buffers: Mapping[str, Tensor], attributes: Mapping[str, Any]
     if attributes is attributes_of(buffers) and isinstance(buffers, FrozenMap):
         return buffers
     if not attributes:
-        return buffers if type(buffers) is FrozenMap else FrozenMap(buffers)
+        if type(buffers) is FrozenMap:
+            return buffers
+        return FrozenMap(buffers)
     is_ready = type(attributes) is Attributes
     return Buffers(buffers, attributes if is_ready else Attributes(attributes))  # type: ignore[arg-type]
 

@@ -30,9 +30,11 @@ def is_library_frame(frame: FrameType) -> bool:
 
 def warn(message: str) -> None:
     """Warn, pointing at the user's line."""
-    frame, level = sys._getframe(), 1
+    frame = sys._getframe()
+    level = 1
     while frame.f_back is not None and is_library_frame(frame):
-        frame, level = frame.f_back, level + 1
+        frame = frame.f_back
+        level = level + 1
     with tqdm.external_write_mode(sys.stderr, nolock=True):  # clears the line of a progress bar
         warnings.warn(message, PurestepWarning, stacklevel=level)
 

@@ -16,7 +16,9 @@ class _Loss:
 
     def __get__(self, context: Context | None, owner: type) -> Any:
         loss = context and vars(context)["loss"]
-        return loss.compute() if isinstance(loss, Meter) else loss
+        if not isinstance(loss, Meter):
+            return loss
+        return loss.compute()
 
     def __set__(self, context: Context, loss: Tensor | Meter | None) -> None:
         vars(context)["loss"] = loss

@@ -19,7 +19,8 @@ from purestep._values import foreign
 
 Shape = Sequence[int]
 _CHANNELS = (1, 3)
-_TENSORS, _SCALARS = {Tensor}, {int, float, bool, str, type(None)}
+_TENSORS = {Tensor}
+_SCALARS = {int, float, bool, str, type(None)}
 
 
 class Count(NamedTuple):
@@ -109,14 +110,18 @@ def _children(value: Any) -> Sequence[Any]:
         return [getattr(value, field.name) for field in dataclasses.fields(value)]
     found = optree.tree_leaves(value, lambda part: part is not value, namespace="purestep")
     if len(found) == 1 and found[0] is value:
-        return foreign.parts_of(value) if foreign.is_tree_of_tensors(value) else []
+        if not foreign.is_tree_of_tensors(value):
+            return []
+        return foreign.parts_of(value)
     return found
 
 
 def _graphs(value: Any) -> int | None:
     """The graphs that were joined into one, as PyTorch Geometric and DGL do it."""
     if isinstance(value, Mapping):
-        return value["ptr"].shape[0] - 1 if "ptr" in value and "edge_index" in value else None
+        if "ptr" in value and "edge_index" in value:
+            return value["ptr"].shape[0] - 1
+        return None
     is_of_dgl = _attribute(value, "batch_num_nodes") is not None
     return _attribute(value, "batch_size" if is_of_dgl else "num_graphs")  # type: ignore[no-any-return]
 
@@ -137,7 +142,9 @@ def _shapes(value: Any) -> list[Shape]:
 def _kind(value: Any) -> Any:
     if _attribute(value, "ndim") is not None:
         return value.ndim, getattr(value, "dtype", None)
-    return list(value) if isinstance(value, Mapping) else type(value)
+    if isinstance(value, Mapping):
+        return list(value)
+    return type(value)
 
 
 def _is_uniform(value: Any) -> bool:

@@ -35,4 +35,6 @@ def value_at(schedule: Callable[[Tensor], Any], count: Tensor, cls: type[Count] 
     if is_our_own(schedule):
         return schedule(count)  # these need no number, and are quicker without a subclass
     value = schedule(count.as_subclass(cls))
-    return value.as_subclass(Tensor) if isinstance(value, Count) else value
+    if not isinstance(value, Count):
+        return value
+    return value.as_subclass(Tensor)

@@ -69,12 +69,15 @@ def blank(cls: Any) -> Any:
     """An object whose ``__init__`` has not run."""
     if cls is types.SimpleNamespace:
         return cls()
-    return _dict_class(cls).__new__(cls) if issubclass(cls, dict) else object.__new__(cls)
+    if issubclass(cls, dict):
+        return _dict_class(cls).__new__(cls)
+    return object.__new__(cls)
 
 
 def is_tree_of_tensors(root: Any) -> bool:
     """Whether an object holds a tensor, and nothing in it leads back to itself."""
-    budget, has_tensor = _MOST_SEARCHED, False
+    budget = _MOST_SEARCHED
+    has_tensor = False
 
     def is_tree(value: Any, above: tuple[int, ...]) -> bool:
         nonlocal budget, has_tensor
@@ -94,13 +97,17 @@ def parts_of(value: Any) -> list[Any]:
         return list(dict.values(value))
     if issubclass(kind, list | tuple):
         return list(value)
-    return list(attributes_of(value).values()) if is_only_attributes(kind) else []
+    if not is_only_attributes(kind):
+        return []
+    return list(attributes_of(value).values())
 
 
 def size_of(sizes: Iterable[Any]) -> Any:
     """A ``torch.Size``; or a tuple, if a tree map has put other things in the sizes' place."""
     sizes = tuple(sizes)
-    return torch.Size(sizes) if {int, torch.SymInt}.issuperset(map(type, sizes)) else sizes
+    if not {int, torch.SymInt}.issuperset(map(type, sizes)):
+        return sizes
+    return torch.Size(sizes)
 
 
 def _items_of(mapping: Mapping[Any, Any]) -> Flattened:
@@ -174,7 +181,9 @@ def put_attributes(owner: Any, attributes: Mapping[str, Any]) -> None:
 
 def _dict_class(cls: type) -> Any:
     """A subclass may give its own methods another meaning, so those of its base are used."""
-    return collections.OrderedDict if issubclass(cls, collections.OrderedDict) else dict
+    if not issubclass(cls, collections.OrderedDict):
+        return dict
+    return collections.OrderedDict
 
 
 def _holds(store: object, items: dict[Any, Any]) -> bool:
@@ -226,7 +235,8 @@ def _flatten(with_attributes: bool, value: Any) -> Flattened:
 
 
 def _unflatten(cls: Any, shell: _Shell, children: Iterable[Any]) -> Any:
-    layout, values = shell.layout, list(children)
+    layout = shell.layout
+    values = list(children)
     count = len(layout.keys)
     items = dict(zip(layout.keys, values[:count], strict=True))
     attributes = dict(zip(layout.attributes, values[count:], strict=True))

@@ -29,7 +29,9 @@ def matching(globs: Globs, names: Iterable[str], owner: str, advice: str = "") -
     for pattern in as_globs(globs):
         if not any(fnmatchcase(name, pattern) for name in names):
             is_module = any(name.startswith(pattern + ".") for name in names)
-            repair = f"Write {pattern + '.*'!r}." if is_module else "Correct it or remove it."
+            repair = "Correct it or remove it."
+            if is_module:
+                repair = f"Write {pattern + '.*'!r}."
             repair += f" {advice}" if advice and not is_module else ""
             raise ValueError(
                 f"The glob {pattern!r} of {owner} matches no trainable parameter. {repair} "

@@ -28,4 +28,6 @@ def keep(original: Tensor, sent: Tensor) -> None:
 def on_the_host(tensor: Tensor) -> Tensor:
     """A tensor's values. Without a copy, it waits for the device."""
     copy, version = _COPIES.get(tensor, (None, None))
-    return copy if copy is not None and version == _torch.version(tensor) else tensor.cpu()
+    if copy is not None and version == _torch.version(tensor):
+        return copy
+    return tensor.cpu()

@@ -58,7 +58,9 @@ class Meter:
         return float(self)
 
     def __format__(self, specification: str) -> str:
-        return format(float(self), specification) if specification else str(self)
+        if not specification:
+            return str(self)
+        return format(float(self), specification)
 
 
 def _is_number(value: object) -> bool:
@@ -72,7 +74,10 @@ def _as_float(number: Any) -> float:
 def results(name: str, meter: Meter) -> dict[str, float | Tensor]:
     """A meter's value by name, as a number if it is one. A dict gives ``<name>/<key>`` for each."""
     value = meter.compute()
-    parts = {"": value} if isinstance(value, Tensor) else tree.named_leaves(value)
+    if isinstance(value, Tensor):
+        parts = {"": value}
+    else:
+        parts = tree.named_leaves(value)
     return {
         f"{name}/{path}" if path else name: _as_float(part) if _is_number(part) else part
         for path, part in parts.items()
@@ -132,7 +137,8 @@ class Mean(Meter):
     def __mul__(self, factor: Tensor | float) -> Mean:
         return Mean(self.total * factor, self.weight)
 
-    __radd__, __rmul__ = __add__, __mul__
+    __radd__ = __add__
+    __rmul__ = __mul__
 
 
 def as_meter(name: str, value: object, examples: int, device: torch.device) -> Meter:

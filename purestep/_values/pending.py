@@ -108,7 +108,8 @@ class Pending:
                 at = (grad.index,)
                 sums[name] = sums[name].index_put(at, add_grad(sums[name][at], grad.values, weight))
                 used[name] = used[name].index_put(at, used[name][at] | is_added)
-        totals, lost = self.statistics, self.lost_statistics
+        totals = self.statistics
+        lost = self.lost_statistics
         if statistics is not None:
             if totals is None:
                 raise TypeError("A gradient maker that gives statistics needs zero_statistics().")
@@ -118,7 +119,8 @@ class Pending:
             lost = lost | ~all_finite(totals)
             totals = tree.map_tensors(lambda total: total.masked_fill(lost, 0), totals)
         loss = self.loss.merge(zero_unless(loss, taken))
-        spoiled, examples = self.spoiled | bad, self.examples + examples
+        spoiled = self.spoiled | bad
+        examples = self.examples + examples
         return Pending(sums, used, loss, spoiled, examples, totals, lost, self.by_examples)
 
     def averaged(self, gathers: bool) -> Pending:

@@ -17,4 +17,6 @@ class _ByValue(NamedTuple):
 
 def by_value(value: Any) -> Any:
     """For a ``__reduce__``: any pickler can write the result, and reads it back as ``value``."""
-    return value if value is None or isinstance(value, int | float) else _ByValue(value)
+    if value is None or isinstance(value, int | float):
+        return value
+    return _ByValue(value)

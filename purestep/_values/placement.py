@@ -39,7 +39,8 @@ class Grid(NamedTuple):
 
     @staticmethod
     def of(sizes: tuple[int, ...], rank: int, groups: tuple[str | None, ...] = (None,) * 4) -> Grid:
-        (_, shards, tensor), everyone = sizes, math.prod(sizes)
+        (_, shards, tensor) = sizes
+        everyone = math.prod(sizes)
         places = rank // (shards * tensor), rank // tensor % shards, rank % tensor, rank
         return Grid(*map(Axis, (*sizes, everyone), places, groups))
 
@@ -168,7 +169,8 @@ class Placement:
         return self.grid.world.size // (len(cut.holders(self.grid)) if cut else 1)
 
     def pieces(self, wholes: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        cuts, grid = self.cuts, self.grid
+        cuts = self.cuts
+        grid = self.grid
         return {n: cuts[n].piece(x, grid) if n in cuts else x for n, x in wholes.items()}
 
 
@@ -206,4 +208,6 @@ def _put_in_force(placement: Placement) -> Iterator[None]:
 
 def placed(placement: Placement | None) -> contextlib.AbstractContextManager[None]:
     """The context in which an optimizer runs."""
-    return contextlib.nullcontext() if placement is None else _put_in_force(placement)
+    if placement is None:
+        return contextlib.nullcontext()
+    return _put_in_force(placement)

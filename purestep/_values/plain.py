@@ -87,13 +87,18 @@ def _plain(value: Any, path: tuple[str, ...]) -> Any:
     if isinstance(value, int):
         return int(value)
     if isinstance(value, float):
-        return float(value) if math.isfinite(value) else str(value)
-    if (entries := _entries(value)) is not None:
+        if math.isfinite(value):
+            return float(value)
+        return str(value)
+    entries = _entries(value)
+    if entries is not None:
         named = _distinct([(_text(key), item) for key, item in entries.items()], "config")
         return {name: _plain(item, (*path, name)) for name, item in named.items()}
     if isinstance(value, Sequence | Set) and not isinstance(value, str | bytes | range):
         items = [_plain(item, (*path, "")) for item in value]
-        return sorted(items, key=repr) if isinstance(value, Set) else items
+        if not isinstance(value, Set):
+            return items
+        return sorted(items, key=repr)
     return _text(value)
 
 

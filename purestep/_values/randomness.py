@@ -44,7 +44,10 @@ def derive_key(seed: Bits, count: Bits, stream: str) -> Bits:
 def _torch_generators(device: torch.device) -> list[torch.Generator]:
     if device.type == "cuda":
         torch.cuda.init()
-        index = torch.cuda.current_device() if device.index is None else device.index
+        if device.index is None:
+            index = torch.cuda.current_device()
+        else:
+            index = device.index
         return [torch.default_generator, torch.cuda.default_generators[index]]
     if device.type in ("cpu", "meta"):
         return [torch.default_generator]
@@ -56,7 +59,8 @@ class _AcceleratorGenerator:
 
     def __init__(self, device: torch.device) -> None:
         module = torch.get_device_module(device)
-        self.get_state, self.set_state = module.get_rng_state, module.set_rng_state
+        self.get_state = module.get_rng_state
+        self.set_state = module.set_rng_state
         self.manual_seed = module.manual_seed
 
 
@@ -102,7 +106,8 @@ class SeededTorch:
     _states: Sequence[Tensor] = ()
 
     def __init__(self, key: int, device: torch.device) -> None:
-        self._key, self._generators = key, _torch_generators(device)
+        self._key = key
+        self._generators = _torch_generators(device)
 
     def __enter__(self) -> None:
         self._states = [generator.get_state() for generator in self._generators]

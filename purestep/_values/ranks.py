@@ -28,7 +28,9 @@ class Ranks:
     @property
     def partners(self) -> int:
         """The number of neighbouring ranks that compute one batch together."""
-        return 1 if self.placement is None else self.placement.grid.tensor.size
+        if self.placement is None:
+            return 1
+        return self.placement.grid.tensor.size
 
 
 @tree.node
@@ -65,7 +67,9 @@ class Shard:
         """The same part of another tensor."""
         length = self.length
         part = whole.reshape(-1)[self.start : self.start + length]
-        return part if len(part) == length else F.pad(part, (0, length - len(part)))
+        if len(part) == length:
+            return part
+        return F.pad(part, (0, length - len(part)))
 
     def holding(self, values: Tensor) -> Shard:
         return Shard(values, self.shape, self.rank, self.size, self.block)

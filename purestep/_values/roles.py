@@ -39,7 +39,9 @@ def with_roles(
 
 def non_persistent(state: object) -> Names | None:
     """The buffers that ``state_dict`` leaves out. None if the state does not know."""
-    return state.replace()._non_persistent if isinstance(state, TrainState) else None
+    if not isinstance(state, TrainState):
+        return None
+    return state.replace()._non_persistent
 
 
 def frozen_names(state: object) -> tuple[str, ...]:

@@ -79,7 +79,9 @@ def is_rows(value: object) -> bool:
 def times(grad: G, factor: Any) -> G:
     """A gradient times a scalar, in the gradient's own dtype."""
     scaled: Any = grad * factor
-    return scaled.to(grad.dtype) if isinstance(grad, Tensor) and grad.ndim == 0 else scaled
+    if isinstance(grad, Tensor) and grad.ndim == 0:
+        return scaled.to(grad.dtype)
+    return scaled
 
 
 def times_each(grads: Mapping[str, G], factor: Any) -> dict[str, G]:

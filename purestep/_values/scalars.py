@@ -9,15 +9,22 @@ from torch import Tensor
 
 
 def wide_float(device: torch.device) -> torch.dtype:
-    return torch.float32 if device.type == "mps" else torch.float64
+    if device.type == "mps":
+        return torch.float32
+    return torch.float64
 
 
 def widen(tensor: Tensor) -> Tensor:
     """A tensor in the dtype that sums of many like it need."""
-    dtype = wide_float(tensor.device) if tensor.is_floating_point() else torch.int64
+    if tensor.is_floating_point():
+        dtype = wide_float(tensor.device)
+    else:
+        dtype = torch.int64
     if tensor.is_complex():
         dtype = wide_float(tensor.device).to_complex()
-    return tensor if tensor.dtype is dtype else tensor.to(dtype)
+    if tensor.dtype is dtype:
+        return tensor
+    return tensor.to(dtype)
 
 
 def divisor(weight: Tensor) -> Tensor:

@@ -31,17 +31,24 @@ class _Seal:
     """What a tensor held: a sample of its bits, and a weighted sum of each block of them."""
 
     def __init__(self, name: str, tensor: Tensor) -> None:
-        self.name, self._version, self._is_new = name, _torch.version(tensor), True
+        self.name = name
+        self._version = _torch.version(tensor)
+        self._is_new = True
         # Not a view of the tensor itself, which would keep that, and so this seal, alive.
         flat = tensor.detach().as_strided([tensor.numel()], [1])
         self._bits = flat.view(torch.int64 if flat.itemsize > 8 else bits_of(flat.dtype))
         self._sampled = self._bits[:: len(self._bits) // _SAMPLED | 1]
-        self._sample, self._sums = self._sampled.clone(), self._summed()
+        self._sample = self._sampled.clone()
+        self._sums = self._summed()
 
     def _summed(self) -> Tensor:
         # Narrow terms, or a product that wraps around would keep just one bit for a sign.
-        bits = self._bits.view(torch.int16) if self._bits.itemsize > 2 else self._bits
-        whole, factors = len(bits) // _BLOCK * _BLOCK, _factors(bits.device)
+        if self._bits.itemsize > 2:
+            bits = self._bits.view(torch.int16)
+        else:
+            bits = self._bits
+        whole = len(bits) // _BLOCK * _BLOCK
+        factors = _factors(bits.device)
         blocks = bits[:whole].view(-1, _BLOCK).split(_BLOCK)
         room = scratch(blocks[0].numel(), torch.int32, bits.device).view(blocks[0].shape)
         sums = [room[: len(x)].copy_(x).mul_(factors).sum(1, dtype=torch.int32) for x in blocks]
@@ -49,12 +56,14 @@ class _Seal:
 
     def is_broken(self, thorough: bool) -> bool:
         """True once for each change. A write through ``.data`` leaves the version as it was."""
-        version, is_free = _torch.version(self._bits), self._bits.is_cpu
+        version = _torch.version(self._bits)
+        is_free = self._bits.is_cpu
         thorough = thorough or version != self._version or (is_free and self._is_new)
         if not thorough and (not is_free or torch.equal(self._sampled, self._sample)):
             return False
         before = torch.cat([self._sample, self._sums])
-        self._version, self._is_new = version, False
+        self._version = version
+        self._is_new = False
         self._sample, self._sums = self._sampled.clone(), self._summed()
         return not torch.equal(before, torch.cat([self._sample, self._sums]))
 

@@ -25,7 +25,8 @@ T = TypeVar("T")
 Flag = Any
 """A bool where it is `known`, and else a scalar tensor. Negate it with `negated`, never ``~``."""
 # Choosing in a bundle takes four launches, and three passes over the memory in place of one.
-_FEWEST_BUNDLED, _LARGEST_BUNDLED = 5, 2**22
+_FEWEST_BUNDLED = 5
+_LARGEST_BUNDLED = 2**22
 _JOINED_UP_TO = 2**14  # elements: beyond that, a copy costs more than the operations that it saves
 
 
@@ -38,7 +39,9 @@ def known(tensor: Tensor) -> Any:
     """A tensor's number, or list of numbers, where that is free; else the tensor."""
     if not is_free_to_read(tensor):
         return tensor
-    return tensor.tolist() if tensor.ndim else tensor.item()
+    if tensor.ndim:
+        return tensor.tolist()
+    return tensor.item()
 
 
 def known_float(scalar: Tensor) -> Any:
@@ -192,4 +195,6 @@ def all_finite(values: tree.Tree) -> Tensor:
     tensor(False)
     """
     flags = [leaf.isfinite().all() for leaf in tree.tensors(values)]
-    return torch.stack(flags).all() if flags else torch.tensor(True)
+    if flags:
+        return torch.stack(flags).all()
+    return torch.tensor(True)

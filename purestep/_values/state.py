@@ -86,9 +86,10 @@ class TrainState:
             if type(given) is dict and name in ("params", "buffers", "ema"):
                 # The order is part of the structure, and should not follow that of a caller's dict.
                 old = getattr(self, name)
-                changes[name] = (
-                    {key: given[key] for key in old} if given.keys() == old.keys() else given
-                )
+                if given.keys() == old.keys():
+                    changes[name] = {key: given[key] for key in old}
+                else:
+                    changes[name] = given
                 if name == "buffers":  # a dict has no place for the attributes, so they stay
                     changes[name] = carried.with_attributes(
                         changes[name], carried.attributes_of(old)
@@ -156,7 +157,8 @@ class TrainState:
             raise AttributeError(f"TrainState has no attribute {name!r}.")
         if "_donated" in values:
             raise RuntimeError(f"This state {DONATED}")
-        if (fetch := values.get("_parked")) is not None:
+        fetch = values.get("_parked")
+        if fetch is not None:
             for field, value in vars(fetch()).items():
                 values.setdefault(field, value)
             values.pop("_parked", None)
@@ -172,7 +174,9 @@ class TrainState:
         aliases: dict[int, Tensor] = {}
 
         def alias(leaf: Tensor) -> Tensor:
-            return leaf if leaf.requires_grad else aliases.setdefault(id(leaf), leaf.detach())
+            if leaf.requires_grad:
+                return leaf
+            return aliases.setdefault(id(leaf), leaf.detach())
 
         fields, (non_persistent, frozen), _ = _take_apart(tree.map_tensors(alias, self))
         if IN_USE in vars(self) or is_donated(self):
@@ -286,7 +290,9 @@ tree.register(TrainState, _take_apart, _put_together)
 def with_attributes(state: TrainState, attributes: Mapping[str, Any]) -> TrainState:
     """The state, with these in the place of the attributes that it carries."""
     buffers = carried.with_attributes(state.buffers, attributes)
-    return state if buffers is state.buffers else state.replace(buffers=buffers)
+    if buffers is state.buffers:
+        return state
+    return state.replace(buffers=buffers)
 
 
 def packed_state(layout: Any, leaves: Sequence[Tensor], attributes: Any) -> TrainState:
@@ -304,7 +310,8 @@ def packed_leaves(state: TrainState) -> tuple[Any, Sequence[Tensor], Any] | None
 
 
 def unpack(state: TrainState) -> None:
-    if packed := packed_leaves(state):
+    packed = packed_leaves(state)
+    if packed:
         layout, leaves, attributes = packed
         vars(state).update(vars(with_attributes(layout.structure.unflatten(leaves), attributes)))
         vars(state).pop("_packed", None)

@@ -109,9 +109,12 @@ def with_own_settings(
     owns = tree.named_leaves(own, _are_hyperparams)
     changes = {}
     for at, path in enumerate(tree.path_names(structure)):
-        if not _are_hyperparams(old := parts[at]):
+        old = parts[at]
+        if not _are_hyperparams(old):
             continue
-        new, constants, memory = owns[path], dict(old.constants), dict(old.memory)
+        new = owns[path]
+        constants = dict(old.constants)
+        memory = dict(old.memory)
         given = set(new.given or ()).difference(old.given or ())
         names = {name for name, _ in given}
         names.update(name for name in constants if f"{path}/constants/{name}" in edited)

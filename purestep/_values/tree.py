@@ -76,7 +76,9 @@ class _Notes(tuple[Any, ...]):
 
 def stored_name(cls: type) -> str:
     """What a checkpoint calls a class. purestep's own leave their module out, so they can move."""
-    module = "purestep" if cls.__module__.startswith("purestep.") else cls.__module__
+    module = "purestep"
+    if not cls.__module__.startswith("purestep."):
+        module = cls.__module__
     return f"{module}.{cls.__qualname__}"
 
 
@@ -132,7 +134,8 @@ def with_notes(tree: T, notes: Mapping[str, Any]) -> T:
     parts, structure = flatten(tree, _has_notes)
     for at, path in enumerate(structure.paths()):
         for name in _NOTES.get(type(parts[at]), ()):
-            if (key := "/".join(map(str, (*path, name)))) in notes:
+            key = "/".join(map(str, (*path, name)))
+            if key in notes:
                 parts[at] = dataclasses.replace(parts[at], **{name: notes[key]})
     return structure.unflatten(parts)  # type: ignore[return-value]
 
@@ -169,7 +172,9 @@ class FrozenMap(Mapping[str, Tensor]):
         return self._items.values()
 
     def __or__(self, changes: Mapping[str, Tensor]) -> FrozenMap:
-        return FrozenMap({**self._items, **changes}) if changes else self
+        if not changes:
+            return self
+        return FrozenMap({**self._items, **changes})
 
     def __repr__(self) -> str:
         return f"FrozenMap({self._items!r})"
@@ -217,7 +222,9 @@ def flatten(
         for leaf in leaves
         if type(leaf) not in known and not (is_leaf is not None and is_leaf(leaf))
     ]
-    return flatten(tree, is_leaf, namespace) if any(learned) else (leaves, structure)
+    if not any(learned):
+        return (leaves, structure)
+    return flatten(tree, is_leaf, namespace)
 
 
 def flatten_with_attributes(tree: Tree) -> tuple[list[Any], optree.PyTreeSpec]:
@@ -249,7 +256,9 @@ def are_columns(tree: Tree) -> bool:
 
 
 def leaves(tree: Tree) -> list[Any]:
-    return list(tree) if are_columns(tree) else flatten(tree)[0]
+    if are_columns(tree):
+        return list(tree)
+    return flatten(tree)[0]
 
 
 def tensors(tree: Tree) -> list[Tensor]:
@@ -285,7 +294,9 @@ def describe(leaf: object) -> str:
     """A leaf in a few characters, for messages: ``float32[8, 3]``."""
     if not isinstance(leaf, Tensor):
         text = repr(leaf)
-        return text if len(text) <= 40 else f"a {type(leaf).__name__}"
+        if len(text) <= 40:
+            return text
+        return f"a {type(leaf).__name__}"
     place = "" if leaf.device.type == "cpu" else f" on {leaf.device}"
     return f"{str(leaf.dtype).removeprefix('torch.')}{list(leaf.shape)}{place}"
 

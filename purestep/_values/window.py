@@ -31,7 +31,8 @@ class Window:
     def __post_init__(self) -> None:
         checks.whole_number("every", self.every)
         for unit in ("step", "epoch"):
-            start, end = getattr(self, f"start_{unit}"), getattr(self, f"end_{unit}")
+            start = getattr(self, f"start_{unit}")
+            end = getattr(self, f"end_{unit}")
             start = checks.whole_number(f"start_{unit}", start or 0, least=0)
             if end is not None:
                 checks.whole_number(f"end_{unit}", end, least=start)
@@ -49,7 +50,9 @@ class Window:
                 tests.append(count >= start)
             if end is not None:
                 tests.append(count < end)
-        return functools.reduce(operator.and_, tests) if tests else torch.tensor(True, device="cpu")
+        if tests:
+            return functools.reduce(operator.and_, tests)
+        return torch.tensor(True, device="cpu")
 
 
 def has_closed(window: Window, context: Context) -> bool:

@@ -42,11 +42,15 @@ def solve(
     """
     # Products are taken of unit vectors, which stay in the range of float16.
     size = _root(b @ b)
-    x, r = torch.zeros_like(b), b / size
-    p, square = r, r @ r
+    x = torch.zeros_like(b)
+    r = b / size
+    p = r
+    square = r @ r
     least = max(tolerance, torch.finfo(b.dtype).eps) ** 2
-    running, count = square > least, torch.zeros_like(square, dtype=torch.int64)
-    negative, broken = torch.zeros_like(running), ~size.isfinite()
+    running = square > least
+    count = torch.zeros_like(square, dtype=torch.int64)
+    negative = torch.zeros_like(running)
+    broken = ~size.isfinite()
     for _ in range(iterations):
         if surely(running, False):
             break
@@ -60,7 +64,9 @@ def solve(
         distance = square / torch.where(running, length * curvature, 1)
         x = torch.where(running, x + distance * unit, x)
         r = torch.where(running, r - distance * mapped, r)
-        before, square, count = square, r @ r, count + running
+        before = square
+        square = r @ r
+        count = count + running
         running = running & (square > least)
         p = torch.where(running, r + square / torch.where(running, before, 1) * p, p)
     x = torch.where(count == 0, b, x * size).masked_fill(broken, torch.nan)

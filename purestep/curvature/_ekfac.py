@@ -97,21 +97,26 @@ class _EKFAC(FisherMethod):
 
     def estimate(self, capture: Capture, terms: Iterator[Term], state: CurvatureState) -> Tree:
         found: dict[str, Any] = {}
-        slots, turned = state.own.slots, {}
+        slots = state.own.slots
+        turned = {}
         for layer in capture.called:
-            name, inputs = layer.weight, capture.inputs(layer)
+            name = layer.weight
+            inputs = capture.inputs(layer)
             found[name] = {"A": linalg.second_moment(inputs), "B": 0, "S": 0}
             turned[name] = inputs @ slots[name]["V_next"].to(inputs.dtype)
         for deltas, count in terms:
             for name, delta in deltas.items():
-                own, basis = found[name], slots[name]["U_next"].to(delta.dtype)
+                own = found[name]
+                basis = slots[name]["U_next"].to(delta.dtype)
                 own["B"] = own["B"] + linalg.gram(delta) / count
                 own["S"] = own["S"] + linalg.squared_gradients(delta @ basis, turned[name]) / count
         return found
 
     def advanced(self, layer: Layer, slot: Slot, seen: Evidence) -> Slot:
-        damping, ready = seen.numbers["damping"], slot["ready"]
-        if new := seen.statistics:
+        damping = seen.numbers["damping"]
+        ready = slot["ready"]
+        new = seen.statistics
+        if new:
             # Where the layer did not run, its examples' gradients were zeros.
             scales = _pooled(_pooled(new["S"].T, slot["V_ties"]).T, slot["U_ties"])
             whole = {"S": scales * new["seen"], "B": new["B"] * new["seen"]}
@@ -119,7 +124,8 @@ class _EKFAC(FisherMethod):
             slot = select(ready, _in_use(slot, damping), slot)
         if not self.timing.refreshes(seen.context):
             return slot
-        (outer, left), (inner, right) = linalg.eigen(slot["B"]), linalg.eigen(slot["A"])
+        (outer, left) = linalg.eigen(slot["B"])
+        (inner, right) = linalg.eigen(slot["A"])
         # The diagonal, along the new eigenvectors, of the matrix that S stands for.
         carried = (left.T @ slot["U_next"]).square() @ slot["S"]
         carried = carried @ (slot["V_next"].T @ right).square()
@@ -135,6 +141,7 @@ class _EKFAC(FisherMethod):
         return select(slot["started"], turned, slot)
 
     def applied(self, layer: Layer, slot: Slot, grads: dict[str, Tensor]) -> dict[str, Tensor]:
-        left, right = slot["U"], slot["V"]
+        left = slot["U"]
+        right = slot["V"]
         scaled = (left.T @ layer.matrix(grads) @ right) * slot["gain"]
         return layer.parts(left @ scaled @ right.T, grads)

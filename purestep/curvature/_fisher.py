@@ -40,9 +40,11 @@ class Term(NamedTuple):
 
 def moving_means(slot: Slot, seen: Evidence, *keys: str) -> Slot:
     """The slot, with the update's statistics, if it has any, in its moving averages."""
-    if not (new := seen.statistics):
+    new = seen.statistics
+    if not new:
         return slot
-    decay, started = seen.numbers["decay"], slot["started"]
+    decay = seen.numbers["decay"]
+    started = slot["started"]
     means = {key: linalg.running_mean(slot[key], new[key], decay, started) for key in keys}
     return slot | means | {"started": torch.ones_like(started)}
 
@@ -85,7 +87,8 @@ class FisherMethod(Method):
 
     def _prediction(self, capture: Capture, loss: Tensor) -> Tensor:
         """The likelihood's parameters, with classes last."""
-        prediction, problem = capture.prediction, None
+        prediction = capture.prediction
+        problem = None
         if prediction is None:
             problem = "no module gives a prediction"
         elif self.likelihood == "categorical":

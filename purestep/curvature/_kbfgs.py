@@ -42,7 +42,8 @@ def kbfgs(
 def powell_damped(inverse: Tensor, step: Tensor, change: Tensor) -> Tensor:
     """The step, moved towards H·y until sᵀy ≥ μ·yᵀHy."""
     mapped = inverse @ change
-    expected, actual = change @ mapped, step @ change
+    expected = change @ mapped
+    actual = step @ change
     too_flat = actual < POWELL * expected
     share = torch.where(too_flat, (1 - POWELL) * expected / (expected - actual), 1)
     return share * step + (1 - share) * mapped
@@ -60,7 +61,8 @@ def _unless_noise(vector: Tensor, size: Tensor, precision: float) -> Tensor:
 
 def _mean(rows: Tensor, count: Tensor | int | None = None) -> tuple[Tensor, Tensor]:
     """Over [examples, positions, features]: the mean, and the size of its terms together."""
-    count = rows.shape[0] * rows.shape[1] if count is None else count
+    if count is None:
+        count = rows.shape[0] * rows.shape[1]
     return rows.sum((0, 1)) / count, torch.linalg.vector_norm(rows) / count
 
 
@@ -82,16 +84,20 @@ class _KBFGS(Method):
         return matrices | {"started": matrix.new_zeros((), dtype=torch.bool)}
 
     def zeros_for(self, slot: Slot) -> Slot:
-        moment, outputs = slot["A"], slot["H_B"][0]
+        moment = slot["A"]
+        outputs = slot["H_B"][0]
         like = {"A": moment, "a": moment[0], "s": outputs, "y": outputs, "now": slot["earlier"]}
         return {key: torch.zeros_like(value) for key, value in like.items()}
 
     def measure(self, objective: Objective, state: CurvatureState) -> Gradients:
-        capture, params = Capture(state.layers), objective.params
+        capture = Capture(state.layers)
+        params = objective.params
 
         def means(loss: Tensor, weight: Tensor, _: Tree, scale: Tensor | None) -> Tree:
             """Each layer's mean output, and the mean gradient there."""
-            deltas, count, found = capture.deltas(loss, weight, scale), divisor(weight), {}
+            deltas = capture.deltas(loss, weight, scale)
+            count = divisor(weight)
+            found = {}
             for layer in capture.called:
                 name = layer.weight
                 found[name] = _mean(capture.outputs(layer)), _mean(deltas[name], count)
@@ -103,10 +109,13 @@ class _KBFGS(Method):
         before = capture.run(objective, means, earlier).statistics
 
         def statistics(*given: Any) -> Tree:
-            now, found = means(*given), {}
+            now = means(*given)
+            found = {}
             for layer in capture.called:
-                name, inputs = layer.weight, capture.inputs(layer)
-                precision, ends = capture.precision(layer), before.get(name, now[name])
+                name = layer.weight
+                inputs = capture.inputs(layer)
+                precision = capture.precision(layer)
+                ends = before.get(name, now[name])
                 step, change = (
                     _unless_noise(new - old, size, precision)
                     for (new, size), (old, _) in zip(now[name], ends, strict=True)
@@ -123,14 +132,17 @@ class _KBFGS(Method):
         return capture.run(objective, statistics)
 
     def advanced(self, layer: Layer, slot: Slot, seen: Evidence) -> Slot:
-        statistics, root, started = seen.statistics, seen.numbers["damping"] ** 0.5, slot["started"]
+        statistics = seen.statistics
+        root = seen.numbers["damping"] ** 0.5
+        started = slot["started"]
         moment = linalg.running_mean(slot["A"], statistics["A"], seen.numbers["decay"], started)
         given = moment, torch.zeros_like(moment[0, 0]) + root, started
         inner = call_opaque("kbfgs start", _started_inverse, slot["H_A"], given)
         step = inner @ statistics["a"]
         inner = linalg.bfgs_update(inner, step, moment @ step + root * step)
         # Where ranks share a BatchNorm, their changes cancel only now that they are averaged.
-        size, precision = root * statistics["s"].norm(), torch.finfo(moment.dtype).eps
+        size = root * statistics["s"].norm()
+        precision = torch.finfo(moment.dtype).eps
         change = _unless_noise(statistics["y"], size, precision)
         step = powell_damped(slot["H_B"], statistics["s"], change)
         outer = linalg.bfgs_update(slot["H_B"], step, change + root * step)

@@ -65,7 +65,10 @@ class _KFAC(FisherMethod):
     joint: bool
 
     def first_slot(self, layer: Layer, params: Mapping[str, Tensor]) -> Slot:
-        matrix = layer.matrix(params) if self.joint else params[layer.weight].flatten(1)
+        if self.joint:
+            matrix = layer.matrix(params)
+        else:
+            matrix = params[layer.weight].flatten(1)
         outer, inner = (linalg.identity(size, matrix) for size in matrix.shape)
         started = matrix.new_zeros((), dtype=torch.bool)
         return {"A": inner * 0, "B": outer * 0, "A_inv": inner, "B_inv": outer, "started": started}
@@ -88,7 +91,8 @@ class _KFAC(FisherMethod):
             return slot
         balance = (slot["A"].diagonal().mean() / slot["B"].diagonal().mean()).sqrt()
         balance = torch.where(balance.isfinite() & (balance > 0), balance, 1)
-        root, slot = seen.numbers["damping"] ** 0.5, dict(slot)
+        root = seen.numbers["damping"] ** 0.5
+        slot = dict(slot)
         for key, damping in (("A", root * balance), ("B", root / balance)):
             inverse = linalg.damped_inverse(slot[key], damping)
             slot[f"{key}_inv"] = torch.where(slot["started"], inverse, slot[f"{key}_inv"])

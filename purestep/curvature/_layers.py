@@ -46,12 +46,16 @@ class Layer:
 
     @property
     def names(self) -> tuple[str, ...]:
-        return (self.weight,) if self.bias is None else (self.weight, self.bias)
+        if self.bias is None:
+            return (self.weight,)
+        return (self.weight, self.bias)
 
     def matrix(self, values: Mapping[str, Tensor]) -> Tensor:
         weight = values[self.weight]
         weight = weight.flatten(1) if weight.ndim > 1 else weight[:, None]
-        return weight if self.bias is None else torch.cat([weight, values[self.bias][:, None]], 1)
+        if self.bias is None:
+            return weight
+        return torch.cat([weight, values[self.bias][:, None]], 1)
 
     def between(self, left: Tensor, grads: dict[str, Tensor], right: Tensor) -> dict[str, Tensor]:
         """The `parts` of left·`matrix`·right. Grouped so that `jit` can use the low rank."""
@@ -100,7 +104,9 @@ def _patches(module: Any, images: Tensor) -> Tensor:
         sides = [(r // 2, r - r // 2) if module.padding == "same" else (0, 0) for r in reach]
     else:
         sides = [(pad, pad) for pad in module.padding]
-    mode = "constant" if module.padding_mode == "zeros" else module.padding_mode
+    mode = "constant"
+    if module.padding_mode != "zeros":
+        mode = module.padding_mode
     padded = F.pad(images if images.ndim == 4 else images[None], (*sides[1], *sides[0]), mode)
     return F.unfold(padded, module.kernel_size, module.dilation, 0, module.stride).mT
 
@@ -111,7 +117,9 @@ def _by_position(module: nn.Module, values: Tensor) -> Tensor:
         return (values if values.ndim == 4 else values[None]).flatten(2).mT
     if type(module) in _NORMALISED and not hasattr(module, "normalized_shape"):
         return values.unsqueeze(-1).flatten(2).mT
-    return values.flatten(1, -2) if values.ndim > 2 else values.reshape(-1, 1, values.shape[-1])
+    if values.ndim > 2:
+        return values.flatten(1, -2)
+    return values.reshape(-1, 1, values.shape[-1])
 
 
 def _side_by_side(calls: list[Tensor]) -> Tensor:
@@ -162,7 +170,8 @@ class Capture:
             raise ValueError(f"output={self.predictor!r} is no module. See {known}.")
         with contextlib.ExitStack() as stack:
             for layer in self.layers:
-                module, hook = modules[layer.module], functools.partial(self._record, layer.weight)
+                module = modules[layer.module]
+                hook = functools.partial(self._record, layer.weight)
                 handle = module.register_forward_hook(hook, prepend=True, with_kwargs=True)
                 stack.enter_context(handle)
             for name, module in modules.items():
@@ -175,7 +184,8 @@ class Capture:
         if not output.requires_grad:
             return output
         given = (args[0] if args else kwargs.get("input", kwargs.get("x"))).detach()
-        if normalised := _NORMALISED.get(type(module)):  # here, where ranks may share BatchNorm
+        normalised = _NORMALISED.get(type(module))
+        if normalised:  # here, where ranks may share BatchNorm
             given = normalised(module, given)
         else:
             self.ends_in_convolution = isinstance(module, nn.Conv2d)
@@ -197,10 +207,13 @@ class Capture:
 
     def inputs(self, layer: Layer, *, ones: bool = True) -> Tensor:
         """[examples, positions, features], with a last feature of 1 for a bias."""
-        module, calls = self._modules[layer.module], self._inputs[layer.weight]
+        module = self._modules[layer.module]
+        calls = self._inputs[layer.weight]
         shaped = _patches if layer.convolves else _by_position
         inputs = working(_side_by_side([shaped(module, call) for call in calls]))
-        return F.pad(inputs, (0, 1), value=1.0) if layer.bias and ones else inputs
+        if layer.bias and ones:
+            return F.pad(inputs, (0, 1), value=1.0)
+        return inputs
 
     def outputs(self, layer: Layer) -> Tensor:
         return _joined(self._modules[layer.module], self._outputs[layer.weight])
@@ -217,9 +230,12 @@ class Capture:
         outputs = [out for layer in self.called for out in self._outputs[layer.weight]]
         if not outputs:
             return {}
-        seed = seed if seed is None else seed.to(source.dtype)
+        if seed is not None:
+            seed = seed.to(source.dtype)
         found = torch.autograd.grad(source, outputs, seed, retain_graph=True, allow_unused=True)
-        grads, pulled, self.unreached = iter(found), {}, []
+        grads = iter(found)
+        pulled = {}
+        self.unreached = []
         for layer in self.called:
             calls = [(out, next(grads)) for out in self._outputs[layer.weight]]
             if all(grad is None for _, grad in calls):

@@ -89,7 +89,8 @@ def bfgs_update(inverse: Tensor, step: Tensor, change: Tensor) -> Tensor:
 
     H ← (I − ρsyᵀ)·H·(I − ρysᵀ) + ρssᵀ with ρ = 1/sᵀy. A pair of no curvature changes nothing.
     """
-    curvature, mapped = step @ change, inverse @ change
+    curvature = step @ change
+    mapped = inverse @ change
     rho = torch.where(curvature <= 0, 0, 1 / curvature)
     half = rho * ((1 + rho * (change @ mapped)) / 2 * step - mapped)
     return inverse + (torch.outer(half, step) + torch.outer(step, half))

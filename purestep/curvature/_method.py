@@ -159,7 +159,8 @@ class Method(GradientMaker):
         if not self.timing.gathers(objective.context):
             return objective()
         found = self.measure(objective, state)
-        measured, statistics = found.statistics or {}, self.zero_statistics(state)
+        measured = found.statistics or {}
+        statistics = self.zero_statistics(state)
         # As in attention, which uses its output layer's weight without calling the layer.
         called = self.called(measured)
         missed = [x for x in state.layers if x.weight in found.grads and x.weight not in called]
@@ -174,10 +175,13 @@ class Method(GradientMaker):
         self, grads: dict[str, Any], statistics: Tree, state: CurvatureState, context: Context
     ) -> tuple[dict[str, Any], CurvatureState]:
         numbers, hyper = self.settings.advance(state.own.hyper, context)
-        slots, failures, shaped = dict(state.own.slots), state.failures, dict(grads)
+        slots = dict(state.own.slots)
+        failures = state.failures
+        shaped = dict(grads)
         changes = self.timing.gathers(context) or self.timing.refreshes(context)
         for layer in self.blocks_of(state.layers):
-            name, old = layer.weight, slots[layer.weight]
+            name = layer.weight
+            old = slots[layer.weight]
             if not all(isinstance(grads.get(part), Tensor) for part in layer.names):
                 continue
             if changes:

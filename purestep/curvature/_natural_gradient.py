@@ -102,7 +102,8 @@ class _Blocks(FisherMethod):
     def _check_plan(self, plan: Plan) -> None:
         model = plan.module.layout.model
         params = trained(plan, dict(model.named_parameters()))
-        if layers := self.layers_of(model, params):
+        layers = self.layers_of(model, params)
+        if layers:
             self._require_room(layers, params)
 
     def _require_room(self, layers: list[Layer], params: Mapping[str, Tensor]) -> None:
@@ -111,10 +112,13 @@ class _Blocks(FisherMethod):
             (len(weight), math.prod(weight.shape[1:]) + (layer.bias is not None))
             for layer, weight in zip(layers, weights, strict=True)
         ]
-        itemsize, room = max(4, weights[0].itemsize), memory.capacity(weights[0].device)
+        itemsize = max(4, weights[0].itemsize)
+        room = memory.capacity(weights[0].device)
         sizes = {}
         for structure in get_args(Structure):
-            parts = [(1, sum(map(math.prod, shapes)))] if structure == "full" else shapes
+            parts = shapes
+            if structure == "full":
+                parts = [(1, sum(map(math.prod, shapes)))]
             blocks = (_blocks(structure, *part) for part in parts)
             sizes[structure] = itemsize * sum(count * size**2 for count, size in blocks)
         if _COPIES * (size := sizes[self.structure]) <= room:
@@ -162,9 +166,8 @@ class _Blocks(FisherMethod):
         return rows.permute(1, 2, 0) @ rows.transpose(0, 1)
 
     def advanced(self, layer: Layer, slot: Slot, seen: Evidence) -> Slot:
-        if (
-            new := seen.statistics
-        ):  # where the layer did not run, its examples' gradients were zeros
+        new = seen.statistics
+        if new:  # where the layer did not run, its examples' gradients were zeros
             whole = seen._replace(statistics=new | {"F": new["F"] * new["seen"]})
             slot = moving_means(slot, whole, *(key for key in new if key != "seen"))
         if not self.timing.refreshes(seen.context):
@@ -178,9 +181,13 @@ class _Blocks(FisherMethod):
         return linalg.damped_inverse(slot["F"], damping).contiguous()  # as a loaded one is
 
     def applied(self, layer: Layer, slot: Slot, grads: dict[str, Tensor]) -> dict[str, Tensor]:
-        matrix, inverse = layer.matrix(grads), slot["inverse"]
+        matrix = layer.matrix(grads)
+        inverse = slot["inverse"]
         columns = matrix.reshape(*inverse.shape[:2], 1)
-        shaped = inverse * columns if self.structure == "diagonal" else inverse @ columns
+        if self.structure == "diagonal":
+            shaped = inverse * columns
+        else:
+            shaped = inverse @ columns
         return layer.parts(shaped.reshape(matrix.shape), grads)
 
 
@@ -224,8 +231,10 @@ class _Full(_Blocks):
         if not inputs:
             return {}
         first = capture.called[0]
-        examples, zeros = inputs[first].shape[0], _zeros(state.own.slots[_Joined.weight])
-        if odd := [layer.weight for layer, given in inputs.items() if given.shape[0] != examples]:
+        examples = inputs[first].shape[0]
+        zeros = _zeros(state.own.slots[_Joined.weight])
+        odd = [layer.weight for layer, given in inputs.items() if given.shape[0] != examples]
+        if odd:
             raise ValueError(
                 f"structure='full' needs the same examples on each layer's first axis, but that of "
                 f"{tree.listing(odd)} has another length than at {first.weight}. Keep the batch "

@@ -85,7 +85,8 @@ def _reached(source: Tensor, ends: Tensors) -> list[bool]:
     waiting: list[Any] = [get_gradient_edge(source).node]
     seen = set()
     while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
+        node = waiting.pop()
+        if node is not None and node not in seen:
             seen.add(node)
             waiting += [earlier for earlier, _ in node.next_functions]
     return [get_gradient_edge(end).node in seen for end in ends]
@@ -115,7 +116,8 @@ class _Pass(NamedTuple):
         return lambda vector: _pulled_back(grads, self.params, vector, self.keep_graph)
 
     def gauss_newton(self, prediction: Tensor) -> Callable[[Tensors], Tensors]:
-        slope, keep = self.slopes([prediction]), self.keep_graph
+        slope = self.slopes([prediction])
+        keep = self.keep_graph
         # Jᵀu is linear in u, so its gradient there gives Jv, with no forward-mode rule needed.
         anywhere = [prediction * 0]
         transposed = _pulled_back([prediction], self.params, anywhere, True)
@@ -152,7 +154,8 @@ class _Newton(GradientMaker):
 
     def init(self, model: nn.Module, params: Mapping[str, Tensor]) -> Tree:
         tables = sparse_tables(ModuleLayout(model))
-        if plain := [name for name, p in params.items() if name in tables or p.is_complex()]:
+        plain = [name for name, p in params.items() if name in tables or p.is_complex()]
+        if plain:
             if len(plain) == len(params):
                 raise ValueError("newton needs a parameter that is real, and no sparse table.")
             self.warn_once(f"newton leaves the plain gradient to {tree.listing(plain, 20)}.")
@@ -163,7 +166,8 @@ class _Newton(GradientMaker):
         return TransformState(self.settings.init(params), {}), last
 
     def gradients(self, objective: Objective, state: Tree) -> Gradients:
-        tables, keep_graph = objective._run.tables, is_differentiated(objective.params)
+        tables = objective._run.tables
+        keep_graph = is_differentiated(objective.params)
         names = [n for n, p in objective.params.items() if n not in tables and not p.is_complex()]
         capture = Capture((), self.output)
 
@@ -182,7 +186,8 @@ class _Newton(GradientMaker):
         def solved(loss: Tensor, _: Tensor, params: Tree, scale: Tensor | None) -> Tree:
             context = dataclasses.replace(objective.context, loss=loss.detach())
             damping = self.settings.advance(state[0].hyper, context)[0]["damping"]
-            scale = torch.ones_like(loss) if scale is None else scale
+            if scale is None:
+                scale = torch.ones_like(loss)
             here = _Pass(loss, [params[name] for name in names], scale, keep_graph)
             x, *report = self._solve(here, capture, names, damping)
             return dict(zip(names, _shaped(x, here.params), strict=True)), report
@@ -209,11 +214,13 @@ class _Newton(GradientMaker):
             return _flat(times(_shaped(vector, here.params))) / here.scale + damping * vector
 
         slope = _flat(grads) / here.scale
-        slope = slope if here.keep_graph else slope.detach()
+        if not here.keep_graph:
+            slope = slope.detach()
         return solve(product, slope, self.iterations, self.tolerance)
 
     def _prediction(self, capture: Capture, here: _Pass, names: list[str]) -> Tensor:
-        prediction, problem = capture.prediction, None
+        prediction = capture.prediction
+        problem = None
         if prediction is None:
             problem = "no module gives one"
         elif prediction.grad_fn is not None and "LogSoftmax" in prediction.grad_fn.name():
@@ -229,7 +236,8 @@ class _Newton(GradientMaker):
             ends = zip(
                 names, *(_reached(x, here.params) for x in (here.loss, prediction)), strict=True
             )
-            if beside := [name for name, in_loss, predicts in ends if in_loss and not predicts]:
+            beside = [name for name, in_loss, predicts in ends if in_loss and not predicts]
+            if beside:
                 self.warn_once(
                     "newton takes the last module to return as the prediction, which does not "
                     f"depend on {tree.listing(beside)}. Choose the module with output=, or pass "

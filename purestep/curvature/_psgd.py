@@ -36,7 +36,8 @@ class _PSGD(Method):
     def first_slot(self, layer: Layer, params: Mapping[str, Tensor]) -> Slot:
         matrix = layer.matrix(params)
         # The products P = QᵀQ are kept too, which halves the work of the steps between refreshes.
-        keys, sizes = ("Q_left", "Q_right", "P_left", "P_right"), (*matrix.shape, *matrix.shape)
+        keys = ("Q_left", "Q_right", "P_left", "P_right")
+        sizes = (*matrix.shape, *matrix.shape)
         return {key: identity(size, matrix) for key, size in zip(keys, sizes, strict=True)}
 
     def zeros_for(self, slot: Slot) -> Slot:
@@ -44,7 +45,8 @@ class _PSGD(Method):
         return {key: slot["Q_left"].new_zeros(shape) for key in ("v", "Hv")}
 
     def measure(self, objective: Objective, state: CurvatureState) -> Gradients:
-        own, names = objective.params, [name for layer in state.layers for name in layer.names]
+        own = objective.params
+        names = [name for layer in state.layers for name in layer.names]
         with self.shared_randomness(objective.context, state.failures.device):
             probes = {name: torch.randn_like(own[name]) for name in names}
 
@@ -71,7 +73,8 @@ class _PSGD(Method):
 
     def advanced(self, layer: Layer, slot: Slot, seen: Evidence) -> Slot:
         balance = (slot["Q_left"].abs().amax() / slot["Q_right"].abs().amax()).sqrt()
-        left, right = slot["Q_left"] / balance, slot["Q_right"] * balance
+        left = slot["Q_left"] / balance
+        right = slot["Q_right"] * balance
         a = left @ seen.statistics["Hv"] @ right.T
         b = torch.linalg.solve_triangular(right, seen.statistics["v"], upper=True, left=False)
         b = torch.linalg.solve_triangular(left.T, b, upper=False)

@@ -49,10 +49,12 @@ def seng(
 
     >>> maker = ps.curvature.seng(damping=0.3, examples=64)
     """
-    timing, settings = Timing(every, warmup), Settings(damping=damping)
+    timing = Timing(every, warmup)
+    settings = Settings(damping=damping)
     examples = checks.whole_number("examples", examples)
     sketch = checks.whole_number("sketch", sketch)
-    rank = rank if rank is None else checks.whole_number("rank", rank)
+    if rank is not None:
+        rank = checks.whole_number("rank", rank)
     return _SENG(timing, settings, examples, sketch, rank)
 
 
@@ -61,7 +63,8 @@ def _thinned(deltas: Tensor, inputs: Tensor, rank: int) -> list[Tensor]:
     if inputs.shape[1] > rank:
         test = torch.randn(inputs.shape[2], rank, dtype=inputs.dtype, device=inputs.device)
         basis = torch.linalg.qr(deltas.mT @ (inputs @ test)).Q
-        deltas, inputs = basis.mT, (deltas @ basis).mT @ inputs
+        inputs = (deltas @ basis).mT @ inputs
+        deltas = basis.mT
     return [F.pad(side, (0, 0, 0, rank - side.shape[1])) for side in (deltas, inputs)]
 
 
@@ -90,9 +93,11 @@ class _SENG(Method):
         capture = Capture(state.layers)
 
         def statistics(loss: Tensor, weight: Tensor, params: Tree, scale: Tensor | None) -> Tree:
-            found, deltas = {}, capture.deltas(loss, weight, scale)
+            found = {}
+            deltas = capture.deltas(loss, weight, scale)
             for layer in capture.called:
-                name, inputs = layer.weight, capture.inputs(layer)
+                name = layer.weight
+                inputs = capture.inputs(layer)
                 rank = state.own.slots[name]["inputs"].shape[1]
                 if self.rank is None and not layer.convolves and inputs.shape[1] > 1:
                     self.warn_once(

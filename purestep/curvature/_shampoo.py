@@ -72,7 +72,8 @@ class _Shampoo(Method):
 
     def _joined(self, blocks: list[Tensor], shape: torch.Size) -> Tensor:
         for axis in reversed(range(len(shape))):
-            if (count := -(-shape[axis] // self.block_size)) > 1:
+            count = -(-shape[axis] // self.block_size)
+            if count > 1:
                 starts = range(0, len(blocks), count)
                 blocks = [torch.cat(blocks[at : at + count], axis) for at in starts]
         return blocks[0]
@@ -92,20 +93,25 @@ class _Shampoo(Method):
         return objective()
 
     def advanced(self, layer: Layer, slot: Slot, seen: Evidence) -> Slot:
-        slot, damping, decay = dict(slot), seen.numbers["damping"], seen.numbers.get("decay")
-        gathers, refreshes = self.timing.gathers(seen.context), self.timing.refreshes(seen.context)
+        slot = dict(slot)
+        damping = seen.numbers["damping"]
+        decay = seen.numbers.get("decay")
+        gathers = self.timing.gathers(seen.context)
+        refreshes = self.timing.refreshes(seen.context)
         for number, block in self._blocks(seen.grads[layer.weight]):
             for axis in range(block.ndim):
                 key = f"sum.{number}.{axis}"
                 if gathers:
-                    old, new = slot[key], gram(block.movedim(axis, -1))
+                    old = slot[key]
+                    new = gram(block.movedim(axis, -1))
                     slot[key] = old + new if decay is None else new + (old - new) * decay
                 if refreshes:
                     slot[f"root.{number}.{axis}"] = inverse_root(slot[key], damping, 2 * block.ndim)
         return slot
 
     def applied(self, layer: Layer, slot: Slot, grads: dict[str, Tensor]) -> dict[str, Tensor]:
-        grad, blocks = grads[layer.weight], []
+        grad = grads[layer.weight]
+        blocks = []
         for number, block in self._blocks(grad):
             roots = [slot[f"root.{number}.{axis}"] for axis in range(block.ndim)]
             if block.ndim == 2:

@@ -39,7 +39,10 @@ def _share(parallel: DataParallel) -> tuple[int, int]:
 
 def _places_of_rows(whole: Tree, count: int) -> list[tuple[dict[str, Any], str]]:
     """The attributes that have an item for each example, as a tokenizer's encodings do."""
-    namespace = getattr(whole, "__dict__", {}) if isinstance(whole, Mapping) else {}
+    if isinstance(whole, Mapping):
+        namespace = getattr(whole, "__dict__", {})
+    else:
+        namespace = {}
     lists = (name for name, value in namespace.items() if type(value) is list)
     return [(namespace, name) for name in lists if len(namespace[name]) == count]
 
@@ -59,8 +62,10 @@ class _Batches:
         drop_last: bool,
         parallel: DataParallel | None,
     ) -> None:
-        self._tensors, self._structure = tensors, structure
-        self._order, self._drop_last = order, drop_last
+        self._tensors = tensors
+        self._structure = structure
+        self._order = order
+        self._drop_last = drop_last
         self._has_rows = bool(_places_of_rows(structure.unflatten(tensors), order.examples))
         self._rank, self._ranks = _share(parallel) if parallel else (0, 1)
         self.set_epoch(0)
@@ -71,10 +76,13 @@ class _Batches:
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass that of an epoch. Without it, each finished pass moves to the next."""
-        self._epoch, self._position, self._resume_at = epoch, 0, 0
+        self._epoch = epoch
+        self._position = 0
+        self._resume_at = 0
 
     def __iter__(self) -> Iterator[Tree]:
-        start, self._resume_at = self._resume_at, 0
+        start = self._resume_at
+        self._resume_at = 0
         self._position = start
         return self._pass(self._epoch, start)
 
@@ -88,7 +96,8 @@ class _Batches:
         for position in range(start, len(self)):
             rows = slice(position * size + self._rank, (position + 1) * size, self._ranks)
             index = {device: own[rows] for device, own in orders.items()}
-            self._epoch, self._position = epoch, position + 1
+            self._epoch = epoch
+            self._position = position + 1
             taken = [tensor.index_select(0, index[tensor.device]) for tensor in self._tensors]
             batch = self._structure.unflatten(taken)
             yield _with_own_rows(batch, count, order[rows]) if self._has_rows else batch
@@ -127,7 +136,8 @@ def batches(
     >>> list(ps.data.batches({"x": torch.arange(5)}, 3, shuffle=False))
     [{'x': tensor([0, 1, 2])}, {'x': tensor([3, 4])}]
     """
-    (values, structure), cpu = tree.flatten(tensors), torch.device("cpu")
+    (values, structure) = tree.flatten(tensors)
+    cpu = torch.device("cpu")
     values = [v if isinstance(v, Tensor) else tree.to_device(v, cpu) for v in values]
     if not values or not all(isinstance(value, Tensor) and value.ndim for value in values):
         raise TypeError(
@@ -197,7 +207,8 @@ def require_keys(
                 f"A batch must be a mapping with {tree.listing(map(repr, keys))}, but is a "
                 f"{type(batch).__name__}. Make it one with ps.data.map_batches."
             )
-        if missing := [repr(key) for key in keys if key not in batch]:
+        missing = [repr(key) for key in keys if key not in batch]
+        if missing:
             raise KeyError(
                 f"A batch lacks {tree.listing(missing)}; it has {tree.listing(map(repr, batch))}. "
                 "Rename its keys with ps.data.map_batches."
@@ -220,7 +231,8 @@ def prefetch(data: Iterable[Tree], device: torch.device | str, ahead: int = 2) -
     >>> [batch.device.type for batch in ps.data.prefetch([torch.ones(2)] * 2, "meta")]
     ['meta', 'meta']
     """
-    place, ahead = _device(device), checks.whole_number("ahead", ahead)
+    place = _device(device)
+    ahead = checks.whole_number("ahead", ahead)
     if live_source(data) is not None:
         raise TypeError("prefetch would make from_state's batches from an old state. Leave it out.")
 
@@ -261,5 +273,6 @@ def keep_on_device(data: Sequence[Tree], device: torch.device | str, first: int)
             "keep_on_device takes a list of batches, as keeping a loader's would freeze its "
             "shuffling. If that is what you want, pass list(loader)."
         )
-    place, first = _device(device), checks.whole_number("first", first, least=0)
+    place = _device(device)
+    first = checks.whole_number("first", first, least=0)
     return [tree.to_device(batch, place) if at < first else batch for at, batch in enumerate(data)]

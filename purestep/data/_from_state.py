@@ -32,7 +32,9 @@ class _NoModel:
         return True
 
     def tensor_in(self, value: object) -> tuple[Any, bool, bool] | None:
-        return (value.detach(), False, False) if isinstance(value, Tensor) else None
+        if not isinstance(value, Tensor):
+            return None
+        return (value.detach(), False, False)
 
 
 class _Waiting(tuple[Packed, ...]):

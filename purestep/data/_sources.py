@@ -41,7 +41,8 @@ def parts_of(data: object) -> Iterator[Any]:
     """The data and the objects behind it, such as a loader's sampler."""
     yield data
     for name in _PARTS:
-        if (part := getattr(data, "__dict__", {}).get(name)) is not None:
+        part = getattr(data, "__dict__", {}).get(name)
+        if part is not None:
             yield from parts_of(part)
 
 
@@ -78,7 +79,9 @@ def generators_of(data: object) -> list[Any]:
 
 def state_of(generator: Any) -> Any:
     is_torchs = isinstance(generator, torch.Generator)
-    return generator.get_state() if is_torchs else packing.position_of(generator)
+    if is_torchs:
+        return generator.get_state()
+    return packing.position_of(generator)
 
 
 def set_state(generator: Any, state: Any) -> None:

@@ -55,8 +55,12 @@ def _fault(values: Tree, *, masks_pass: bool = False) -> _Fault | None:
     for name, leaf in tree.named_leaves(values).items():
         if not isinstance(leaf, Tensor) or leaf.is_sparse or not leaf.is_floating_point():
             continue
-        wrong = leaf.isnan() | leaf.isposinf() if masks_pass else ~leaf.isfinite()
-        if count := int(wrong.sum()):
+        if masks_pass:
+            wrong = leaf.isnan() | leaf.isposinf()
+        else:
+            wrong = ~leaf.isfinite()
+        count = int(wrong.sum())
+        if count:
             kind = "NaN" if leaf.isnan().any() else "infinity"
             return _Fault(name, f"{kind} in {count} of {leaf.numel()} values")
     return None
@@ -70,7 +74,8 @@ class _Detective(Replay):
     def probed(self, run: Callable[[], Any], modules: Any, state: Any, phase: str | None) -> Any:
         self._forward: list[Finding] = []
         self._backward: list[Finding] = []
-        self._phase, self._latest = phase, "the loss function"
+        self._phase = phase
+        self._latest = "the loss function"
         with contextlib.ExitStack() as stack:
             for name, module in modules.items():
                 if not isinstance(module, torch.jit.ScriptModule):
@@ -88,7 +93,8 @@ class _Detective(Replay):
     def _after(self, name: str, label: str) -> Callable[..., None]:
         def check(module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
             # Minus infinity is how attention and classifiers mask.
-            if fault := _fault(output, masks_pass=True):
+            fault = _fault(output, masks_pass=True)
+            if fault:
                 origin = "its input was finite"
                 if _fault((args, kwargs), masks_pass=True):
                     origin = "its input already had it, from code just before"
@@ -102,7 +108,8 @@ class _Detective(Replay):
 
     def _gradient_check(self, name: str, label: str) -> Callable[[Tensor], None]:
         def check(grad: Tensor | None) -> None:
-            if fault := _fault(grad):
+            fault = _fault(grad)
+            if fault:
                 message = (
                     f"The gradient at the output of {label} has {fault.what}. The forward pass was "
                     f"finite, so look at the derivative of {self._latest}, or of code between "
@@ -115,7 +122,9 @@ class _Detective(Replay):
 
     def _suspects(self, state: TrainState, result: Gradients) -> Iterator[Finding]:
         """What was not finite in one pass, from the earliest on."""
-        phase, loss, grad = self._phase, _fault(result.loss), _fault(result.grads)
+        phase = self._phase
+        loss = _fault(result.loss)
+        grad = _fault(result.grads)
         if loss or grad:  # else the model has dealt with an infinity itself
             yield from self._forward
         if loss:
@@ -129,7 +138,8 @@ class _Detective(Replay):
             name = grad.name.removesuffix("/values")  # of a sparse table's rows
             yield Finding("gradient", name, phase, f"The gradient of {name} has {grad.what}.")
         finite_before = {n: b for n, b in result.buffers.items() if not _fault(state.buffers[n])}
-        if buffer := _fault(finite_before):
+        buffer = _fault(finite_before)
+        if buffer:
             message = f"The buffer {buffer.name} gets {buffer.what}."
             yield Finding("buffer", buffer.name, phase, message)
         if result.grads and not global_norm(result.grads).isfinite():
@@ -160,7 +170,8 @@ def explain(step: Callable[..., Any], state: TrainState, batch: Tree) -> Finding
             "process, with the step and the state of a make_step without parallel=."
         )
     batch = tree.to_device(batch, state.device)
-    if fault := _fault(state.params):
+    fault = _fault(state.params)
+    if fault:
         message = f"The parameter {fault.name} already has {fault.what}."
         return Finding("state", fault.name, None, message)
     # The run may have been compiled or not, whatever this step is: fit compiles on CUDA.
@@ -171,8 +182,10 @@ def explain(step: Callable[..., Any], state: TrainState, batch: Tree) -> Finding
                 step(state, batch)
             except TraceError:  # such a step never ran compiled
                 continue
-        if found := detective.found:
-            if fault := _fault(batch, masks_pass=True):
+        found = detective.found
+        if found:
+            fault = _fault(batch, masks_pass=True)
+            if fault:
                 name = "/".join(filter(None, ["batch", fault.name]))
                 message = f"{name} has {fault.what}. {found.message}"
                 return Finding("batch", name, found.phase, message)
@@ -189,7 +202,8 @@ def load(path: PathLike, like: TrainState, batch_like: Tree = None) -> tuple[Tra
     >>> ps.debug.explain(step, *ps.debug.load("runs/first", like=init()))  # doctest: +SKIP
     """
     folder = checks.as_path(path)
-    folder = folder / NONFINITE if (folder / NONFINITE).is_dir() else folder
+    if (folder / NONFINITE).is_dir():
+        folder = folder / NONFINITE
     leaves = checkpoint.read(folder)
     extra = leaves.run()
     if not isinstance(extra, dict) or "batch" not in extra:

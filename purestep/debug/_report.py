@@ -89,7 +89,8 @@ class _Training:
     """A copy of a state, which goes on from call to call on one batch."""
 
     def __init__(self, state: TrainState, batch: Tree) -> None:
-        self._state, self._batch = state.clone(), tree.to_device(batch, state.device)
+        self._state = state.clone()
+        self._batch = tree.to_device(batch, state.device)
         self.device = state.device
 
     def run(self, step: Callable[..., Any], calls: int) -> None:
@@ -119,21 +120,24 @@ class _Training:
         return time.perf_counter()
 
     def seconds(self, step: Callable[..., Any], calls: int) -> float:
-        started, compiling = self.now(), spent.compiling
+        started = self.now()
+        compiling = spent.compiling
         self.run(step, calls)
         return (self.now() - started - (spent.compiling - compiling)) / calls
 
     def section_seconds(self, step: Callable[..., Any], calls: int) -> dict[str, float]:
         """What comes before a step's first section, such as checking the call, counts as that."""
         totals = dict.fromkeys(_SECTIONS, 0.0)
-        current, since = _SECTIONS[0], self.now() - spent.compiling
+        current = _SECTIONS[0]
+        since = self.now() - spent.compiling
 
         def on_section(name: str | None) -> None:
             nonlocal current, since
             if name != current:
                 now = self.now() - spent.compiling
                 totals[current] += (now - since) / calls
-                current, since = name if name in totals else _SECTIONS[0], now
+                current = name if name in totals else _SECTIONS[0]
+                since = now
 
         with _listening(on_section):
             self.run(step, calls)
@@ -142,7 +146,8 @@ class _Training:
 
 @contextlib.contextmanager
 def _listening(on_section: Callable[[str | None], None]) -> Iterator[None]:
-    before, spent.on_section = spent.on_section, on_section
+    before = spent.on_section
+    spent.on_section = on_section
     try:
         yield
     finally:
@@ -170,12 +175,15 @@ def report(step: Callable[..., Any], state: TrainState, batch: Tree) -> Report:
     training = _Training(state, batch)
     cycle = training.warm_up(step)
     counts = _counts(training, step, cycle)
-    in_sections = for_timing(step) if isinstance(step, Jitted) and step.compilations else step
+    in_sections = step
+    if isinstance(step, Jitted) and step.compilations:
+        in_sections = for_timing(step)
     if in_sections is not step:
         training.warm_up(in_sections)
 
     calls = cycle * max(int(_SHORTEST_ROUND / (training.seconds(step, cycle) * cycle)), 1)
-    wholes, parts = [], []
+    wholes = []
+    parts = []
     for _ in range(_ROUNDS):  # in turn, so that both meet the same noise
         wholes.append(training.seconds(step, calls))
         parts.append(training.section_seconds(in_sections, calls))
@@ -197,9 +205,12 @@ def _counts(training: _Training, step: Callable[..., Any], cycle: int) -> dict[s
     """The FLOPs of one call, and whether it replays."""
     from torch.utils.flop_counter import FlopCounterMode  # slow to import
 
-    flops, skipped, replays = spent.flops, spent.skipped_flops, spent.replays
+    flops = spent.flops
+    skipped = spent.skipped_flops
+    replays = spent.replays
     training.run(step, cycle)
-    flops, skipped = spent.flops - flops, spent.skipped_flops - skipped
+    flops = spent.flops - flops
+    skipped = spent.skipped_flops - skipped
     is_replayed = spent.replays - replays >= cycle
     if not flops:  # only a compiled graph counts by itself
         with FlopCounterMode(display=False) as counter:
@@ -220,7 +231,8 @@ def _peaks(profile: Any, device: torch.device) -> dict[str, int]:
     ranges = [x for x in profile.events() if x.name in _SECTIONS and x.device_type.name == "CPU"]
     ranges.sort(key=lambda event: event.time_range.start)
     starts = [event.time_range.start for event in ranges]
-    peaks, in_use = dict.fromkeys(_SECTIONS, 0), 0
+    peaks = dict.fromkeys(_SECTIONS, 0)
+    in_use = 0
     for moment, change in _torch.allocations(profile, device):
         at = bisect.bisect(starts, moment) - 1
         name = ranges[at].name if at >= 0 else _SECTIONS[0]

@@ -16,7 +16,8 @@ from torch import Tensor
 
 from purestep.examples._shared import needed
 
-COUNTS, CATEGORIES = 13, 26
+COUNTS = 13
+CATEGORIES = 26
 ENCODING = "utf-8-sig"  # UTF-8, with or without the mark that Windows puts first
 _COLUMNS = 1 + COUNTS + CATEGORIES
 _AS_TEXT = {
@@ -32,7 +33,9 @@ _UNREADABLE = OSError, LookupError, zlib.error, lzma.LZMAError, zipfile.BadZipFi
 
 def _unquoted(cell: str) -> str:
     cell = cell.strip()
-    return cell[1:-1].strip() if len(cell) > 1 and cell[0] == cell[-1] == '"' else cell
+    if len(cell) > 1 and cell[0] == cell[-1] == '"':
+        return cell[1:-1].strip()
+    return cell
 
 
 def _table(path: Path, rows: int | None, encoding: str) -> Any:
@@ -74,7 +77,8 @@ def read(
     table = table[(table.fillna("") != "").any(axis=1)]
     if len(table) and table.iloc[0, 0].lower() in ("label", "click", "target"):
         table = table.iloc[1:]
-    if (short := table.isna().any(axis=1)).any():
+    short = table.isna().any(axis=1)
+    if short.any():
         raise SystemExit(f"Line {short.idxmax()} of {path} has fewer than {_COLUMNS} columns.")
     cells = table.iloc[:, : 1 + COUNTS]
     numbers = cells.apply(pandas.to_numeric, errors="coerce")

@@ -35,7 +35,8 @@ def load_digits() -> tuple[Split, Split]:
     images = torch.tensor(digits.images, dtype=torch.float32).unsqueeze(1) / 16
     labels = torch.tensor(digits.target, dtype=torch.int64)
     order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
-    train, held_out = order[:1440], order[1440:]
+    train = order[:1440]
+    held_out = order[1440:]
     return (images[train], labels[train]), (images[held_out], labels[held_out])
 
 
@@ -80,7 +81,9 @@ def export(model: nn.Module, state: ps.TrainState, tokenizer: Any, folder: str) 
     trained.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     is_adapter = hasattr(trained, "peft_config")
-    loader = "peft.AutoPeftModelForCausalLM" if is_adapter else "AutoModelForCausalLM"
+    loader = "AutoModelForCausalLM"
+    if is_adapter:
+        loader = "peft.AutoPeftModelForCausalLM"
     print(f"Load it with {loader}.from_pretrained({folder!r}).")
 
 
@@ -99,7 +102,8 @@ class Samples(ps.hooks.Hook):
             tokens = model.generate(**prompt, do_sample=True, **options)
             return str(tokenizer.decode(tokens[0], skip_special_tokens=True))
 
-        self._write, self._prompt = ps.make_apply(model, write), prompt
+        self._write = ps.make_apply(model, write)
+        self._prompt = prompt
 
     def on_validation(self, run: ps.hooks.Run) -> None:
         # With the same noise each time, samples differ only by what the model has learned.
@@ -126,7 +130,8 @@ def fit(args: argparse.Namespace, step: Any, state: Any, data: Any, **options: A
 
 def positive(text: str) -> int:
     """The type of a flag that counts something."""
-    if (count := int(text)) < 1:
+    count = int(text)
+    if count < 1:
         raise argparse.ArgumentTypeError(f"must be at least 1, but is {count}")
     return count
 

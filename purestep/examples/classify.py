@@ -12,7 +12,9 @@ import purestep as ps
 from purestep import optim
 from purestep.examples._shared import History, InitAndStep, Split, argument_parser, fit, load_digits
 
-ACCUMULATE, PEAK_LR, WEIGHT_DECAY = 2, 1e-2, 0.05
+ACCUMULATE = 2
+PEAK_LR = 1e-2
+WEIGHT_DECAY = 0.05
 AUGMENT = ps.augment.mixup(10, alpha=0.2, smoothing=0.1)
 
 
@@ -63,7 +65,8 @@ def main(arguments: list[str] | None = None) -> History:
     torch.manual_seed(args.seed)
     updates = args.epochs * len(data) // ACCUMULATE
     init, step = build(make_model().to(args.device), getattr(torch, args.precision), updates)
-    state, hooks = init(seed=args.seed), [ps.hooks.KeepBest("val/top1", mode="max")]
+    state = init(seed=args.seed)
+    hooks = [ps.hooks.KeepBest("val/top1", mode="max")]
     _, history = fit(args, step, state, data, val_data=[held_out], hooks=hooks, log_every=150)
     print(f"Held-out top-1 {history[-1]['val/top1']:.2%}, top-3 {history[-1]['val/top3']:.2%}")
     return history

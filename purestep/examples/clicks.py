@@ -37,7 +37,8 @@ class ClickModel(nn.Module):
 
 def loss_fn(model: nn.Module, batch: Batch) -> tuple[Tensor, dict[str, Any]]:
     logits = model(batch["counts"], batch["categories"])
-    labels, weights = batch["label"], batch["weight"]
+    labels = batch["label"]
+    weights = batch["weight"]
     losses = F.binary_cross_entropy_with_logits(logits, labels, reduction="none")
     return (weights * losses).mean(), {
         "log_loss": ps.metrics.weighted_mean(losses, weights),
@@ -100,7 +101,8 @@ def main(arguments: list[str] | None = None) -> list[History]:
     data["weight"] = torch.where(data["label"] == 1, args.click_weight, 1.0)
 
     context = multiprocessing.get_context("spawn")
-    lock, trainers = context.Lock(), []
+    lock = context.Lock()
+    trainers = []
     for number in range(len(args.lr)):
         receiver, sender = context.Pipe(duplex=False)
         process = context.Process(target=train, args=(number, args, data, lock, sender))
@@ -116,7 +118,8 @@ def main(arguments: list[str] | None = None) -> list[History]:
             process.join()
     for lr, history in zip(args.lr, histories, strict=True):
         best = min(history, key=lambda epoch: epoch["val/log_loss"])
-        auc, epoch = best["val/auc"], best["epoch"]
+        auc = best["val/auc"]
+        epoch = best["epoch"]
         print(f"lr {lr:g}: AUC {auc:.4f} at epoch {epoch:.0f} of {len(history)}")
     return histories
 

@@ -13,8 +13,13 @@ import purestep as ps
 from purestep import optim
 from purestep.examples._shared import InitAndStep, Split, argument_parser, fit, load_digits
 
-LR, WARMUP, TOP_DECAY, BATCH_SIZE, SAMPLING_STEPS = 2e-3, 50, 0.999, 120, 32
-PIXELS, FREQUENCIES = 64, 16
+LR = 2e-3
+WARMUP = 50
+TOP_DECAY = 0.999
+BATCH_SIZE = 120
+SAMPLING_STEPS = 32
+PIXELS = 64
+FREQUENCIES = 16
 REPEATS = 25  # of each image in an epoch, with other noise each time
 ALL_NOISE = math.pi / 2  # a noisy image is cos(angle)·image + sin(angle)·noise
 
@@ -24,8 +29,10 @@ class Denoiser(nn.Module):
 
     def __init__(self, width: int = 128, depth: int = 3) -> None:
         super().__init__()
-        self.pixels, self.angle = nn.Linear(PIXELS, width), nn.Linear(FREQUENCIES, width)
-        self.digit, self.head = nn.Embedding(10, width), nn.Linear(width, PIXELS)
+        self.pixels = nn.Linear(PIXELS, width)
+        self.angle = nn.Linear(FREQUENCIES, width)
+        self.digit = nn.Embedding(10, width)
+        self.head = nn.Linear(width, PIXELS)
         self.blocks = nn.ModuleList(
             nn.Sequential(
                 nn.LayerNorm(width), nn.Linear(width, width), nn.SiLU(), nn.Linear(width, width)
@@ -35,7 +42,8 @@ class Denoiser(nn.Module):
 
     def forward(self, noisy: Tensor, angle: Tensor, labels: Tensor) -> Tensor:
         waves = (angle * torch.arange(1, FREQUENCIES + 1, device=angle.device)).cos()
-        hidden, condition = self.pixels(noisy), self.angle(waves) + self.digit(labels)
+        hidden = self.pixels(noisy)
+        condition = self.angle(waves) + self.digit(labels)
         for block in self.blocks:
             hidden = hidden + block(hidden + condition)
         return self.head(hidden)
@@ -44,14 +52,16 @@ class Denoiser(nn.Module):
 def loss_fn(model: nn.Module, batch: Split) -> Tensor:
     clean = batch[0].flatten(1) * 2 - 1
     # The step draws these from the state's seed, so a resumed run gets the same noise.
-    noise, angle = torch.randn_like(clean), torch.rand_like(clean[:, :1]) * ALL_NOISE
+    noise = torch.randn_like(clean)
+    angle = torch.rand_like(clean[:, :1]) * ALL_NOISE
     noisy = angle.cos() * clean + angle.sin() * noise
     return F.mse_loss(model(noisy, angle, batch[1]), angle.cos() * noise - angle.sin() * clean)
 
 
 def sample(model: nn.Module, labels: Tensor) -> Tensor:
     """An image for each label, by DDIM: noise is turned back to the angle 0 in equal steps."""
-    noisy, turn = torch.randn(len(labels), PIXELS, device=labels.device), ALL_NOISE / SAMPLING_STEPS
+    noisy = torch.randn(len(labels), PIXELS, device=labels.device)
+    turn = ALL_NOISE / SAMPLING_STEPS
     for left in range(SAMPLING_STEPS, 0, -1):
         velocity = model(noisy, torch.full_like(noisy[:, :1], left * turn), labels)
         noisy = math.cos(turn) * noisy - math.sin(turn) * velocity
@@ -88,7 +98,8 @@ def main(arguments: list[str] | None = None) -> dict[str, tuple[float, float]]:
         run.log({"samples": draw(run.state, shown)})
 
     repeated = tuple(torch.cat([part] * REPEATS) for part in train)
-    state, data = init(seed=args.seed), ps.data.batches(repeated, BATCH_SIZE, seed=args.seed)
+    state = init(seed=args.seed)
+    data = ps.data.batches(repeated, BATCH_SIZE, seed=args.seed)
     hooks = [ps.hooks.Call(show, every=ps.hooks.Every(epochs=1))]
     state, _ = fit(args, step, state, data, val_data=[held_out], hooks=hooks, log_every=150)
 

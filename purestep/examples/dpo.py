@@ -57,7 +57,8 @@ def rows_of(
         for place, pair in pairs.items()
     ]
     answered = [pair for pair in rows if all((row.labels != IGNORED).any() for row in pair)]
-    if lost := len(rows) - len(answered):
+    lost = len(rows) - len(answered)
+    if lost:
         print(f"{lost} of {len(rows)} pairs are left out, as their prompts fill --max-length.")
     return answered
 
@@ -86,7 +87,10 @@ def parsed(arguments: list[str] | None) -> argparse.Namespace:
 
 def main(arguments: list[str] | None = None) -> History:
     args = parsed(arguments)
-    pairs = _chats.read_pairs(args.pairs) if args.pairs else _chats.docstring_pairs()
+    if args.pairs:
+        pairs = _chats.read_pairs(args.pairs)
+    else:
+        pairs = _chats.docstring_pairs()
     digest = _chats.digest_of(pairs, args.run_dir)
     base, tokenizer = pretrained(args.model, args.device, torch.float32)
     rows = rows_of(pairs, tokenizer, args.max_length)

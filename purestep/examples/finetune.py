@@ -101,7 +101,8 @@ def main(arguments: list[str] | None = None) -> History:
         for module in model.modules():
             # A step keeps parts in eval mode, and would take layers with weights for an oversight.
             module.training = module is model or any(True for _ in module.parameters(False))
-    if long := sum(len(ids) >= args.max_length for ids in tokenizer(lines)["input_ids"]):
+    long = sum(len(ids) >= args.max_length for ids in tokenizer(lines)["input_ids"])
+    if long:
         print(f"{long} of {len(lines)} lines are cut to {args.max_length} tokens (--max-length).")
     lines, held_out = split(lines, args.held_out)
     # A last batch of one line would be compiled by itself, as torch never leaves a size of 1 free.

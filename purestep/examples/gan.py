@@ -12,7 +12,12 @@ import purestep as ps
 from purestep import optim
 from purestep.examples._shared import History, InitAndStep, argument_parser, fit, load_digits
 
-PEAK_LR, WARMUP, PATIENCE, CRITIC_LR, CRITIC_WEIGHT, EMA_DECAY = 3e-3, 20, 100, 1e-3, 0.01, 0.99
+PEAK_LR = 3e-3
+WARMUP = 20
+PATIENCE = 100
+CRITIC_LR = 1e-3
+CRITIC_WEIGHT = 0.01
+EMA_DECAY = 0.99
 
 
 def make_model() -> nn.ModuleDict:
@@ -60,7 +65,8 @@ def main(arguments: list[str] | None = None) -> History:
         pairs = torch.stack([shown, averaged.autoencoder(shown)], 1)
         return {"digits and their copies": pairs.view(-1, 1, 8, 8)}
 
-    state, data = init(seed=args.seed), ps.data.batches(train, 32, seed=args.seed)
+    state = init(seed=args.seed)
+    data = ps.data.batches(train, 32, seed=args.seed)
     hooks = [ps.hooks.Sample(model, reconstruct, every=ps.hooks.Every(epochs=1))]
     _, history = fit(args, step, state, data, val_data=[held_out], hooks=hooks, log_every=225)
     print(f"Held-out squared error: {history[-1]['val/autoencoder/error']:.4f}")

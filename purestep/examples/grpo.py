@@ -45,7 +45,8 @@ def log_probabilities(model: nn.Module, batch: Batch) -> Tensor:
 
 def loss_fn(model: nn.Module, batch: Batch) -> tuple[Any, dict[str, Any]]:
     ratios = (log_probabilities(model, batch) - batch["old"]).exp()
-    advantages, is_answer = batch["advantages"][:, None], batch["is_answer"][:, 1:]
+    advantages = batch["advantages"][:, None]
+    is_answer = batch["is_answer"][:, 1:]
     gains = torch.minimum(ratios * advantages, ratios.clamp(1 - CLIP, 1 + CLIP) * advantages)
     loss = ps.Mean(-(gains * is_answer).sum(), is_answer.sum())
     return loss, {"reward": batch["rewards"], "tokens": ps.metrics.total(is_answer)}

@@ -47,7 +47,8 @@ def rows_of(chats: dict[str, Chat], tokenizer: Any, max_length: int) -> list[Row
     """The chats as tokens, but for those that are cut before their first answer."""
     rows = [_chats.row_of(place, chat, tokenizer, max_length) for place, chat in chats.items()]
     answered = [row for row in rows if (row.labels != IGNORED).any()]
-    if full := sum(len(row.labels) == max_length for row in rows):
+    full = sum(len(row.labels) == max_length for row in rows)
+    if full:
         print(
             f"{full} of {len(rows)} chats fill --max-length {max_length}, and are cut there. "
             f"{len(rows) - len(answered)} of them are left out, as no answer remains."
@@ -58,9 +59,10 @@ def rows_of(chats: dict[str, Chat], tokenizer: Any, max_length: int) -> list[Row
 def loaders(
     args: argparse.Namespace, chats: dict[str, Chat], tokenizer: Any
 ) -> tuple[DataLoader[Any], list[Batch]]:
-    collate = (
-        _chats.packed if args.pack else functools.partial(_chats.padded, tokenizer.pad_token_id)
-    )
+    if args.pack:
+        collate = _chats.packed
+    else:
+        collate = functools.partial(_chats.padded, tokenizer.pad_token_id)
     return _chats.loaders(args, rows_of(chats, tokenizer, args.max_length), collate)
 
 
@@ -93,7 +95,10 @@ def parsed(arguments: list[str] | None) -> argparse.Namespace:
 
 def main(arguments: list[str] | None = None) -> History:
     args = parsed(arguments)
-    chats = _chats.read_chats(args.chats) if args.chats else _chats.docstring_chats()
+    if args.chats:
+        chats = _chats.read_chats(args.chats)
+    else:
+        chats = _chats.docstring_chats()
     digest = _chats.digest_of(chats, args.run_dir)
     # Models are published in 16 bits, in which most of a small update would round away.
     model, tokenizer = pretrained(args.model, args.device, torch.float32, args.quantize)

@@ -14,7 +14,9 @@ import purestep as ps
 from purestep import optim
 from purestep.examples._shared import Split, argument_parser, fit
 
-INNER_LR, OUTER_LR, SHOTS = 0.01, 3e-3, 10
+INNER_LR = 0.01
+OUTER_LR = 3e-3
+SHOTS = 10
 Tasks = tuple[Split, Split]
 """Points to adapt on, and points to be tested on, with a first axis of tasks."""
 
@@ -34,7 +36,8 @@ def sine_waves(count: int, seed: int, device: str) -> Tasks:
     amplitude, phase = torch.rand(2, count, 1, 1, generator=generator)
     x = torch.rand(2, count, SHOTS, 1, generator=generator) * 10 - 5
     y = (0.1 + 4.9 * amplitude) * torch.sin(x + math.pi * phase)
-    x, y = x.to(device), y.to(device)
+    x = x.to(device)
+    y = y.to(device)
     return (x[0], y[0]), (x[1], y[1])
 
 
@@ -43,7 +46,8 @@ class Maml:
 
     def __init__(self, model: nn.Module) -> None:
         init, self._inner = ps.make_step(model, squared_error, optim.sgd(INNER_LR))
-        self._blank, self._outer = init(), optim.adam(OUTER_LR)
+        self._blank = init()
+        self._outer = optim.adam(OUTER_LR)
         self.first = ps.init_state(model, self._outer)
 
     def adapted_loss(self, params: Any, tasks: Tasks, lr: Tensor | float = INNER_LR) -> Tensor:
@@ -66,7 +70,8 @@ class Maml:
 
 def slopes(function: Callable[[Tensor], Tensor], at: float) -> tuple[float, float]:
     """A function's derivative, by torch.func.grad and by central differences."""
-    point, shift = torch.tensor(at, dtype=torch.float64), at / 100
+    point = torch.tensor(at, dtype=torch.float64)
+    shift = at / 100
     differences = (function(point + shift) - function(point - shift)) / (2 * shift)
     return float(torch.func.grad(function)(point)), float(differences)
 

@@ -36,7 +36,8 @@ def main(arguments: list[str] | None = None) -> History:
     optimizer = optim.chain(optim.clip_by_global_norm(1.0), optim.sgd(args.lr, momentum=0.9))
     maker: Any = METHODS[args.method]
     init, step = ps.make_step(model.to(args.device), loss_and_accuracy, optimizer, grads=maker())
-    data, folder = ps.data.batches(train, 96, seed=args.seed), f"{args.run_dir}/{args.method}"
+    data = ps.data.batches(train, 96, seed=args.seed)
+    folder = f"{args.run_dir}/{args.method}"
     _, history = fit(args, step, init(seed=args.seed), data, val_data=[held_out], run_dir=folder)
     last = history[-1]
     print(f"{args.method}: loss {last['loss']:.4f}, held-out accuracy {last['val/accuracy']:.2%}")

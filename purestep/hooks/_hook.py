@@ -63,13 +63,15 @@ class Run:
         self._loggers: list[Callable[..., None]] = []
         self._stopping = self._has_failed = False
         self._stop_reason: str | None = None
-        self._validate_every, self._follows_epochs = 1, True
+        self._validate_every = 1
+        self._follows_epochs = True
         self._is_resumed = False
         self._is_final = False  # in the validation at the run's end, which no checkpoint has
         self._last_epoch: Mapping[str, float] = {}
         self._claimed: set[Path] = set()
         self._write = checkpoint.write  # with a run_dir, that of its `RunDirectory`
-        self.step, self.epoch = int(state.step), int(state.epoch)
+        self.step = int(state.step)
+        self.epoch = int(state.epoch)
         self.batch = int(state.counters.get(CURSOR, 0))
         self.examples = 0
         self.metrics: Mapping[str, Any] = {}
@@ -125,7 +127,8 @@ class Hook:
 
     def __init_subclass__(cls) -> None:
         events = [name for name in vars(Hook) if name.startswith("on_")]
-        if unknown := [name for name in vars(cls) if name.startswith("on_") and name not in events]:
+        unknown = [name for name in vars(cls) if name.startswith("on_") and name not in events]
+        if unknown:
             checks.warn(
                 f"fit never calls {cls.__name__}.{unknown[0]}. It calls {', '.join(events)}."
             )
@@ -252,7 +255,8 @@ class Call(Hook):
                 "A hook must be an instance of ps.hooks.Hook or a function of the run, not "
                 f"{function!r:.60}."
             )
-        self._function, self._cadence = function, Cadence(every)
+        self._function = function
+        self._cadence = Cadence(every)
         self.needs_last_batch = needs_last_batch
 
     def on_step(self, run: Run) -> None:

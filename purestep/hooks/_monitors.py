@@ -53,7 +53,8 @@ class _Monitor(Hook):
     def __init__(self, monitor: str = "val/loss", mode: Mode = "min") -> None:
         if mode not in ("min", "max"):
             raise ValueError(f"mode must be 'min' or 'max', but is {mode!r}.")
-        self._monitor, self._sign = monitor, 1 if mode == "min" else -1
+        self._monitor = monitor
+        self._sign = 1 if mode == "min" else -1
         self._warn_once = checks.WarnOnce()
 
     def on_end(self, run: Run) -> None:
@@ -87,7 +88,10 @@ class _Monitor(Hook):
         members = range(population_size(run.state) or 0)
         names = [f"{self._monitor}/{member}" for member in members] or [self._monitor]
         known = self._known[: len(epochs)]
-        known = known if known and known[-1][0] is epochs[len(known) - 1] else ()
+        if known and known[-1][0] is epochs[len(known) - 1]:
+            known = known
+        else:
+            known = ()
         known += tuple(
             (e, min(self._cost(e, name) for name in names)) for e in epochs[len(known) :]
         )
@@ -96,7 +100,9 @@ class _Monitor(Hook):
 
     def _cost(self, epoch: dict[str, float], name: str) -> float:
         value = epoch.get(name, epoch[self._monitor])
-        return math.inf if math.isnan(value) else self._sign * value
+        if math.isnan(value):
+            return math.inf
+        return self._sign * value
 
 
 class _Stopper(_Monitor):
@@ -136,9 +142,15 @@ class EarlyStopping(_Stopper):
         self._min_delta = checks.finite_number("min_delta", min_delta)
 
     def _is_over(self, costs: list[float]) -> bool:
-        best, misses = math.inf, 0
+        best = math.inf
+        misses = 0
         for cost in costs:
-            best, misses = (cost, 0) if cost < best - self._min_delta else (best, misses + 1)
+            if cost < best - self._min_delta:
+                best = cost
+                misses = 0
+            else:
+                best = best
+                misses = misses + 1
         return misses >= self._patience
 
     def _finding(self) -> str:
@@ -182,7 +194,8 @@ class KeepBest(_Monitor):
         keep: int = 1,
     ) -> None:
         super().__init__(monitor, mode)
-        self._path, self._keep = path, checks.whole_number("keep", keep)
+        self._path = path
+        self._keep = checks.whole_number("keep", keep)
 
     def on_start(self, run: Run) -> None:
         folder = output_path("KeepBest", self._path, run, "best")
@@ -216,7 +229,8 @@ class KeepBest(_Monitor):
         self._best.scores = hosts.attempt(lambda: action() if hosts.is_first else [])[0]
 
     def _follow(self, run: Run) -> None:
-        costs, best = self._costs(run), self._best
+        costs = self._costs(run)
+        best = self._best
         if self._monitor not in run.history[-1]:
             return
         score = Score(costs[-1], run.step, run._is_final and run.run_dir is not None)

@@ -29,7 +29,8 @@ class Profile(Hook):
         self._start = checks.whole_number("start", start, least=0)
         self._end = self._start + checks.whole_number("steps", steps)
         inspect.signature(torch.profiler.profile).bind(**options)  # a slip shows at once
-        self._path, self._options = path, options
+        self._path = path
+        self._options = options
         self._profiler: torch.profiler.profile | None = None
         self._labels = Labels()
 
@@ -53,7 +54,8 @@ class Profile(Hook):
         self._labels(None)
 
     def on_end(self, run: Run) -> None:
-        profiler, self._profiler = self._profiler, None
+        profiler = self._profiler
+        self._profiler = None
         if profiler is not None:
             spent.on_section = None
             self._labels(None)

@@ -44,7 +44,9 @@ class Sample(Call):
             module = to_module(model, state, ema=bool(state.ema) if ema is None else ema).eval()
             with torch.no_grad():
                 result: Any = function(module)
-            return result if isinstance(result, Mapping) else {"samples": result}
+            if isinstance(result, Mapping):
+                return result
+            return {"samples": result}
 
         def sample(run: Run) -> None:
             if population_size(run.state) is None:
@@ -79,7 +81,9 @@ class RecomputeBatchNorm(Hook):
         batches: int = 200,
     ) -> None:
         require_batches(data, "data")
-        self._model, self._forward, self._data = model, forward, data
+        self._model = model
+        self._forward = forward
+        self._data = data
         self._batches = checks.whole_number("batches", batches)
         self._layout = ModuleLayout(model)
         self._modes = Modes(self._layout)
@@ -122,7 +126,8 @@ class RecomputeBatchNorm(Hook):
             for layer in layers
             for statistic in (layer.running_mean, layer.running_var)
         }
-        ranks, means = hosts_of(state).gather(own), {}
+        ranks = hosts_of(state).gather(own)
+        means = {}
         for name in own:
             totals, counts = zip(*(rank[name] for rank in ranks), strict=True)
             if sum(counts):

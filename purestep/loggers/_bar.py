@@ -14,7 +14,8 @@ from tqdm.utils import disp_len, disp_trim
 from purestep._tracing.costs import spent
 
 _LOG = logging.getLogger("purestep")
-_NARROWEST_BAR, _SHORTEST_FIELD = 10, 20
+_NARROWEST_BAR = 10
+_SHORTEST_FIELD = 20
 _SIZED = "{desc}{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{elapsed}<{remaining}, {rate_fmt}]"
 _UNSIZED = "{desc}{unit} {n_fmt} [{elapsed}, {rate_fmt}]"
 
@@ -42,7 +43,9 @@ class Bar(tqdm):  # type: ignore[type-arg]
 
     def __init__(self, stream: TextIO, step: int, total: int | None) -> None:
         self.fields: list[str] = []
-        self._stream, self._began, self._drawn = stream, 0.0, 0.0
+        self._stream = stream
+        self._began = 0.0
+        self._drawn = 0.0
         self._validation: dict[str, Any] = {}
         # With a size given, tqdm does not hide the bar on a terminal that reports none.
         size: dict[str, Any] = {"ncols": 80, "nrows": 20}
@@ -57,7 +60,8 @@ class Bar(tqdm):  # type: ignore[type-arg]
 
     def advance(self) -> None:
         """One step. The time that went into compiling says nothing about the steps to come."""
-        pause, self._compiling = spent.compiling - self._compiling, spent.compiling
+        pause = spent.compiling - self._compiling
+        self._compiling = spent.compiling
         if pause and not self.disable:
             self.start_t += pause
             self.last_print_t += pause
@@ -82,17 +86,22 @@ class Bar(tqdm):  # type: ignore[type-arg]
 
     def __str__(self) -> str:
         meter: dict[str, Any] = {**self.format_dict, **self._validation, "ncols": None}
-        form = _SIZED if meter["total"] and meter["n"] <= meter["total"] else _UNSIZED
-        columns, name = _columns(self._stream), meter["prefix"]
+        form = _UNSIZED
+        if meter["total"] and meter["n"] <= meter["total"]:
+            form = _SIZED
+        columns = _columns(self._stream)
+        name = meter["prefix"]
         narrowest = form.replace("{bar}", " " * _NARROWEST_BAR)
         bare: dict[str, Any] = {**meter, "prefix": "", "bar_format": narrowest}
-        room, text = columns - disp_len(self.format_meter(**bare)), ""
+        room = columns - disp_len(self.format_meter(**bare))
+        text = ""
         if name:
             meter["prefix"] = _shortened(" ".join(name.split()), room - 1) + " "
         for number, field in enumerate(() if name else self.fields):
             if number == 0 and room > _SHORTEST_FIELD:  # the loss, however long its name
                 field = _shortened(field, room - 2)
-            if disp_len(longer := f"{text}  {' '.join(field.split())}") <= room:
+            longer = f"{text}  {' '.join(field.split())}"
+            if disp_len(longer) <= room:
                 text = longer
         meter |= {"ncols": max(columns - disp_len(text), 1), "bar_format": form}
         return str(disp_trim(self.format_meter(**meter) + text, columns))

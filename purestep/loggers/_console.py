@@ -76,7 +76,8 @@ class Console(Logger):
     ) -> None:
         super().__init__(every)
         self._prefix = "" if trainer is None else f"[{trainer}] "
-        self._lock, self._stream = lock, stream
+        self._lock = lock
+        self._stream = stream
         self._bar: Any = None
 
     def say(self, line: str) -> None:

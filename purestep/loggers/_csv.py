@@ -37,7 +37,8 @@ class CSV(FileLogger):
         self._path: Path | None = None
         path = checks.as_path(self._given_path or f"{run.run_dir}/metrics.csv")
         path.parent.mkdir(parents=True, exist_ok=True)
-        self._name, self._has_signed = run_name(saved), self._given_path is None
+        self._name = run_name(saved)
+        self._has_signed = self._given_path is None
         columns, rows = _read(path) if path.exists() else (["step"], [])
         if saved:
             rows = rows[: max(saved["rows"], self._first_own_row(path, len(rows)))]
@@ -47,7 +48,9 @@ class CSV(FileLogger):
             shutil.copyfile(path, next(name for name in names if not name.exists()))
             rows = [row for row in rows if int(row["step"]) <= run.step]
         _rewrite(path, columns, rows)
-        self._path, self._columns, self._count = path, columns, len(rows)
+        self._count = len(rows)
+        self._columns = columns
+        self._path = path
 
     def _first_own_row(self, path: Path, count: int) -> int:
         """From which on all rows are this run's. Other runs may share a path that was given."""
@@ -65,7 +68,8 @@ class CSV(FileLogger):
             write_whole(_signature_of(self._path), f"{self._name} {self._count}".encode())
             self._has_signed = True
         row = {"step": step} | {_as_text(name): value for name, value in values.items()}
-        if new := [name for name in row if name not in self._columns]:
+        new = [name for name in row if name not in self._columns]
+        if new:
             _rewrite(self._path, [*self._columns, *new], _read(self._path)[1])
             self._columns += new
         size = self._path.stat().st_size
@@ -78,7 +82,9 @@ class CSV(FileLogger):
         self._count += 1
 
     def state_dict(self) -> dict[str, Any]:
-        return {} if self._path is None else {"rows": self._count, "run": self._name}
+        if self._path is None:
+            return {}
+        return {"rows": self._count, "run": self._name}
 
 
 def _signature_of(path: Path) -> Path:

@@ -74,7 +74,8 @@ class FileLogger(Logger):
         if not isinstance(path, str | os.PathLike | None):
             raise TypeError(f"The first argument is a path, but is {path!r}. Write every={path!r}.")
         super().__init__(every)
-        self._given_path, self._needs_run_dir = path, path is None
+        self._given_path = path
+        self._needs_run_dir = path is None
 
 
 def run_name(saved: dict[str, Any] | None) -> str:

@@ -29,13 +29,16 @@ class Tags:
         self._tags: dict[str, str] = {}
 
     def __call__(self, values: Mapping[str, T]) -> dict[str, T]:
-        if new := [name for name in values if name not in self._tags]:
+        new = [name for name in values if name not in self._tags]
+        if new:
             taken = set(self._tags.values())
             # A name without a glob has the first claim to itself.
             for name in sorted(new, key=lambda name: (_in_words(name) != name, name)):
-                tag, number = _in_words(name), 2
+                tag = _in_words(name)
+                number = 2
                 while tag in taken:
-                    tag, number = f"{_in_words(name)}_{number}", number + 1
+                    tag = f"{_in_words(name)}_{number}"
+                    number = number + 1
                 self._tags[name] = tag
                 taken.add(tag)
         return {self._tags[name]: value for name, value in values.items()}

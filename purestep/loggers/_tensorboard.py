@@ -37,7 +37,8 @@ def image_grid(images: Tensor) -> Tensor:
     """Images of [N, C, H, W] in [0, 1] as one of bytes, [H, W, 3]."""
     count = len(images)
     columns = math.ceil(math.sqrt(count))
-    gap, missing = int(count > 1), -count % columns
+    gap = int(count > 1)
+    missing = -count % columns
     tiles = F.pad(images.expand(-1, 3, -1, -1), (0, gap, 0, gap, 0, 0, 0, missing))
     grid = tiles.unflatten(0, (-1, columns)).permute(0, 3, 1, 4, 2).flatten(2, 3).flatten(0, 1)
     return (grid * 255).round().to(torch.uint8)
@@ -46,7 +47,8 @@ def image_grid(images: Tensor) -> Tensor:
 def _png(pixels: Tensor) -> bytes:
     # tensorboardX would need Pillow for this.
     def chunk(kind: bytes, body: bytes) -> bytes:
-        length, checksum = struct.pack(">I", len(body)), struct.pack(">I", zlib.crc32(kind + body))
+        length = struct.pack(">I", len(body))
+        checksum = struct.pack(">I", zlib.crc32(kind + body))
         return length + kind + body + checksum
 
     header = struct.pack(">IIBBBBB", pixels.shape[1], pixels.shape[0], 8, 2, 0, 0, 0)
@@ -60,7 +62,9 @@ def _hparam(value: Any) -> tuple[str, Any]:
         return "bool_value", value
     if isinstance(value, float) or (isinstance(value, int) and abs(value) <= 2**53):
         return "number_value", value  # a double, which would round a larger seed
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    text = value
+    if not isinstance(value, str):
+        text = json.dumps(value, ensure_ascii=False)
     return "string_value", text
 
 
@@ -100,7 +104,10 @@ class TensorBoard(FileLogger):
     ) -> None:
         super().__init__(path, every)
         self._exclude = globs.as_globs(exclude)
-        self._histograms = None if histograms is None else Cadence(histograms, "histograms")
+        if histograms is None:
+            self._histograms = None
+        else:
+            self._histograms = Cadence(histograms, "histograms")
         self._file: Any = None
 
     def open(self, run: Run, saved: dict[str, Any] | None) -> None:
@@ -113,7 +120,8 @@ class TensorBoard(FileLogger):
         # Readers take files in the order of their names, and clocks can stand still or go back.
         later = [int(file.name.split(".")[3]) + 1 for file in self._files()]
         stamp = max([int(time.time()), *later])
-        self._library, self._tags = _tensorboardx(), Tags()
+        self._library = _tensorboardx()
+        self._tags = Tags()
         if run.config:
             self._write_hparams(run.config)
         name = f"events.out.tfevents.{stamp}.{self._name}{_SUFFIX}"
@@ -145,7 +153,8 @@ class TensorBoard(FileLogger):
     def _record(self, step: int, **content: Any) -> bytes:
         event = self._library.proto.event_pb2.Event(wall_time=time.time(), step=step, **content)
         # tensorboardX's own writer would wait for the disk on each flush.
-        record, checksum = event.SerializeToString(), self._library.record_writer.masked_crc32c
+        record = event.SerializeToString()
+        checksum = self._library.record_writer.masked_crc32c
         parts = struct.pack("<Q", len(record)), record
         return b"".join(part + struct.pack("<I", checksum(part)) for part in parts)
 
@@ -201,7 +210,8 @@ class TensorBoard(FileLogger):
         # At each threshold i/126, the weight of the examples at or above it.
         sides = counts.positives, counts.negatives
         hits, alarms = (F.pad(side.double(), (0, 1)).flip(0).cumsum(0).flip(0) for side in sides)
-        precision, recall = hits / (hits + alarms).clamp(min=1e-7), hits / hits[0].clamp(min=1e-7)
+        precision = hits / (hits + alarms).clamp(min=1e-7)
+        recall = hits / hits[0].clamp(min=1e-7)
         rows = (hits, alarms, alarms[0] - alarms, hits[0] - hits, precision, recall)
         curve = self._library.summary.pr_curve_raw(
             f"{name}/pr_curve", *(row.numpy() for row in rows), num_thresholds=_THRESHOLDS

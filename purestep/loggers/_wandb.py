@@ -42,7 +42,9 @@ class WandB(Logger):
         # By default the client would take over the process's stdout and its global run.
         apart = {"settings": {"console": "off"}, "reinit": "create_new"}
         options: dict[str, Any] = {**apart, "dir": run.run_dir}
-        self._saved, self._fit, self._tags = saved or {}, run, Tags()
+        self._saved = saved or {}
+        self._fit = run
+        self._tags = Tags()
         if saved:
             options |= {"id": saved["id"], "resume": "allow"}
         self._run = wandb.init(**options | self._options)
@@ -57,14 +59,18 @@ class WandB(Logger):
     def write_media(self, step: int, name: str, value: str | Tensor) -> None:
         import wandb
 
-        media = value if isinstance(value, str) else wandb.Image(image_grid(value).numpy())
+        media = value
+        if not isinstance(value, str):
+            media = wandb.Image(image_grid(value).numpy())
         self.write(step, {name: media})
 
     def state_dict(self) -> dict[str, Any]:
         return self._saved
 
     def close(self) -> None:
-        run, self._run = self._run, None
-        fit, self._fit = self._fit, None
+        run = self._run
+        self._run = None
+        fit = self._fit
+        self._fit = None
         if run is not None:
             run.finish(exit_code=int(fit._has_failed))

@@ -71,7 +71,8 @@ def total(values: Tensor | float) -> Total:
 def _alike(name: str, tensor: Tensor, example: Tensor) -> Tensor:
     """``tensor`` in the shape of ``example``. Broadcasting [n] with [n, 1] would be wrong."""
     if [n for n in tensor.shape if n != 1] != [n for n in example.shape if n != 1]:
-        wanted, given = list(example.shape), list(tensor.shape)
+        wanted = list(example.shape)
+        given = list(tensor.shape)
         raise ValueError(f"{name} must have the shape {wanted}, not {given}.")
     return tensor.reshape(example.shape)
 
@@ -82,7 +83,9 @@ def _top(scores: Tensor, k: int) -> Tensor:
             f"The scores must have {max(k, 2)} or more classes on their last axis, but are "
             f"{tree.describe(scores)}. For one logit, pass torch.stack([-logit, logit], -1)."
         )
-    return scores.argmax(-1, keepdim=True) if k == 1 else scores.topk(k).indices
+    if k == 1:
+        return scores.argmax(-1, keepdim=True)
+    return scores.topk(k).indices
 
 
 def _is_soft(scores: Tensor, target: Tensor) -> bool:
@@ -152,7 +155,8 @@ def _classes(scores: Tensor, target: Tensor, ignore_index: int) -> tuple[Tensor,
             "Pass target.argmax(-1); or, for several labels, use from_torchmetrics."
         )
     target = target.flatten().long()
-    counted, last = target != ignore_index, scores.shape[-1] - 1
+    counted = target != ignore_index
+    last = scores.shape[-1] - 1
     wrong = counted & ((target < 0) | (target > last))
     if surely(wrong.any()):
         raise ValueError(
@@ -188,7 +192,8 @@ def confusion_matrix(scores: Tensor, target: Tensor, *, ignore_index: int = -100
     >>> ps.metrics.confusion_matrix(scores, torch.tensor([0, 1, 1])).compute().tolist()
     [[1.0, 0.0], [1.0, 1.0]]
     """
-    chosen, size = _top(scores, 1).flatten(), scores.shape[-1]
+    chosen = _top(scores, 1).flatten()
+    size = scores.shape[-1]
     target, counted, wrong = _classes(scores, target, ignore_index)
     counts = _counts(target * size + chosen, counted, size * size)
     return ConfusionMatrix(counts.view(size, size), wrong)
@@ -224,7 +229,8 @@ def _class_score(
 ) -> Meter:
     if average not in ("macro", "micro", None):
         raise ValueError(f"average must be 'macro', 'micro' or None (by class), not {average!r}.")
-    chosen, size = _top(scores, 1).flatten(), scores.shape[-1]
+    chosen = _top(scores, 1).flatten()
+    size = scores.shape[-1]
     target, counted, wrong = _classes(scores, target, ignore_index)
     hits = _counts(chosen, counted & (chosen == target), size)
     sides = _counts(chosen, counted, size), _counts(target, counted, size)
@@ -302,7 +308,8 @@ class BinnedAUC(Meter):
 
     def compute(self) -> Tensor:
         dtype = wide_float(self.positives.device)
-        positives, negatives = self.positives.to(dtype), self.negatives.to(dtype)
+        positives = self.positives.to(dtype)
+        negatives = self.negatives.to(dtype)
         beaten = negatives.cumsum(-1) - negatives / 2  # a tie counts as half
         return (positives * beaten).sum(-1) / (positives.sum(-1) * negatives.sum(-1))
 
@@ -348,7 +355,7 @@ def _counted(index: Tensor, positives: Tensor, negatives: Tensor, bins: int) -> 
 def _binary(logits: Tensor, labels: Tensor, weights: Tensor | None) -> tuple[Tensor, ...]:
     """Flat logits, and each example's weight as a positive and as a negative."""
     labels = widen(_alike("labels", labels, logits)).flatten()
-    scale = 1 if weights is None else widen(_alike("weights", weights, logits)).flatten()
+    scale = widen(_alike("weights", weights, logits)).flatten() if weights is not None else 1
     logits = logits.flatten().to(torch.promote_types(logits.dtype, torch.float32))
     counted = labels != -100
     wrong = counted & ((labels < 0) | (labels > 1))
@@ -371,7 +378,9 @@ def roc_auc(
     0.75
     """
     exact = ExactAUC(*_binary(logits, labels, weights))
-    return exact if bins is None else exact.binned(checks.whole_number("bins", bins, least=2))
+    if bins is None:
+        return exact
+    return exact.binned(checks.whole_number("bins", bins, least=2))
 
 
 class NormalizedEntropy(Meter):

@@ -83,7 +83,10 @@ class Torchmetric(Meter):
                 rows = state.value.movedim(-1, 0)[state.count]
                 value = [rows] if isinstance(value, list) else torch.cat([value, rows])
             elif state is not None:
-                value = state.value + value if isinstance(state, Summed) else state.value
+                if isinstance(state, Summed):
+                    value = state.value + value
+                else:
+                    value = state.value
             setattr(metric, name, value)
         metric._update_count = 1
         return metric.compute()
@@ -210,7 +213,8 @@ class _WithoutReads(TorchFunctionMode):
 
 class _Converted:
     def __init__(self, metric: Any) -> None:
-        self._kinds, self._metric = _kinds(metric), copy.copy(metric)
+        self._kinds = _kinds(metric)
+        self._metric = copy.copy(metric)
         self._key = _key(metric)
         _METRICS[self._key] = self._metric
 
@@ -249,15 +253,16 @@ class _Converted:
         for (name, value), version in zip(constants.items(), versions, strict=True):
             if getattr(metric, name) is not value or _torch.version_of(value) != version:
                 raise _refusal(metric, f"its state {name!r} is reduced by a mean of means")
-        if changed := [
-            n for n, v in _settings(metric).items() if n not in before or v is not before[n]
-        ]:
+        changed = [n for n, v in _settings(metric).items() if n not in before or v is not before[n]]
+        if changed:
             raise _refusal(metric, f"its update sets {tree.listing(changed)} beside its states")
 
 
 def _plain(tensor: Tensor) -> Tensor:
     is_half = tensor.is_floating_point() and tensor.itemsize < 4
-    return tensor.detach().float() if is_half else tensor.detach()
+    if is_half:
+        return tensor.detach().float()
+    return tensor.detach()
 
 
 def _blank(kind: str, default: Any, zero: Tensor) -> Any:
@@ -275,8 +280,11 @@ def _state(kind: str, value: Any, device: torch.device) -> Meter | None:
             return None
         rows = torch.cat(parts)
         return Kept(rows.movedim(0, -1), rows.new_ones(rows.shape[0], dtype=torch.bool))
-    value, count = torch.as_tensor(value), torch.ones((), dtype=torch.int64, device=device)
-    return Summed(widen(value), count) if kind == "sum" else Extreme(value, count, kind == "max")
+    value = torch.as_tensor(value)
+    count = torch.ones((), dtype=torch.int64, device=device)
+    if kind == "sum":
+        return Summed(widen(value), count)
+    return Extreme(value, count, kind == "max")
 
 
 def from_torchmetrics(metric: Any) -> Callable[..., Meter]:

@@ -41,7 +41,8 @@ def adafactor(
         grads: Tensors, slots: dict[str, Slot], params: Tensors, h: Tensors, counts: Tensors
     ) -> tuple[Tensors, dict[str, Slot]]:
         # The scalars of all parameters are worked out together, as vectors.
-        steps, directions = torch.stack(list(counts.values())) + 1, {}
+        steps = torch.stack(list(counts.values())) + 1
+        directions = {}
         for name, rate in zip(grads, (steps ** h["beta2_decay"]).unbind(), strict=True):
             least = h.get("eps1", torch.finfo(params[name].dtype).eps)
             directions[name], slots[name] = _normalized(grads[name], slots[name], rate, least)
@@ -51,7 +52,10 @@ def adafactor(
         shrink = -h["lr"] * h["weight_decay"]
         return {name: directions[name] * size + params[name] * shrink for name, size in each}, slots
 
-    floors = {"eps2": eps[1]} if eps[0] is None else {"eps1": eps[0], "eps2": eps[1]}
+    if eps[0] is None:
+        floors = {"eps2": eps[1]}
+    else:
+        floors = {"eps1": eps[0], "eps2": eps[1]}
     settings = Settings(lr=lr, beta2_decay=beta2_decay, **floors, d=d, weight_decay=weight_decay)
     return WholeTensors("adafactor", settings, rule, _first_slot).transform()
 

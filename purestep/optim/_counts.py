@@ -26,7 +26,8 @@ class Counts:
     def __init__(
         self, state: TransformState, moving: Collection[str], factors_for: FactorsFor | None
     ) -> None:
-        self._names, self._factors_for = sorted(state.slots), factors_for
+        self._names = sorted(state.slots)
+        self._factors_for = factors_for
         self._before: Any = state.counts
         self.after: Any = None if state.counts is None else self._advanced(moving)
         self._factors: dict[str, Factors] = {}
@@ -38,7 +39,9 @@ class Counts:
         return next(iter(params.values())).new_zeros(len(params), dtype=torch.int64)
 
     def _advanced(self, moving: Collection[str]) -> Tensor:
-        moved, pieces, start = self._before + 1, [], 0
+        moved = self._before + 1
+        pieces = []
+        start = 0
         if len(moving) == len(self._names):
             return moved
         # Slices, as a mask would have to be copied from the host.

@@ -88,11 +88,10 @@ class WholeTensors:
 
     def _first_slot(self, name: str, param: Tensor) -> Slot:
         placement = in_force()
-        slot = (
-            {}
-            if self.first_slot is None
-            else self.first_slot(wholes(placement, {name: param})[name])
-        )
+        if self.first_slot is None:
+            slot = {}
+        else:
+            slot = self.first_slot(wholes(placement, {name: param})[name])
         if not isinstance(slot, Mapping) or not all(isinstance(v, Tensor) for v in slot.values()):
             raise TypeError(
                 f"The init of {self.title} must give a dict of tensors, such as "
@@ -114,7 +113,8 @@ class WholeTensors:
         assert state.counts is not None
         each = state.counts.to(wide_float(state.counts.device)).unbind()
         counts = dict(zip(sorted(state.slots), each, strict=True))
-        h, placement = hyper.constants | hyper.scheduled, in_force()
+        h = hyper.constants | hyper.scheduled
+        placement = in_force()
         updates: Tensors = {}
         slots = dict(state.slots)
         for names in in_turn(None if self.settings.is_users else placement, grads):
@@ -153,12 +153,16 @@ class WholeTensors:
         if isinstance(old, Tensor):
             if isinstance(new, Tensor) and new.shape == old.shape:
                 return new.to(old.dtype)
-            expected, found = tree.describe(old), tree.describe(new)
+            expected = tree.describe(old)
+            found = tree.describe(new)
         elif isinstance(new, Mapping) and new.keys() == old.keys():
             return {key: self._like(old[key], new[key], f"{path}[{key!r}]") for key in old}
         else:
             expected = f"a dict of {list(old)!r:.200}"
-            found = f"one of {list(new)!r:.200}" if isinstance(new, Mapping) else tree.describe(new)
+            if isinstance(new, Mapping):
+                found = f"one of {list(new)!r:.200}"
+            else:
+                found = tree.describe(new)
         raise ValueError(f"The update of {self.title} gave {found} as {path}. Give {expected}.")
 
 

@@ -29,7 +29,9 @@ def add_scaled(base: Any, factor: Scalar, other: Any) -> Any:
     """base + factor·other"""
     if isinstance(factor, Tensor | tuple):
         return base + other * factor
-    return base.add(other, alpha=factor) if factor else base
+    if not factor:
+        return base
+    return base.add(other, alpha=factor)
 
 
 def blend(average: Tensor, value: Tensor, weight: Scalar) -> Tensor:

@@ -127,7 +127,9 @@ class _Wrapped:
 
     def init(self, params: Named) -> TransformState:
         state = TransformState(self.settings.init(params), {})
-        return with_slots(state, self._examined(params).blank(params)) if params else state
+        if not params:
+            return state
+        return with_slots(state, self._examined(params).blank(params))
 
     def update(
         self, grads: Named, state: TransformState, params: Named, context: Context | None
@@ -160,7 +162,8 @@ class _Wrapped:
         return updates, with_slots(state, _joined(common, each))
 
     def _seeded_step(self, stream: str, current: Any, inputs: Any) -> Any:
-        (wanted, (common, each)), (params, grads, used, numbers, key) = current, inputs
+        (wanted, (common, each)) = current
+        (params, grads, used, numbers, key) = inputs
         found = self._examined(params)
         values = {name: float(value) for name, value in numbers.items()}
         grads = {name: grad for name, grad in grads.items() if used.get(name, True)}
@@ -172,7 +175,8 @@ class _Wrapped:
                 stack.enter_context(seeded(derive_key(seed, step, stream), params))
             stack.enter_context(self._refusing(in_trial=False))
             updates, slots = found.recipe.update(params, grads, _joined(common, each), values)
-        if moved := [name for name in params if name not in grads and updates[name].any()]:
+        moved = [name for name in params if name not in grads and updates[name].any()]
+        if moved:
             raise ValueError(
                 f"{self.title} moves {tree.listing(moved)} without a gradient, but in a step a "
                 "parameter that went unused stands still. Freeze it, or give it another optimizer "

@@ -98,7 +98,10 @@ class Settings:
         self.may_draw = _has_users_code(list(self.schedules.values()))
 
     def init(self, params: Mapping[str, Tensor]) -> Hyperparams:
-        device = next(iter(params.values())).device if params else torch.device("cpu")
+        if params:
+            device = next(iter(params.values())).device
+        else:
+            device = torch.device("cpu")
         zero = torch.zeros((), dtype=wide_float(device), device=device)
         scheduled = {}
         memory: dict[str, Tree] = {_USERS: {}} if self.is_users else {}
@@ -118,7 +121,8 @@ class Settings:
 
     def _taken_over(self, state: Hyperparams) -> Hyperparams:
         """Another transform's state, with this one's numbers wherever the two were built apart."""
-        own, theirs = (self.constants, self.schedules), (state.constants, state.scheduled)
+        own = (self.constants, self.schedules)
+        theirs = (state.constants, state.scheduled)
         if any(one.keys() != other.keys() for one, other in zip(own, theirs, strict=True)):
             raise ValueError(
                 f"This optimizer has the numbers {sorted(own[0])} and the schedules "
@@ -138,7 +142,8 @@ class Settings:
             state = self._taken_over(state)
         if state.count is not None:
             count = state.count.to(wide_float(state.count.device))
-            scheduled, memory = {}, dict(state.memory)
+            scheduled = {}
+            memory = dict(state.memory)
             for name, schedule in self.schedules.items():
                 if not isinstance(schedule, StatefulSchedule):
                     value = tracer().scheduled(schedule, count)
@@ -157,7 +162,8 @@ class Settings:
 
 def with_settings(state: Hyperparams, changed: Mapping[str, float], given: Any) -> Hyperparams:
     """A plateau goes on from its new peak, as a constant does from its new value."""
-    constants, memory = dict(state.constants), dict(state.memory)
+    constants = dict(state.constants)
+    memory = dict(state.memory)
     for name, value in changed.items():
         if name in constants:
             constants[name] = _filled(constants[name], value)
@@ -178,7 +184,9 @@ def _like(example: Tensor, value: Tensor | float) -> Tensor:
 
 def _filled(example: Tensor, value: Tensor | float) -> Tensor:
     filled = torch.zeros_like(example) + _like(example, value)
-    return filled if filled.ndim else remembered(filled, value)
+    if filled.ndim:
+        return filled
+    return remembered(filled, value)
 
 
 def _transform_states(opt_state: Tree, group: str = "") -> Iterator[tuple[str, TransformState]]:
@@ -208,7 +216,9 @@ def hyperparams(state: TrainState | Tree) -> dict[str, Tensor]:
     (0.5, 0.25)
     """
     values: dict[str, Tensor] = {}
-    opt_state = (state.opt_state, state.grads_state) if isinstance(state, TrainState) else state
+    opt_state = state
+    if isinstance(state, TrainState):
+        opt_state = (state.opt_state, state.grads_state)
     for group, part in _transform_states(opt_state):
         for name, value in (part.hyper.constants | part.hyper.scheduled).items():
             values.setdefault(name, value)
@@ -276,7 +286,9 @@ def _check_change(name: str, value: object, hypers: list[Hyperparams]) -> None:
     olds = [hyper.constants[name] for hyper in hypers if name in hyper.constants]
     if not olds:
         known = sorted({key for hyper in hypers for key in hyper.constants})
-        hint = " Build the optimizer with a momentum above 0." if name == "momentum" else ""
+        hint = ""
+        if name == "momentum":
+            hint = " Build the optimizer with a momentum above 0."
         raise ValueError(f"This optimizer has no {name!r}; it has {', '.join(known)}.{hint}")
     if isinstance(value, list) and olds[0].ndim:
         raise TypeError(f"For a value for each member, pass {name}=torch.tensor({value!r:.40}).")

@@ -26,7 +26,8 @@ def lion(
     """
 
     def formula_for(h: dict[str, Scalar]) -> Formula:
-        rate1, rate2 = 1 - h["beta1"], 1 - h["beta2"]
+        rate1 = 1 - h["beta1"]
+        rate2 = 1 - h["beta2"]
 
         def formula(grad: Tensor, param: Tensor, slot: Slot, factors: Factors) -> Moved:
             mean = slot["exp_avg"]

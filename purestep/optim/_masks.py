@@ -36,7 +36,8 @@ def masked(transform: Transform, mask: Any) -> Transform:
     >>> adamw = optim.chain(optim.scale_by_adam(), decay, optim.scale_by_learning_rate(1e-3))
     """
     require_transform(transform, "The first argument of masked")
-    label, takes = label_of(mask), taker_of(mask)
+    label = label_of(mask)
+    takes = taker_of(mask)
 
     def chosen(params: Named) -> dict[str, Tensor]:
         return {name: param for name, param in params.items() if takes(name, param)}

@@ -100,7 +100,8 @@ def orthogonalize(
         raise ValueError(f"adjust_lr_fn must be {choices}, but is {adjust_lr_fn!r}.")
     if ns_dtype not in (torch.bfloat16, torch.float32, torch.float64):
         raise ValueError(f"ns_dtype must be torch.bfloat16, float32 or float64, not {ns_dtype!r}.")
-    settings, gain_for = Settings(eps=eps), _GAINS[adjust_lr_fn or "original"]
+    settings = Settings(eps=eps)
+    gain_for = _GAINS[adjust_lr_fn or "original"]
     warn_once = checks.WarnOnce()
 
     def init(params: Named) -> TransformState:
@@ -115,7 +116,8 @@ def orthogonalize(
 
         def iterated(stack: Slot) -> Slot:
             grad = stack["grad"]
-            rows, columns = grad.shape[1], math.prod(grad.shape[2:])
+            rows = grad.shape[1]
+            columns = math.prod(grad.shape[2:])
             x = _newton_schulz(grad.flatten(2), (a, b, c), ns_steps, h["eps"], ns_dtype)
             return {"grad": x.to(grad.dtype).reshape(grad.shape) * gain_for(rows, columns or 1)}
 
@@ -145,7 +147,8 @@ def _newton_schulz(
     # A bfloat16 product sums in float32 and rounds once. A CPU without instructions for that gets
     # the same numbers in half the time from float32's kernels.
     if rounds_by_hand and _torch.cpu_has_bfloat16():
-        x, rounded = x.to(dtype), _unchanged
+        x = x.to(dtype)
+        rounded = _unchanged
     for _ in range(steps):
         gram = rounded(x @ x.mT)
         x = rounded(x.baddbmm(rounded(gram.baddbmm(gram, gram, beta=b, alpha=c)), x, beta=a))
@@ -183,7 +186,10 @@ def hidden_matrices(
     others = (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RMSNorm)
     places = [p for p in layout.params if params[p.name].ndim >= 2 and "weight" in p.key]
     layers = [place.name for place in places if not isinstance(place.module, others)]
-    left_out = layers[-1:] if exclude is None else globs.matching(exclude, params, "exclude")
+    if exclude is None:
+        left_out = layers[-1:]
+    else:
+        left_out = globs.matching(exclude, params, "exclude")
     tables = [place.name for place in places if isinstance(place.module, others)]
     names = set(layers).difference(left_out, tables)  # a layer may be tied to a table
     if not names:

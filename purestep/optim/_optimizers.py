@@ -50,7 +50,9 @@ def sgd(
                 return grad * descent, slot
             (share,) = factors
             velocity = add_scaled(slot["velocity"] * h["momentum"], share, grad)
-            direction = add_scaled(grad, h["momentum"], velocity) if nesterov else velocity
+            direction = velocity
+            if nesterov:
+                direction = add_scaled(grad, h["momentum"], velocity)
             return direction * descent, {"velocity": velocity}
 
         return formula
@@ -100,10 +102,13 @@ def adam(
     _small_moments.require_dtype(moment_dtype)
 
     def formula_for(h: dict[str, Scalar]) -> Formula:
-        rate1, rate2, shrink = 1 - h["beta1"], 1 - h["beta2"], -h["lr"] * h["weight_decay"]
+        rate1 = 1 - h["beta1"]
+        rate2 = 1 - h["beta2"]
+        shrink = -h["lr"] * h["weight_decay"]
 
         def formula(grad: Tensor, param: Tensor, slot: Slot, factors: Factors) -> Moved:
-            grad = -grad if maximize else grad
+            if maximize:
+                grad = -grad
             if not decoupled_weight_decay:
                 grad = add_scaled(grad, h["weight_decay"], param)
             new = {
@@ -140,20 +145,25 @@ def _fused_adam(
     steps: Any,
 ) -> Any:
     """Adam's `Kernel`. The formula would pass over each parameter a dozen times."""
-    lr, decay, first = h["lr"], h["weight_decay"], param.tensors[0]
+    lr = h["lr"]
+    decay = h["weight_decay"]
+    first = param.tensors[0]
     tensors = {name: value for name, value in h.items() if type(value) is not float}
     if tensors.keys() - {"lr", "weight_decay"} or not all(
         map(bundles.can_bundle, tensors.values())
     ):
         return None
     if "lr" in tensors:  # the kernel reads it as float32
-        lr, has_kernel = lr.float(), param.dtype is torch.float32 and bundles.can_bundle(first)
+        lr = lr.float()
+        has_kernel = param.dtype is torch.float32 and bundles.can_bundle(first)
     else:
         has_kernel = param.dtype in (torch.float32, torch.float64) and first.is_cpu
     if not has_kernel:
         return None
-    grad = -grad if maximize else grad
-    grad = grad if decoupled else add_scaled(grad, decay, param)
+    if maximize:
+        grad = -grad
+    if not decoupled:
+        grad = add_scaled(grad, decay, param)
     # In the place of the parameters the kernel moves their decay, which makes that the update.
     update = param * (lr * -decay if decoupled else 0.0)
     new = bundles.clones(slot)
@@ -214,11 +224,13 @@ def sparse_adam(
     """
 
     def formula_for(h: dict[str, Scalar]) -> Formula:
-        rate1, rate2 = 1 - h["beta1"], 1 - h["beta2"]
+        rate1 = 1 - h["beta1"]
+        rate2 = 1 - h["beta2"]
 
         def formula(grad: Tensor, param: Tensor, slot: Slot, factors: Factors) -> Moved:
             mean = blend(slot["exp_avg"], -grad if maximize else grad, rate1)
-            squares, (size, _) = blend_square(slot["exp_avg_sq"], grad, rate2), factors
+            squares = blend_square(slot["exp_avg_sq"], grad, rate2)
+            (size, _) = factors
             new = {"exp_avg": mean, "exp_avg_sq": squares}
             return mean / (root(squares) + h["eps"]) * size, new
 
@@ -291,7 +303,8 @@ def rmsprop(
     heavy = not is_zero(momentum)
 
     def formula_for(h: dict[str, Scalar]) -> Formula:
-        rate, descent = 1 - h["alpha"], -h["lr"]
+        rate = 1 - h["alpha"]
+        descent = -h["lr"]
 
         def formula(grad: Tensor, param: Tensor, slot: Slot, factors: Factors) -> Moved:
             grad = add_scaled(-grad if maximize else grad, h["weight_decay"], param)

@@ -68,15 +68,18 @@ class PerParameter:
         require_slots(self.title, grads, state)
         self._require_own_dtype(state, params)
         h, hyper = self.settings.advance(state.hyper, context)
-        counts, slots = Counts(state, grads, self.factors_for), state.slots
-        if on_gpu := bundles.has_foreach_kernels(next(iter(params.values()), None)):
+        counts = Counts(state, grads, self.factors_for)
+        slots = state.slots
+        on_gpu = bundles.has_foreach_kernels(next(iter(params.values()), None))
+        if on_gpu:
             h |= as_numbers(hyper.constants)
             grads = {name: _laid_out_like(params[name], grad) for name, grad in grads.items()}
         done: Done = {}
         can_group = self.sparse != "only" and self.moment_dtype is None
         if (on_gpu or self.kernel) and can_group and not _torch.is_observed():
             done = self._in_groups(h, grads, params, slots, counts)
-        if left := {name: grad for name, grad in grads.items() if name not in done}:
+        left = {name: grad for name, grad in grads.items() if name not in done}
+        if left:
             formula = self.formula_for(h)
             if self.moment_dtype is not None:
                 formula = _small_moments.on_stored_moments(formula, self.moment_dtype)
@@ -131,7 +134,8 @@ class PerParameter:
             if isinstance(grad, Rows) and self.sparse != "densify":
                 done[name] = _on_rows(formula, grad, *own)
             elif isinstance(first := next(iter(slots[name].values()), None), Shard):
-                done[name], shards[name] = _on_shard(formula, self._dense(name, grad), *own), first
+                done[name] = _on_shard(formula, self._dense(name, grad), *own)
+                shards[name] = first
             else:
                 done[name] = _on_dense(formula, self._dense(name, grad), *own)
         if shards:  # each rank has worked out its own part of these updates
@@ -150,7 +154,8 @@ class PerParameter:
 
 
 def require_slots(title: str, grads: Named, state: TransformState) -> None:
-    if strangers := [name for name in grads if name not in state.slots]:
+    strangers = [name for name in grads if name not in state.slots]
+    if strangers:
         raise ValueError(
             f"{title} has no state for {strangers[0]!r}. Give init() every trainable parameter."
         )
@@ -168,18 +173,25 @@ def densified(title: str, grad: Gradient, warn_once: WarnOnce) -> Tensor:
 
 
 def _first_moment(param: Tensor, value: float | None) -> Tensor:
-    return param.clone() if value is None else torch.full_like(param, value)
+    if value is None:
+        return param.clone()
+    return torch.full_like(param, value)
 
 
 def _as_real(tensor: Tensor) -> Tensor:
-    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+    if not tensor.is_complex():
+        return tensor
+    return torch.view_as_real(tensor.resolve_conj())
 
 
 def _laid_out_like(param: Tensor, grad: Gradient) -> Gradient:
     """One copy is fewer launches than leaving a parameter out of its bundle."""
     if isinstance(grad, Rows) or grad.is_sparse or grad.shape != param.shape:
         return grad
-    in_step = grad.is_contiguous() if param.is_contiguous() else grad.stride() == param.stride()
+    if param.is_contiguous():
+        in_step = grad.is_contiguous()
+    else:
+        in_step = grad.stride() == param.stride()
     if in_step or not bundles.can_bundle(grad):
         return grad
     return torch.empty_like(param, dtype=grad.dtype).copy_(grad)

@@ -26,10 +26,13 @@ def momentum(
     """
 
     def formula_for(h: dict[str, Scalar]) -> Formula:
-        kept, rate = h["momentum"], 1 - h["momentum"]
+        kept = h["momentum"]
+        rate = 1 - h["momentum"]
 
         def advanced(velocity: Tensor, grad: Tensor) -> Tensor:
-            return blend(velocity, grad, rate) if average else add_scaled(grad, kept, velocity)
+            if average:
+                return blend(velocity, grad, rate)
+            return add_scaled(grad, kept, velocity)
 
         def formula(grad: Tensor, param: Tensor, slot: Slot, factors: Factors) -> Moved:
             velocity = advanced(slot["velocity"], grad)
@@ -50,19 +53,26 @@ def scale_by_adam(betas: tuple[Setting, Setting] = (0.9, 0.999), eps: Setting = 
     >>> adam = optim.chain(optim.scale_by_adam(), optim.scale_by_learning_rate(1e-3))
     """
     rates = named_betas(betas)
-    if not (has_mean := not is_zero(rates["beta1"])):
+    has_mean = not is_zero(rates["beta1"])
+    if not has_mean:
         del rates["beta1"]
 
     def factors_for(h: dict[str, Scalar], count: Scalar) -> Factors:
         correction = (1 - h["beta2"] ** (count + 1)) ** 0.5
-        size = correction / (1 - h["beta1"] ** (count + 1)) if has_mean else correction
+        size = correction
+        if has_mean:
+            size = correction / (1 - h["beta1"] ** (count + 1))
         return size, h["eps"] * correction
 
     def formula_for(h: dict[str, Scalar]) -> Formula:
-        rate1, rate2 = 1 - h.get("beta1", 0), 1 - h["beta2"]
+        rate1 = 1 - h.get("beta1", 0)
+        rate2 = 1 - h["beta2"]
 
         def formula(grad: Tensor, param: Tensor, slot: Slot, factors: Factors) -> Moved:
-            new = {"exp_avg": blend(slot["exp_avg"], grad, rate1)} if has_mean else {}
+            if has_mean:
+                new = {"exp_avg": blend(slot["exp_avg"], grad, rate1)}
+            else:
+                new = {}
             new["exp_avg_sq"] = blend_square(slot["exp_avg_sq"], grad, rate2)
             size, eps = factors
             return new.get("exp_avg", grad) / (root(new["exp_avg_sq"]) + eps) * size, new

@@ -30,9 +30,10 @@ def global_norm(grads: Tree) -> Tensor:
     parts = [part.float() if part.itemsize < 4 else part for part in dense]
     if not parts:
         return torch.zeros(())
-    norms = (
-        map(torch.linalg.vector_norm, parts) if _torch.is_observed() else _torch.norm_of_each(parts)
-    )
+    if _torch.is_observed():
+        norms = map(torch.linalg.vector_norm, parts)
+    else:
+        norms = _torch.norm_of_each(parts)
     return torch.linalg.vector_norm(torch.stack(list(norms)))
 
 
@@ -43,7 +44,8 @@ def whole_norm(grads: Named, placement: Placement | None, *, but_replicas: bool 
     """
     if placement is None or not grads:
         return global_norm(grads)
-    grid, copies = placement.grid, {name: placement.copies(name) for name in grads}
+    grid = placement.grid
+    copies = {name: placement.copies(name) for name in grads}
     norms = {
         count: global_norm({name: grads[name] for name in grads if copies[name] == count})
         for count in sorted(set(copies.values()))
@@ -90,9 +92,15 @@ def clip_by_global_norm(max_norm: Setting, *, window: Window | None = None) -> T
     def factor_for(h: dict[str, Scalar], grads: Named, context: Context | None) -> Scalar:
         # The step has measured its gradient, so clipping that comes first need not.
         measured = context and context._measured
-        norm = measured[1] if measured and measured[0] is grads else whole_norm(grads, in_force())
+        if measured and measured[0] is grads:
+            norm = measured[1]
+        else:
+            norm = whole_norm(grads, in_force())
         factor = h["max_norm"] / (known(norm) + 1e-6)
-        factor = factor.clamp(max=1.0) if isinstance(factor, Tensor) else min(factor, 1.0)
+        if isinstance(factor, Tensor):
+            factor = factor.clamp(max=1.0)
+        else:
+            factor = min(factor, 1.0)
         if window is None:
             return factor
         if context is None:

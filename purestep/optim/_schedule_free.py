@@ -71,7 +71,8 @@ class _Averaging(Settings):
     """Adds to an update's values its ``warmed`` rate, and its ``share`` c of the average."""
 
     def init(self, params: Mapping[str, Tensor]) -> Hyperparams:
-        if odd := [name for name, param in params.items() if param.is_complex()]:
+        odd = [name for name, param in params.items() if param.is_complex()]
+        if odd:
             raise TypeError(
                 f"schedule_free_adamw takes no complex parameter, such as {odd[0]}. Give it to "
                 "adamw with partition."
@@ -85,7 +86,8 @@ class _Averaging(Settings):
         self, state: Hyperparams, context: Context | None
     ) -> tuple[dict[str, Scalar], Hyperparams]:
         h, state = super().advance(state, context)
-        values, old = state.constants | state.scheduled, state.memory["average"]
+        values = state.constants | state.scheduled
+        old = state.memory["average"]
         count = old["count"] + 1
         warmed = values["lr"] * (count / values["warmup_steps"].clamp_min(1)).clamp_max(1)
         largest = warmed.maximum(old["largest_lr"])
@@ -101,15 +103,19 @@ def _is_first(h: dict[str, Scalar], count: Scalar) -> Factors:
 
 
 def _formula_for(h: dict[str, Scalar]) -> Formula:
-    beta, share, descent = h["beta1"], h["share"], -h["warmed"]
-    size, beyond = descent * (1 - beta * (1 - share)), (1 - beta) / beta
+    beta = h["beta1"]
+    share = h["share"]
+    descent = -h["warmed"]
+    size = descent * (1 - beta * (1 - share))
+    beyond = (1 - beta) / beta
 
     def formula(direction: Tensor, param: Tensor, slot: Slot, factors: Factors) -> Moved:
         # z starts at the first update, and x follows from y and z. So both take notice of
         # weights that are loaded or changed after init.
         z = add_scaled(slot["z"], factors[0], param)
         update = add_scaled(direction * size, share, z - param)
-        y, z = param + update, add_scaled(z, descent, direction)
+        y = param + update
+        z = add_scaled(z, descent, direction)
         return update, {"z": z, EVALUATED: y + (y - z) * beyond}
 
     return formula

@@ -108,7 +108,8 @@ def _in_blocks(
 def _blocks(tensor: Tensor) -> Tensor:
     """A row for each block. The last is filled with zeros."""
     flat = tensor.reshape(-1)
-    if lacking := -len(flat) % BLOCK:
+    lacking = -len(flat) % BLOCK
+    if lacking:
         flat = F.pad(flat, (0, lacking))
     return flat.view(-1, BLOCK)
 
@@ -144,9 +145,13 @@ def _decoded(name: str, codes: Tensor, scales: Tensor) -> Tensor:
 def _encoded(name: str, blocks: Tensor, dither: Scalar) -> tuple[Tensor, Tensor]:
     scales = blocks.abs().amax(1)
     shares = blocks.abs() / scales[:, None].clamp(min=_TINY)
-    roots = shares.sqrt().sqrt() * 255 if _is_square(name) else shares.sqrt() * 127
+    if _is_square(name):
+        roots = shares.sqrt().sqrt() * 255
+    else:
+        roots = shares.sqrt() * 127
     below = roots.floor()
-    low, high = _share(name, below), _share(name, below + 1)
+    low = _share(name, below)
+    high = _share(name, below + 1)
     levels = below + (shares - low > _uniform(roots, dither) * (high - low))
     if not _is_square(name):
         return (levels.clamp(max=127) * blocks.sign()).to(torch.int8), scales

@@ -148,7 +148,9 @@ def _first_slot(param: Tensor, longest: int) -> Slot:
 def _updates(context: Context | None, state: TransformState) -> Tensor:
     """The updates before this one, as the host counts them: `jit` keeps a graph for each branch."""
     if context is not None:
-        return context.step if context.updates is None else context.updates
+        if context.updates is None:
+            return context.step
+        return context.updates
     if _torch.is_observed():
         raise TraceError(
             "SOAP needs a fourth argument to update(), to know when to refresh: "
@@ -166,15 +168,18 @@ def _rotated_adam(
     step = count.clamp(min=1)
     sizes = (1 - h["beta2"] ** step).sqrt() / (1 - h["beta1"] ** step)
     factors = zip(count.clamp(max=1).unbind(), sizes.unbind(), strict=True)
-    rate1, rate2 = known(1 - h["beta1"]), known(1 - h["beta2"])
+    rate1 = known(1 - h["beta1"])
+    rate2 = known(1 - h["beta2"])
     gram_rate = known(1 - h.get("shampoo_beta", h["beta2"]))
     # With eps=0, the first gradient would give 0/0.
     eps = known(h["eps"].clamp(min=torch.finfo(torch.float32).tiny))
 
     wide = {name: grad.to(slots[name]["exp_avg"].dtype) for name, grad in grads.items()}
-    products, directions = _with_bases(_into_bases, wide, slots), {}
+    products = _with_bases(_into_bases, wide, slots)
+    directions = {}
     for name, (started, size) in zip(counts, factors, strict=True):
-        slot, seen = slots[name], products[name].pop("x")
+        slot = slots[name]
+        seen = products[name].pop("x")
         seen = (seen * started).to(seen.dtype)  # against a scalar, the factor sets the dtype
         slot["exp_avg"] = blend(slot["exp_avg"], seen, rate1)
         slot["exp_avg_sq"] = blend_square(slot["exp_avg_sq"], seen, rate2)
@@ -195,7 +200,8 @@ def _with_bases(
 
 
 def _into_bases(stack: Slot) -> Slot:
-    x, bases = stack["x"], _by_axis(stack, "basis")
+    x = stack["x"]
+    bases = _by_axis(stack, "basis")
     fibres = {axis: _fibres(x, axis) for axis in bases}
     return {"x": _rotated(x, bases)} | {f"gram{at}": rows.mT @ rows for at, rows in fibres.items()}
 
@@ -234,10 +240,15 @@ def _refreshed(stack: Slot) -> Slot:
 
 def _in_new_bases(stack: Slot, grams: dict[int, Tensor]) -> Slot:
     """The next bases, with the moments carried over into them."""
-    old, new = _by_axis(stack, "basis"), {}
-    squares, is_later = stack["exp_avg_sq"], stack[REFRESHED]
+    old = _by_axis(stack, "basis")
+    new = {}
+    squares = stack["exp_avg_sq"]
+    is_later = stack[REFRESHED]
     # A skipped update may have taken a first refresh with it, so only the device knows which it is.
-    kinds = {False, True} if _torch.under_func_transform() else set(is_later.tolist())
+    if _torch.under_func_transform():
+        kinds = {False, True}
+    else:
+        kinds = set(is_later.tolist())
     for axis, basis in old.items():
         if True in kinds:
             basis, order = _power_iteration(grams[axis].detach(), basis)

@@ -12,7 +12,8 @@ from purestep._values import tree
 from purestep.optim._formula import Slot
 
 # Elements in a stack. On a CPU stacking saves only calls, and costs time once it leaves the cache.
-_MOST_ON_A_CPU, _MOST_ELSEWHERE = 2**18, 2**25
+_MOST_ON_A_CPU = 2**18
+_MOST_ELSEWHERE = 2**25
 
 
 def map_stacked(function: Callable[[Slot], Slot], slots: Mapping[str, Slot]) -> dict[str, Slot]:
@@ -42,7 +43,9 @@ def _stacks(slots: Mapping[str, Slot]) -> Iterator[list[str]]:
 
 
 def _stacked(tensors: list[Tensor]) -> Tensor:
-    return torch.stack(tensors) if len(tensors) > 1 else tensors[0].unsqueeze(0)
+    if len(tensors) > 1:
+        return torch.stack(tensors)
+    return tensors[0].unsqueeze(0)
 
 
 def refuse(title: str, names: list[str], problem: str, repair: str = "") -> None:

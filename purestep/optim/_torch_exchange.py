@@ -49,10 +49,13 @@ def import_state(
     >>> state.opt_state.counts
     tensor([1, 1])
     """
-    count = None if updates is None else checks.whole_number("updates", updates, least=0)
+    count = None
+    if updates is not None:
+        count = checks.whole_number("updates", updates, least=0)
     with LOCK, torch.no_grad():  # another thread's step may have the model
         pairing = _Pairing("import_state", state, model, torch_optimizer, group)
-        count = pairing.count() if count is None else count
+        if count is None:
+            count = pairing.count()
         new = {id(part): pairing.imported(part, names, count) for part, names in pairing.holders()}
         clocks = [part for part in pairing.related() if part.hyper.count is not None]
         for part in clocks if count is not None else ():
@@ -121,12 +124,16 @@ class _Pairing:
                 "This state has gradients that wait for the end of an accumulation, which "
                 f"{caller} would lose. Apply them first: state, _ = step.flush(state)."
             )
-        self._state, self._optimizer, self.title = state, optimizer, type(optimizer).__name__
-        self._caller, layout = caller, ModuleLayout(model)
+        self._state = state
+        self._optimizer = optimizer
+        self.title = type(optimizer).__name__
+        self._caller = caller
+        layout = ModuleLayout(model)
         layout.check_state(state.params, state.buffers)
         names = {param: name for name, param in held(layout.params).items()}
         groups = {param: one for one in optimizer.param_groups for param in one["params"]}
-        if strangers := [tree.describe(param) for param in groups if param not in names]:
+        strangers = [tree.describe(param) for param in groups if param not in names]
+        if strangers:
             raise ValueError(
                 f"This {self.title} has parameters that are not the model's: "
                 f"{tree.listing(strangers, 3)}. Pass the very model that it was built over."
@@ -200,7 +207,8 @@ class _Pairing:
             with self.refusing():
                 params = {name: self._params[name] for name in names}
                 return _torch_handover.imported(part, self._optimizer, params)
-        slots, counts = dict(part.slots), _counts_of(part)
+        slots = dict(part.slots)
+        counts = _counts_of(part)
         for name in names:
             own = self._optimizer.state.get(self._params[name], {})
             fill = self._groups[name].get("initial_accumulator_value", 0.0)
@@ -211,7 +219,9 @@ class _Pairing:
             }
             is_started = own.get("momentum_buffer") is not None
             counts[name] = int(own.get("step", (total or 1) if is_started else 0))
-        vector = None if part.counts is None else part.counts.new_tensor([*counts.values()])
+        vector = None
+        if part.counts is not None:
+            vector = part.counts.new_tensor([*counts.values()])
         return dataclasses.replace(part, slots=slots, counts=vector)
 
     def exporter(self, part: TransformState, names: list[str]) -> Callable[[], None]:
@@ -219,9 +229,11 @@ class _Pairing:
             with self.refusing():
                 params = {name: self._params[name] for name in names}
                 return _torch_handover.exporter(part, self._optimizer, params, self._state.params)
-        states, counts = {}, _counts_of(part)
+        states = {}
+        counts = _counts_of(part)
         for name in names:
-            param, keys = self._params[name], self._keys(part, name)
+            param = self._params[name]
+            keys = self._keys(part, name)
             own = {keys[k]: _torch_moments.exported(v, param) for k, v in part.slots[name].items()}
             count = self._uncounted() if part.counts is None else counts[name]
             own |= _torch_moments.exported_count(self._optimizer, self._groups[name], param, count)
@@ -264,14 +276,16 @@ class _Pairing:
         if lacking:
             told.append(f"The state also trains {tree.listing(lacking)}, which it does not have.")
         frozen = frozen_names(self._state)
-        if alone := [name for name in self._params if name not in (*self._holders, *frozen)]:
+        alone = [name for name in self._params if name not in (*self._holders, *frozen)]
+        if alone:
             told.append(f"The state has no optimizer's moments for its {tree.listing(alone)}.")
         if told:
             checks.warn(f"{self._caller} with a torch {self.title}: " + " ".join(told))
 
     def left_behind(self) -> Iterator[str]:
         """What an import does not bring along."""
-        weights, stepped = self._state.params, self._optimizer.state
+        weights = self._state.params
+        stepped = self._optimizer.state
         moved = [n for n in self._holders if not _is_copy(weights[n], self._params[n])]
         if moved:
             yield (
@@ -279,9 +293,8 @@ class _Pairing:
                 "Call init() after the model has its trained weights."
             )
         frozen = [name for name in frozen_names(self._state) if name in self._params]
-        if lost := [
-            n for n in frozen if (own := stepped.get(self._params[n])) and own.get("step", 1)
-        ]:
+        lost = [n for n in frozen if (own := stepped.get(self._params[n])) and own.get("step", 1)]
+        if lost:
             yield f"The moments of the frozen {tree.listing(lost)} are dropped."
 
     def unscheduled(self) -> Iterator[str]:
@@ -299,7 +312,10 @@ class _Pairing:
 
 
 def _counts_of(part: TransformState) -> dict[str, int]:
-    counts = [0] * len(part.slots) if part.counts is None else part.counts.tolist()
+    if part.counts is None:
+        counts = [0] * len(part.slots)
+    else:
+        counts = part.counts.tolist()
     return dict(zip(sorted(part.slots), counts, strict=True))
 
 

@@ -64,7 +64,8 @@ def imported(part: TransformState, optimizer: Any, params: Params) -> TransformS
         state = {p: own for p in params.values() if (own := optimizer.state.get(p))}
         found = Inventory(types.SimpleNamespace(state=state), params)
         entries = {p: entry for p, entry in found.entries.items() if p[:1] == (STATE,) and owner(p)}
-        notes, slots = Notes(entries, found.tensors), {name: slots[name] for name in params}
+        notes = Notes(entries, found.tensors)
+        slots = {name: slots[name] for name in params}
     slots = _torch_slots.written(slots, notes, copy=True)
     for name, weight in _evaluated(optimizer, params).items():
         slots[name][EVALUATED] = torch.empty_like(slots[name][EVALUATED]).copy_(weight)
@@ -85,7 +86,8 @@ def _all_but_settings(found: Inventory, part: TransformState) -> Notes:
 
 def _require_same_keys(part: TransformState, optimizer: Any, params: Params) -> None:
     for name, param in params.items():
-        theirs, ours = optimizer.state.get(param, {}), cells(part.slots[name])
+        theirs = optimizer.state.get(param, {})
+        ours = cells(part.slots[name])
         if theirs and theirs.keys() != ours.keys():
             raise UnstorableError(
                 f"for {name} it keeps {tree.listing(theirs)}, but the state keeps "
@@ -137,8 +139,14 @@ def _plain(slot: Slot, optimizer: Any, group: Any, param: Tensor) -> dict[str, A
             is_number = not isinstance(old[key], Tensor)
         else:
             is_number = is_wide and not cell.ndim and not _is_torchs(optimizer)
-        device = count_device(group, param) if key in ("step", "mu_product") else param.device
-        dtype = param.dtype if cell.ndim and cell.is_floating_point() else cell.dtype
+        if key in ("step", "mu_product"):
+            device = count_device(group, param)
+        else:
+            device = param.device
+        if cell.ndim and cell.is_floating_point():
+            dtype = param.dtype
+        else:
+            dtype = cell.dtype
         own[key] = cell.item() if is_number else cell.to(device, dtype, copy=True)
     return own
 

@@ -76,13 +76,15 @@ def spelled(path: Path) -> str:
 
 def number_entry(value: bool | int | float) -> Entry:
     # As text, so that a NaN equals itself.
-    return ["float", repr(value)] if type(value) is float else [type(value).__name__, value]
+    if type(value) is float:
+        return ["float", repr(value)]
+    return [type(value).__name__, value]
 
 
 def tensor_entry(tensor: Tensor, kind: str = "tensor") -> Entry:
     # The order of the axes in memory decides which kernels run, and so how they round.
     axes = range(tensor.ndim)
-    order = axes if tensor.is_contiguous() else sorted(axes, key=lambda a: -tensor.stride()[a])
+    order = sorted(axes, key=lambda a: -tensor.stride()[a]) if not tensor.is_contiguous() else axes
     return [kind, label(tensor.dtype), list(tensor.shape), list(order)]
 
 
@@ -104,7 +106,8 @@ class Inventory:
     def __init__(
         self, optimizer: object, params: Mapping[str, Tensor], outsiders: Collection[int] = ()
     ) -> None:
-        self.params, self._outsiders = params, outsiders
+        self.params = params
+        self._outsiders = outsiders
         self.entries: dict[Path, Entry] = {}
         self.values: dict[Path, Any] = {}
         self.tensors: dict[Path, Tensor] = {}
@@ -130,7 +133,8 @@ class Inventory:
             self._add((*path, self._key(path, key)), child)
 
     def _describe(self, path: Path, value: Any) -> tuple[Entry, Iterable[tuple[Any, Any]]]:
-        if (entry := self._constant(value)) is not None:
+        entry = self._constant(value)
+        if entry is not None:
             return entry, ()
         if not isinstance(value, tuple | frozenset) and (
             (first := self._seen.setdefault(id(value), path)) != path
@@ -180,15 +184,18 @@ class Inventory:
 
     def _bulk(self, path: Path, value: Any) -> Entry:
         if isinstance(value, torch.Generator):
-            kind, tensor = "generator", value.get_state()
+            kind = "generator"
+            tensor = value.get_state()
         elif isinstance(value, np.ndarray):
-            kind, tensor = "array", torch.from_numpy(value.copy())
+            kind = "array"
+            tensor = torch.from_numpy(value.copy())
         elif value.layout is not torch.strided or type(value.data) is not Tensor:
             raise UnstorableError(f"{spelled(path)} is not a plain, dense tensor")
         elif not is_direct(path) and (entry := small_entry(value)):
             return entry
         else:
-            kind, tensor = "tensor", value.detach()
+            kind = "tensor"
+            tensor = value.detach()
         self.tensors[path] = tensor
         return tensor_entry(tensor, kind)
 
@@ -220,7 +227,9 @@ class Restoration:
     def __init__(
         self, base: Inventory, notes: Notes, known: Mapping[str, Any], on_host: Collection[Path]
     ) -> None:
-        self._base, self._notes, self._on_host = base, notes, on_host
+        self._base = base
+        self._notes = notes
+        self._on_host = on_host
         self._known = {**_COMMON, **known, **base.known}
         self._entries = {p: e for p, e in (base.entries | notes.entries).items() if e is not None}
         self._children: dict[Path, list[Path]] = collections.defaultdict(list)
@@ -267,12 +276,18 @@ class Restoration:
         if text[0] in "@#":
             param = self._base.params[text[1:]]
             return param if text[0] == "@" else id(param)
-        return self._known[text] if text in self._known else _literal(text)
+        if text in self._known:
+            return self._known[text]
+        return _literal(text)
 
     def _bulk(self, path: Path, entry: Entry) -> Any:
         kind, dtype, shape, order, *written = entry
-        dtype, old = self._named(dtype, path), self._base.values.get(path)
-        stored = torch.tensor(written[0], dtype=dtype) if written else self._notes.tensors[path]
+        dtype = self._named(dtype, path)
+        old = self._base.values.get(path)
+        if written:
+            stored = torch.tensor(written[0], dtype=dtype)
+        else:
+            stored = self._notes.tensors[path]
         stored = stored.reshape(shape)
         if kind == "array":
             return stored.cpu().numpy().copy()
@@ -288,7 +303,9 @@ class Restoration:
         return torch.empty_permuted(shape, order, dtype=dtype, device=device).copy_(stored)
 
     def _container(self, path: Path, entry: Entry) -> Any:
-        kind, cls, children = entry[0], self._named(entry[1], path), self._children[path]
+        kind = entry[0]
+        cls = self._named(entry[1], path)
+        children = self._children[path]
         if kind in ("list", "deque"):
             children = sorted(children, key=lambda child: int(child[-1]))
         if issubclass(cls, tuple):

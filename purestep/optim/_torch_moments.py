@@ -33,7 +33,9 @@ def _moments_of(optimizer: optim.Optimizer, group: Group, param: Tensor) -> list
         case optim.RMSprop():
             return ["square_avg"] + ["grad_avg"] * bool(group["centered"]) + inertia
         case optim.Adafactor():
-            return ["row_var", "col_var"] if param.ndim > 1 else ["variance"]
+            if param.ndim > 1:
+                return ["row_var", "col_var"]
+            return ["variance"]
     return None
 
 
@@ -41,7 +43,8 @@ def paired_keys(
     optimizer: optim.Optimizer, group: Group, name: str, param: Tensor, slot: Collection[str]
 ) -> dict[str, str]:
     """torch's key for each key of the slot. Raises if the two keep different things."""
-    title, theirs = type(optimizer).__name__, _moments_of(optimizer, group, param)
+    title = type(optimizer).__name__
+    theirs = _moments_of(optimizer, group, param)
     if theirs is None:
         raise ValueError(
             f"The state trains {name} with an optimizer of purestep's own, and none of those is a "
@@ -59,7 +62,8 @@ def paired_keys(
             f"state keeps {tree.listing(slot) or 'none'}. Use the same optimizer on both sides, "
             "with the same amsgrad, centered and momentum."
         )
-    if extra := optimizer.state.get(param, {}).keys() - {"step", "momentum_buffer", *theirs}:
+    extra = optimizer.state.get(param, {}).keys() - {"step", "momentum_buffer", *theirs}
+    if extra:
         raise ValueError(
             f"This {title} also keeps {tree.listing(sorted(extra))}, which would be lost. Make the "
             f"step with optim.from_torch({title}, ...)."
@@ -86,7 +90,8 @@ def imported(name: str, like: Any, moment: Tensor | None, fill: float) -> Any:
     if moment is None:
         return torch.full_like(like, fill)
     moment = moment.detach().to_dense()
-    moment = torch.view_as_real(moment.resolve_conj()) if moment.is_complex() else moment
+    if moment.is_complex():
+        moment = torch.view_as_real(moment.resolve_conj())
     if moment.shape != like.shape:
         raise ValueError(
             f"{name} is {tree.describe(moment)} in the torch optimizer, but "
@@ -101,15 +106,18 @@ def exported(moment: Any, param: Tensor) -> Tensor:
         moment = gathered([moment.values], moment.size)[0][: param.numel()].view(moment.shape)
     if param.is_complex():
         moment = torch.view_as_complex(moment.contiguous())
-    blank = (
-        torch.empty_like(param) if moment.shape == param.shape else param.new_empty(moment.shape)
-    )
+    if moment.shape == param.shape:
+        blank = torch.empty_like(param)
+    else:
+        blank = param.new_empty(moment.shape)
     return blank.copy_(moment.detach())
 
 
 def count_device(group: Group, param: Tensor) -> torch.device:
     """torch keeps its counts on the host, unless its kernels read them."""
-    return param.device if group.get("fused") or group.get("capturable") else torch.device("cpu")
+    if group.get("fused") or group.get("capturable"):
+        return param.device
+    return torch.device("cpu")
 
 
 def exported_count(optimizer: optim.Optimizer, group: Group, param: Tensor, count: int) -> Group:

@@ -33,10 +33,13 @@ class _Muted:
     """A stream that drops what the thread that made it writes."""
 
     def __init__(self, stream: Any) -> None:
-        self._stream, self._thread = stream, threading.get_ident()
+        self._stream = stream
+        self._thread = threading.get_ident()
 
     def write(self, text: str) -> int:
-        return len(text) if threading.get_ident() == self._thread else self._stream.write(text)
+        if threading.get_ident() == self._thread:
+            return len(text)
+        return self._stream.write(text)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
@@ -111,7 +114,8 @@ class Recipe:
         # Only the first optimizer's draws count. Those of the others are overwritten.
         with contextlib.nullcontext() if is_first else seeded(0, params):
             optimizer, copies = self.build(params, values)
-        new, notes = self.inventory(optimizer, copies), _torch_slots.read(slots, self.numbers)
+        new = self.inventory(optimizer, copies)
+        notes = _torch_slots.read(slots, self.numbers)
         rates = [group.get("lr") for group in optimizer.param_groups]
         Restoration(new, notes, self.known, self.on_host).apply()
         if None in slots and "lr" in values:

@@ -91,7 +91,8 @@ def read(slots: Slots, numbers: Mapping[str, type]) -> Notes:
                 if key in numbers:
                     notes.entries[path] = number_entry(numbers[key](cell.item()))
                 else:
-                    notes.entries[path], notes.tensors[path] = tensor_entry(cell), cell
+                    notes.entries[path] = tensor_entry(cell)
+                    notes.tensors[path] = cell
     return notes
 
 
@@ -101,14 +102,16 @@ def _read_noted(slot: Slot, notes: Notes) -> None:
         path = tuple(keys)
         notes.entries[path] = entry
         if entry and entry[0] in ("tensor", "array", "generator"):
-            cell, size = slot[cell_name(path)], math.prod(entry[2])
+            cell = slot[cell_name(path)]
+            size = math.prod(entry[2])
             notes.tensors[path] = cell if cell.numel() == size else cell.flatten()[:size]
 
 
 def written(slots: Slots, notes: Notes, *, copy: bool) -> Slots:
     """Slots like these that hold the notes. Without ``copy``, they may take the notes' tensors."""
     parts = by_owner(notes)
-    if strays := [part for name, part in parts.items() if name not in slots]:
+    strays = [part for name, part in parts.items() if name not in slots]
+    if strays:
         raise _no_room(next(iter(strays[0].entries)))
     new = {}
     for name, slot in slots.items():
@@ -119,7 +122,9 @@ def written(slots: Slots, notes: Notes, *, copy: bool) -> Slots:
 
 
 def _no_room(path: Path, value: object = None) -> UnstorableError:
-    what = "has changed" if value is None else f"has become {tree.describe(value)}"
+    what = "has changed"
+    if value is not None:
+        what = f"has become {tree.describe(value)}"
     return UnstorableError(
         f"{spelled(path)} {what}, and the state has no room for that, as its first updates did "
         "not show it"
@@ -146,7 +151,8 @@ def _plain(slot: Slot, notes: Notes, copy: bool) -> Slot:
 
 
 def _noted(slot: Slot, notes: Notes, copy: bool) -> Slot:
-    new, entries = {}, dict(notes.entries)
+    new = {}
+    entries = dict(notes.entries)
     for path, tensor in notes.tensors.items():
         name = cell_name(path)
         if name in slot and name not in new and _fits(tensor, slot[name]):
@@ -155,7 +161,8 @@ def _noted(slot: Slot, notes: Notes, copy: bool) -> Slot:
             entries[path] = entry
         else:
             raise _no_room(path, tensor)
-    text, room = json.dumps(list(entries.items()), separators=(",", ":")), len(slot[NOTES])
+    text = json.dumps(list(entries.items()), separators=(",", ":"))
+    room = len(slot[NOTES])
     if len(text) > room:
         last = spelled(next(reversed(entries)))
         raise UnstorableError(f"its Python values, such as {last}, have outgrown {room} bytes")

@@ -172,7 +172,8 @@ def _rate_examined(
     recipe: Recipe, params: Params, values: Mapping[str, float], *, is_plain_class: bool
 ) -> tuple[Recipe, str | None]:
     """Finds whether a later lr must go to the constructor. Names a copy of it that is in doubt."""
-    if (rate := recipe.first_rate) is None or _is_torchs(recipe):
+    rate = recipe.first_rate
+    if rate is None or _is_torchs(recipe):
         return recipe, None
     halved = dataclasses.replace(recipe, first_rate=rate / 2)
 
@@ -208,19 +209,23 @@ class _Survey:
     """All that an optimizer has held in some runs of its own loop."""
 
     def __init__(self, recipe: Recipe, params: Params, values: Mapping[str, float]) -> None:
-        self._recipe, self._params, self._values = recipe, params, values
+        self._recipe = recipe
+        self._params = params
+        self._values = values
         self._cells: dict[Path, Tensor] = {}
         self._bytes: dict[Path, int] = {}
         self._forms: list[dict[Path, Any]] = []
         self._known: dict[str, Any] = {}
-        self._always, self._on_host = set(recipe.always), set[Path]()
+        self._always = set(recipe.always)
+        self._on_host = set[Path]()
         self._has_modes = False
         self.root: Entry = None
         self._constructed: set[Path] = set()
 
     def run(self, fill: _MadeUp) -> tuple[int, Params]:
         """Steps until nothing new appears. Gives the number of updates, and the weights then."""
-        count, quiet = 0, 0
+        count = 0
+        quiet = 0
         while quiet < _QUIET_UPDATES:
             with seeded(count, self._params):
                 grads = _made_up(fill, self._params)
@@ -233,13 +238,15 @@ class _Survey:
             for name, param in copies.items():  # rounds as adding an update does
                 weights[name] = weights[name] + (param.detach() - weights[name])
                 param.detach().copy_(weights[name])
-            now, count = self._recipe.inventory(optimizer, copies), count + 1
+            now = self._recipe.inventory(optimizer, copies)
+            count = count + 1
             news = self._see_changes(now, new)
             quiet = 0 if news else quiet + 1
             queues = [entry[2] or 0 for entry in now.entries.values() if entry[0] == "deque"]
             if news and count > _MOST_UPDATES + max(queues, default=0):
                 raise UnstorableError(f"its state keeps growing, as at {spelled(news[-1])}")
-        self._has_modes, self.root = has_modes(optimizer), now.entries[()]
+        self._has_modes = has_modes(optimizer)
+        self.root = now.entries[()]
         self._constructed |= new.entries.keys()
         if fill is _noise:
             with seeded(0, self._params), contextlib.suppress(Exception):  # counts may not jump
@@ -255,7 +262,8 @@ class _Survey:
             for path, entry in new.entries.items()
             if entry[0] == "int" and entry[1] > count and _NAMES_A_STEP.search(path[-1])
         }
-        optimizer, copies = now.values[()], now.params
+        optimizer = now.values[()]
+        copies = now.params
         for setting in sorted(settings) if counters else ():
             jump = Notes({path: ["int", setting - 1] for path in counters}, {})
             Restoration(now, jump, {}, ()).apply()
@@ -275,7 +283,8 @@ class _Survey:
         news = [path for path in now.entries if path not in self._bytes]
         for path, entry in now.entries.items():
             self._bytes[path] = max(self._bytes.get(path, 0), _most_bytes(path, entry))
-            if isinstance(value := now.values[path], Tensor) and value.is_cpu:
+            value = now.values[path]
+            if isinstance(value, Tensor) and value.is_cpu:
                 self._on_host.add(path)
         for path, tensor in now.tensors.items():
             old = self._cells.get(path)
@@ -314,14 +323,16 @@ class _Survey:
         )
 
     def slots(self) -> Slots:
-        device, is_plain = next(iter(self._params.values())).device, self._is_plain()
+        device = next(iter(self._params.values())).device
+        is_plain = self._is_plain()
         names = [*self._params, *([] if is_plain else [None])]
         slots: Slots = {name: {STARTED: _room((), torch.bool)} for name in names}
         # How many weights a mask picks can change, so what follows it gets room for them all.
         masks = self._recipe.always & self._cells.keys()
         masked = {owner(path) for path in masks if not self._cells[path].is_floating_point()}
         for path, cell in self._cells.items():
-            if (name := owner(path)) is not None and name in masked and cell.ndim == 1:
+            name = owner(path)
+            if name is not None and name in masked and cell.ndim == 1:
                 cell = _room((max(len(cell), self._params[name].numel()),), cell.dtype)
             slots[name][cell_name(path)] = cell
         for path, kind in self._numbers().items():

@@ -46,7 +46,9 @@ class Transform(NamedTuple):
     update: Update
 
     def __reduce__(self) -> tuple[Any, ...]:
-        rising = _UPHILL.get(self.update) if isinstance(self.update, FunctionType) else None
+        rising = None
+        if isinstance(self.update, FunctionType):
+            rising = _UPHILL.get(self.update)
         functions = by_value((self.init, self.update, rising))
         return _unpickled, (functions, may_draw(self), takes_pieces(self))
 
@@ -54,7 +56,9 @@ class Transform(NamedTuple):
 def _unpickled(functions: Any, draws: bool, pieces: bool) -> Transform:
     init, update, rising = functions
     transform = _declared(Transform(init, update), draws, pieces)
-    return transform if rising is None else keeping_sign(transform, rising)
+    if rising is None:
+        return transform
+    return keeping_sign(transform, rising)
 
 
 # By identity, as functools.wraps would copy an attribute to a user's wrapper.
@@ -91,7 +95,9 @@ _UPHILL: weakref.WeakKeyDictionary[Any, Callable[[Named], set[str]]] = weakref.W
 def uphill(transform: Transform, params: Named) -> set[str]:
     """The parameters whose update surely has the gradient's sign, and so would raise the loss."""
     is_known = isinstance(transform.update, FunctionType) and transform.update in _UPHILL
-    return _UPHILL[transform.update](params) if is_known else set()
+    if not is_known:
+        return set()
+    return _UPHILL[transform.update](params)
 
 
 def keeping_sign(transform: Transform, where: Callable[[Named], set[str]] = set) -> Transform:
@@ -126,7 +132,9 @@ def _is_named(values: Tree) -> bool:
 
 def by_name(values: Tree) -> Named:
     """Any tree of tensors as a flat mapping. A None has no entry."""
-    return values if _is_named(values) else tree.named_leaves(values, is_rows)
+    if _is_named(values):
+        return values
+    return tree.named_leaves(values, is_rows)
 
 
 def shaped_like(template: Tree, named: Named) -> Tree:
@@ -167,14 +175,18 @@ def apply_updates(params: T, updates: Tree) -> T:
     rows = {name: (named[name], update) for name, update in by_name(updates).items()}
     moved = bundles.map_rows(_add, rows)
     result: Any = named | moved  # type: ignore[operator]
-    return result if named is params else shaped_like(params, result)
+    if named is params:
+        return result
+    return shaped_like(params, result)
 
 
 def _add(param: Tensor, update: Gradient) -> Tensor:
     if isinstance(update, Rows):
         return param.index_put((update.index,), _add(param[update.index], update.values))
     moved = param + update
-    return moved if moved.dtype is param.dtype else moved.to(param.dtype)
+    if moved.dtype is param.dtype:
+        return moved
+    return moved.to(param.dtype)
 
 
 def chain(*transforms: Transform) -> Transform:
@@ -249,7 +261,8 @@ def partition(groups: Mapping[Any, Transform]) -> Transform:
                     f"Earlier groups of partition take every parameter that {label!r} matches. "
                     "The first match wins, so put this group before them."
                 )
-        if left := [name for name in params if not any(name in part for part in parts.values())]:
+        left = [name for name in params if not any(name in part for part in parts.values())]
+        if left:
             raise ValueError(
                 f"No group of partition covers {tree.listing(left)}. Add a last group '*', "
                 "or freeze them with requires_grad_(False)."
@@ -287,7 +300,9 @@ def _warn_of_empty(label: str, key: Any, params: Named) -> None:
 
 
 def label_of(key: Any) -> str:
-    return getattr(key, "__name__", "group") if callable(key) else ",".join(globs.as_globs(key))
+    if callable(key):
+        return getattr(key, "__name__", "group")
+    return ",".join(globs.as_globs(key))
 
 
 class _Own:
@@ -328,7 +343,9 @@ def taker_of(key: Any) -> Callable[[str, Tensor], bool]:
         if owner is not None and (own := owner.get(name)) is not None:
             taken[name] = bool(key(name, own))
         # A hand-written step calls update by itself, and gets the answer from its init_state.
-        return taken[name] if name in taken else key(name, _shaped_whole(name, param))
+        if name in taken:
+            return taken[name]
+        return key(name, _shaped_whole(name, param))
 
     return by_rule if callable(key) else matches
 
@@ -339,6 +356,7 @@ def _owner() -> _Own | None:
 
 def _shaped_whole(name: str, param: Tensor) -> Tensor:
     """A rule that goes by shape must not see that of a piece. It can read no values then."""
-    if (placement := in_force()) is None or name not in placement.cuts:
+    placement = in_force()
+    if placement is None or name not in placement.cuts:
         return param
     return torch.empty(placement.cuts[name].shape, dtype=param.dtype, device="meta")

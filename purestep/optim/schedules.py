@@ -78,8 +78,10 @@ def polynomial(start: float, end: float = 0.0, *, steps: float, power: float = 1
     >>> float(optim.schedules.polynomial(1.0, steps=10, power=2)(5))
     0.25
     """
-    start, end = checks.finite_number("start", start), checks.finite_number("end", end)
-    steps, power = _length("steps", steps), _length("power", power)
+    start = checks.finite_number("start", start)
+    end = checks.finite_number("end", end)
+    steps = _length("steps", steps)
+    power = _length("power", power)
     return lambda count: end + (start - end) * (1 - _fraction(count, steps)) ** power
 
 
@@ -98,7 +100,8 @@ def cosine(start: float, end: float = 0.0, *, steps: float) -> Schedule:
     >>> float(optim.schedules.cosine(0.1, steps=10)(5))
     0.05
     """
-    start, end = checks.finite_number("start", start), checks.finite_number("end", end)
+    start = checks.finite_number("start", start)
+    end = checks.finite_number("end", end)
     steps = _length("steps", steps)
     return lambda count: end + (start - end) / 2 * (1 + (math.pi * _fraction(count, steps)).cos())
 
@@ -109,7 +112,8 @@ def step(start: float, *, every: float, factor: float = 0.1) -> Schedule:
     >>> float(optim.schedules.step(1.0, every=10, factor=0.5)(25))
     0.25
     """
-    start, factor = checks.finite_number("start", start), checks.finite_number("factor", factor)
+    start = checks.finite_number("start", start)
+    factor = checks.finite_number("factor", factor)
     every = _length("every", every)
     # The nudge keeps a progress of 0.3 from counting as two intervals of 0.1.
     return lambda count: start * factor ** (_real(count) / every + 1e-12).floor()
@@ -121,7 +125,8 @@ def multi_step(start: float, milestones: Sequence[float], *, factor: float = 0.1
     >>> float(optim.schedules.multi_step(1.0, [10, 20], factor=0.5)(10))
     0.5
     """
-    start, factor = checks.finite_number("start", start), checks.finite_number("factor", factor)
+    start = checks.finite_number("start", start)
+    factor = checks.finite_number("factor", factor)
     milestones = [checks.finite_number("A milestone", milestone) for milestone in milestones]
 
     def schedule(count: Tensor | float) -> Tensor:
@@ -176,7 +181,8 @@ def every(schedule: Schedule, updates: int) -> Schedule:
     >>> float(optim.schedules.every(optim.schedules.linear(1.0, steps=4), 100)(199))
     0.75
     """
-    inner, updates = _as_schedule(schedule, "every"), checks.whole_number("updates", updates)
+    inner = _as_schedule(schedule, "every")
+    updates = checks.whole_number("updates", updates)
     return lambda count: inner((_real(count) / updates).floor())
 
 
@@ -186,5 +192,6 @@ def by_progress(schedule: Schedule, updates: int) -> Schedule:
     >>> float(optim.schedules.by_progress(optim.schedules.cosine(0.1, steps=1), 1000)(500))
     0.05
     """
-    inner, updates = _as_schedule(schedule, "by_progress"), checks.whole_number("updates", updates)
+    inner = _as_schedule(schedule, "by_progress")
+    updates = checks.whole_number("updates", updates)
     return lambda count: inner(_real(count) / updates)

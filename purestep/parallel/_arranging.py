@@ -91,7 +91,8 @@ def mesh(
     (0, 1)
     """
     _require_half(gather=gather, exchange=exchange)
-    rules, asked = None if plan is None else _tensor_plan.checked(plan), (replicas, shards, tensor)
+    rules = None if plan is None else _tensor_plan.checked(plan)
+    asked = (replicas, shards, tensor)
     if sync_batch_norm and tensor != 1:
         raise ValueError("sync_batch_norm does not combine with tensor=. Use shards= or replicas=.")
     rank, size, device = _joined(timeout)
@@ -106,7 +107,8 @@ def imagined_mesh(
     """Rank 0 of a mesh whose processes do not exist. Its step can only be traced."""
     _require_half(gather=gather, exchange=exchange)
     sizes = tuple(map(checks.whole_number, _AXES, (replicas, shards, tensor)))
-    grid, cpu = Grid.of(sizes, 0, (*_AXES, "world")), torch.device("cpu")
+    grid = Grid.of(sizes, 0, (*_AXES, "world"))
+    cpu = torch.device("cpu")
     rules = None if plan is None else _tensor_plan.checked(plan)
     return Mesh(0, math.prod(sizes), cpu, False, exchange, False, grid, rules, gather, True)
 
@@ -140,10 +142,8 @@ def _groups_for(sizes: tuple[int, ...], device: torch.device) -> tuple[str | Non
     if sizes not in known:
         kind = device.type if "nccl" in dist.get_backend_config() else "cpu"
         axes = init_device_mesh(kind, sizes, mesh_dim_names=_AXES)
-        groups, patience = (
-            list(map(axes.get_group, _AXES)),
-            _torch.exchange_timeout(torch.device(kind)),
-        )
+        groups = list(map(axes.get_group, _AXES))
+        patience = _torch.exchange_timeout(torch.device(kind))
         for group in groups:
             group.set_timeout(patience)
         known[sizes] = (*(group.group_name for group in groups), None)
@@ -156,7 +156,9 @@ def _joined(timeout: float) -> tuple[int, int, torch.device]:
     device = torch.device("cpu")
     if torch.cuda.is_available():
         # Another launcher than torchrun leaves the choice to the script's set_device.
-        current = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+        current = 0
+        if torch.cuda.is_initialized():
+            current = torch.cuda.current_device()
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", current)))
     if dist.is_available() and (dist.is_initialized() or int(os.environ.get("WORLD_SIZE", 1)) > 1):
         if not dist.is_initialized():
@@ -172,10 +174,12 @@ def _join(device: torch.device, patience: datetime.timedelta) -> None:
     store, rank, size = next(dist.rendezvous("env://", timeout=patience))
     # torchrun keeps its store across restarts, and the dead ranks' addresses in it.
     store = dist.PrefixStore(f"purestep/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-    backend, timeout = "gloo", patience
+    backend = "gloo"
+    timeout = patience
     if device.type == "cuda":
         # NCCL's timeout ends the process, so it comes well after the hosts have raised.
-        backend, timeout = "cpu:gloo,cuda:nccl", 1.25 * patience + _TIME_TO_SAVE
+        backend = "cpu:gloo,cuda:nccl"
+        timeout = 1.25 * patience + _TIME_TO_SAVE
         if device.index < torch.cuda.device_count():  # further ranks may mean to use the CPU
             torch.cuda.set_device(device)
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)

@@ -56,5 +56,6 @@ class SharedBatchNorm(TorchFunctionMode):
                 running_mean.copy_(running_mean + momentum * (mean - running_mean))
                 running_var.copy_(running_var + momentum * (unbiased - running_var))
         x = (x - mean.to(x.dtype)) * (variance + eps).rsqrt().to(x.dtype)
-        x = x if weight is None else x * weight
+        if weight is not None:
+            x = x * weight
         return (x if bias is None else x + bias).movedim(-1, 1).contiguous().to(inputs.dtype)

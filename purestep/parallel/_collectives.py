@@ -27,7 +27,8 @@ def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[int]]:
             if tensor.dtype is dtype:
                 if bucket and size + tensor.numel() * tensor.itemsize > BUCKET_BYTES:
                     yield bucket
-                    bucket, size = [], 0
+                    bucket = []
+                    size = 0
                 bucket.append(at)
                 size += tensor.numel() * tensor.itemsize
         yield bucket
@@ -52,7 +53,8 @@ def start_summing(
     ]
     for some, pending in started if early else ():
         tracer().note_exchange(pending, Exchange.SUM, tuple(structure.paths()[at] for at in some))
-    shapes, reals = [value.shape for value in sent], [_reals(value).dtype for value in own]
+    shapes = [value.shape for value in sent]
+    reals = [_reals(value).dtype for value in own]
     are_complex = [value.is_complex() for value in own]
 
     def wait() -> T:
@@ -72,12 +74,16 @@ def _group(ranks: Axis | None) -> str | None:
 
 
 def _reals(value: Tensor) -> Tensor:
-    return torch.view_as_real(value.resolve_conj()) if value.is_complex() else value
+    if not value.is_complex():
+        return value
+    return torch.view_as_real(value.resolve_conj())
 
 
 def _like(example: Tensor, reals: Tensor) -> Tensor:
     """Undo `_reals`."""
-    return torch.complex(*reals.unbind(-1)) if example.is_complex() else reals
+    if not example.is_complex():
+        return reals
+    return torch.complex(*reals.unbind(-1))
 
 
 def summed_exactly(values: T, over: Axis) -> T:
@@ -113,7 +119,8 @@ def from_bits(bits: Tensor, like: Tensor) -> Tensor:
 
 def gathered(parts: Sequence[Tensor], size: int) -> list[Tensor]:
     """Each flat part joined with the same part of the other ranks, in the order of ranks."""
-    joined, placement = list(parts), in_force()
+    joined = list(parts)
+    placement = in_force()
     group = placement.grid.world.group if placement else None
     for bucket in _buckets(parts):
         rows = _torch.wait(

@@ -75,5 +75,7 @@ class Mesh(DataParallel):
         if self.size == 1:
             return self
         placement = placement_for(layout, self._axes, self._plan, self._gather)
-        hosts = ALONE if self._is_imagined else Hosts(self.rank, self.size, self._axes.tensor.size)
+        hosts = ALONE
+        if not self._is_imagined:
+            hosts = Hosts(self.rank, self.size, self._axes.tensor.size)
         return OnMesh(self, self._axes, placement, hosts, layout, accumulates)

@@ -36,13 +36,18 @@ def with_first_weights(
 
     No more than one layer is ever whole, and the values do not depend on the mesh.
     """
-    tensors, placement = {**state.params, **state.buffers}, placement_of(state)
+    tensors = {**state.params, **state.buffers}
+    placement = placement_of(state)
     real = (tensor.device for tensor in tensors.values() if not tensor.is_meta)
-    device = home if home and layout.is_on_meta() else next(real, torch.device("cpu"))
+    if home and layout.is_on_meta():
+        device = home
+    else:
+        device = next(real, torch.device("cpu"))
     found = {} if weights is None else _read(state, layout, weights, device)
     if weights is None and (frozen := [n for n in frozen_names(state) if tensors[n].is_meta]):
         _warn(state, f"The frozen {tree.listing(frozen, 3)} will stay random. Pass init weights=.")
-    if missing := [name for name, x in tensors.items() if x.is_meta and name not in found]:
+    missing = [name for name, x in tensors.items() if x.is_meta and name not in found]
+    if missing:
         with LOCK:
             _refuse_lost_attributes(layout)
             for name, whole in _initialised(layout, missing, int(state.seed), device):
@@ -61,7 +66,9 @@ def _read(
     state: TrainState, layout: ModuleLayout, weights: Weights, device: torch.device
 ) -> dict[str, Tensor]:
     """This rank's pieces of all that the files have."""
-    tensors, placement, found = {**state.params, **state.buffers}, placement_of(state), {}
+    tensors = {**state.params, **state.buffers}
+    placement = placement_of(state)
+    found = {}
     files = _same_on_all_ranks(hosts_of(state), weights, layout)
     _tell_of_misfits(state, layout, files)
     wanted: dict[str, Any] = {name: (tuple(tensors[name].shape), None) for name in files.found}
@@ -84,7 +91,8 @@ def _read(
 def _same_on_all_ranks(hosts: Hosts, weights: Weights, layout: ModuleLayout) -> Files:
     everyone = hosts.attempt(lambda: Files(weights, layout))
     for rank, files in enumerate(everyone):
-        if odd := sorted(dict(files.samples.items() ^ everyone[0].samples.items())):
+        odd = sorted(dict(files.samples.items() ^ everyone[0].samples.items()))
+        if odd:
             raise ValueError(
                 f"{everyone[0].title} on rank 0 and {files.title} on rank {rank} differ in "
                 f"{tree.listing(odd, 3)}. Give every machine the same files."
@@ -93,7 +101,9 @@ def _same_on_all_ranks(hosts: Hosts, weights: Weights, layout: ModuleLayout) -> 
 
 
 def _tell_of_misfits(state: TrainState, layout: ModuleLayout, files: Files) -> None:
-    params, frozen, passing = held(layout.params), frozen_names(state), layout.non_persistent()
+    params = held(layout.params)
+    frozen = frozen_names(state)
+    passing = layout.non_persistent()
     absent = [name for name in (*params, *state.buffers) if name not in files.found]
     absent = [name for name in absent if not (name in passing or _peft.needs_no_weights(name))]
     spare = f"has {tree.listing(files.unused, 3)}, which the model has not."
@@ -139,7 +149,8 @@ def _initialised(
     blanks = {id(x): _like(x, torch.empty_like(x, device="meta")) for x in own.values()}
     model = ModuleLayout(copy.deepcopy(layout.model, blanks))
     prefixes = {id(module): prefix for prefix, module in model.modules.items()}
-    by_layer, unrepeated = dict[str, list[Place]](), list[str]()
+    by_layer: dict[str, list[Place]] = {}
+    unrepeated: list[str] = []
     for place in model.params + model.buffers:
         prefix = prefixes[id(place.module)]
         if place.name in names and place.name == joined(prefix, place.key):
@@ -153,7 +164,8 @@ def _initialised(
         with Seeded(derive_key(seed, 0, f"weights/{prefix}"), device), torch.no_grad():
             _run_initialisers(model, prefix)
         for name, _, store, key in places:
-            value, store[key] = store[key], blank[name]
+            value = store[key]
+            store[key] = blank[name]
             is_untouched = value is given[name][0] and _torch.version(value) == given[name][1]
             if value.is_meta or (
                 value.isnan().any() if value.is_floating_point() else is_untouched
@@ -200,7 +212,9 @@ def _around(layout: ModuleLayout, prefix: str) -> list[nn.Module]:
 
 
 def _like(own: Tensor, values: Tensor) -> Tensor:
-    return nn.Parameter(values, own.requires_grad) if isinstance(own, nn.Parameter) else values
+    if not isinstance(own, nn.Parameter):
+        return values
+    return nn.Parameter(values, own.requires_grad)
 
 
 def _run_initialisers(model: ModuleLayout, prefix: str) -> None:
@@ -211,7 +225,8 @@ def _run_initialisers(model: ModuleLayout, prefix: str) -> None:
             getattr(module, method, lambda: None)()
     for at, module in enumerate(around):
         found = (getattr(outer, "_init_weights", None) for outer in around[at:])
-        if initialise := next(filter(None, found), None):
+        initialise = next(filter(None, found), None)
+        if initialise:
             initialise(module)
     for module in around if _peft.is_of_lora(prefix) else ():
         _peft.reset_lora(module, model.model)

@@ -69,8 +69,13 @@ class OnMesh(Strategy):
         layout: ModuleLayout,
         accumulates: bool,
     ) -> None:
-        self._parallel, self._grid, self.placement, self._hosts = parallel, grid, placement, hosts
-        self._layout, self._accumulates, self.fills_meta = layout, accumulates, parallel.fills_meta
+        self._parallel = parallel
+        self._grid = grid
+        self.placement = placement
+        self._hosts = hosts
+        self._layout = layout
+        self._accumulates = accumulates
+        self.fills_meta = parallel.fills_meta
         for name, module in layout.modules.items():
             if getattr(module, "max_norm", None) is not None:
                 raise ValueError(
@@ -109,7 +114,8 @@ class OnMesh(Strategy):
     def place(self, state: TrainState) -> TrainState:
         """Every rank starts from rank 0's weights and seed. Only one tensor at a time is whole."""
         seed, equal = self._compared(state) if self._hosts.size > 1 else (state.seed, ())
-        cuts, frozen = self.placement.cuts if self.placement else {}, set(frozen_names(state))
+        cuts = self.placement.cuts if self.placement else {}
+        frozen = set(frozen_names(state))
 
         def own(name: str, tensor: Tensor) -> Tensor:
             if not (name in equal or tensor.is_meta):
@@ -120,9 +126,9 @@ class OnMesh(Strategy):
             if name not in cuts:
                 return tensor
             piece = cuts[name].piece(tensor, self._grid)
-            return (
-                piece.float() if piece.itemsize < 4 and name in self._layout.trainable() else piece
-            )
+            if piece.itemsize < 4 and name in self._layout.trainable():
+                return piece.float()
+            return piece
 
         params, buffers = (
             {name: own(name, tensor) for name, tensor in weights.items()}
@@ -140,7 +146,8 @@ class OnMesh(Strategy):
         everyone: list[Any] = [None] * self._parallel.size
         torch.distributed.all_gather_object(everyone, (shapes, int(state.seed), digests))
         for other, (theirs, *_) in enumerate(everyone):
-            if odd := sorted({name for name, _ in theirs ^ everyone[0][0]}):
+            odd = sorted({name for name, _ in theirs ^ everyone[0][0]})
+            if odd:
                 raise ValueError(f"Ranks 0 and {other} have other models: see {tree.listing(odd)}.")
         common = digests.intersection(*(own for *_, own in everyone))
         return everyone[0][1], {name for name, digest in common if digest}
@@ -154,7 +161,8 @@ class OnMesh(Strategy):
                 part.slots[name] = self._own_slot(name, part.slots[name], params)
         moments = structure.unflatten(p.slots if is_transform_state(p) else p for p in parts)
         left = tree.named_leaves(moments, lambda leaf: isinstance(leaf, Shard)).items()
-        if whole := [name for name, leaf in left if isinstance(leaf, Tensor) and leaf.ndim]:
+        whole = [name for name, leaf in left if isinstance(leaf, Tensor) and leaf.ndim]
+        if whole:
             checks.warn(
                 f"Every rank keeps the whole of {tree.listing(whole, 3)}. shard_optimizer splits "
                 "the state of purestep.optim's own optimizers, except for sparse tables, factored "
@@ -170,7 +178,8 @@ class OnMesh(Strategy):
             return slot
         if EVALUATED in slot:  # one rank may evaluate or export without the others
             return slot
-        rank, size = self._parallel.rank, self._parallel.size
+        rank = self._parallel.rank
+        size = self._parallel.size
         # A rank that has whole blocks of a moment has their scales too.
         blocks = {key: BLOCK if key + SCALES in slot else 1 for key in slot}
         return {key: Shard.of(moment, rank, size, blocks[key]) for key, moment in slot.items()}
@@ -178,7 +187,9 @@ class OnMesh(Strategy):
     def forward(self, state: TrainState) -> contextlib.AbstractContextManager[object]:
         assert state.ranks is not None
         shares = self._parallel.sync_batch_norm
-        return SharedBatchNorm(state.ranks) if shares else contextlib.nullcontext()
+        if shares:
+            return SharedBatchNorm(state.ranks)
+        return contextlib.nullcontext()
 
     def weighed(
         self, state: TrainState, loss: Mean, scale: Tensor | None
@@ -210,7 +221,8 @@ class OnMesh(Strategy):
         return torch.where(numbers % size == rank, numbers // size, -1)
 
     def reduce(self, share: Share) -> Share:
-        pending, buffers = share.pending, share.buffers
+        pending = share.pending
+        buffers = share.buffers
         # Calls that only accumulate exchange nothing, so then all calls' meters stay local.
         meters = {n: m for n, m in share.meters.items() if is_additive(m) and not self._accumulates}
         self._check_names(meters)
@@ -251,7 +263,9 @@ class OnMesh(Strategy):
 
     def _exchanged(self, share: Share, exact: Tree, rest: Tree) -> tuple[Any, ...]:
         """All ranks' ``exact``; the mean gradients; the used rows of sparse tables; ``rest``."""
-        sums, half, world = share.pending.sums, self._parallel.exchange, self._grid.world
+        sums = share.pending.sums
+        half = self._parallel.exchange
+        world = self._grid.world
         rows = {name: used for name, used in share.pending.used.items() if used.ndim}
         # For a small model a collective costs by the call, not by the byte, so all goes in one.
         is_small = sum(map(Tensor.numel, tree.tensors((sums, rows, rest)))) <= _SMALL
@@ -262,7 +276,8 @@ class OnMesh(Strategy):
         weight = start_summing(self._once(share.weight), over=world, early=True)()
         inverse = divisor(weight).reciprocal()
         # Divided first, so that a gradient fits half precision whenever one batch's would.
-        means, replicas = times_each(sums, inverse), self._grid.replicas
+        means = times_each(sums, inverse)
+        replicas = self._grid.replicas
         dense = [
             {n: means[n] for n in some if n in means and n not in rows} for some in self._buckets
         ]
@@ -270,7 +285,8 @@ class OnMesh(Strategy):
         waits = [start_summing(some, over=replicas, via=half, early=True) for some in dense[::-1]]
         for name in rows:
             means[name], rows[name] = summed_rows(means[name], rows[name], replicas)
-        exact, rest = summed_exactly(exact, world), summed(rest, over=world)
+        exact = summed_exactly(exact, world)
+        rest = summed(rest, over=world)
         for wait in waits:
             means |= wait()
         return exact, means | self._of_the_first_slice(means, rows), rows, rest

@@ -16,7 +16,8 @@ _DECIDING = (
     *("peft_type", "lora_alpha", "alpha", "alpha_pattern", "use_rslora", "use_dora"),
     *("fan_in_fan_out", "scaling", "projection_prng_key", "random_loc_seed"),
 )
-_COPY, _ORIGINAL = re.compile(r"\.modules_to_save\.[^.]+\."), ".original_module."
+_COPY = re.compile(r"\.modules_to_save\.[^.]+\.")
+_ORIGINAL = ".original_module."
 
 
 def is_adapted(model: nn.Module) -> bool:
@@ -32,11 +33,13 @@ def check_adapter(file: Path, model: Any) -> None:
             f"{file} is an adapter, but the model has none. Wrap it with peft.get_peft_model; "
             "or, for the base alone, pass weights= its own files."
         )
-    if not (settings := file.with_name("adapter_config.json")).is_file():
+    settings = file.with_name("adapter_config.json")
+    if not settings.is_file():
         return
     saved = json.loads(settings.read_bytes())
     own = model.peft_config[_active_adapter(model)].to_dict()
-    if odd := [key for key in _DECIDING if (saved.get(key) or None) != (own.get(key) or None)]:
+    odd = [key for key in _DECIDING if (saved.get(key) or None) != (own.get(key) or None)]
+    if odd:
         differences = (f"{key}={saved.get(key)!r}, not {own.get(key)!r}" for key in odd)
         raise ValueError(
             f"{settings} has {'; '.join(differences)} as the model has. Build the model with "
@@ -46,7 +49,9 @@ def check_adapter(file: Path, model: Any) -> None:
 
 def _active_adapter(model: Any) -> str:
     active = getattr(model, "active_adapter", None)
-    return active if isinstance(active, str) else next(iter(model.peft_config))
+    if isinstance(active, str):
+        return active
+    return next(iter(model.peft_config))
 
 
 def is_of_lora(name: str) -> bool:

@@ -32,9 +32,11 @@ from purestep.parallel import _peft
 
 PathLike = str | os.PathLike[str]
 Weights = PathLike | Sequence[PathLike]
-_INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+_SINGLE = "model.safetensors"
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
-_LEAST_FILE_BYTES, _MOST_FILE_BYTES = 2**26, 2**31
+_LEAST_FILE_BYTES = 2**26
+_MOST_FILE_BYTES = 2**31
 _MOST_MAPPED_BYTES = 2**24
 
 
@@ -64,13 +66,15 @@ class Files:
                     "values for each. Untie them, as with tie_word_embeddings=False."
                 )
         for own, name in names.items():  # PEFT's copy of a layer, which may be a tied one
-            if (original := names.get(_peft.original_of(own))) in self.found:
+            original = names.get(_peft.original_of(own))
+            if original in self.found:
                 self.found.setdefault(name, self.found[original])
         self.unused = [key for key in self.keys if key not in used]
 
     def _add(self, path: Path, model: nn.Module) -> None:
         """What a later path has takes the place of what an earlier one has."""
-        own, renamed = dict[str, tuple[Path, str]](), _renaming(model)
+        own: dict[str, tuple[Path, str]] = {}
+        renamed = _renaming(model)
         for file in _files(path):
             _peft.check_adapter(file, model)
             with _opened(file) as opened:
@@ -90,13 +94,16 @@ class Files:
         """For each name with its whole shape, the part that lies in a box."""
         by_file = sorted(wanted, key=lambda name: self.keys[self.found[name]][0])
         with contextlib.ExitStack() as stack:
-            current, mapped = None, 0
+            current = None
+            mapped = 0
             for name in by_file:
                 file, key = self.keys[self.found[name]]
                 # The pages that were read count as memory until the file is closed.
                 if file != current or mapped > _MOST_MAPPED_BYTES:
                     stack.close()
-                    opened, current, mapped = stack.enter_context(_opened(file)), file, 0
+                    opened = stack.enter_context(_opened(file))
+                    current = file
+                    mapped = 0
                 part = _part(opened, file, key, *wanted[name])
                 mapped += math.prod(wanted[name][0]) * part.itemsize
                 yield name, part
@@ -111,7 +118,9 @@ def _part(opened: Any, file: Path, key: str, shape: tuple[int, ...], box: Box | 
         )
     if box is not None and not all(box):  # only padding
         return stored[:0].new_empty(list(map(len, box)))
-    return opened.get_tensor(key) if box is None else stored[as_index(box)]
+    if box is None:
+        return opened.get_tensor(key)
+    return stored[as_index(box)]
 
 
 def _renaming(model: nn.Module) -> Callable[[str], str]:
@@ -152,7 +161,8 @@ def _spellings(name: str, model: nn.Module) -> list[str]:
 
 def _sample(opened: Any, key: str) -> str:
     stored = opened.get_slice(key)
-    if len(shape := stored.get_shape()) > 1 and all(shape):
+    shape = stored.get_shape()
+    if len(shape) > 1 and all(shape):
         some = stored[shape[0] // 2 : shape[0] // 2 + 1]  # a table's first row may be all zeros
     else:
         some = opened.get_tensor(key)
@@ -171,7 +181,10 @@ def _opened(file: Path) -> Any:
 def _files(path: Path) -> list[Path]:
     if path.is_file():
         return [path]
-    adapter = [path / _peft.ADAPTER] if (path / _peft.ADAPTER).is_file() else []
+    if (path / _peft.ADAPTER).is_file():
+        adapter = [path / _peft.ADAPTER]
+    else:
+        adapter = []
     if (path / _SINGLE).is_file():
         return [path / _SINGLE, *adapter]
     if (path / _INDEX).is_file():
@@ -182,7 +195,8 @@ def _files(path: Path) -> list[Path]:
             f"{path} is from ps.save or fit. Read it with ps.load(path, like=init()), to which you "
             "can pass weights_only=True."
         )
-    if not (files := sorted(path.glob("*.safetensors"))):
+    files = sorted(path.glob("*.safetensors"))
+    if not files:
         raise FileNotFoundError(
             f"There is no safetensors file at {path}. Pass weights= a file or a local folder, such "
             "as huggingface_hub.snapshot_download gives."
@@ -209,7 +223,9 @@ def export(folder: PathLike, model: nn.Module, state: TrainState, *, ema: bool =
         raise TypeError(f"export takes (folder, model, state), but got {folder!r:.60} first.")
     require_state(state, "export(folder, model, state)")
     folder = checks.as_path(folder)
-    hosts, partial, names = hosts_of(state), folder / ".partial-export", list[list[str]]()
+    hosts = hosts_of(state)
+    partial = folder / ".partial-export"
+    names: list[list[str]] = []
     with LOCK:
         layout = ModuleLayout(model)
         own = held(layout.params) | held(layout.buffers)
@@ -230,7 +246,9 @@ def export(folder: PathLike, model: nn.Module, state: TrainState, *, ema: bool =
 
 
 def _export_adapter(folder: PathLike, layout: ModuleLayout, state: TrainState, ema: bool) -> None:
-    (params, buffers), own, model = weights(state, ema), held(layout.params), layout.model
+    (params, buffers) = weights(state, ema)
+    own = held(layout.params)
+    model = layout.model
     trained = {name: params[name].detach().to(own[name].dtype) for name in layout.trainable()}
     tensors = {
         name: x.cpu() for name, x in (wholes(placement_of(state), trained) | dict(buffers)).items()
@@ -242,14 +260,17 @@ def _by_file(
     layout: ModuleLayout, own: Mapping[str, Tensor], state: TrainState, ema: bool
 ) -> Iterator[dict[str, Tensor]]:
     """Each file's tensors. Only rank 0 keeps them, and only until it is asked for the next."""
-    (params, buffers), placement, hosts = weights(state, ema), placement_of(state), hosts_of(state)
+    (params, buffers) = weights(state, ema)
+    placement = placement_of(state)
+    hosts = hosts_of(state)
     cuts = placement.cuts if placement else {}
     shaped = {name: torch.empty(cut.shape, device="meta") for name, cut in cuts.items()}
     layout.check_state({**params, **shaped}, buffers)
     passing = layout.non_persistent()
     pieces = {**params, **{name: x for name, x in buffers.items() if name not in passing}}
     share = sum(own[name].nbytes for name in pieces) // hosts.size
-    limit, size = min(max(share, _LEAST_FILE_BYTES), _MOST_FILE_BYTES), 0
+    limit = min(max(share, _LEAST_FILE_BYTES), _MOST_FILE_BYTES)
+    size = 0
     tensors: dict[str, Tensor] = {}
     for names in in_turn(placement, pieces):
         some = wholes(
@@ -261,14 +282,18 @@ def _by_file(
                 tensors.clear()
                 size = 0
             size += whole.nbytes
-            tensors[name] = whole.to("cpu", copy=True).contiguous() if hosts.is_first else own[name]
+            if hosts.is_first:
+                tensors[name] = whole.to("cpu", copy=True).contiguous()
+            else:
+                tensors[name] = own[name]
     yield tensors
 
 
 def _publish(
     partial: Path, model: nn.Module, names: list[list[str]], own: Mapping[str, Tensor]
 ) -> None:
-    folder, count = partial.parent, len(names)
+    folder = partial.parent
+    count = len(names)
     files = [f"model-{number + 1:05d}-of-{count:05d}.safetensors" for number in range(count)]
     written = {str(number): file if count > 1 else _SINGLE for number, file in enumerate(files)}
     if count > 1:
@@ -283,10 +308,12 @@ def _publish(
     for old in folder.iterdir():  # from_pretrained would prefer a single file to the index
         if _WEIGHTS.fullmatch(old.name) and old.name not in written.values():
             old.unlink()
-    if hasattr(config := getattr(model, "config", None), "save_pretrained"):
+    config = getattr(model, "config", None)
+    if hasattr(config, "save_pretrained"):
         described: Any = copy.deepcopy(config)
         described.architectures = [type(model).__name__]
         described.dtype = next(iter(own.values())).dtype
         described.save_pretrained(folder)
-    if hasattr(generation := getattr(model, "generation_config", None), "save_pretrained"):
+    generation = getattr(model, "generation_config", None)
+    if hasattr(generation, "save_pretrained"):
         generation.save_pretrained(folder)  # type: ignore[union-attr]

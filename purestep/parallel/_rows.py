@@ -18,7 +18,9 @@ def summed_rows(table: Tensor, used: Tensor, over: Axis) -> tuple[Tensor, Tensor
 
     Ranks use different numbers of rows, which no graph can know. So it is one operator.
     """
-    return (table, used) if over.size == 1 else _operator()(table, used, over.size, over.group)
+    if over.size == 1:
+        return (table, used)
+    return _operator()(table, used, over.size, over.group)
 
 
 def _sum(table: Tensor, used: Tensor, size: int, group: str | None) -> tuple[Tensor, Tensor]:
@@ -26,11 +28,14 @@ def _sum(table: Tensor, used: Tensor, size: int, group: str | None) -> tuple[Ten
         return _torch.wait(_torch.start_gather(own, size, group))
 
     own = used.nonzero().flatten()
-    total, anywhere = torch.zeros_like(table), torch.zeros_like(used)
-    if most := int(gathered(own.new_full((1,), len(own))).max()):
+    total = torch.zeros_like(table)
+    anywhere = torch.zeros_like(used)
+    most = int(gathered(own.new_full((1,), len(own))).max())
+    if most:
         rows = gathered(F.pad(own, (0, most - len(own)), value=-1)).unique()
         rows = rows[rows >= 0]
-        total[rows], anywhere[rows] = _torch.wait(_torch.start_sum(table[rows], group)), True
+        total[rows] = _torch.wait(_torch.start_sum(table[rows], group))
+        anywhere[rows] = True
     return total, anywhere
 
 

@@ -18,7 +18,8 @@ from purestep.parallel import _tensor_plan
 from purestep.parallel._collectives import start_summing, summed
 from purestep.parallel._rows import summed_rows
 
-_LEAST_BYTES, _MOST_BYTES = 2**14, 2**29
+_LEAST_BYTES = 2**14
+_MOST_BYTES = 2**29
 _MOST_BYTES_OF_A_RANK = 2**22  # a longer message would travel hardly faster
 
 
@@ -28,7 +29,9 @@ def placement_for(
     """None if every rank holds the whole model. Scalars, complex and sparse ones are never cut."""
     if grid.shards.size == grid.tensor.size == 1:
         return None
-    params, tables, trainable = held(layout.params), sparse_tables(layout), layout.trainable()
+    params = held(layout.params)
+    tables = sparse_tables(layout)
+    trainable = layout.trainable()
     styles, axes, once = _tensor_plan.resolved(layout, plan, grid.tensor.size)
     cuts = {}
     for name, param in params.items():
@@ -60,14 +63,17 @@ def scattered(
 ) -> tuple[dict[str, Gradient], Tensor]:
     """This rank's piece of the mean gradient of all shards' batches, and the weight of those."""
     weight = weight.to(wide_float(weight.device))
-    shards, cuts, has_examples = placement.grid.shards, placement.cuts, weight != 0
+    shards = placement.grid.shards
+    cuts = placement.cuts
+    has_examples = weight != 0
     names = _used_anywhere(placement, grads, has_examples, trained)
     total = start_summing(weight, over=shards, early=True)()
     # Divided first, so that a gradient fits half precision whenever one batch's would.
     share = weight / divisor(total)
 
     def own(name: str) -> Tensor:
-        if (grad := grads.get(name)) is None:
+        grad = grads.get(name)
+        if grad is None:
             return trained[name].new_zeros(placement.slice_shapes.get(name, trained[name].shape))
         dense = grad.to_dense() if isinstance(grad, Rows) else grad
         return torch.where(has_examples, times(dense, share), 0)
@@ -86,9 +92,13 @@ def scattered(
     uncut = [name for name in names if name not in cuts]
     found |= summed({name: own(name) for name in uncut if name not in tables}, over=shards)
     for name in filter(tables.__contains__, uncut):
-        grad, used = grads.get(name), has_examples.expand(len(trained[name]))
+        grad = grads.get(name)
+        used = has_examples.expand(len(trained[name]))
         if not isinstance(grad, Tensor):
-            index = torch.zeros(0, dtype=torch.int64) if grad is None else grad.index
+            if grad is None:
+                index = torch.zeros(0, dtype=torch.int64)
+            else:
+                index = grad.index
             used = torch.zeros_like(used).index_put((index.to(used.device),), has_examples)
         table, used = summed_rows(own(name), used.contiguous(), shards)
         found[name] = table if isinstance(grad, Tensor) else Rows.masking(table, used)
@@ -109,6 +119,7 @@ def _by_shard(grad: Tensor, cut: Cut, shards: int) -> Tensor:
     """A matrix with each rank's piece as a row."""
     axis = cut.shard_axis
     assert axis is not None
-    if lacking := -grad.shape[axis] % shards:
+    lacking = -grad.shape[axis] % shards
+    if lacking:
         grad = padded(grad, tuple(n + lacking * (at == axis) for at, n in enumerate(grad.shape)))
     return grad.unflatten(axis, (shards, -1)).movedim(axis, 0).reshape(shards, -1)

@@ -40,7 +40,8 @@ class SlicedAxis:
         """If a node works along the sliced axis: its operation, and the weight that has cut it."""
         kind = _kind(node)
         for parent, shape in _torch.operands(node) if kind in _ALONG_AN_AXIS + _NORMS else ():
-            if (found := self._of(parent)) is None or _hints(shape)[found[0]] == 1:
+            found = self._of(parent)
+            if found is None or _hints(shape)[found[0]] == 1:
                 continue
             if kind == "Slice" and _hints(shape) == _hints(_torch.result_shape(node)):
                 continue
@@ -52,7 +53,9 @@ class SlicedAxis:
         if _kind(node) in _NORMS:
             return list(range(-len(_torch.saved_by(node, "normalized_shape")), 0))
         axes = _torch.saved_axes(node)
-        return list(range(-ndim, 0)) if axes is None else [axis % ndim - ndim for axis in axes]
+        if axes is None:
+            return list(range(-ndim, 0))
+        return [axis % ndim - ndim for axis in axes]
 
     def _of(self, node: Any) -> tuple[int, str] | None:
         if node not in self._known:
@@ -60,12 +63,14 @@ class SlicedAxis:
         return self._known[node]
 
     def _found(self, node: Any) -> tuple[int, str] | None:
-        kind, operands = _kind(node), _torch.operands(node)
+        kind = _kind(node)
+        operands = _torch.operands(node)
         if kind in _PRODUCTS:
             weights = (self._weight(parent) for parent, _ in operands)
             return next(((-1, name) for name in weights if name is not None), None)
         for parent, shape in operands:
-            if (found := self._of(parent)) is not None:
+            found = self._of(parent)
+            if found is not None:
                 axis = _moved(node, found[0], _hints(shape), _hints(_torch.result_shape(node)))
                 return None if axis is None else (axis, found[1])
         return None
@@ -78,7 +83,8 @@ class SlicedAxis:
 
 def _moved(node: Any, axis: int, before: list[int], after: list[int]) -> int | None:
     """Where an operand's axis is in the result. None if that cannot be told."""
-    kind, ndim = _kind(node), len(before)
+    kind = _kind(node)
+    ndim = len(before)
     if kind in _RESHAPES:
         block = math.prod(before[axis:])
         return next((at for at in range(-len(after), 0) if math.prod(after[at:]) == block), None)

@@ -60,8 +60,10 @@ class _Border(torch.autograd.Function):
     def forward(
         context: Any, x: Tensor, ways: tuple[Way, Way], ranks: Axis, layer: str, joins: bool
     ) -> Tensor:
-        context.way_back, context.ranks = ways[1], ranks
-        context.border_of, context.joins = layer, joins
+        context.way_back = ways[1]
+        context.ranks = ranks
+        context.border_of = layer
+        context.joins = joins
         return ways[0](x, ranks)
 
     @staticmethod
@@ -85,7 +87,8 @@ def _hooked(
     latest: list[Any] = [None, None, None]
 
     def fork(name: str, module: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-        (x,), ways = inputs, _FORKS[styles[name]]
+        (x,) = inputs
+        ways = _FORKS[styles[name]]
         # Layers with one input, such as query, key and value, exchange its gradient once.
         occasion = ways, _torch.version(x), torch.is_grad_enabled()
         if latest[0] is not x or latest[1] != occasion:
@@ -134,7 +137,8 @@ def check_borders(
     names = {id(param): name for name, param in lent.items()}
     expected = {name for name, cut in placement.cuts.items() if cut.tensor_axis is not None}
     shared = {names[at] for at in _shared(placement.styles, modules) if at in names}
-    inside, outside = dict[str, None](), dict[str, None]()
+    inside: dict[str, None] = {}
+    outside: dict[str, None] = {}
     by_outputs = {name for name in expected if placement.cuts[name].tensor_axis == 0}
 
     def slicer(node: Any) -> str | None:
@@ -160,9 +164,11 @@ def check_borders(
                 "them, so each rank would compute it on its own slice. In plan=, make that layer "
                 f"{COLUMNS_JOINED!r}, and the next one {ROWS_OF_WHOLE!r}."
             )
-        name, belongs_inside = names.get(id(getattr(node, "variable", None))), False
+        name = names.get(id(getattr(node, "variable", None)))
+        belongs_inside = False
         if hasattr(node, "border_of"):
-            name, belongs_inside = node.border_of, not node.joins
+            name = node.border_of
+            belongs_inside = not node.joins
         elif name is not None:
             belongs_inside = name in expected or name in shared or name in placement.once
         if name is not None and is_sliced != belongs_inside:

@@ -12,8 +12,10 @@ from purestep._module.layout import ModuleLayout, Place
 from purestep._values import tree
 from purestep.parallel import _peft
 
-COLUMNS, COLUMNS_JOINED = "colwise", "colwise_gather_output"
-ROWS, ROWS_OF_WHOLE = "rowwise", "rowwise_split_input"
+COLUMNS = "colwise"
+COLUMNS_JOINED = "colwise_gather_output"
+ROWS = "rowwise"
+ROWS_OF_WHOLE = "rowwise_split_input"
 SHARED = "replicated_with_grad_allreduce"
 _TABLE = "embedding_rowwise"  # stays whole on this axis, which gives the same numbers
 _WEIGHT_AXES = {COLUMNS: 0, COLUMNS_JOINED: 0, ROWS: 1, ROWS_OF_WHOLE: 1}
@@ -48,7 +50,9 @@ def checked(plan: object) -> dict[str, str]:
 def resolved(layout: ModuleLayout, plan: Mapping[str, str] | None, size: int) -> Resolved:
     if size == 1:
         return Resolved({}, {}, frozenset())
-    styles, axes, once = {}, {}, set()
+    styles = {}
+    axes = {}
+    once = set()
     places: dict[str, list[Place]] = {}
     for place in layout.params:
         places.setdefault(place.name, []).append(place)
@@ -63,7 +67,8 @@ def resolved(layout: ModuleLayout, plan: Mapping[str, str] | None, size: int) ->
         if style == SHARED:
             continue
         axis = _WEIGHT_AXES[style]
-        if problem := _obstacle(module, own, axis, size, is_tied):
+        problem = _obstacle(module, own, axis, size, is_tied)
+        if problem:
             raise ValueError(
                 f"The plan makes {name} {style}, but {problem}. Leave it and its counterpart out "
                 "of plan=, or use shards= in place of tensor=."
@@ -102,7 +107,8 @@ def _styles(layout: ModuleLayout, plan: Mapping[str, str] | None, size: int) -> 
     rules = _models_own(layout.model, size) if plan is None else plan
     styles: dict[str, str] = {}
     for name, module in layout.modules.items():
-        if matching := [glob for glob in rules if _matches(name, glob)]:
+        matching = [glob for glob in rules if _matches(name, glob)]
+        if matching:
             style = rules[matching[0]]
             axis = _WEIGHT_AXES.get(style)
             for part in [name] if axis is None else _peft.linear_parts(name, module, axis):
@@ -115,13 +121,15 @@ def _matches(name: str, glob: str) -> bool:
 
 
 def _models_own(model: nn.Module, size: int) -> dict[str, str]:
-    if not (plan := getattr(model, "tp_plan", None)):
+    plan = getattr(model, "tp_plan", None)
+    if not plan:
         raise ValueError(
             f"tensor={size} needs a plan=, as this {type(model).__name__} has no tp_plan of its "
             "own. Pass one such as {'*.up': 'colwise', '*.down': 'rowwise'}."
         )
     for key in ("num_attention_heads", "num_key_value_heads"):
-        if (heads := getattr(getattr(model, "config", None), key, None)) and heads % size:
+        heads = getattr(getattr(model, "config", None), key, None)
+        if heads and heads % size:
             raise ValueError(
                 f"tensor={size} does not divide the model's {key}={heads}. Use a tensor= that "
                 "does, and shards= for the rest."

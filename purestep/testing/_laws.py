@@ -49,7 +49,9 @@ def in_float32(values: Tree) -> Tree:
 def strictly_compiled(function: Callable[..., Any], compiled: bool | str) -> Jitted | None:
     """For the argument ``compiled``: False, True for Inductor, or a backend's name."""
     backend = "inductor" if compiled is True else compiled
-    return jit(function, backend=backend, strict=True) if backend else None
+    if not backend:
+        return None
+    return jit(function, backend=backend, strict=True)
 
 
 def _generators() -> dict[str, Any]:
@@ -80,7 +82,9 @@ def call_purely(
         try:
             assert_trees_equal(results[1], results[0])
         except AssertionError as error:
-            hint = " It draws from a global generator: use ps.randomness(state)." if drawn else ""
+            hint = ""
+            if drawn:
+                hint = " It draws from a global generator: use ps.randomness(state)."
             raise AssertionError(f"In a second call's result, {error}{hint}") from None
     with law("no mutation", "a call must leave the global generators alone"):
         if drawn:
@@ -92,7 +96,8 @@ def check_stable_shape(new: Tree, old: Tree, returned: Tree) -> None:
     with law("stable shape", "the next state must be shaped like the last, and carry no graph"):
         for name, one, other in paired_leaves(new, old):
             if type(one) is not type(other) and not isinstance(one, Tensor):
-                kind, wanted = type(one).__name__, type(other).__name__
+                kind = type(one).__name__
+                wanted = type(other).__name__
                 raise AssertionError(f"{name} is a {kind}, not a {wanted}.")
         if tree.flatten(new)[1] != tree.flatten(old)[1]:
             raise AssertionError("It has the same leaves, in other containers or another order.")

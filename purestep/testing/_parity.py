@@ -25,7 +25,9 @@ from purestep._values.tree import Tree
 from purestep.testing._laws import law
 
 # Plain SGD shows a gradient that is off by a factor, where Adam would hide it.
-_RATE, _MOMENTUM, _MOST_NORM = 0.02, 0.5, 1.0
+_RATE = 0.02
+_MOMENTUM = 0.5
+_MOST_NORM = 1.0
 
 
 class _Trained(NamedTuple):
@@ -77,14 +79,16 @@ def check_parity(
         raise TypeError("build_model must make a new model on each call. Pass lambda: Model(...).")
     if not isinstance(batches, Iterable) or isinstance(batches, Tensor | Mapping | tuple):
         raise TypeError("batches must be a list of batches. For one, pass [batch].")
-    if not (batches := list(batches)):
+    batches = list(batches)
+    if not batches:
         raise ValueError("batches is empty, so nothing would be checked.")
 
     def built() -> nn.Module:
         with SeededBetweenSteps(0, torch.device("cpu")):
             return build_model()
 
-    if (first := built()) is built():
+    first = built()
+    if first is built():
         raise ValueError("build_model gave the same model twice. It must make a new one each time.")
     reasons: dict[str, None] = {}
     backends = {"step": None} | ({"compiled step": backend} if backend else {})
@@ -106,8 +110,12 @@ def _with_steps(
     """It also says which batches ran compiled, as those draw other random numbers."""
     optimizer = optim.chain(optim.clip_by_global_norm(_MOST_NORM), optim.sgd(_RATE, _MOMENTUM))
     init, step = make_step(model.train(), loss_fn, optimizer)
-    fast = None if backend is None else jit(step, backend=backend, strict=True)
-    state, losses, keyed = init(), [], []
+    fast = None
+    if backend is not None:
+        fast = jit(step, backend=backend, strict=True)
+    state = init()
+    losses = []
+    keyed = []
     for batch in batches:
         result = None
         try:
@@ -115,7 +123,8 @@ def _with_steps(
                 result = fast(state, batch)
                 _require_known_draws(step, state, batch)
         except TraceError as error:
-            result, reasons[str(error)] = None, None
+            result = None
+            reasons[str(error)] = None
         keyed.append(result is not None)
         state, metrics = result or step(state, batch)
         losses.append(float(metrics["loss"]))
@@ -133,11 +142,15 @@ def _require_known_draws(step: Callable[..., Any], state: TrainState, batch: Tre
 
 def _by_hand(model: nn.Module, loss_fn: LossFn, batches: list[Tree], keyed: list[bool]) -> _Trained:
     params = [param for param in model.train().parameters() if param.requires_grad]
-    optimizer, losses = torch.optim.SGD(params, _RATE, _MOMENTUM), []
+    optimizer = torch.optim.SGD(params, _RATE, _MOMENTUM)
+    losses = []
     clock = TrainState({"any": params[0].detach()})
     for number, batch in enumerate(batches):
         now = clock.replace(step=number)
-        context = [Context(now.step, now.epoch)] if takes_context(loss_fn, 2) else []
+        if takes_context(loss_fn, 2):
+            context = [Context(now.step, now.epoch)]
+        else:
+            context = []
         optimizer.zero_grad()
         with tracing(Replay(keyed=True) if keyed[number] else Tracer()), randomness(now, "train/"):
             loss = _scalar(loss_fn(model, copy.deepcopy(batch), *context))
@@ -152,7 +165,9 @@ def _by_hand(model: nn.Module, loss_fn: LossFn, batches: list[Tree], keyed: list
 def _scalar(result: Any) -> Tensor:
     loss: Any = result[0] if type(result) is tuple else result
     loss = getattr(loss, "loss", loss)
-    return loss.total / loss.weight if isinstance(loss, Mean) else loss
+    if not isinstance(loss, Mean):
+        return loss
+    return loss.total / loss.weight
 
 
 def _tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -171,9 +186,12 @@ def _compare(first: nn.Module, ours: _Trained, theirs: _Trained, rtol: float) ->
         if not _is_like(tensor, found.get(name)):
             forms = tree.describe(found.get(name)), tree.describe(tensor)
             raise AssertionError(f"{name} is {forms[0]}, and by hand {forms[1]}.")
-        gap, move = _largest(found[name], tensor), moves.get(name, 0.0)
+        gap = _largest(found[name], tensor)
+        move = moves.get(name, 0.0)
         is_exact = not (tensor.is_floating_point() or tensor.is_complex())
-        rounding = 0.0 if is_exact else 8 * torch.finfo(tensor.dtype).eps * _largest(tensor, 0)
+        rounding = 0.0
+        if not is_exact:
+            rounding = 8 * torch.finfo(tensor.dtype).eps * _largest(tensor, 0)
         if not gap <= (0.0 if is_exact else rtol * (move + floor) + rounding):
             raise AssertionError(
                 f"{name} is {gap:.3g} from the loop's, where training has moved it by {move:.3g}."

@@ -73,14 +73,19 @@ def _bare(state: TrainState) -> TrainState:
 
 
 def _losses(metrics: Mapping[str, Any]) -> list[float]:
-    names = ["loss"] if "loss" in metrics else [name for name in metrics if name.endswith("/loss")]
+    if "loss" in metrics:
+        names = ["loss"]
+    else:
+        names = [name for name in metrics if name.endswith("/loss")]
     values = [metrics[name] for name in names]
     numbers = [value.compute() if isinstance(value, Meter) else value for value in values]
     return [float(torch.as_tensor(number).double().mean()) for number in numbers]
 
 
 def _nan_like(tensor: Tensor) -> Tensor:
-    return torch.full_like(tensor, math.nan) if tensor.is_floating_point() else tensor
+    if not tensor.is_floating_point():
+        return tensor
+    return torch.full_like(tensor, math.nan)
 
 
 @dataclasses.dataclass
@@ -126,7 +131,8 @@ class _Checker:
             state = result["state"]
 
     def _all_or_nothing(self, state: TrainState, result: dict[str, Any]) -> None:
-        metrics, losses = result["metrics"], _losses(result["metrics"])
+        metrics = result["metrics"]
+        losses = _losses(result["metrics"])
         claim = "a step that is not finite must leave what was learned as it was"
         with law("all or nothing", claim):
             has_no_loss = losses and not any(map(math.isfinite, losses))
@@ -180,7 +186,9 @@ def _numbers(state: TrainState, metrics: Mapping[str, Any]) -> dict[str, Any]:
     """A result in the precision that it was computed in, which sets the default tolerance."""
     widest = max((p.dtype for p in state.params.values()), key=lambda dtype: dtype.itemsize)
     result = {"state": state, "metrics": metrics}
-    return result if widest is torch.float64 else laws.in_float32(result)
+    if widest is torch.float64:
+        return result
+    return laws.in_float32(result)
 
 
 def _shrunk(check: _Checker, batches: list[Tree], failure: LawViolation) -> LawViolation:
@@ -190,30 +198,38 @@ def _shrunk(check: _Checker, batches: list[Tree], failure: LawViolation) -> LawV
         for at, batch in enumerate(batches):
             if len(batches) > 1:
                 yield batches[:at] + batches[at + 1 :]
-            if (count := tree.count_examples(batch)) > 1:
+            count = tree.count_examples(batch)
+            if count > 1:
                 for rows in (range(count // 2), range(count // 2, count)):
                     yield [*batches[:at], tree.take_rows(batch, rows), *batches[at + 1 :]]
 
     candidates = smaller(batches)
     for _ in range(60):
-        if (candidate := next(candidates, None)) is None:
+        candidate = next(candidates, None)
+        if candidate is None:
             break
         with contextlib.suppress(ValueError, RuntimeError, IndexError):  # too small for the model
             try:
                 check(candidate)
             except LawViolation as violation:
                 if violation.law == failure.law:
-                    batches, failure, candidates = candidate, violation, smaller(candidate)
+                    batches = candidate
+                    failure = violation
+                    candidates = smaller(candidate)
     failure.add_note(f"Smallest failing batches: {batches!r:.2000}")
     return failure
 
 
 def _check_overfit(init: InitFn, step: StepFn, batch: Tree, share: float) -> None:
-    state, first, lowest = init(seed=0), math.nan, math.inf
+    state = init(seed=0)
+    first = math.nan
+    lowest = math.inf
     for _ in range(_OVERFIT_STEPS):
         state, metrics = step(state, copied(batch))
         loss = next(iter(_losses(metrics)), math.nan)
-        first, lowest = first if math.isfinite(first) else loss, min(lowest, loss)
+        if not math.isfinite(first):
+            first = loss
+        lowest = min(lowest, loss)
         if lowest <= first - (1 - share) * abs(first):
             return
     with law("overfit", f"{_OVERFIT_STEPS} steps on one batch must bring its loss to {share:.0%}"):
@@ -262,11 +278,15 @@ def check_step(
                 "updates on every k-th call."
             )
         partition = plain.accumulating
-    fast, tolerance = laws.strictly_compiled(plain, compiled), {"rtol": rtol, "atol": atol}
+    fast = laws.strictly_compiled(plain, compiled)
+    tolerance = {"rtol": rtol, "atol": atol}
     check = _Checker(init, plain if fast else step, partition or None, fast, tolerance)
 
     is_strategy = type(batches).__module__.startswith("hypothesis.")
-    example = _check_drawn(check, batches, examples) if is_strategy else _check_list(check, batches)
+    if is_strategy:
+        example = _check_drawn(check, batches, examples)
+    else:
+        example = _check_list(check, batches)
     if overfit:
         _check_overfit(init, step, example, 0.1 if overfit is True else overfit)
 

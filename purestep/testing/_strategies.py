@@ -71,12 +71,16 @@ def splits(batch: Tree, parts: int | None = None) -> SearchStrategy[list[Tree]]:
 
     >>> strategy = ps.testing.splits((torch.randn(8, 3), torch.arange(8)), parts=3)
     """
-    st, count = _strategies(), tree.count_examples(batch)
+    st = _strategies()
+    count = tree.count_examples(batch)
     if parts is not None and checks.whole_number("parts", parts) > count:
         raise ValueError(f"A batch of {count} examples cannot be cut into {parts} parts.")
     if count == 1:
         return st.just([batch])
-    sizes = {} if parts is None else {"min_size": parts - 1, "max_size": parts - 1}
+    if parts is None:
+        sizes = {}
+    else:
+        sizes = {"min_size": parts - 1, "max_size": parts - 1}
     return st.sets(st.integers(1, count - 1), **sizes).map(lambda cuts: cut(batch, sorted(cuts)))
 
 

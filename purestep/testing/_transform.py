@@ -41,7 +41,9 @@ def check_transform(
     device = next(iter(params.values())).device
 
     def update(grads: Tree, state: Tree, params: Tree, clock: TrainState) -> dict[str, Tree]:
-        step, seed, loss = clock.step, clock.seed, torch.ones((), device=device)
+        step = clock.step
+        seed = clock.seed
+        loss = torch.ones((), device=device)
         context = Context(step, step // 2, loss=loss, _seed=seed)
         with keyed(seed, step, "optimizer", device):
             updates, state = transform.update(grads, state, params, context)
@@ -78,10 +80,12 @@ def check_transform(
         with law("resume", "a loaded state must go on with the same bits"):
             resumed = update(grads, laws.reloaded(state, first), params, clock)
             trees.assert_trees_equal(resumed, result)
-        if (fast := compiled_for(tuple(grads))) is not None:
+        fast = compiled_for(tuple(grads))
+        if fast is not None:
             claim = "update must trace, and agree with itself"
             with law("compiled equals eager", claim, TraceError):
                 with tracing(Replay(keyed=True)):  # the random numbers that a graph draws
                     eager = update(*arguments.values())
                 trees.assert_trees_close(*laws.in_float32((fast(*arguments.values()), eager)))
-        state, params = result["state"], apply_updates(params, result["updates"])
+        state = result["state"]
+        params = apply_updates(params, result["updates"])

@@ -34,7 +34,8 @@ def _named_leaves(values: Tree) -> dict[str, Any]:
 
 def paired_leaves(actual: Tree, expected: Tree) -> Iterator[tuple[str, Any, Any]]:
     """The leaves of two trees, which must have the same paths, shapes, dtypes and devices."""
-    ours, theirs = _named_leaves(actual), _named_leaves(expected)
+    ours = _named_leaves(actual)
+    theirs = _named_leaves(expected)
     if ours.keys() != theirs.keys():
         problems = [f"{_label(name)} is missing" for name in theirs if name not in ours]
         problems += [f"{_label(name)} is extra" for name in ours if name not in theirs]
@@ -98,7 +99,10 @@ def assert_trees_close(
             assert_trees_equal({name: one}, {name: other})
             continue
         relative, absolute = _TOLERANCES.get(torch.finfo(one.dtype).bits, (1e-2, 1e-2))
-        relative, absolute = relative if rtol is None else rtol, absolute if atol is None else atol
+        if rtol is not None:
+            relative = rtol
+        if atol is not None:
+            absolute = atol
         _refuse(name, ~torch.isclose(one, other, relative, absolute, equal_nan=True), one, other)
 
 

@@ -37,4 +37,6 @@ def _kernels(job: Job) -> Run:
     else:
         run = in_regions(trace, job.compiler, TUNING, tape.through)
     run = tape.around(run, len(trace.sizes))
-    return one_thread.with_serial_products(run) if is_tiny else run
+    if not is_tiny:
+        return run
+    return one_thread.with_serial_products(run)

@@ -77,7 +77,8 @@ def _batch_norm_backward(
         return NotImplemented
     count = images.numel() // images.shape[1]
     centred = images - _each_channel(mean)
-    of_bias, of_weight = _channel_sums(grad), _channel_sums(grad * centred) * inverse
+    of_bias = _channel_sums(grad)
+    of_weight = _channel_sums(grad * centred) * inverse
     along = _each_channel(of_bias / count) + centred * _each_channel(of_weight * inverse / count)
     grads = (grad - along) * _each_channel(inverse * weight), of_weight, of_bias
     return tuple(one if keep else None for one, keep in zip(grads, wanted, strict=True))
@@ -97,7 +98,8 @@ def _gelu_backward(grad: Tensor, x: Tensor, *, approximate: str = "none") -> Any
     """
     if approximate != "none" or not _suits(grad, x):
         return NotImplemented
-    bell, t = (-0.5 * x * x).exp(), (1 + 0.3275911 * 0.5**0.5 * x.abs()).reciprocal()
+    bell = (-0.5 * x * x).exp()
+    t = (1 + 0.3275911 * 0.5**0.5 * x.abs()).reciprocal()
     series: Any = 0.0
     for coefficient in (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592):
         series = (series + coefficient / 2) * t

@@ -33,7 +33,8 @@ class Tape:
         self._notes = _Notes()
         self._kept: list[Tensor | None] | None = None
         self._waiting: list[Tensor | None] = []  # in reverse
-        self._turn, self._thread = Turn(), 0
+        self._turn = Turn()
+        self._thread = 0
 
     def through(self, code: Run) -> Run:
         """One region of the graph, with its buffers on the tape. Only Inductor's can be."""
@@ -44,7 +45,9 @@ class Tape:
         def run(inputs: list[Any]) -> Sequence[Any]:
             if self._thread != threading.get_ident():
                 return code(inputs)
-            return noting(inputs) if self._kept is None else playing(inputs)
+            if self._kept is None:
+                return noting(inputs)
+            return playing(inputs)
 
         return run
 
@@ -66,7 +69,8 @@ class Tape:
                     return graph(inputs)
                 self._notes = _Notes()
                 results = graph(inputs)
-                self._kept, self._notes = _tape_of(self._notes)[::-1], _Notes()
+                self._kept = _tape_of(self._notes)[::-1]
+                self._notes = _Notes()
                 return results
             finally:
                 self._thread = 0
@@ -98,7 +102,9 @@ def _intercepted(code: Any, replace: Callable[[str, Any], Any]) -> Run | None:
     scope = function.__globals__
     scope = scope | {name: replace(name, scope[name]) for name in names}
     copy = types.FunctionType(function.__code__, scope, closure=function.__closure__)
-    return copy if function is code else types.MethodType(copy, code.__self__)
+    if function is code:
+        return copy
+    return types.MethodType(copy, code.__self__)
 
 
 class _Slot(NamedTuple):
@@ -117,7 +123,8 @@ class _Notes:
         self._occupants: dict[int, list[StorageWeakRef]] = collections.defaultdict(list)
 
     def add(self, tensor: Tensor, is_allocation: bool) -> Tensor:
-        memory, size = StorageWeakRef(tensor.untyped_storage()), tensor.untyped_storage().nbytes()
+        memory = StorageWeakRef(tensor.untyped_storage())
+        size = tensor.untyped_storage().nbytes()
         geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
         self.made.append((memory, tensor.dtype, geometry))
         if is_allocation:
@@ -132,7 +139,9 @@ class _Notes:
 def _tape_of(notes: _Notes) -> list[Tensor | None]:
     """A tensor to use again in the place of each, or None. Results must stay new on each call."""
     spent = {memory: slot for memory, slot in notes.slots.items() if memory.expired()}
-    slots, storages, total = sorted(set(spent.values())), {}, 0
+    slots = sorted(set(spent.values()))
+    storages = {}
+    total = 0
     for slot in slots if sum(slot.size for slot in slots) <= MOST_SPENT_BYTES else ():
         total += slot.size
         if total <= MOST_KEPT_BYTES:

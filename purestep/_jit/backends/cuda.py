@@ -50,11 +50,14 @@ def compiled(job: Job) -> Run:
         with torch.cuda.device(index):
             return run(inputs)
 
-    return run if torch.cuda.device_count() == 1 else on_its_device
+    if torch.cuda.device_count() == 1:
+        return run
+    return on_its_device
 
 
 def _compiled(job: Job) -> Run:
-    device, inputs = job.device, job.trace.inputs
+    device = job.device
+    inputs = job.trace.inputs
     count = len(inputs)
     wants_graph = job.cuda_graphs and device.type == "cuda"
 
@@ -80,8 +83,11 @@ def _compiled(job: Job) -> Run:
         lose_graph(cause or "")
         run = _beside_the_pool(lambda values: plain(on_device(values, device)), device)
 
-    for_host, for_device = picker(split.host_inputs), picker(split.device_inputs)
-    host, constants, given_by_host = split.host, split.constants, split.given_by_host
+    for_host = picker(split.host_inputs)
+    for_device = picker(split.device_inputs)
+    host = split.host
+    constants = split.constants
+    given_by_host = split.given_by_host
 
     def run_both(values: list[Any]) -> list[Any]:
         late = run([*for_device(values), *constants, *values[count:]])

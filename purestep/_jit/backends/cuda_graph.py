@@ -157,7 +157,9 @@ class CudaGraphed:
         keeps_nothing: bool,
         lose_graph: Say,
     ) -> None:
-        self._run, self._device, self._lose_graph = run, device, lose_graph
+        self._run = run
+        self._device = device
+        self._lose_graph = lose_graph
         self._keeps_nothing = keeps_nothing
         self._tensors = len(resident) + constants
         self._copied = [at for at, stays in enumerate(resident) if not stays]
@@ -183,7 +185,8 @@ class CudaGraphed:
                     self._keep_to_the_share(pool)
                 recording = self.recordings.get(key) or self._record(key, inputs, pool)
                 if recording is not None:
-                    recording.last_call, self._new_calls_in_a_row = self._calls, 0
+                    recording.last_call = self._calls
+                    self._new_calls_in_a_row = 0
                     return recording.replay(self._pick_copied(inputs))
                 if self._calls == 1:
                     return self._first_call(inputs, pool)

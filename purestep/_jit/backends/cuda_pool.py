@@ -32,7 +32,8 @@ class Pool:
     """
 
     def __init__(self, device: torch.device, stream: torch.cuda.Stream) -> None:
-        self.device, self.turn = device, Turn()
+        self.device = device
+        self.turn = Turn()
         self.users: weakref.WeakSet[Any] = weakref.WeakSet()
         self._stream = stream  # memory is reused only within a stream
         self._anchor: torch.cuda.CUDAGraph | None = None  # a pool ends with its last graph
@@ -95,7 +96,8 @@ class Pool:
         for user in self.users:
             user.recordings.clear()
         if self._anchor is not None:
-            self._anchor, self.bytes = None, 0
+            self._anchor = None
+            self.bytes = 0
             torch.cuda.empty_cache()
 
 

@@ -66,7 +66,8 @@ def _devices(node: fx.Node) -> set[torch.device]:
 def _on_host(graph: fx.Graph, place: torch.device) -> set[fx.Node]:
     found: set[fx.Node] = set()
     for node in graph.nodes:
-        if others := _devices(node) - {_HOST, place}:
+        others = _devices(node) - {_HOST, place}
+        if others:
             raise HostNeedsDevice(f"it uses both {place} and {others.pop()}")
         if _devices(node) != {_HOST} or node.op == "output":
             continue
@@ -118,9 +119,11 @@ def _move(module: fx.GraphModule, world: _torch.FakeWorld, place: torch.device) 
             with world.inferring():
                 node.meta["val"] = nodes.value(node).to(place)
         elif node.op == "get_attr" and nodes.tensors(node):
-            if (key := nodes.fingerprint(module, node)) not in constants:
+            key = nodes.fingerprint(module, node)
+            if key not in constants:
                 constant = operator.attrgetter(node.target)(module).to(place)
-                name, example = f"constant_{len(constants)}", world.mode.from_tensor(constant)
+                name = f"constant_{len(constants)}"
+                example = world.mode.from_tensor(constant)
                 constants[key] = constant, nodes.add_input(graph, name, example)
             nodes.replace(node, constants[key][1])
         elif node.target is aten.lift_fresh_copy.default:

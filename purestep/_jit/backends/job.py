@@ -57,7 +57,8 @@ class Job:
 
     def stays_whole(self, is_tiny: bool) -> bool:
         """Regions save compile time and memory, but each call of one takes some microseconds."""
-        trace, has_budget = self.trace, self.compiler.memory_budget is not None
+        trace = self.trace
+        has_budget = self.compiler.memory_budget is not None
         if has_budget and not trace.can_be_cut:
             self.say("ignores memory_budget, as it resizes a tensor in place")
         if has_budget or self.compiler.keeps_sections_apart or not trace.can_be_cut:

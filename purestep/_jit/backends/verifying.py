@@ -24,7 +24,8 @@ MOST_EARLY_OPERATORS = 12
 
 def verified(job: Job, compiled: Callable[[Job], Run]) -> Run:
     """The back end's graph, made to raise `FailedCheck` for a call that it is not right for."""
-    trace, causes = job.trace, job.trace.checks.causes
+    trace = job.trace
+    causes = job.trace.checks.causes
     if not causes:
         return compiled(job)
     outputs: Any = trace.graph.output_node().args[0]
@@ -59,7 +60,8 @@ def verified(job: Job, compiled: Callable[[Job], Run]) -> Run:
 
 def _early_work(trace: Trace, flag: fx.Node) -> set[fx.Node]:
     """The nodes that give a flag, if they can run before the graph at little cost; else none."""
-    found, waiting = {flag}, [flag]
+    found = {flag}
+    waiting = [flag]
     while waiting:
         parents = {x for x in waiting.pop().all_input_nodes if not nodes.is_size(x)} - found
         found |= parents
@@ -69,4 +71,6 @@ def _early_work(trace: Trace, flag: fx.Node) -> set[fx.Node]:
     work = set(filter(nodes.is_work, found))
     is_written = not found.isdisjoint(nodes.written(x for x in trace.graph.nodes if x < flag))
     is_random = any(nodes.has_tag(node, torch.Tag.nondeterministic_seeded) for node in work)
-    return set() if is_written or is_random or not all(map(nodes.is_aten, work)) else work
+    if is_written or is_random or not all(map(nodes.is_aten, work)):
+        return set()
+    return work

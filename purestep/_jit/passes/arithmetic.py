@@ -31,7 +31,8 @@ def _spreads_member_scalars(node: fx.Node) -> bool:
     if node.target is not aten.view.default or "val" not in node.meta:
         return False
     source: Any = node.args[0]
-    members, spread = value(source), value(node)
+    members = value(source)
+    spread = value(node)
     if members is None or members.ndim != 1 or spread.ndim < 2 or type(members.numel()) is not int:
         return False
     if source.target is aten._to_copy.default:
@@ -105,11 +106,13 @@ def precondition_factors(trace: Trace) -> None:
         left, inner = outer.args
         if inner.target is not aten.mm.default or len(inner.users) > 1:
             continue
-        result, (middle, right) = value(outer), inner.args
+        result = value(outer)
+        (middle, right) = inner.args
         static = all(type(size) is int for x in (left, middle, right) for size in value(x).shape)
         if not static or result.itemsize < 4 or (found := _factors(middle)) is None:
             continue
-        (product, flipped), (rows, columns) = found, result.shape
+        (product, flipped) = found
+        (rows, columns) = result.shape
         thin = value(product.args[0]).shape[1]
         if type(thin) is not int or value(middle).shape != result.shape:
             continue
@@ -131,7 +134,8 @@ def join_small_norms(trace: Trace) -> None:
 
     Writes: it is left as it is if a tensor, or a norm, changes before the outer norm.
     """
-    graph, norm = trace.graph, aten.linalg_vector_norm.default
+    graph = trace.graph
+    norm = aten.linalg_vector_norm.default
     writes = Writes(graph)
     for outer in graph.find_nodes(op="call_function", target=norm):
         stack: Any = outer.args[0]

@@ -51,7 +51,8 @@ class _Fetch:
 
     @staticmethod
     def of(start: fx.Node, bucket: Hashable, written: set[fx.Node]) -> _Fetch:
-        packing, unpacking = [start], [_wait_for(start)]
+        packing = [start]
+        unpacking = [_wait_for(start)]
         for node in packing:
             sources = (x for x in node.all_input_nodes if len(x.users) == 1 and x not in written)
             packing += filter(_only_moves_data, sources)
@@ -75,7 +76,8 @@ def fetch_weights_when_needed(trace: Trace) -> None:
 
     Writes: a value that any write reaches is neither moved nor made again.
     """
-    marks, starts = trace.recording.exchanges, _starts(trace, Exchange.FETCH)
+    marks = trace.recording.exchanges
+    starts = _starts(trace, Exchange.FETCH)
     written = nodes.written(trace.graph.nodes) if starts else set()
     fetches = [_Fetch.of(start, marks[start][1], written) for start in starts]
     owners = {node: fetch for fetch in fetches for node in fetch.unpacking}
@@ -131,7 +133,8 @@ def send_gradients_when_ready(trace: Trace) -> None:
         if kind is Exchange.SCATTER:  # until its wait, a scatter holds whole gradients
             for start, following in itertools.pairwise(sorted(some)):
                 wait = _wait_for(start)
-                (place := min(following, *wait.users)).prepend(wait)
+                place = min(following, *wait.users)
+                place.prepend(wait)
                 wait.meta["section"] = nodes.section(place)
 
 
@@ -153,7 +156,8 @@ def _ready(
     end = _before(start, lambda node: nodes.section(node) is not Section.UPDATE)
     if nodes.section(end) is not Section.BACKWARD:
         return start, []
-    work, waiting = {start}, [start]
+    work = {start}
+    waiting = [start]
     needs = {_before(end, lambda node: nodes.section(node) is Section.FORWARD)}
     while waiting:
         sources = set(waiting.pop().all_input_nodes) - work
@@ -168,7 +172,9 @@ def _ready(
         _is_start(node) or nodes.has_tag(node, torch.Tag.nondeterministic_seeded)
         for node in work - {start}
     )
-    return (start, []) if is_pinned or max(needs) > end else (max(needs), sorted(work))
+    if is_pinned or max(needs) > end:
+        return (start, [])
+    return (max(needs), sorted(work))
 
 
 def settle_the_order(trace: Trace) -> None:
@@ -176,7 +182,8 @@ def settle_the_order(trace: Trace) -> None:
 
     Writes: it does not change the graph.
     """
-    marks, ranks = trace.recording.exchanges, trace.recording.lockstep
+    marks = trace.recording.exchanges
+    ranks = trace.recording.lockstep
     # Inductor does not know that this one is a collective, and might let it pass another.
     has_rows = any(_torch.exchange_of(node) == "sum_of_rows" for node in trace.graph.nodes)
     trace.is_scheduled |= has_rows

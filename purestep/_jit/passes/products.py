@@ -28,7 +28,8 @@ def prefers_onednn() -> bool:
 
 
 def _product(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
-    (rows, inner), columns = left.shape, right.shape[1]
+    (rows, inner) = left.shape
+    columns = right.shape[1]
     # A weight's gradient has a transposed left factor, which oneDNN copies. The transposed
     # product copies the right factor and the result instead, which may be fewer numbers.
     swapping_copies_less = columns * (inner + rows) < rows * inner
@@ -58,7 +59,8 @@ def use_onednn(graph: fx.Graph, sizes: Mapping[Any, int]) -> None:
         if node.target not in (aten.mm.default, aten.addmm.default) or node.kwargs:
             continue
         *bias, a, b = node.args
-        left, right = nodes.form(a), nodes.form(b)
+        left = nodes.form(a)
+        right = nodes.form(b)
         lengths = [_torch.evaluate(size, sizes) for size in (*left.shape, right.shape[1])]
         if (
             (left.dtype, left.device.type) == (torch.float32, "cpu")

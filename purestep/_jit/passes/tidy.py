@@ -110,7 +110,9 @@ def lift_numbers(trace: Trace) -> None:
     """
     inputs: dict[Any, fx.Node] = {}
     for node in trace.graph.find_nodes(op="call_function", target=aten.scalar_tensor.default):
-        number = nodes.value(node.args[0]) if isinstance(node.args[0], fx.Node) else None
+        number = None
+        if isinstance(node.args[0], fx.Node):
+            number = nodes.value(node.args[0])
         if trace.world.numbers.isdisjoint(_torch.symbols_of(number)):
             continue
         scalar = nodes.value(node)
@@ -120,7 +122,8 @@ def lift_numbers(trace: Trace) -> None:
                 example = torch.empty((), dtype=scalar.dtype, device="cpu")
             inputs[key] = nodes.add_input(trace.graph, f"number_{len(inputs)}", example)
             trace.scalars.append(key)
-        node.target, node.args = aten._to_copy.default, (inputs[key],)
+        node.target = aten._to_copy.default
+        node.args = (inputs[key],)
         node.kwargs = {"device": scalar.device}
 
 
@@ -151,7 +154,8 @@ def make_dropout_pure(trace: Trace) -> None:
         dtype = nodes.value(blank).dtype
         if nodes.form(mask)._replace(dtype=dtype) == nodes.form(blank):
             filled.target = aten._to_copy.default
-            filled.args, filled.kwargs = (mask,), {"dtype": dtype}
+            filled.args = (mask,)
+            filled.kwargs = {"dtype": dtype}
             node.target = aten.div.Scalar
 
 
@@ -173,7 +177,8 @@ def make_writes_pure(trace: Trace) -> None:
             args, kwargs = fx.map_arg((node.args, node.kwargs), nodes.value)
             result = pure(*args, **kwargs)
         if nodes.Form.of(result) == nodes.form(written):
-            node.target, node.meta["val"] = pure, result
+            node.target = pure
+            node.meta["val"] = result
             for user in later:
                 user.replace_input_with(written, node)
 
@@ -191,16 +196,22 @@ def _is_read_only_through(written: fx.Node, write: fx.Node) -> bool:
 
 def _viewed(node: Any) -> list[fx.Node]:
     """The tensors that a view was taken from, in turn."""
-    return [node.args[0], *_viewed(node.args[0])] if nodes.is_view(node) else []
+    if not nodes.is_view(node):
+        return []
+    return [node.args[0], *_viewed(node.args[0])]
 
 
 def _without_the_write(node: Any) -> Any:
     if not nodes.is_aten(node) or nodes.has_tag(node, torch.Tag.nondeterministic_seeded):
         return None
     name, overload = node.target.__name__.split(".")
-    pure = getattr(getattr(aten, name[:-1], None), overload, None) if name.endswith("_") else None
+    pure = None
+    if name.endswith("_"):
+        pure = getattr(getattr(aten, name[:-1], None), overload, None)
     is_elementwise = torch.Tag.pointwise in getattr(pure, "tags", ())
-    return pure if is_elementwise or name in ("masked_fill_", "scatter_add_") else None
+    if is_elementwise or name in ("masked_fill_", "scatter_add_"):
+        return pure
+    return None
 
 
 def name_written_tensors_once(trace: Trace) -> None:

@@ -40,7 +40,8 @@ def is_elementwise(node: fx.Node) -> bool:
         return False
     if not all(isinstance(nodes.value(x), Tensor) for x in (node, *node.all_input_nodes)):
         return False
-    own, others = nodes.form(node), list(map(nodes.form, node.all_input_nodes))
+    own = nodes.form(node)
+    others = list(map(nodes.form, node.all_input_nodes))
     order = memory_order(own)
     if order is None or node.kwargs.get("memory_format") not in (None, torch.preserve_format):
         return False
@@ -80,7 +81,9 @@ class Chain:
 
     @property
     def multiple(self) -> int:
-        return self.lanes if self.length % self.lanes == 0 else 1
+        if self.length % self.lanes != 0:
+            return 1
+        return self.lanes
 
     @property
     def is_sound(self) -> bool:
@@ -118,7 +121,8 @@ class Kernel:
 
     def __init__(self, chains: Sequence[Chain], width: int) -> None:
         first = chains[0]
-        self._chains, self._width = chains, width
+        self._chains = chains
+        self._width = width
         columns = list(zip(*(chain.inputs for chain in chains), strict=True))
         common = [c[0] for c in columns if len(set(c)) == 1 and nodes.is_scalar(c[0])]
         shared = common if width > 1 else []
@@ -127,7 +131,8 @@ class Kernel:
         self.outputs = [node for chain in chains for node in chain.outputs]
         self._forms = [first.flat(first.inputs[at], 0) for at in self._own]
 
-        copier, results = Copier(first.module, shared), []
+        copier = Copier(first.module, shared)
+        results = []
         forms = [first.flat(node, 0) for node in shared]
         for number in range(width):
             for at in self._own:
@@ -144,8 +149,11 @@ class Kernel:
 
     def caller(self, run: Callable[[list[Any]], Sequence[Any]]) -> Callable[[list[Any]], list[Any]]:
         """A function from `inputs` to `outputs`, that frees each input when it is done with it."""
-        first, count, width = self._chains[0], len(self._own), self._width
-        shared, each = len(self.inputs) - count * len(self._chains), len(first.outputs)
+        first = self._chains[0]
+        count = len(self._own)
+        width = self._width
+        shared = len(self.inputs) - count * len(self._chains)
+        each = len(first.outputs)
         written = [nodes.base(first.inputs[at]) in first.written for at in self._own]
         # A view raises where a reshape would copy, and so lose the write.
         ways = [Tensor.view if is_written else Tensor.reshape for is_written in written]
@@ -153,15 +161,19 @@ class Kernel:
         shaped = [not nodes.is_scalar(node) for node in first.outputs]
         layouts = [(c.form, _permutation(c.form), c.length // c.multiple) for c in self._chains]
         batches = [layouts[at : at + width] for at in range(0, len(layouts), width)]
-        forms, multiple, has_length = self._forms, first.multiple, bool(self.region.symbols)
+        forms = self._forms
+        multiple = first.multiple
+        has_length = bool(self.region.symbols)
 
         def update_each(values: list[Any]) -> list[Any]:
-            common, outputs = values[:shared], []
+            common = values[:shared]
+            outputs = []
             del values[:shared]
             for batch in batches:
                 arguments = common.copy()
                 for form, order, _ in batch:
-                    own, values[:count] = values[:count], ()
+                    own = values[:count]
+                    values[:count] = ()
                     for at, flat in flatten if len(form.shape) > 1 else ():
                         own[at] = flat(own[at] if order is None else own[at].permute(order), -1)
                     arguments += own
@@ -183,7 +195,9 @@ class Kernel:
 
 def _permutation(form: Form) -> tuple[int, ...] | None:
     order = memory_order(form)
-    return None if order == tuple(range(len(form.shape))) else order
+    if order == tuple(range(len(form.shape))):
+        return None
+    return order
 
 
 def _filler(form: Form, length: int) -> Tensor:

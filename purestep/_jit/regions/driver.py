@@ -104,7 +104,10 @@ def _plan(trace: Trace, budget: float | None, lanes: int) -> list[Part]:
                 plan += update.parts(trace, stretch, lanes)
             unfinished = []
             continue
-        blocks = _same_blocks(span, apart) if section is Section.FORWARD else _blocks(trace, span)
+        if section is Section.FORWARD:
+            blocks = _same_blocks(span, apart)
+        else:
+            blocks = _blocks(trace, span)
         *finished, unfinished = [unfinished + blocks[0], *blocks[1:]]
         plan += [Part(Kind.FUSED, block) for block in finished]
     plan.append(Part(Kind.FUSED, unfinished))
@@ -146,9 +149,13 @@ class _Driver:
     """Writes the function that calls the parts. It drops each value after its last use."""
 
     def __init__(self, trace: Trace, compiler: Compiler, tuning: Tuning, wrap: Wrap) -> None:
-        self._trace, self._compiler, self._tuning, self._wrap = trace, compiler, tuning, wrap
+        self._trace = trace
+        self._compiler = compiler
+        self._tuning = tuning
+        self._wrap = wrap
         self._copier = Copier(trace.module, trace.inputs)
-        self._has_written, self._label = False, ""
+        self._has_written = False
+        self._label = ""
         for symbol in trace.sizes:
             self._copier.symbol(symbol)
 
@@ -167,7 +174,8 @@ class _Driver:
 
     def _copied(self, operators: Nodes, inputs: Nodes = ()) -> tuple[Copier, list[fx.Node]]:
         """Some operators in a graph of their own, and those of their results that others read."""
-        copier, own = Copier(self._trace.module, inputs), set(operators)
+        copier = Copier(self._trace.module, inputs)
+        own = set(operators)
         made = [result for node in operators for result in copier.add(node)]
         return copier, [n for n in made if nodes.tensors(n) and _is_read_outside(n, own)]
 
@@ -179,7 +187,10 @@ class _Driver:
 
     def _add_region(self, operators: Nodes) -> None:
         copier, outputs = self._copied(operators)
-        result = copier.laid_out if self._compiler.backend == "inductor" else copier.take
+        if self._compiler.backend == "inductor":
+            result = copier.laid_out
+        else:
+            result = copier.take
         region = copier.finish(list(map(result, outputs)))
         is_update = nodes.section(operators[0]) is Section.UPDATE
         settings = self._tuning.for_update if is_update else {}
@@ -205,7 +216,10 @@ class _Driver:
             copier, outputs = self._copied(blocks.members, items)
             forms = [nodes.form(node) for node in copier.inputs]
             forms[: len(items)] = [form._replace(offset=1) for form in forms[: len(items)]]
-            result = copier.laid_out if self._compiler.backend == "inductor" else copier.take
+            if self._compiler.backend == "inductor":
+                result = copier.laid_out
+            else:
+                result = copier.take
             region = copier.finish(list(map(result, outputs)), forms)
             run = self._compiler.compiled(region, self._trace, settings)
             self._call(self._wrap(run), copier.inputs, outputs, region.symbols)
@@ -221,7 +235,9 @@ class _Driver:
 
     def _add_join(self, joins: Sequence[Any]) -> None:
         (node,) = joins
-        join, others, named = node.target, node.args[1:], dict(node.kwargs)
+        join = node.target
+        others = node.args[1:]
+        named = dict(node.kwargs)
         self._call(lambda values: [join(values, *others, **named)], node.args[0], joins)
 
     def _call(self, run: Run, inputs: Nodes, outputs: Nodes, symbols: Sequence[Any] = ()) -> None:
@@ -235,7 +251,8 @@ class _Driver:
 
     def finish(self) -> Callable[..., Sequence[Any]]:
         results: Any = fx.map_arg(self._trace.graph.output_node().args[0], self._copier.take)
-        if stray := self._copier.inputs[len(self._trace.inputs) :]:
+        stray = self._copier.inputs[len(self._trace.inputs) :]
+        if stray:
             raise LookupError(f"no region gives {stray[0]}")
         return self._copier.finish(results).module.forward
 
@@ -243,7 +260,9 @@ class _Driver:
 def _plainest(node: fx.Node) -> fx.Node:
     """The tensor itself in the place of a view that changes nothing, such as a gradient's x.T.T"""
     base = nodes.base(node)
-    return base if nodes.forms(base) == nodes.forms(node) and _only_turns(node) else node
+    if nodes.forms(base) == nodes.forms(node) and _only_turns(node):
+        return base
+    return node
 
 
 def _only_turns(node: Any) -> bool:

@@ -25,7 +25,8 @@ def lift_salts(trace: Trace) -> list[Tensor]:
         if key.ndim == 0 and key.dtype is torch.int64 and type(node.args[1]) is int:
             salts.append(torch.full((), node.args[1], dtype=key.dtype, device=key.device))
             salt = nodes.add_input(trace.graph, f"salt_{len(salts)}", key)
-            node.target, node.args = aten.bitwise_xor.Tensor, (node.args[0], salt)
+            node.target = aten.bitwise_xor.Tensor
+            node.args = (node.args[0], salt)
     return salts
 
 
@@ -53,7 +54,8 @@ def widen_gradients_in_the_update(trace: Trace) -> None:
     for node in trace.graph.find_nodes(op="call_function", target=aten._to_copy.default):
         if not node.all_input_nodes:  # vmap casts Python's numbers too
             continue
-        narrow, wide = nodes.value(node.args[0]), nodes.value(node)
+        narrow = nodes.value(node.args[0])
+        wide = nodes.value(node)
         if (
             nodes.section(node) is not Section.BACKWARD
             or (narrow.itemsize, wide.dtype, narrow.device) != (2, torch.float32, wide.device)

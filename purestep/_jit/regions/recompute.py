@@ -62,7 +62,8 @@ def recompute(trace: Trace, blocks: Sequence[Sequence[fx.Node]], budget: float) 
         # A mask is a byte for each element, and dropout's takes a hash to make.
         masks = {node for node in own if budget == 1 and _is_mask(node)}
         kept |= leaving | masks
-        if readers := _backward_readers(own, leaving):
+        readers = _backward_readers(own, leaving)
+        if readers:
             saved = _worth_saving(trace, own, readers, kept, budget, examples)
             kept |= {node for node in saved if not _is_cast_input(nodes.base(node))}
             _copy_into_backward(trace.graph, inside - kept, readers)
@@ -96,7 +97,8 @@ def _is_elsewhere(user: fx.Node) -> bool:
 
 def _backward_readers(own: Sequence[fx.Node], leaving: set[fx.Node]) -> list[fx.Node]:
     """The backward pass's nodes that read a block's values, and the views on their way."""
-    inside, found = set(own), set()
+    inside = set(own)
+    found = set()
     waiting = [node for node in own if nodes.base(node) not in leaving]
     while waiting:
         for user in waiting.pop().users:

@@ -97,7 +97,9 @@ class Copier:
             self._attributes[name] = operator.attrgetter(node.target)(self._source)  # type: ignore[arg-type]
             self._constants.append(nodes.fingerprint(self._source, node))
             return self.copies.setdefault(node, self.graph.get_attr(name))
-        return self._copy(node) if nodes.is_view(node) else self.add_input(node)
+        if nodes.is_view(node):
+            return self._copy(node)
+        return self.add_input(node)
 
     def _copy(self, node: Any) -> fx.Node:
         args, kwargs = fx.map_arg((node.args, node.kwargs), self.take)
@@ -109,7 +111,9 @@ class Copier:
         """Copies an operator. Returns the nodes of its results."""
         self._copy(node)
         items = [user for user in node.users if user.target is operator.getitem]
-        return [result for item in items for result in self.add(item)] if items else [node]
+        if not items:
+            return [node]
+        return [result for item in items for result in self.add(item)]
 
     def laid_out(self, node: fx.Node) -> fx.Node:
         """A node's value with the strides that it was traced with. Inductor might choose others."""

@@ -27,12 +27,14 @@ def cuts(trace: Trace, span: Sequence[fx.Node]) -> list[int]:
     numbers: dict[Hashable, int] = {}
     kinds = np.array([numbers.setdefault(_kind(trace, node), len(numbers)) for node in span])
     is_product = [nodes.is_one_of(node, _PRODUCTS) for node in span]
-    products, crossing = np.cumsum([0, *is_product]), _crossing_bytes(trace, span)
+    products = np.cumsum([0, *is_product])
+    crossing = _crossing_bytes(trace, span)
     found: set[int] = set()
     waiting = [(0, len(span))]
     while waiting:
         start, end = waiting.pop()
-        if repeat := _best_repeat(kinds[start:end], products[start : end + 1]):
+        repeat = _best_repeat(kinds[start:end], products[start : end + 1])
+        if repeat:
             first, length, period = repeat
             first += start
             first += int(crossing[first + period : first + period + length % period + 1].argmin())
@@ -50,7 +52,9 @@ def _kind(trace: Trace, node: fx.Node) -> Hashable:
             return _torch.formula(nodes.value(source))
         if source.op == "get_attr":
             return nodes.fingerprint(trace.module, source)
-        return _kind(trace, source) if nodes.is_view(source) else nodes.forms(source)
+        if nodes.is_view(source):
+            return _kind(trace, source)
+        return nodes.forms(source)
 
     return repr((node.target, fx.map_arg((node.args, node.kwargs), described)))
 
@@ -60,14 +64,17 @@ def _best_repeat(kinds: np.ndarray, products: np.ndarray) -> tuple[int, int, int
 
     It must have a product in it: to cut other work apart would only keep it from fusing.
     """
-    best, most = None, LEAST_SAVED - 1
+    best = None
+    most = LEAST_SAVED - 1
     for period in range(SHORTEST, len(kinds) // 2 + 1):
         breaks = np.flatnonzero(np.r_[True, kinds[:-period] != kinds[period:], True])
-        starts, matches = breaks[:-1], np.diff(breaks) - 1
+        starts = breaks[:-1]
+        matches = np.diff(breaks) - 1
         has_product = products[starts + period] > products[starts]
         saved = matches // period * period * has_product
         if saved[at := saved.argmax()] > most:
-            best, most = (int(starts[at]), int(matches[at]) + period, period), saved[at]
+            best = (int(starts[at]), int(matches[at]) + period, period)
+            most = saved[at]
     return best
 
 
@@ -77,7 +84,8 @@ def _crossing_bytes(trace: Trace, span: Sequence[fx.Node]) -> np.ndarray:
     last_read = {source: at for at, node in enumerate(span) for source in nodes.reads(node)}
     changes = [0] * (len(span) + 2)
     for source, at in last_read.items():
-        if (made := places.get(nodes.maker(source))) is not None:
+        made = places.get(nodes.maker(source))
+        if made is not None:
             size = sum(x.elements(trace.sizes) * x.dtype.itemsize for x in nodes.forms(source))
             changes[made + 1] += size
             changes[at + 1] -= size

@@ -114,7 +114,8 @@ def _successors(span: Sequence[fx.Node]) -> Edges:
     writer: dict[Any, fx.Node] = {}
     readers: dict[Any, list[fx.Node]] = collections.defaultdict(list)
     for node in span:
-        reads, writes = nodes.reads(node), nodes.writes(node)
+        reads = nodes.reads(node)
+        writes = nodes.writes(node)
         draws = nodes.has_tag(node, torch.Tag.nondeterministic_seeded)
         is_ordered = draws or not nodes.is_aten(node)
         world: list[Any] = [None] * is_ordered  # exchanges and draws keep their order

@@ -40,7 +40,8 @@ class _Group(NamedTuple):
 def _sides(places: Tensor, length: int) -> dict[int, _Side]:
     """By the number of each sequence that has any rows."""
     sequences, counts = (places // length).unique_consecutive(return_counts=True)
-    tokens, ends = places % length, counts.cumsum(0)
+    tokens = places % length
+    ends = counts.cumsum(0)
     columns = sequences, ends - counts, ends, tokens[ends - counts], tokens[ends - 1] + 1
     found = {}
     for sequence, start, end, first, last in torch.stack(columns, 1).tolist():
@@ -59,13 +60,16 @@ def _joined(earlier: _Side, later: _Side) -> _Side | None:
 
 def _groups(at_queries: Tensor, at_keys: Tensor, lengths: Sequence[int]) -> list[_Group]:
     """Sequences of one length share a call, so a batch without padding takes just one."""
-    all_keys, groups = _sides(at_keys, lengths[1]), list[_Group]()
+    all_keys = _sides(at_keys, lengths[1])
+    groups: list[_Group] = []
     for sequence, queries in _sides(at_queries, lengths[0]).items():
-        if (keys := all_keys.get(sequence)) is None:
+        keys = all_keys.get(sequence)
+        if keys is None:
             continue
         if groups and groups[-1].first + groups[-1].size == sequence:
             last = groups[-1]
-            more_queries, more_keys = _joined(last.queries, queries), _joined(last.keys, keys)
+            more_queries = _joined(last.queries, queries)
+            more_keys = _joined(last.keys, keys)
             if more_queries and more_keys:
                 groups[-1] = _Group(last.first, last.size + 1, more_queries, more_keys)
                 continue
@@ -75,7 +79,8 @@ def _groups(at_queries: Tensor, at_keys: Tensor, lengths: Sequence[int]) -> list
 
 def _masking(group: _Group, bias: Tensor | None, is_causal: bool, like: Tensor) -> tuple[Any, bool]:
     """A group's part of the bias, and whether the kernel's own causal mask is right for it."""
-    queries, keys = group.queries.tokens, group.keys.tokens
+    queries = group.queries.tokens
+    keys = group.keys.tokens
     if bias is not None:
         bias = bias[group.first : group.first + group.size, :, queries][..., keys]
     are_slices = type(queries) is type(keys) is slice
@@ -88,7 +93,9 @@ def _masking(group: _Group, bias: Tensor | None, is_causal: bool, like: Tensor) 
 
 def _as_index(tokens: Any) -> Tensor:
     is_slice = type(tokens) is slice
-    return torch.arange(tokens.start, tokens.stop, device="cpu") if is_slice else tokens
+    if not is_slice:
+        return tokens
+    return torch.arange(tokens.start, tokens.stop, device="cpu")
 
 
 def _calls(
@@ -110,7 +117,9 @@ def _calls(
 
 def _with_unit_stride(tensor: Tensor) -> Tensor:
     """The kernel takes the last stride to be 1, unchecked."""
-    return tensor if tensor.stride(-1) == 1 else tensor.clone(memory_format=torch.contiguous_format)
+    if tensor.stride(-1) == 1:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _forward(

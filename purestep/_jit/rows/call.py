@@ -37,7 +37,8 @@ class CannotPack(Exception):
 
 def on_live_rows(job: Job, back_end: Callable[[Job], Run]) -> Run:
     """The back end's graph, packed if that pays. It counts its FLOPs."""
-    trace, all_flops = job.trace, costs.flops_of(job.trace)
+    trace = job.trace
+    all_flops = costs.flops_of(job.trace)
 
     def compiled(job: Job) -> Run:
         flops = costs.flops_of(trace) if trace.row_counts else all_flops
@@ -74,13 +75,16 @@ def _multiplications(node: Any, trace: Trace) -> int:
 
 
 def _packed(job: Job, liveness: Liveness, compiled: Callable[[Job], Run]) -> Run:
-    trace, device = job.trace, job.device
-    tensor_count, own_symbols = len(trace.inputs), list(trace.sizes)
+    trace = job.trace
+    device = job.device
+    tensor_count = len(trace.inputs)
+    own_symbols = list(trace.sizes)
     in_use = frozenset(rows for live in liveness.packed.values() for rows in live.values())
     known: list[fx.Node] = sorted(set(terms.nodes_in(in_use)))
     find_known = _for_the_host(uncompiled_part(trace, known), tensor_count)
     packer = Packer(trace, liveness, device)
-    indices, counted = list(packer.indices), list(packer.counts)
+    indices = list(packer.indices)
+    counted = list(packer.counts)
     run = compiled(job)
 
     def add_rows(inputs: list[Any]) -> None:
@@ -123,4 +127,6 @@ def _for_the_host(part: fx.GraphModule, tensor_count: int) -> Run:
 
 def _sent(index: Tensor, device: torch.device) -> Tensor:
     """Only a copy from pinned memory does not wait."""
-    return index if device.type == "cpu" else index.pin_memory().to(device, non_blocking=True)
+    if device.type == "cpu":
+        return index
+    return index.pin_memory().to(device, non_blocking=True)

@@ -33,7 +33,8 @@ FEWEST_CLASSES = 4096
 LOGITS_IN_A_CHUNK = 2**24
 FEWEST_ROWS = {"cpu": 256, "cuda": 1024}
 """In a full chunk. Each chunk reads the head's weight, and adds to its gradient."""
-_MEAN, _SUM = 1, 2
+_MEAN = 1
+_SUM = 2
 _RANKINGS = (aten.argmax, aten.topk)
 _OVER_CLASSES = (aten._log_softmax, aten.logsumexp, *_RANKINGS)
 _SUMS = (aten.mm, aten.sum, aten.nll_loss_forward)
@@ -53,7 +54,8 @@ class Loop:
             copier.add(node)
         self.outputs = _outputs(inside)
         region = copier.finish(list(map(copier.laid_out, self.outputs)))
-        self.inputs, self.symbols = copier.inputs, region.symbols
+        self.inputs = copier.inputs
+        self.symbols = region.symbols
         self._count_at = self.symbols.index(head.count)
         self._is_cut = [head.has_rows(node) for node in self.inputs]
         self._are_rows = [head.has_rows(node) for node in self.outputs]
@@ -72,10 +74,12 @@ class Loop:
         chunks = min(-(-count // self._rows), count // 2)
         if chunks == 1:
             return list(self._run([*tensors, *sizes]))
-        sizes, totals = list(sizes), dict[int, Tensor]()
+        sizes = list(sizes)
+        totals: dict[int, Tensor] = {}
         pieces: list[list[Tensor]] = [[] for _ in self._forms]
         for chunk in range(chunks):
-            start, end = count * chunk // chunks, count * (chunk + 1) // chunks
+            start = count * chunk // chunks
+            end = count * (chunk + 1) // chunks
             sizes[self._count_at] = end - start
             pairs = zip(tensors, self._is_cut, strict=True)
             found = list(self._run([*(x[start:end] if cut else x for x, cut in pairs), *sizes]))
@@ -107,7 +111,8 @@ class Head:
     """The values that have a number for each of ``count`` rows and each of some classes."""
 
     def __init__(self, count: Any, classes: int) -> None:
-        self.count, self.classes = count, classes
+        self.count = count
+        self.classes = classes
 
     def has_rows(self, node: fx.Node) -> bool:
         return any(self.count in form.shape for form in nodes.forms(node))
@@ -117,7 +122,8 @@ class Head:
 
     def around(self, start: fx.Node) -> list[fx.Node]:
         """All that makes or reads the wide values that are linked to one."""
-        found, waiting = {start}, [start]
+        found = {start}
+        waiting = [start]
         while waiting:
             node = waiting.pop()
             linked = [source for source in rules.operands(node) if self.is_wide(source)]
@@ -193,10 +199,14 @@ def run_heads_in_chunks(job: Job) -> None:
         if not (all(map(head.goes_by_rows, inside)) and all(map(head.can_cross, crossing))):
             continue
         # A loss such as DPO's needs all rows for the gradient of any, so the logits are made twice.
-        parts = [inside] if _place_for(trace, inside) else _in_two_passes(trace, head, inside)
+        if _place_for(trace, inside):
+            parts = [inside]
+        else:
+            parts = _in_two_passes(trace, head, inside)
         for part in parts:
             done.update(part)
-            if (place := _place_for(trace, part)) is not None:
+            place = _place_for(trace, part)
+            if place is not None:
                 job.compiler.kept.append(_replace(job, head, part, *place))
     trace.graph.eliminate_dead_code(_torch.has_effect)
 
@@ -221,7 +231,9 @@ def _loosen(trace: Trace, head: Head, inside: list[fx.Node]) -> None:
     for node in trace.graph.find_nodes(op="call_function", target=aten.ones_like.default):
         if nodes.is_scalar(node):
             place = {"dtype": nodes.value(node).dtype, "device": nodes.value(node).device}
-            node.target, node.args, node.kwargs = aten.full.default, ([], 1), place
+            node.target = aten.full.default
+            node.args = ([], 1)
+            node.kwargs = place
     trace.graph.eliminate_dead_code(_torch.has_effect)
     nodes.infer_values(trace.graph, trace.world)
 
@@ -248,14 +260,16 @@ def _count_labels_apart(loss: Any) -> None:
 
 def _place_for(trace: Trace, inside: list[fx.Node]) -> tuple[fx.Node, list[fx.Node]] | None:
     """The node before which all of some can run, and the others that must first move there."""
-    own, written = set(inside), nodes.written_in_the_passes(trace.graph)
+    own = set(inside)
+    written = nodes.written_in_the_passes(trace.graph)
     readers = [user for node in _outputs(inside) for user in node.users if user not in own]
     if all(inside[-1] < user for user in readers if not nodes.is_size(user)):
         return inside[-1], []
     moving: set[fx.Node] = set()
     waiting = list(_inputs(inside))
     while waiting:
-        if (node := waiting.pop()) < inside[0] or node in moving:
+        node = waiting.pop()
+        if node < inside[0] or node in moving:
             continue
         is_pure = node.op == "get_attr" or node.target is operator.getitem or nodes.is_aten(node)
         is_free = is_pure and not _torch.has_effect(node) and written.isdisjoint(nodes.reads(node))
@@ -288,7 +302,9 @@ def _in_two_passes(trace: Trace, head: Head, inside: list[fx.Node]) -> list[list
 
 
 def _replace(job: Job, head: Head, inside: list[fx.Node], at: fx.Node, moving: list[Any]) -> Loop:
-    loop, section, trace = Loop(job, head, inside), nodes.section(at), job.trace
+    loop = Loop(job, head, inside)
+    section = nodes.section(at)
+    trace = job.trace
     for node in moving:
         at.prepend(node)
         node.meta["section"] = section

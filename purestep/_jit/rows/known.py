@@ -106,9 +106,12 @@ class Known:
             return self.bias(node.args[0])
         if _undoes_padding(node):
             return self.bias(node.args[0].args[0])
-        if (choice := self.choice(node)) is not None:
+        choice = self.choice(node)
+        if choice is not None:
             bias, other = choice
-            return bias.joined(self.bias(other)) if other in self else bias
+            if other not in self:
+                return bias
+            return bias.joined(self.bias(other))
         if self.number(node) == 0 or nodes.is_one_of(node, (aten.zeros, aten.zeros_like)):
             return Bias()
         return Bias(frozenset([Condition(self[node], is_not_hiding)]), is_soft=True)
@@ -134,13 +137,17 @@ class Known:
         is_negation = nodes.is_one_of(mask, (aten.logical_not, aten.bitwise_not))
         if is_negation and nodes.value(mask.args[0]).dtype is torch.bool:
             return self._conditions(mask.args[0], not value)
-        ands, ors = (aten.bitwise_and, aten.logical_and), (aten.bitwise_or, aten.logical_or)
+        ands = (aten.bitwise_and, aten.logical_and)
+        ors = (aten.bitwise_or, aten.logical_or)
         parts = rules.operands(mask)
         are_masks = len(parts) == 2 and all(nodes.value(x).dtype is torch.bool for x in parts)
         if are_masks and nodes.is_one_of(mask, ands if value else ors):
             return [one for part in parts for one in self._conditions(part, value)]
         if mask.target in _ORDERS and len(parts) == 2:
-            compare = _ORDERS[mask.target] if value else _NEGATED[_ORDERS[mask.target]]
+            if value:
+                compare = _ORDERS[mask.target]
+            else:
+                compare = _NEGATED[_ORDERS[mask.target]]
             for (key, query), order in ((parts, compare), (parts[::-1], _SWAPPED[compare])):
                 if not (_varies(key, -2) or _varies(query, -1)):
                     return [Order(self[key], order, self[query])]

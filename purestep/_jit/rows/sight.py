@@ -16,7 +16,9 @@ from torch import Tensor, fx
 
 HIDING = -1e9
 """With such a bias, a key's weight is exactly 0. That takes the scores to be far smaller."""
-HEADS, QUERIES, KEYS = 1, 2, 3
+HEADS = 1
+QUERIES = 2
+KEYS = 3
 
 
 def is_true(value: Tensor) -> Tensor:
@@ -73,7 +75,8 @@ class View:
     def __init__(
         self, sight: Sight, values: Mapping[fx.Node, Tensor], batch: int, queries: int, keys: int
     ) -> None:
-        self._batch, self._keys = batch, keys
+        self._batch = batch
+        self._keys = keys
         self._masks: list[Tensor] = []
         self._orders: list[tuple[Tensor, Any, Tensor]] = []
         for one in sight.conditions:

@@ -74,7 +74,9 @@ def tests_in(rows: Rows) -> frozenset[Test]:
     term, *others = rows
     if others or not isinstance(term, Test | Every):
         return frozenset()
-    return term.tests if isinstance(term, Every) else frozenset([term])
+    if isinstance(term, Every):
+        return term.tests
+    return frozenset([term])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,7 +89,7 @@ class Spread(Term):
     def flags(self, host: Host) -> Tensor:
         batch, length = host.numbers(self.cut.batch, self.cut.length)
         whole = torch.zeros(batch, length, dtype=torch.bool, device="cpu")
-        part = True if self.rows is None else host.flags(self.rows).view(batch, -1)
+        part = host.flags(self.rows).view(batch, -1) if self.rows is not None else True
         whole[:, self.cut.tokens] = part
         return whole.flatten()
 
@@ -163,8 +165,10 @@ class Host:
         in_use: Collection[Rows],
         buckets: int | None,
     ) -> None:
-        self.values, self._sizes = values, sizes
-        self._in_use, self._buckets = in_use, buckets
+        self.values = values
+        self._sizes = sizes
+        self._in_use = in_use
+        self._buckets = buckets
         self._views: dict[Sight, View] = {}
         self._flags: dict[Rows, Tensor] = {}
         self._indices: dict[Rows, Tensor] = {}
@@ -226,7 +230,9 @@ class Host:
                 found[:, cut.tokens] = part
             else:
                 found = part[:, cut.tokens]
-        return found.flatten() if target is None else found.flatten()[self.index(target)]
+        if target is None:
+            return found.flatten()
+        return found.flatten()[self.index(target)]
 
 
 def _with_more(flags: Tensor, count: int, are_closed: bool) -> Tensor:

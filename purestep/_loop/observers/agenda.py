@@ -13,7 +13,8 @@ from purestep._values.state import TrainState
 from purestep.hooks import Every, Run
 from purestep.hooks._hook import Cadence, Hook
 
-_STREAM_STEPS, _LONGEST_UNSAVED = 500, Every(seconds=600)
+_STREAM_STEPS = 500
+_LONGEST_UNSAVED = Every(seconds=600)
 
 
 class UsualCheckpoints(Cadence):
@@ -21,7 +22,8 @@ class UsualCheckpoints(Cadence):
 
     def __init__(self, progress: Progress, position: Position) -> None:
         super().__init__(_LONGEST_UNSAVED)
-        self._progress, self._may_be_endless = progress, position.length is None
+        self._progress = progress
+        self._may_be_endless = position.length is None
 
     def after_step(self, run: Run) -> bool:
         is_far = self._may_be_endless and run.batch % _STREAM_STEPS == 0
@@ -53,8 +55,12 @@ class Agenda(Hook):
         validations: Cadence,
         deadline: float,
     ) -> None:
-        self._progress, self._signals, self._position = progress, signals, position
-        self._channels, self._validations, self._deadline = channels, validations, deadline
+        self._progress = progress
+        self._signals = signals
+        self._position = position
+        self._channels = channels
+        self._validations = validations
+        self._deadline = deadline
         self._checkpoints = checkpoints or UsualCheckpoints(progress, position)
         self.logs = self.saves = False
 

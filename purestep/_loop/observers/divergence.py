@@ -25,7 +25,8 @@ class Divergence(Hook):
         for prefix, phase in block.phases.items():
             if not (self._streaks.get(prefix) or phase.bad.any()):
                 continue
-            positions, bad = phase.steps, phase.bad.reshape(len(phase.steps), -1)
+            positions = phase.steps
+            bad = phase.bad.reshape(len(phase.steps), -1)
             scale = _highest(block, prefix, Role.LOSS_SCALE, default=0.0)
             updated = _highest(block, prefix, Role.UPDATED, default=1)
             for at, position in enumerate(positions):
@@ -63,6 +64,7 @@ class Divergence(Hook):
 def _highest(block: Block, prefix: str, role: Role, default: float) -> list[float]:
     """At each of a phase's steps, a metric's highest value among the members."""
     steps = block.phases[prefix].steps
-    if (values := block.beside(prefix, role, steps)) is None:
+    values = block.beside(prefix, role, steps)
+    if values is None:
         return [default] * len(steps)
     return values.reshape(len(steps), -1).amax(1).tolist()

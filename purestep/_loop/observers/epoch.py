@@ -13,13 +13,16 @@ class Flush(Hook):
     """Applies the gradients that are still pending."""
 
     def __init__(self, progress: Progress, step: StepFn, metrics: Metrics) -> None:
-        self._progress, self._step, self._metrics = progress, step, metrics
+        self._progress = progress
+        self._step = step
+        self._metrics = metrics
 
     def revise(self, state: TrainState) -> TrainState:
         self._metrics.read()
         if not is_accumulating(state):
             return state
-        if (flush := getattr(self._step, "flush", None)) is None:
+        flush = getattr(self._step, "flush", None)
+        if flush is None:
             raise TypeError(
                 "Gradients are pending at the epoch's end, but this step has no flush() to apply "
                 "them. If it wraps a step from make_step, set wrapper.flush = step.flush. To carry "

@@ -22,8 +22,11 @@ class Channel(Hook):
     """A logger with the meters of its own interval, kept from harming the run."""
 
     def __init__(self, logger: Logger, members: int | None) -> None:
-        self.logger, self._members = logger, members
-        self.cadence, self.interval, self.is_due = Cadence(logger.every), Tally(), False
+        self.logger = logger
+        self._members = members
+        self.cadence = Cadence(logger.every)
+        self.interval = Tally()
+        self.is_due = False
         self._saved: dict[str, Any] | None = None
         self._failed = False
 
@@ -51,7 +54,8 @@ class Channel(Hook):
             self.write_interval(run.step)
 
     def on_validation(self, run: Run) -> None:
-        if values := {n: v for n, v in run.history[-1].items() if n.startswith("val/")}:
+        values = {n: v for n, v in run.history[-1].items() if n.startswith("val/")}
+        if values:
             self._attempt(self.logger.write_validation, run, values)
             self._draw_matrices(run, "val/")
 
@@ -80,7 +84,8 @@ class Channel(Hook):
 
     def write_interval(self, step: int) -> None:
         if self.interval.meters:
-            values, self.interval = self.interval.values(self._members), Tally()
+            values = self.interval.values(self._members)
+            self.interval = Tally()
             self._attempt(self.logger.write, step, {f"train/{n}": v for n, v in values.items()})
 
     def _log(self, step: int, values: Mapping[str, Any]) -> None:
@@ -101,7 +106,8 @@ class Channel(Hook):
         return {"window": self.interval.meters, "samples": self.cadence.samples, "own": own}
 
     def restore(self, saved: dict[str, Any]) -> None:
-        self.interval, self.cadence.samples = Tally(saved["window"]), saved["samples"]
+        self.interval = Tally(saved["window"])
+        self.cadence.samples = saved["samples"]
         self._saved = saved["own"]
 
 

@@ -27,8 +27,11 @@ class Metrics(Hook):
         divergence: Divergence,
         channels: list[Channel],
     ) -> None:
-        self._progress, self._agenda, self._stopwatch = progress, agenda, stopwatch
-        self._divergence, self._channels = divergence, channels
+        self._progress = progress
+        self._agenda = agenda
+        self._stopwatch = stopwatch
+        self._divergence = divergence
+        self._channels = channels
 
     def on_step(self, run: Run) -> None:
         if self._agenda.logs or len(self._progress.unread) >= _LONGEST_BLOCK:
@@ -44,7 +47,8 @@ class Metrics(Hook):
 
     def read(self) -> None:
         """A log point: the one place where the loop waits for the device."""
-        progress, unread = self._progress, self._progress.unread
+        progress = self._progress
+        unread = self._progress.unread
         if unread:
             progress.unread = []
             block = Block(unread, progress.members, progress.hosts)
@@ -60,4 +64,5 @@ class Metrics(Hook):
         return {"history": self._progress.run.history, "epoch": self._progress.tally.meters}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self._progress.run.history, self._progress.tally = saved["history"], Tally(saved["epoch"])
+        self._progress.tally = Tally(saved["epoch"])
+        self._progress.run.history = saved["history"]

@@ -37,8 +37,12 @@ class Saving(Hook):
         launch: Launch,
     ) -> None:
         self._launch = launch
-        self._progress, self._directory, self._observers = progress, directory, observers
-        self._agenda, self._metrics, self._divergence = agenda, metrics, divergence
+        self._progress = progress
+        self._directory = directory
+        self._observers = observers
+        self._agenda = agenda
+        self._metrics = metrics
+        self._divergence = divergence
         progress.run._write = directory.write
 
     def on_start(self, run: Run) -> None:
@@ -89,7 +93,8 @@ class Saving(Hook):
             self._directory.save(run.state, self._observers.state_dict(), wait=wait)
         elif wait:
             self._directory.finish()
-        self._saved_at, self._agenda.saves = self._progress.place, False
+        self._saved_at = self._progress.place
+        self._agenda.saves = False
 
     def _rescue(self, run: Run, error: BaseException) -> None:
         """Save what there is to save, and say so on the error."""
@@ -98,7 +103,8 @@ class Saving(Hook):
         try:
             self._land(error)
             if not self._progress.is_united:  # a checkpoint takes all processes
-                rank, device = self._progress.hosts.rank, self._progress.device
+                rank = self._progress.hosts.rank
+                device = self._progress.device
                 error.add_note(save_alone(run, self._directory, rank, device))
             elif not is_donated(self._progress.current):
                 self._save_if_sound(run, error)
@@ -110,7 +116,8 @@ class Saving(Hook):
 
     def _land(self, error: BaseException) -> None:
         """Ends the write in flight, which may be all that there is to resume from."""
-        if (write := self._directory.in_flight) is None:
+        write = self._directory.in_flight
+        if write is None:
             return
         try:
             if self._progress.is_united:
@@ -135,7 +142,8 @@ class Saving(Hook):
         if run.step:
             error.add_note(f"The last good state, of step {run.step}, is in {run.run_dir}.")
         if isinstance(error, FloatingPointError) and self._divergence.last_step_was_bad:
-            folder, batch = self._directory.path / NONFINITE, self._progress.latest_batch
+            folder = self._directory.path / NONFINITE
+            batch = self._progress.latest_batch
             # The step changed no weights, so only its randomness needs winding back.
             before = run.state.replace(step=run.step - 1)
             self._directory.write(folder, before, {"batch": batch, "leaves": tree.leaves(batch)})

@@ -21,7 +21,9 @@ _ECHO = 1.0  # seconds in which torchrun passes on a signal that a rank has had 
 
 def _ending(number: int) -> BaseException:
     """An exception, not the default's sudden death, so that the caller's clean-up runs."""
-    return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
+    if number == signal.SIGINT:
+        return KeyboardInterrupt()
+    return SystemExit(128 + number)
 
 
 class DeferredSignals(Hook):
@@ -31,7 +33,8 @@ class DeferredSignals(Hook):
     """
 
     def __init__(self, progress: Progress) -> None:
-        self._progress, self._process = progress, os.getpid()
+        self._progress = progress
+        self._process = os.getpid()
         self.received: int | None = None
         self._previous: dict[int, Any] = {}
         self._joined = False
@@ -69,7 +72,9 @@ class DeferredSignals(Hook):
 
         A signal to a job kills the workers too, and that error would break the step or the save.
         """
-        handler = signal.getsignal(signal.SIGCHLD) if hasattr(signal, "SIGCHLD") else None
+        handler = None
+        if hasattr(signal, "SIGCHLD"):
+            handler = signal.getsignal(signal.SIGCHLD)
         if self._previous and getattr(handler, "__module__", "").startswith("torch.utils.data"):
             self._handle(signal.SIGCHLD, self._note_child)
 
@@ -95,7 +100,9 @@ class DeferredSignals(Hook):
         elif number == signal.SIGINT and (
             self._progress.hosts.size == 1 or time.monotonic() > self._since + _ECHO
         ):
-            self.received, self._joined, self._progress.is_hurried = None, False, True
+            self.received = None
+            self._joined = False
+            self._progress.is_hurried = True
             self._deliver(number)
 
     def _start_timer(self) -> None:

@@ -28,7 +28,9 @@ _PEAK_TERAFLOPS = {
 
 
 def peak_flops(device: torch.device) -> float | None:
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
+    name = ""
+    if device.type == "cuda":
+        name = torch.cuda.get_device_name(device)
     found = (peak for words, peak in _PEAK_TERAFLOPS.items() if re.search(rf"\b{words}\b", name))
     return next((peak * 1e12 for peak in found), None)
 
@@ -61,21 +63,25 @@ class Stopwatch(Hook):
         self._device = device
         self._asynchronous = device.type not in ("cpu", "meta")
         self._marks: list[Any] = []
-        self._fetching, self._since = 0.0, time.perf_counter()
+        self._fetching = 0.0
+        self._since = time.perf_counter()
         self._is_paused = True
         self._peak = peak_flops(device)
-        self._flops, self._compiling = 0, 0.0
+        self._flops = 0
+        self._compiling = 0.0
 
     def timed(self, step: StepFn, progress: Progress) -> StepFn:
         def timed_step(state: TrainState, batch: Tree) -> Any:
             if self._is_paused:  # leaves out validation, and finding the place in the data
-                self._is_paused, self._since = False, time.perf_counter() - progress.fetch_time
+                self._is_paused = False
+                self._since = time.perf_counter() - progress.fetch_time
             self._fetching += progress.fetch_time
             if self._asynchronous and len(self._marks) >= 2 * _MOST_AHEAD:
                 # A signal is obeyed when the device has caught up, so it must not lag far behind.
                 self._marks[1 - 2 * _MOST_AHEAD].synchronize()
             self.mark()
-            flops, compiling = spent.flops, spent.compiling
+            flops = spent.flops
+            compiling = spent.compiling
             result = step(state, batch)
             self._flops += spent.flops - flops
             self._compiling += spent.compiling - compiling
@@ -122,6 +128,9 @@ class Stopwatch(Hook):
             meters["flops_per_second"] = Mean(_number(self._flops), _number(stepping))
             if self._peak is not None:
                 meters["mfu"] = Mean(_number(self._flops / self._peak), _number(stepping))
-        self._marks, self._fetching, self._since = [], 0.0, now
-        self._flops, self._compiling = 0, 0.0
+        self._marks = []
+        self._fetching = 0.0
+        self._since = now
+        self._flops = 0
+        self._compiling = 0.0
         return {name: [meter] for name, meter in meters.items()}

@@ -26,7 +26,8 @@ class UserHooks(Hook):
     def __init__(
         self, progress: Progress, hooks: list[Hook], channels: list[Channel], compiled: list[Jitted]
     ) -> None:
-        self._progress, self._hooks = progress, hooks
+        self._progress = progress
+        self._hooks = hooks
         self.needs_last_batch = any(hook.needs_last_batch for hook in self._hooks)
         self.listeners = functools.cache(lambda name: [h for h in hooks if overrides(h, name)])
         # By class, and by number within it, so that adding a hook disturbs no other.
@@ -107,7 +108,8 @@ class UserHooks(Hook):
 
     def state_dict(self) -> dict[str, Any]:
         """Rank 0's values, and for each rank those in which it differs."""
-        hosts, error = self._progress.hosts, self._progress.error
+        hosts = self._progress.hosts
+        error = self._progress.error
         taken = {n: storable.taken(_kind(n), save, error) for n, (save, _) in self._named.items()}
         own = {name: value for name, value in taken.items() if value is not None}
         if hosts.size == 1:
@@ -118,7 +120,8 @@ class UserHooks(Hook):
         return {"observers": own, "observers_by_rank": hosts.gather(storable.portable(odd))}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        hosts, values = self._progress.hosts, saved["observers"]
+        hosts = self._progress.hosts
+        values = saved["observers"]
         by_rank = saved.get("observers_by_rank", [])
         if len(by_rank) == hosts.size:
             values = values | by_rank[hosts.rank]

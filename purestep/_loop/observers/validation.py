@@ -27,7 +27,9 @@ class ValidationClock(Hook):
     """Finds that a validation is due. It stays due, in checkpoints too, until it has been done."""
 
     def __init__(self, progress: Progress, cadence: Cadence) -> None:
-        self._progress, self._cadence, every = progress, cadence, cadence.every
+        self._progress = progress
+        self._cadence = cadence
+        every = cadence.every
         progress.run._validate_every = every.epochs or 1
         progress.run._follows_epochs = every.epochs is not None
 
@@ -53,7 +55,8 @@ class ValidationClock(Hook):
         if not progress.run._follows_epochs:
             # In a run that followed epochs until now, the last entry is from the last epoch's end.
             own = saved.get("validation", {"samples": 0, "is_due": False, "meters": saved["epoch"]})
-            self._cadence.samples, progress.is_validation_due = own["samples"], own["is_due"]
+            self._cadence.samples = own["samples"]
+            progress.is_validation_due = own["is_due"]
             progress.recent = Tally(own["meters"])
 
 
@@ -73,8 +76,12 @@ class Validation(Hook):
         channels: list[Channel],
         observers: Observers,
     ) -> None:
-        self._progress, self._held_out, self._position = progress, held_out, position
-        self._metrics, self._users, self._observers = metrics, users, observers
+        self._progress = progress
+        self._held_out = held_out
+        self._position = position
+        self._metrics = metrics
+        self._users = users
+        self._observers = observers
         self._channels = channels
         readers: Mapping[str, object] = {
             **{name: data for name, (_, data) in held_out.sets.items()},
@@ -87,7 +94,8 @@ class Validation(Hook):
         ]
 
     def on_start(self, run: Run) -> None:
-        progress, length = self._progress, self._position.length
+        progress = self._progress
+        length = self._position.length
         # An error or a signal came between a step and its validation.
         if progress.is_validation_due and not run._has_failed:
             (progress.epoch_goes_on,) = progress.hosts.agree(length is None or run.batch < length)
@@ -107,9 +115,12 @@ class Validation(Hook):
             self._observers.on_validation(run)
 
     def revise(self, state: TrainState) -> TrainState:
-        progress, run = self._progress, self._progress.run
+        progress = self._progress
+        run = self._progress.run
         if not run._follows_epochs:
-            return self._reported(self._evaluated(state)) if progress.is_validation_due else state
+            if not progress.is_validation_due:
+                return state
+            return self._reported(self._evaluated(state))
         if not self._held_out.sets:
             return self._reported(state)
         if (run.epoch + 1) % run._validate_every:
@@ -134,12 +145,15 @@ class Validation(Hook):
             progress.unfinished = [progress.summary()]
             return
         progress.current = self._evaluated(self._users.prepare(run.state))
-        saved, run.history, run._is_final = run.history, list(run.history), True
+        saved = run.history
+        run.history = list(run.history)
+        run._is_final = True
         try:
             progress.add_entry()
             self._observers.on_validation(run)
         finally:
-            progress.unfinished, run.history = run.history[len(saved) :], saved
+            progress.unfinished = run.history[len(saved) :]
+            run.history = saved
 
     @waits.interrupted_after(waits.DATA)
     def _evaluated(self, state: TrainState) -> TrainState:
@@ -152,7 +166,8 @@ class Validation(Hook):
             channel.show_validation(name, done, total)
 
     def _reported(self, state: TrainState) -> TrainState:
-        if not (monitored := monitored_names(state)):
+        monitored = monitored_names(state)
+        if not monitored:
             return state
         summary = self._progress.summary()
         for name in monitored:
