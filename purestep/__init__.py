@@ -35,13 +35,12 @@ from purestep._tracing.context import TraceError
 from purestep._transforms.population import stack, unstack, vmap
 from purestep._transforms.scan import scan
 from purestep._values.checks import PurestepWarning
-from purestep._values.context import Context
+from purestep._values.context import Context, Window
 from purestep._values.meters import Mean
 from purestep._values.selection import all_finite, select
 from purestep._values.state import TrainState
-from purestep._values.window import Window
 
-_migration.alias_moved_modules()
+_migration.restore_old_names()
 
 __all__ = [
     "EMA",

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from purestep._jit import footprint
 from purestep._jit.arguments import Call
+from purestep._jit.capture.search import Search, Tracing
 from purestep._jit.regions.driver import planned
-from purestep._jit.search import Search, Tracing
 from purestep._module.layout import ModuleLayout, held
 from purestep._module.lock import LOCK
 from purestep._step.loss import LossFn
@@ -30,7 +30,7 @@ class Estimate:
     """From `purestep.parallel.estimate`, in bytes for each rank.
 
     Attributes:
-        state: The rank's parameters, moments, average and pending gradients.
+        state: The rank's parameters, moments, EMA and pending gradients.
         working: The most that a step needs beside: gathered weights, activations and gradients.
         sent: What it sends in a call that updates, if each collective goes round a ring.
     """
@@ -45,7 +45,8 @@ class Estimate:
         return self.state + self.working
 
     def __str__(self) -> str:
-        unit, size = ("GiB", 2**30) if self.memory >= 2**30 else ("MiB", 2**20)
+        unit = "GiB" if self.memory >= 2**30 else "MiB"
+        size = {"GiB": 2**30, "MiB": 2**20}[unit]
         memory, state, working, sent = (
             f"{count / size:.2f} {unit}" for count in (self.memory, *dataclasses.astuple(self))
         )
@@ -86,20 +87,21 @@ def estimate(
         raise TypeError(
             "estimate takes the mesh's sizes, such as shards=64, in place of parallel=."
         )
+
     mesh = imagined_mesh(replicas, shards, tensor, plan, gather, exchange)
     init, step = make_step(_on_meta(model), loss_fn, optimizer, parallel=mesh, **options)
     state = _untouched(init(), options.get("accumulate", 1))
     batch = tree.map_tensors(
         lambda x: torch.zeros_like(x, device="cpu") if x.is_meta else x.cpu(), batch
     )
+
     traced = _traced(step, state, batch)
     sent = footprint.sent_bytes(traced.graph, {axis.group: axis.size for axis in mesh._axes})
     _, parts = planned(traced, None, 1)
     working = footprint.peak_bytes(traced.graph, parts, on_gloo=backend == "gloo")
     distinct = {id(leaf): leaf.nbytes for leaf in tree.tensors(state)}
-    return Estimate(
-        sum(distinct.values()), working + sum(x.nbytes for x in tree.tensors(batch)), sent
-    )
+    batch_bytes = sum(tensor.nbytes for tensor in tree.tensors(batch))
+    return Estimate(state=sum(distinct.values()), working=working + batch_bytes, sent=sent)
 
 
 def _on_meta(model: nn.Module) -> nn.Module:

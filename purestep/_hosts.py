@@ -1,7 +1,7 @@
 """What the hosts of a run's processes tell each other. Alone, a process tells itself.
 
-Every meeting begins with one sum of the same size. So a rank that has failed can answer whichever
-meeting the others come to next, and they learn of its error there.
+Every sync point begins with one all-reduce of the same size. So a rank that has failed can answer
+whichever sync point the others come to next, and they learn of its error there.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ _host_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 _failure: contextvars.ContextVar[BaseException | None] = contextvars.ContextVar(
     "failure", default=None
 )
-_SLOTS = 12
+_SLOTS = 12  # counts in that all-reduce
 _EVERY_RANK = "Every rank must call fit, evaluate and save, with the same hooks."
 _UNANSWERED = f"Another rank has died, or did not make this call. {_EVERY_RANK}"
 _RELAYED = "This error was raised on rank "
@@ -46,7 +46,7 @@ def _new_host_group() -> Any:
     backends = dist.get_backend_config()
     if "nccl" in backends:
         # The hosts must give up first: gloo raises an error, but NCCL ends the process.
-        limit = 0.8 * _torch.exchange_timeout(torch.device("cuda"))
+        limit = 0.8 * _torch.collective_timeout(torch.device("cuda"))
         return dist.new_group(backend="gloo", timeout=min(_patience, limit))
     if "gloo" in backends:
         return None
@@ -83,13 +83,13 @@ def _has_note(error: BaseException, start: str) -> bool:
 
 
 class Hosts:
-    """``partners`` neighbouring ranks have the same batches, and so the same results."""
+    """``tp_size`` neighbouring ranks have the same batches, and so the same results."""
 
-    def __init__(self, rank: int, size: int, partners: int = 1) -> None:
+    def __init__(self, rank: int, size: int, tp_size: int = 1) -> None:
         self.rank = rank
         self.size = size
         self.is_first = rank == 0
-        self.partners = partners
+        self.tp_size = tp_size
 
     def _summed(self, *counts: int) -> list[int]:
         padded = counts + (0,) * (_SLOTS - len(counts))
@@ -102,7 +102,8 @@ class Hosts:
         _together(dist.all_gather_object, values, value)
         return values
 
-    def _meet(self, gathers: bool, *counts: int) -> list[int]:
+    def _sync(self, gathers: bool, *counts: int) -> list[int]:
+        """A sync point, which sums ``counts``. With ``gathers``, an all-gather follows it."""
         own = _failure.get()
         failed, _, gathering, *sums = self._summed(own is not None, False, gathers, *counts)
         if failed:
@@ -113,9 +114,9 @@ class Hosts:
         return sums
 
     def fail(self, error: BaseException) -> bool:
-        """Makes the others' meetings raise this error, until they too have called `fail`.
+        """Makes the others' sync points raise this error, until they too have called `fail`.
 
-        Returns whether they all did. They must not be waiting in an exchange of the step's.
+        Returns whether they all did. They must not be waiting in a collective of the step's.
         """
         if _has_note(error, _UNANSWERED):
             return False
@@ -130,7 +131,7 @@ class Hosts:
 
     @contextlib.contextmanager
     def failing(self, error: BaseException) -> Iterator[None]:
-        """For work after an error. This rank may have missed a meeting, so any now raises it."""
+        """For work after an error. This rank may have missed a sync point, so any raises it."""
         token = _failure.set(error)
         try:
             yield
@@ -138,9 +139,10 @@ class Hosts:
             _failure.reset(token)
 
     def sums(self, *counts: int) -> list[int]:
+        """Each count's sum over the ranks."""
         if self.size == 1:
             return list(counts)
-        return self._meet(False, *counts)
+        return self._sync(False, *counts)
 
     def agree(self, *wishes: bool) -> list[bool]:
         """Whether any process has each wish."""
@@ -150,7 +152,7 @@ class Hosts:
         """Each rank's value."""
         if self.size == 1:
             return [value]
-        self._meet(True)
+        self._sync(True)
         return self._gathered(value)
 
     def attempt(self, action: Callable[[], T]) -> list[T]:
@@ -168,9 +170,9 @@ class Hosts:
                 raise failure
         return [result for result, _ in outcomes]
 
-    def meet_in(self, call: str) -> None:
-        """Begins a call that takes all ranks, so that none waits in an exchange for ever."""
-        rule = f"On a mesh each rank has only pieces, so every rank must call {call}."
+    def sync_for(self, call: str) -> None:
+        """Begins a call that takes all ranks, so that none waits in a collective for ever."""
+        rule = f"On a mesh each rank has only shards, so every rank must call {call}."
         try:
             calls = self.gather(call)
         except RuntimeError as error:
@@ -196,11 +198,11 @@ def hosts_of(state: object) -> Hosts:
     ranks = state.ranks if isinstance(state, TrainState) else None
     if ranks is None:
         return ALONE
-    return Hosts(ranks.rank, ranks.size, ranks.partners)
+    return Hosts(ranks.rank, ranks.size, ranks.tp_size)
 
 
 def finishes(device: torch.device, seconds: float) -> bool:
-    """Whether a device does its work in time. One that is stuck in an exchange never would."""
+    """Whether a device does its work in time. One that is stuck in a collective never would."""
     if device.type != "cuda":
         return True
     stream = torch.cuda.current_stream(device)

@@ -59,7 +59,12 @@ def _on_pair(change: Change, classes: int, smoothing: float, keys: Keys) -> Augm
     smoothing = checks.real_number("smoothing", smoothing, 0.0, 1.0)
 
     def augment(batch: Tree) -> Tree:
-        first, second = keys or (("input", "target") if isinstance(batch, Mapping) else (0, 1))
+        if keys:
+            first, second = keys
+        elif isinstance(batch, Mapping):
+            first, second = "input", "target"
+        else:
+            first, second = 0, 1
         try:
             if isinstance(batch, Tensor):
                 raise TypeError
@@ -138,7 +143,8 @@ def mix(
             return values.view(-1, *[1] * (inputs.ndim - 1))
 
         wanted = torch.rand(count, device=device) < probability
-        cut = wanted & (torch.rand(count, device=device) < (switch if blends else 1.0) * cuts)
+        chance = (switch if blends else 1.0) * cuts
+        cut = wanted & (torch.rand(count, device=device) < chance)
         share = torch.ones(count, device=device)
         if blends:
             share = torch.where(wanted & ~cut, _beta(mixup_alpha, count, device), share)

@@ -17,6 +17,9 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 # A shell ignores Ctrl-C for a command in the background, and the tests of signals would hang.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# Under nohup, the processes that tests start would ignore a hangup. They inherit no handler.
+if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda number, frame: None)
 # The models are tiny, and two test processes share the machine.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)

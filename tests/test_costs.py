@@ -17,7 +17,7 @@ from architectures import ARCHITECTURES
 from kit import traced
 from purestep import optim
 from purestep._jit.rows import call as rows
-from purestep._loop.observers import timing
+from purestep._loop import timing
 from purestep._values import checks
 from purestep.loggers._bar import Bar
 

@@ -12,7 +12,6 @@ import torch
 
 import purestep as ps
 from kit import TESTS
-from purestep._loop.observers import Observers
 from purestep.parallel._strategy import Strategy
 
 ROOT = TESTS.parent
@@ -102,19 +101,6 @@ def test_the_table_of_folders_is_the_import_contract():
     (layers,) = (contract["layers"] for contract in contracts if contract["type"] == "layers")
     rows = [[name.removesuffix(".py") for name in row[0]] for row in table_under("The folders")]
     assert rows == [layer.split(" | ") for layer in layers]
-
-
-def test_the_table_of_observers_has_fits_order(tmp_path, monkeypatch):
-    seen, watching = [], Observers.watching
-
-    def noting(observers, run):
-        seen.extend(type(observer).__name__ for observer in observers)
-        return watching(observers, run)
-
-    monkeypatch.setattr(Observers, "watching", noting)
-    init, step = ps.make_step(torch.nn.Linear(2, 1), lambda m, x: m(x).mean(), ps.optim.sgd())
-    ps.fit(step, init(), [torch.ones(4, 2)], run_dir=tmp_path, loggers=[ps.loggers.CSV()])
-    assert [row[0][0] for row in table_under("The observers")] == seen
 
 
 def test_the_table_of_a_strategy_has_all_that_it_is_asked():

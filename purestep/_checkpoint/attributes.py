@@ -62,8 +62,8 @@ def restored(like: T, saved: ByPath, keeps_own: bool = False) -> T:
     device = next(iter(tree.tensors(like)), torch.empty(0)).device
     for at, path in enumerate(structure.paths()):
         if isinstance(parts[at], FrozenMap):
-            own = carried.attributes_of(parts[at]).items()
-            kept = {name: x for name, x in own if keeps_own or carried.in_state_dict(name)}
+            own = carried.attributes_of(parts[at])
+            kept = {name: own[name] for name in own if keeps_own or carried.in_state_dict(name)}
             found = saved.get("/".join(map(str, (*path, carried.KEY))), {})
             kept |= {name: _moved(packed, device) for name, packed in found.items()}
             parts[at] = carried.with_attributes(parts[at], dict(sorted(kept.items())))

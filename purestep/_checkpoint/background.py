@@ -56,7 +56,9 @@ class Write:
         self._own: dict[str, Any] = {}
         self._parts: list[dict[str, Any]] | None = None
         self._error: BaseException | None = None
-        self._has_written, self._has_ended, self._has_news = (threading.Event() for _ in range(3))
+        self._has_written = threading.Event()
+        self._has_ended = threading.Event()
+        self._has_news = threading.Event()
 
     def start(self) -> None:
         _writes[id(self)] = self
@@ -67,7 +69,10 @@ class Write:
 
     def _work(self) -> None:
         try:
-            self._lead() if self._hosts.is_first else self._follow()
+            if self._hosts.is_first:
+                self._lead()
+            else:
+                self._follow()
         except BaseException as error:
             self._end(error)
         else:

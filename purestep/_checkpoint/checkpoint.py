@@ -8,9 +8,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from purestep._checkpoint import attributes, codec, migration, pieces, storage, store, volumes
+from purestep._checkpoint import attributes, codec, migration, parts, segments, storage, store
 from purestep._checkpoint.frozen import Digests, digests_in, put_back
-from purestep._checkpoint.pieces import Part, Saved
+from purestep._checkpoint.parts import Part, Saved
 from purestep._checkpoint.storage import CheckpointError, DamagedCheckpointError
 from purestep._hosts import ALONE, Hosts, hosts_of
 from purestep._module.gathering import placement_of
@@ -37,32 +37,36 @@ def save(path: PathLike, state: Tree, *, frozen: bool = True) -> None:
     """
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"save takes the path first: ps.save(path, state). It got {path!r:.60}.")
-    parts = tree.flatten(state, lambda part: isinstance(part, TrainState))[0]
-    if not frozen and not any(isinstance(part, TrainState) for part in parts):
+    nodes = tree.flatten(state, lambda node: isinstance(node, TrainState))[0]
+    if not frozen and not any(isinstance(node, TrainState) for node in nodes):
         raise TypeError(
             f"frozen=False needs a TrainState, which knows what is frozen, but got a "
             f"{type(state).__name__}. Pass the state itself."
         )
-    part = pieces.own_part(state, hosts_of(state), None if frozen else Digests())
+    part = parts.own_part(state, hosts_of(state), None if frozen else Digests())
     write_part(checks.as_path(path), hosts_of(state), part, None)
 
 
 def write(folder: Path, state: Tree, run: Any) -> None:
     """Save a whole state, with whatever else is needed to go on. That is rank 0's ``run``."""
-    write_part(folder, hosts_of(state), pieces.own_part(state, hosts_of(state)), run)
+    write_part(folder, hosts_of(state), parts.own_part(state, hosts_of(state)), run)
 
 
-def add_run(folder: Path, part: Part, run: Any, earlier: volumes.Volumes | None) -> dict[str, Any]:
-    """Puts ``run`` in rank 0's part, and in volumes. Returns the entries of the volumes' files."""
-    rest, files = (run, {}) if earlier is None else earlier.put(folder, run)
-    part.values["run"] = codec.encode(rest, part.tensors, "run")
+def add_run(
+    folder: Path, part: Part, run: Any, earlier: segments.Segments | None
+) -> dict[str, Any]:
+    """Puts ``run`` in rank 0's part, and in segments. Returns the segment files' entries."""
+    files: dict[str, Any] = {}
+    if earlier is not None:
+        run, files = earlier.put(folder, run)
+    part.values["run"] = codec.encode(run, part.tensors, "run")
     return files
 
 
 def write_part(
-    folder: Path, hosts: Hosts, part: Part, run: Any, earlier: volumes.Volumes | None = None
+    folder: Path, hosts: Hosts, part: Part, run: Any, earlier: segments.Segments | None = None
 ) -> None:
-    """Returns when the checkpoint is whole, with the parts of all ranks."""
+    """Returns when the checkpoint is complete, with the parts of all ranks."""
 
     def own_files() -> dict[str, Any]:
         if not hosts.is_first:
@@ -72,6 +76,7 @@ def write_part(
         files = add_run(folder, part, run, earlier)
         return storage.write_tensors(folder, part.tensors) | files
 
+    # Each line is a sync point, at which an error on any rank is raised on all.
     with contextlib.ExitStack() as stack:
         hosts.on_first(lambda: stack.enter_context(storage.writing(folder)))
         files = {name: entry for own in hosts.attempt(own_files) for name, entry in own.items()}
@@ -80,7 +85,7 @@ def write_part(
 
 
 def read(folder: Path, hosts: Hosts = ALONE) -> Saved:
-    """Ranks that read together share the checking, or each would have to read every file."""
+    """Ranks that read together share the checksums, or each would read every file."""
     found: list[Saved] = []
     hosts.attempt(lambda: found.append(_read(folder, slice(hosts.rank, None, hosts.size))))
     return found[0]
@@ -94,19 +99,20 @@ def readers_for(like: object) -> Hosts:
 def _read(folder: Path, share: slice) -> Saved:
     tensors, values, version = storage.read(folder, share)
     try:
-        (shared, own) = pieces.leaves_from(tensors, values)
+        shared, own = parts.leaves_from(tensors, values)
         run = values["run"]
-        weights = store.around(folder, needed := digests_in(values))
+        needed = digests_in(values)
+        weights = store.around(folder, needed)
         if len(weights) < len(needed) and not (folder / storage.MANIFEST).exists():
             raise ValueError("it has been removed")  # by a live run, and then its store has too
         put_back([shared, *own], values.get("frozen", {}), weights, folder)
-        common, *by_rank = (_taken_out(leaves) for leaves in (shared, *own))
+        common, *by_rank = map(_take_attributes, (shared, *own))
         notes = codec.decode(values["notes"], tensors) if version >= 4 else {}
         return Saved(
             migration.upgraded(shared, version),
             own,
             values.get("non_persistent", []),
-            lambda: volumes.joined(codec.decode(run, tensors), tensors),
+            lambda: segments.joined(codec.decode(run, tensors), tensors),
             tuple(values["mesh"]) if "mesh" in values else None,
             carried=[common | its for its in by_rank],
             notes=notes | migration.notes_for([shared, *own], version),
@@ -116,7 +122,7 @@ def _read(folder: Path, share: slice) -> Saved:
         raise DamagedCheckpointError(f"The checkpoint {folder} is damaged: {error!r}.") from None
 
 
-def _taken_out(leaves: dict[str, Any]) -> dict[str, Any]:
+def _take_attributes(leaves: dict[str, Any]) -> dict[str, Any]:
     return {path: leaves.pop(path) for path in list(filter(attributes.is_their_path, leaves))}
 
 
@@ -139,7 +145,7 @@ def saved_steps(run_dir: Path) -> list[Path]:
 def read_newest(
     run_dir: Path, advice: str = "Copy the folder again, or load another.", hosts: Hosts = ALONE
 ) -> tuple[Path, Saved]:
-    """The newest of a run's checkpoints that is whole."""
+    """The newest of a run's checkpoints that is undamaged."""
     failures: list[str] = []
     folders = saved_steps(run_dir)
     while folders:
@@ -158,6 +164,7 @@ def read_newest(
         for skipped in failures:
             checks.warn(f"{skipped} Falling back to {folder}.")
         return folder, saved
+
     reason = failures[0] if failures else "They have been removed."
     reason = reason.removesuffix(storage.REPAIR).strip()  # there is no earlier one
     raise CheckpointError(f"No checkpoint in {run_dir} can be read. {reason} {advice}")

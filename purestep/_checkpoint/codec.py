@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import dataclasses
+import hashlib
 import itertools
 import json
 import math
@@ -123,6 +124,14 @@ def packed(value: Any, prefix: str, where: str) -> dict[str, Tensor]:
     text = json.dumps(encode(value, tensors, where), allow_nan=False)
     tensors[PACKED] = torch.frombuffer(bytearray(text, "ascii"), dtype=torch.uint8)
     return {prefix + key: tensor for key, tensor in tensors.items()}
+
+
+def digest(value: Any, where: str) -> str:
+    """Equal for two values that a checkpoint would store alike."""
+    tensors: dict[str, Tensor] = {}
+    encoded = encode(value, tensors, where)
+    contents = [(x.dtype, x.shape, tensor_file.checksum(x)) for x in tensors.values()]
+    return hashlib.sha256(repr([encoded, contents]).encode()).hexdigest()
 
 
 def unpacked(tensors: Mapping[str, Stored], prefix: str) -> Any:

@@ -10,16 +10,15 @@ import torch
 from torch import Tensor
 
 from purestep._checkpoint import frozen
-from purestep._checkpoint.pieces import Saved
-from purestep._checkpoint.tensor_file import Sharded, Stored
-from purestep._checkpoint.tiles import Tiled
+from purestep._checkpoint.parts import Saved
+from purestep._checkpoint.tensor_file import Stored
 from purestep._values import tree
 from purestep._values.ranks import Shard
 
 
 def form(leaf: Any, as_float: torch.dtype | None = None) -> str:
     """A leaf's dtype and shape. With a float for ``as_float``, any float may be read as that."""
-    if not isinstance(leaf, Tensor | Shard | Stored | Sharded | Tiled | frozen.LeftOut):
+    if not isinstance(leaf, Tensor | Shard | Stored | frozen.LeftOut):
         return "not a tensor"
     dtype = leaf.dtype
     if as_float and as_float.is_floating_point and dtype.is_floating_point:
@@ -78,7 +77,8 @@ class Differences:
         for path, value in notes.items():
             node, _, name = path.rpartition("/")
             for here, there in self.sources.items():
-                if there.startswith(f"{node}/") and here.endswith(rest := there[len(node) :]):
+                rest = there.removeprefix(node)
+                if there.startswith(f"{node}/") and here.endswith(rest):
                     found[f"{here.removesuffix(rest)}/{name}"] = value
         return found
 
@@ -90,11 +90,12 @@ class Differences:
 
 def _phrases(lists: Mapping[str, list[str]], weights: Mapping[str, str]) -> str:
     params = [name for name, path in weights.items() if path.startswith("params/")]
-    return "; ".join(
-        f"{words} {_grouped(names, weights if set(names) - {*params} else params)}".strip()
-        for words, names in lists.items()
-        if names
-    )
+    phrases = []
+    for words, names in lists.items():
+        if names:
+            among = params if set(names) <= set(params) else weights
+            phrases.append(f"{words} {_grouped(names, among)}".strip())
+    return "; ".join(phrases)
 
 
 def _grouped(names: Iterable[str], among: Collection[str]) -> str:
@@ -102,19 +103,23 @@ def _grouped(names: Iterable[str], among: Collection[str]) -> str:
     chosen = dict.fromkeys(names)
     if len(among) > 1 and chosen.keys() == set(among):
         return "*"
+
+    # Each name goes under the shortest prefix of which all names are chosen.
     partly = {prefix for name in among if name not in chosen for prefix in _prefixes(name)}
     groups: dict[str, list[str]] = collections.defaultdict(list)
     for name in chosen:
-        whole = (f"{prefix}.*" for prefix in _prefixes(name) if prefix not in partly)
-        groups[next(whole, name) if name in among else name].append(name)
+        globs = (f"{prefix}.*" for prefix in _prefixes(name) if prefix not in partly)
+        groups[next(globs, name) if name in among else name].append(name)
+
     layers: dict[str, list[str]] = collections.defaultdict(list)
     for glob, members in groups.items():
         name = glob if len(members) > 1 else members[0]
         layers[".".join("#" if key.isdecimal() else key for key in name.split("."))].append(name)
-    short = [
-        [f"{key} ({len(each)} times)"] if len(each) > 3 else each for key, each in layers.items()
-    ]
-    return tree.listing([name for each in short for name in each], 6)
+
+    short = []
+    for pattern, each in layers.items():
+        short += [f"{pattern} ({len(each)} times)"] if len(each) > 3 else each
+    return tree.listing(short, 6)
 
 
 def _prefixes(name: str) -> list[str]:

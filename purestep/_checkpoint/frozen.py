@@ -5,6 +5,7 @@ They share their memory with the user's module. So nothing here writes to one or
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
 import logging
 import re
@@ -17,14 +18,19 @@ import torch
 from torch import Tensor
 
 from purestep import _torch
-from purestep._checkpoint import tensor_file, tiles
+from purestep._checkpoint import chunks, tensor_file
 from purestep._checkpoint.storage import CheckpointError
-from purestep._checkpoint.tensor_file import Sharded, Stored, fill
+from purestep._checkpoint.tensor_file import Concatenated, InFile, fill
 from purestep._hosts import hosts_of
-from purestep._values import seals, tree
-from purestep._values.placement import Cut
-from purestep._values.roles import frozen_names
-from purestep._values.state import TrainState, frozen_tensors, is_repeated, population_size
+from purestep._values import checksums, tree
+from purestep._values.placement import ShardSpec
+from purestep._values.state import (
+    TrainState,
+    frozen_names,
+    frozen_tensors,
+    is_repeated,
+    population_size,
+)
 
 
 class Digests:
@@ -37,7 +43,7 @@ class Digests:
         """Of the tensor's shape and values, as they would be in ``dtype``."""
         dtype = dtype or tensor.dtype
         known = self._known.setdefault(tensor.untyped_storage(), {})
-        key = _view(tensor), dtype, _torch.version_of(tensor), seals.digest(tensor)
+        key = _view(tensor), dtype, _torch.version_of(tensor), checksums.digest(tensor)
         if key not in known:
             total = hashlib.sha256(f"{_name(dtype)}{list(tensor.shape)}".encode())
             for content in tensor_file.contents(tensor, dtype):
@@ -54,7 +60,7 @@ class LeftOut(NamedTuple):
         digests: One, or one for each member if they differ.
         store: What the run's store has, by digest.
         folder: The checkpoint's.
-        cut: How it was cut over a mesh. There is then a digest for each piece.
+        spec: How it was sharded over a mesh. There is then a digest for each shard.
         is_rewritten: Whether the run has changed it, as it does a momentum encoder's.
     """
 
@@ -62,9 +68,9 @@ class LeftOut(NamedTuple):
     shape: tuple[int, ...]
     members: int | None
     digests: list[str]
-    store: Mapping[str, Stored]
+    store: Mapping[str, InFile]
     folder: Path
-    cut: Cut | None = None
+    spec: ShardSpec | None = None
     is_rewritten: bool = False
 
 
@@ -81,7 +87,7 @@ def _is_same(one: Tensor, other: Tensor) -> bool:
     return _torch.shares_storage(one, other) and _view(one) == _view(other)
 
 
-def average_of(path: str) -> str:
+def ema_of(path: str) -> str:
     """``ema/fc.weight`` for ``params/fc.weight``."""
     return re.sub(r"^(.*/|)params/", r"\1ema/", path, count=1, flags=re.DOTALL)
 
@@ -103,6 +109,7 @@ def trainable(state: TrainState) -> list[Tensor]:
 
 
 def _each(weight: Tensor, members: int | None) -> Sequence[Tensor]:
+    """The distinct tensors of a weight: itself, or those of a population's members."""
     if members is None:
         return [weight]
     if is_repeated(weight):
@@ -122,23 +129,24 @@ def described(
     state: tree.Tree, named: Mapping[str, Any], digests: Digests | None, rewritten: Collection[str]
 ) -> dict[str, dict[str, Any]]:
     """The manifest's entry for each frozen weight. With ``digests``, they are to be left out."""
-    seals.refuse_writes(frozen_tensors(state), thorough=True)
+    checksums.refuse_writes(frozen_tensors(state), thorough=True)
     entries = {}
     for path, members in paths(state).items():
         weight = named[path]
-        average = named.get(average_of(path))
+        average = named.get(ema_of(path))
         tensor_file.require_storable(weight, path)
         entry: dict[str, Any] = {}
-        is_own_average = isinstance(average, Tensor) and _is_same(average, weight)
+        is_own_ema = isinstance(average, Tensor) and _is_same(average, weight)
         if digests is not None:
             found = _distinct(weight, members, digests)
             entry = {"dtype": _name(weight.dtype), "shape": list(weight.shape), "sha256": found}
-            entry |= {"rewritten": True} if path in rewritten else {}
-            if not is_own_average and isinstance(average, Tensor) and average.dtype == weight.dtype:
-                is_own_average = _distinct(average, members, digests) == found
+            if path in rewritten:
+                entry["rewritten"] = True
+            if not is_own_ema and isinstance(average, Tensor) and average.dtype == weight.dtype:
+                is_own_ema = _distinct(average, members, digests) == found
         if members is not None and (digests is not None or is_repeated(weight)):
             entry["members"] = members
-        if is_own_average:
+        if is_own_ema:
             entry["ema"] = True
         if entry:
             entries[path] = entry
@@ -150,7 +158,7 @@ def set_aside(named: dict[str, Any], entries: Mapping[str, Any]) -> dict[str, Te
     left_out: dict[str, Tensor] = {}
     for path, entry in entries.items():
         if "ema" in entry:
-            del named[average_of(path)]
+            del named[ema_of(path)]
         if "sha256" in entry:
             each = _each(named.pop(path), entry.get("members"))
             left_out.update(zip(entry["sha256"], each, strict=False))
@@ -162,7 +170,7 @@ def set_aside(named: dict[str, Any], entries: Mapping[str, Any]) -> dict[str, Te
 def put_back(
     ranks: list[dict[str, Any]],
     entries: Mapping[str, Any],
-    store: Mapping[str, Stored],
+    store: Mapping[str, InFile],
     folder: Path,
 ) -> None:
     """Undoes `set_aside`, in a checkpoint's shared leaves and then those of each rank."""
@@ -173,15 +181,17 @@ def put_back(
             if not isinstance(dtype, torch.dtype):
                 raise TypeError(f"{path} has no dtype")
             shape = torch.Size(entry["shape"])
-            cut = tiles.from_entry(entry) if "shard_axis" in entry else None
-            where = store, folder, cut, "rewritten" in entry
-            ranks[0][path] = LeftOut(dtype, shape, members, entry["sha256"], *where)
+            spec = chunks.from_entry(entry) if "shard_axis" in entry else None
+            ranks[0][path] = LeftOut(
+                dtype, shape, members, entry["sha256"], store, folder, spec, "rewritten" in entry
+            )
         elif members is not None:
             one = ranks[0][path]
-            ranks[0][path] = Sharded([one] * members, torch.Size([members, *one.shape]))
-        for leaves in ranks if "ema" in entry else ():
-            if path in leaves:
-                leaves[average_of(path)] = leaves[path]
+            ranks[0][path] = Concatenated([one] * members, torch.Size([members, *one.shape]))
+        if "ema" in entry:
+            for leaves in ranks:
+                if path in leaves:
+                    leaves[ema_of(path)] = leaves[path]
 
 
 def digests_in(values: Mapping[str, Any]) -> set[str]:
@@ -197,9 +207,10 @@ def restored(like: tree.Tree, named: Mapping[str, Any], saved: Mapping[str, Any]
     """
     weights = paths(like)
     digests = Digests()
-    owners = {average_of(path): path for path in weights} | {path: path for path in weights}
+    owners = {ema_of(path): path for path in weights} | {path: path for path in weights}
     wanted = [n for n in named if n in saved and (n in owners or isinstance(saved[n], LeftOut))]
-    weight_of = {average_of(name): name for name in wanted if average_of(name) != name}
+    weight_of = {ema_of(name): name for name in wanted if ema_of(name) != name}
+
     found: dict[str, Tensor | None] = {}
     for name in sorted(wanted, key=weight_of.__contains__):  # averages follow their weights
         own = named[name]
@@ -212,11 +223,10 @@ def restored(like: tree.Tree, named: Mapping[str, Any], saved: Mapping[str, Any]
         elif isinstance(leaf, LeftOut):
             value = _left_out(own, leaf, digests)
         else:
-            parts = leaf.parts if isinstance(leaf, Sharded) else [leaf]
             same = (t for t in (weight, own) if t is not None and t.dtype == own.dtype)
-            value = next((t for t in same if tensor_file.holds(t, parts)), None)
+            value = next((t for t in same if tensor_file.holds(t, leaf)), None)
             if value is None:
-                value = fill(torch.empty_like(own), parts)
+                value = fill(torch.empty_like(own), leaf)
                 if weights[owners[name]] is not None:
                     value = _once(value, digests)
         if value is not None and name in owners:
@@ -224,6 +234,7 @@ def restored(like: tree.Tree, named: Mapping[str, Any], saved: Mapping[str, Any]
         elif value is not None and value is not own:
             value = own.detach().copy_(value)
         found[name] = value
+
     lacking = [name for name, value in found.items() if value is None]
     if lacking:
         raise _refusal(lacking, named, saved)
@@ -294,19 +305,20 @@ def _left_out(own: Tensor, leaf: LeftOut, digests: Digests) -> Tensor | None:
         return _as(own, leaf.dtype)
     if not all(digest in leaf.store for digest in leaf.digests):
         return None
-    if leaf.members is None:
-        shape = leaf.shape
-    else:
+
+    # Members that are all equal are stored once.
+    shape = leaf.shape
+    if leaf.members is not None:
         shape = (len(leaf.digests), *leaf.shape[1:])
     stored = [leaf.store[digest] for digest in leaf.digests]
     if leaf.dtype.is_complex:  # its file has pairs of reals
-        stored = [part._replace(dtype=leaf.dtype, shape=part.shape[:-1]) for part in stored]
-    value = None
+        stored = [dataclasses.replace(x, dtype=leaf.dtype, shape=x.shape[:-1]) for x in stored]
+
     if shape == own.shape:
-        value = torch.empty_like(own, dtype=leaf.dtype)
-    value = fill(own.new_empty(shape, dtype=leaf.dtype) if value is None else value, stored)
+        value = torch.empty_like(own, dtype=leaf.dtype)  # with its strides
+    else:
+        value = own.new_empty(shape, dtype=leaf.dtype)
+    value = fill(value, Concatenated(stored, shape))
     if _distinct(value, leaf.members, digests) != leaf.digests:
         return None  # the store is damaged
-    if shape == own.shape:
-        return value
-    return value.expand(leaf.shape)
+    return value if shape == own.shape else value.expand(leaf.shape)

@@ -11,7 +11,7 @@ import optree
 import torch
 from torch import Tensor
 
-from purestep._values import seals, tree
+from purestep._values import checksums, tree
 from purestep._values.state import TrainState, frozen_tensors, park
 
 T = TypeVar("T")
@@ -33,7 +33,7 @@ class Handover(Generic[T]):
 
     def __init__(self, given: T) -> None:
         self._leaves, self._structure = tree.flatten(given)
-        seals.refuse_writes(frozen_tensors(given), thorough=True)
+        checksums.refuse_writes(frozen_tensors(given), thorough=True)
         frozen = set(map(id, frozen_tensors(given)))
         self._copied = [
             at
@@ -74,9 +74,9 @@ def _evict(leaves: list[Any], at: int) -> None:
     original = weakref.ref(leaf)
     leaves[at] = _OnHost(leaf.to("cpu", copy=True), leaf.device)
     del leaf
-    survivor = original()
-    if survivor is not None:  # held elsewhere, so moving it would free nothing
-        leaves[at] = survivor
+    alive = original()
+    if alive is not None:  # held elsewhere, so moving it would free nothing
+        leaves[at] = alive
 
 
 def _brought_back(structure: optree.PyTreeSpec, leaves: list[Any]) -> Any:

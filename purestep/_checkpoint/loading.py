@@ -1,4 +1,7 @@
-"""Putting what a checkpoint holds into a state."""
+"""`load`, and the other ways to put what a checkpoint holds into a state.
+
+Each takes the same steps: read the manifest, reshard, match the leaves, and fill the state.
+"""
 
 from __future__ import annotations
 
@@ -7,8 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from purestep._checkpoint import attributes, background, frozen, pieces, storage
-from purestep._checkpoint.changes import Changes
+from purestep._checkpoint import background, frozen, parts, storage
 from purestep._checkpoint.checkpoint import (
     CHECKPOINTS,
     PathLike,
@@ -19,62 +21,124 @@ from purestep._checkpoint.checkpoint import (
 )
 from purestep._checkpoint.differences import Differences, form, is_weight, misfits
 from purestep._checkpoint.handover import Handover
-from purestep._checkpoint.meshes import in_pieces_of
-from purestep._checkpoint.pieces import Saved
+from purestep._checkpoint.matching import Match
+from purestep._checkpoint.parts import Saved
+from purestep._checkpoint.resharding import resharded_for
 from purestep._checkpoint.storage import CheckpointError
-from purestep._hosts import ALONE, hosts_of
+from purestep._hosts import ALONE, Hosts, hosts_of
 from purestep._values import checks, tree
-from purestep._values.roles import non_persistent
-from purestep._values.state import TrainState, require_state
-from purestep._values.transform_state import EVALUATED, evaluated_params
+from purestep._values.state import TrainState, non_persistent, require_state
+from purestep._values.transform_state import EVALUATED
 
 T = TypeVar("T")
+
+
+def load(path: PathLike, like: T, *, weights_only: bool = False, strict: bool = True) -> T:
+    """The state in a checkpoint, or in the newest undamaged checkpoint of a ``run_dir``.
+
+    ``like`` gives the structure and the devices; a fresh ``init()`` will do. With ``weights_only``,
+    only the parameters, the buffers and their EMA are read, and the rest stays as in ``like``.
+    So do non-persistent buffers and carried attributes, as with ``load_state_dict``. An EMA
+    that the checkpoint lacks starts from the loaded weights. Of a schedule-free run, the averaged
+    parameters are read. A frozen weight that has the saved values is taken as it is.
+
+    With ``strict=False``, it loads what fits, keeps ``like``'s for the rest, and warns once with
+    what is new and what was dropped. Moments follow their parameters, and are kept only for the
+    same kind of optimizer. If no parameter fits, it raises.
+
+    >>> model = nn.Linear(2, 1)
+    >>> ps.save(folder / "weights", ps.init_state(model, optim.adam()).replace(step=5))
+    >>> int(ps.load(folder / "weights", ps.init_state(model, optim.sgd()), weights_only=True).step)
+    0
+    """
+    if weights_only:
+        require_state(like, "load(weights_only=True)")
+    elif not strict:
+        require_state(like, "load(strict=False)")
+    folder, saved = _read(checks.as_path(path), readers_for(like))
+
+    # The checkpoint overwrites a copy. A fresh init() is freed as it is copied.
+    handover = Handover(like)
+    del like
+    copy: Any = handover.take()
+    if strict and not weights_only:
+        return restore(folder, saved, copy, overwrite=True)
+
+    _require_members(folder, saved, copy)
+    saved = resharded_for(copy, saved)
+    if not strict:
+        _require_some_fit(folder, saved, copy)
+    if not weights_only and not _misfits(saved, copy):
+        return parts.filled(copy, saved)
+
+    if weights_only:
+        match = _match_weights(saved, copy)
+    else:
+        match = Match(saved.leaves(hosts_of(copy)), copy)
+    if strict and match.other:
+        advice = _advice(saved, copy, weights_only=True)
+        raise _refusal(folder, match.other, match.misfit_weights(), advice)
+    state: Any = match.loaded(saved)
+    fits_in_part = match.other or not weights_only
+    if fits_in_part and hosts_of(state).is_first:
+        checks.warn(f"The checkpoint {folder} fits only in part. {match.found}")
+    return state
+
+
+def _read(path: Path, readers: Hosts) -> tuple[Path, Saved]:
+    """The checkpoint that a path means, and its folder."""
+    background.wait_for(path)
+    readers.sync_for("ps.load")
+    if saved_steps(path) and not (path / storage.MANIFEST).exists():
+        return read_newest(path, hosts=readers)
+    if path.name == CHECKPOINTS and saved_steps(path.parent):
+        raise CheckpointError(
+            f"{path} holds checkpoints. Pass one of them, or {path.parent} for the newest."
+        )
+    return path, read(path, readers)
 
 
 def restore(folder: Path, found: Saved, like: T, *, overwrite: bool = False) -> T:
     """``like``, with the saved leaves in the place of its own; by ``overwrite``, in its memory."""
     _require_members(folder, found, like)
-    found = in_pieces_of(like, found)
+    found = resharded_for(like, found)
     problems = _misfits(found, like)
     if problems:
         raise _refusal(folder, "model or step", problems, _advice(found, like))
-    return pieces.filled(like if overwrite else Handover(like).take(), found)
+    return parts.filled(like if overwrite else Handover(like).take(), found)
 
 
 def resume(folder: Path, found: Saved, like: TrainState) -> tuple[TrainState, Differences | None]:
     """Overwrites ``like`` with what still applies, if it is of the same model and optimizer."""
     _require_members(folder, found, like, resumes=True)
-    found = in_pieces_of(like, found)
+    found = resharded_for(like, found)
     problems = _misfits(found, like)
     if not problems:
-        return pieces.filled(like, found), None
-    changes = Changes(found.leaves(hosts_of(like)), like)
-    if changes.other:
-        advice = (
-            f"Build the {changes.other.split()[-1]} as it was built then, or use a new run_dir."
-        )
+        return parts.filled(like, found), None
+    match = Match(found.leaves(hosts_of(like)), like)
+    if match.other:
+        advice = f"Build the {match.other.split()[-1]} as it was built then, or use a new run_dir."
         ways = _ways(found, like)
         if ways:
             advice += f" To start that from this one: {ways}"
-        raise _refusal(folder, changes.other, problems, advice)
-    return changes.loaded(found), changes.found
+        raise _refusal(folder, match.other, problems, advice)
+    return match.loaded(found), match.found
 
 
 def require_same_model(folder: Path, found: Saved, state: TrainState) -> None:
     _require_members(folder, found, state, resumes=True)
-    found = in_pieces_of(state, found)
-    if Changes(found.leaves(hosts_of(state)), state).other == "model":
+    found = resharded_for(state, found)
+    if Match(found.leaves(hosts_of(state)), state).other == "model":
         raise _refusal(folder, "model", _misfits(found, state), "Use a new run_dir.")
 
 
 def _require_members(folder: Path, found: Saved, like: Any, *, resumes: bool = False) -> None:
+    """Raises unless both are a single run, or populations of one size."""
     saved = getattr(found.leaves(ALONE).get("seed"), "shape", None)
     if not isinstance(like, TrainState) or saved is None or saved == like.seed.shape:
         return
     there, here = (f"a population of {n[0]}" if n else "one run" for n in (saved, like.seed.shape))
-    state = "init()"
-    if saved:
-        state = f"ps.stack([init() for _ in range({saved[0]})])"
+    state = f"ps.stack([init() for _ in range({saved[0]})])" if saved else "init()"
     if resumes:
         advice = f"Pass fit {state}, or use a new run_dir."
     else:
@@ -85,11 +149,11 @@ def _require_members(folder: Path, found: Saved, like: Any, *, resumes: bool = F
 
 
 def _misfits(found: Saved, like: Any) -> list[str]:
-    wanted = pieces.saved_leaves(like)
+    wanted = parts.saved_leaves(like)
     saved = found.leaves(hosts_of(like))
     forms = {name: form(leaf) for name, leaf in saved.items()}
     # Formats 1 and 2 have the average of a frozen weight in float32, whatever the weight's dtype.
-    for name in map(frozen.average_of, frozen.paths(like)):
+    for name in map(frozen.ema_of, frozen.paths(like)):
         if name in saved and name in wanted:
             forms[name] = form(saved[name], wanted[name].dtype)
     return misfits(forms, wanted)
@@ -113,95 +177,38 @@ def _advice(found: Saved, like: Any, *, weights_only: bool = False) -> str:
 
 def _ways(found: Saved, like: TrainState, *, weights_only: bool = False) -> str:
     """The calls of `load` that would work, and would load some parameter."""
-    forms, wanted = _weights(found, like)
-    leaves = found.leaves(ALONE)
-    fitting = [name for name, own in wanted.items() if forms.get(name) == form(own)]
-    if not any(name.startswith("params/") for name in fitting):
+    match = _match_weights(found, like)
+    if not match.takes_a_parameter():
         return ""
-    if weights_only:
-        ways = []
-    else:
-        ways = ["ps.load(path, like=state, strict=False) keeps all that fits"]
-    if misfits(forms, wanted):
+
+    ways = []
+    if not weights_only:
+        ways.append("ps.load(path, like=state, strict=False) keeps all that fits")
+    if match.other:
         call = "ps.load(path, like=state, weights_only=True, strict=False)"
         ways.append(f"{call} takes only the weights that fit")
     else:
         ways.append("ps.load(path, like=state, weights_only=True) takes only the weights")
-    lacking = [name for name in fitting if not frozen.is_at_hand(wanted[name], leaves[name])]
-    first = (
+    advice = f"{', and '.join(ways)}."
+
+    lacking = match.lacking_weights()
+    if not lacking:
+        return advice
+    return (
         f"It leaves out {tree.listing(lacking)}, so first load the values that it was trained with "
-        "into the model, before init(). Then "
+        f"into the model, before init(). Then {advice}"
     )
-    return f"{first if lacking else ''}{', and '.join(ways)}."
 
 
-def load(path: PathLike, like: T, *, weights_only: bool = False, strict: bool = True) -> T:
-    """The state in a checkpoint, or in the newest whole checkpoint of a ``run_dir``.
-
-    ``like`` gives the structure and the devices; a fresh ``init()`` will do. With ``weights_only``,
-    only the parameters, the buffers and their average are read, and the rest stays as in ``like``.
-    So do non-persistent buffers and carried attributes, as with ``load_state_dict``. An average
-    that the checkpoint lacks starts from the loaded weights. Of a schedule-free run, the averaged
-    parameters are read. A frozen weight that has the saved values is taken as it is.
-
-    With ``strict=False``, it loads what fits, keeps ``like``'s for the rest, and warns once with
-    what is new and what was dropped. Moments follow their parameters, and are kept only for the
-    same kind of optimizer. If no parameter fits, it raises.
-
-    >>> model = nn.Linear(2, 1)
-    >>> ps.save(folder / "weights", ps.init_state(model, optim.adam()).replace(step=5))
-    >>> int(ps.load(folder / "weights", ps.init_state(model, optim.sgd()), weights_only=True).step)
-    0
-    """
-    if weights_only or not strict:
-        require_state(like, "load(weights_only=True)" if weights_only else "load(strict=False)")
-    background.wait_for(folder := checks.as_path(path))
-    readers = readers_for(like)
-    readers.meet_in("ps.load")
-    if saved_steps(folder) and not (folder / storage.MANIFEST).exists():
-        folder, saved = read_newest(folder, hosts=readers)
-    elif folder.name == CHECKPOINTS and saved_steps(folder.parent):
-        raise CheckpointError(
-            f"{folder} holds checkpoints. Pass one of them, or {folder.parent} for the newest."
-        )
-    else:
-        saved = read(folder, readers)
-    handover = Handover(like)
-    del like  # a fresh init() is then freed as it is copied
-    like = handover.take()
-    if not isinstance(like, TrainState) or (strict and not weights_only):
-        return restore(folder, saved, like, overwrite=True)
-    _require_members(folder, saved, like)
-    saved = in_pieces_of(like, saved)
-    if not strict:
-        _require_some_fit(folder, saved, like)
-    if weights_only:
-        return _with_weights(folder, saved, like, strict)  # type: ignore[return-value]
-    if not _misfits(saved, like):
-        return pieces.filled(like, saved)
-    changes = Changes(saved.leaves(hosts_of(like)), like)
-    state = changes.loaded(saved)
-    _warn_of(changes.found, folder, state)
-    return state  # type: ignore[return-value]
-
-
-def _require_some_fit(folder: Path, saved: Saved, like: TrainState) -> None:
-    forms, wanted = _weights(saved, like)
-    there, here = (
-        [f"{n.removeprefix('params/')} ({each[n]})" for n in each if n.startswith("params/")]
-        for each in (forms, {name: form(own) for name, own in wanted.items()})
-    )
-    if here and set(here).isdisjoint(there):
-        raise CheckpointError(
-            f"No parameter in the checkpoint {folder} fits, so the state would stay untrained. It "
-            f"has {tree.listing(there, 3) or 'none'}, and this state has {tree.listing(here, 3)}. "
-            "Build the model with the names and shapes that it had then."
-        )
-
-
-def _warn_of(differences: Differences, folder: Path, like: TrainState) -> None:
-    if hosts_of(like).is_first:
-        checks.warn(f"The checkpoint {folder} fits only in part. {differences}")
+def _match_weights(saved: Saved, like: TrainState) -> Match:
+    """Rank 0's weights and their EMA against those of ``like``, without non-persistent buffers."""
+    known = non_persistent(like)
+    ignored = set(saved.non_persistent if known is None else known)
+    # One that was not persistent then, and is now, is loaded.
+    ignored |= {name for name in saved.non_persistent if name not in like.buffers}
+    paths = {f"{field}/{name}" for name in ignored for field in ("buffers", "ema")}
+    leaves = saved.leaves(ALONE)
+    return Match(leaves | _evaluated(leaves), like, weights_only=True, ignored=paths)
 
 
 def _evaluated(leaves: Mapping[str, Any]) -> dict[str, Any]:
@@ -210,53 +217,18 @@ def _evaluated(leaves: Mapping[str, Any]) -> dict[str, Any]:
     return {f"params/{match[1]}": leaves[match[0]] for match in found if match}
 
 
-def _weights(saved: Saved, like: TrainState) -> tuple[dict[str, str], dict[str, Any]]:
-    """The saved weights' forms, and the weights of ``like``, but for buffers that do not last."""
-    known = non_persistent(like)
-    kept = set(saved.non_persistent if known is None else known)
-    buffers = {name: buffer for name, buffer in like.buffers.items() if name not in kept}
-    wanted = tree.named_leaves({"params": like.params, "buffers": buffers})
-    left_out = {f"buffers/{name}" for name in (*kept, *saved.non_persistent)} - wanted.keys()
-    forms = {
-        # A weight that was frozen then may be trained now, and so be in another float type.
-        name: form(leaf, wanted[name].dtype if name in wanted else None)
-        for name, leaf in saved.leaves(ALONE).items()
-        if is_weight(name) and name not in left_out
-    }
-    return forms, wanted
+def _require_some_fit(folder: Path, saved: Saved, like: TrainState) -> None:
+    if not like.params or _match_weights(saved, like).takes_a_parameter():
+        return
+    there = _described_parameters(saved.leaves(ALONE))
+    here = _described_parameters(parts.saved_leaves(like))
+    raise CheckpointError(
+        f"No parameter in the checkpoint {folder} fits, so the state would stay untrained. It "
+        f"has {tree.listing(there, 3) or 'none'}, and this state has {tree.listing(here, 3)}. "
+        "Build the model with the names and shapes that it had then."
+    )
 
 
-def _with_weights(folder: Path, saved: Saved, like: TrainState, strict: bool) -> TrainState:
-    """Overwrites ``like``. Every rank gets the weights of rank 0."""
-    leaves = saved.leaves(ALONE)
-    (forms, wanted) = _weights(saved, like)
-    problems = misfits(forms, wanted)
-    if problems and strict:
-        raise _refusal(folder, "model", problems, _advice(saved, like, weights_only=True))
-    sources = leaves | _evaluated(leaves)
-    chosen = {name: sources[name] for name, own in wanted.items() if forms.get(name) == form(own)}
-    named = tree.named_leaves(like)
-    frozen_here = frozen.paths(like)
-    averages = {f"ema/{name.partition('/')[2]}": name for name in wanted}
-    averages = {name: live for name, live in averages.items() if name in named}
-    counts = [f"ema/{n}" for n in like.ema if n not in like.params and n not in like.buffers]
-    kept = [name for name, live in averages.items() if live in chosen]
-    chosen |= {name: leaves[name] for name in (*kept, *counts) if name in leaves}
-    loaded = named | (settled := frozen.restored(like, named, chosen))
-    loaded |= {
-        n: pieces.leaf_from(named[n], leaf) for n, leaf in chosen.items() if n not in settled
-    }
-    for name, live in averages.items():
-        if name not in chosen:
-            own = named[name]
-            value = loaded[live]
-            loaded[name] = value.to(own.dtype) if live in frozen_here else own.copy_(value)
-    for name, own in evaluated_params(like.opt_state).items():
-        own.copy_(loaded[f"params/{name}"])
-    if problems:
-        found = Differences(forms, wanted)
-        for paths, lists in ((wanted, found.new), (forms, found.dropped)):
-            lists["the weights"] += [n.partition("/")[2] for n in paths if n not in chosen]
-        _warn_of(found, folder, like)
-    state: Any = tree.flatten(like)[1].unflatten(loaded.values())
-    return attributes.restored(state, attributes.as_weights(saved.carried[0]), keeps_own=True)
+def _described_parameters(leaves: Mapping[str, Any]) -> list[str]:
+    paths = (path for path in leaves if path.startswith("params/"))
+    return [f"{path.removeprefix('params/')} ({form(leaves[path])})" for path in paths]

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from purestep._checkpoint.pieces import Saved
-from purestep._checkpoint.tensor_file import Sharded, Stored, fill
-from purestep._checkpoint.tiles import Tiled
+from purestep._checkpoint.chunks import Chunked
+from purestep._checkpoint.parts import Saved
+from purestep._checkpoint.tensor_file import InFile, Stored, fill
 from purestep._values.ranks import Shard
 from purestep._values.transform_state import BLOCK, SCALES
 from purestep.optim import _small_moments
@@ -20,12 +20,12 @@ _MOMENT = re.compile(r"opt_state/.*/(max_)?exp_avg(_sq)?", re.DOTALL)
 Leaves = Mapping[str, Any]
 
 
-class _Decoded:
-    """A moment in int8, which reads like a `Stored` in float32."""
+class _Decoded(Stored):
+    """A moment in int8, which reads as float32."""
 
     dtype = torch.float32
 
-    def __init__(self, path: str, codes: Any, scales: Any) -> None:
+    def __init__(self, path: str, codes: Stored, scales: Stored) -> None:
         self._path = path
         self._codes = codes
         self._scales = scales
@@ -37,16 +37,10 @@ class _Decoded:
         end = -(-(start + len(flat)) // BLOCK)
         codes = torch.empty((end - first) * BLOCK, dtype=torch.int8, device="cpu")
         scales = torch.empty(end - first, dtype=torch.float32, device="cpu")
-        fill(codes, _parts(self._codes), first * BLOCK)
-        fill(scales, _parts(self._scales), first)
+        fill(codes, self._codes, first * BLOCK)
+        fill(scales, self._scales, first)
         values = _small_moments.decoded(self._path, codes, scales)
         flat.copy_(values[start - first * BLOCK :][: len(flat)])
-
-
-def _parts(stored: Any) -> list[Any]:
-    if isinstance(stored, Sharded):
-        return stored.parts
-    return [stored]
 
 
 def with_other_dtypes(there: Leaves, here: Leaves) -> list[str]:
@@ -59,20 +53,20 @@ def with_other_dtypes(there: Leaves, here: Leaves) -> list[str]:
 
 
 def without_blocks(saved: Saved) -> Saved:
-    """With each moment in int8 as its values. On a mesh, its blocks are those of a rank's piece."""
+    """With each moment in int8 as its values. On a mesh, its blocks are those of a rank's shard."""
     ranks = [saved.shared | own for own in saved.own]
     paths = [path for path in saved.shared if path + SCALES in ranks[0]]
     shared = dict(saved.shared)
     for path in paths:
         codes = shared[path]
-        if not isinstance(codes, Tiled):
+        if not isinstance(codes, Chunked):
             shared[path] = _Decoded(path, codes, ranks[0][path + SCALES])
             continue
         decoded = [
-            tile._replace(source=_Decoded(path, tile.source, ranks[tile.rank][path + SCALES]))
-            for tile in codes.tiles
+            chunk._replace(source=_Decoded(path, chunk.source, ranks[chunk.rank][path + SCALES]))
+            for chunk in codes.chunks
         ]
-        shared[path] = Tiled(decoded, torch.float32, codes.shape)
+        shared[path] = Chunked(decoded, torch.float32, codes.shape)
     dropped = {path + SCALES for path in paths}
     shared, *own = (
         {path: leaf for path, leaf in leaves.items() if path not in dropped}
@@ -94,8 +88,8 @@ def stored_as(there: Leaves, here: Leaves) -> dict[str, Any]:
     decoded = {path for path in here if isinstance(there.get(path), _Decoded)}
     for path in decoded.union(with_other_dtypes(there, here)):
         room = torch.empty(there[path].shape, dtype=torch.float32, device="cpu")
-        converted = _in_dtype(path, fill(room, _parts(there[path])), here[path].dtype)
-        found |= {name: Stored.of(tensor) for name, tensor in converted.items()}
+        converted = _in_dtype(path, fill(room, there[path]), here[path].dtype)
+        found |= {name: InFile.of(tensor) for name, tensor in converted.items()}
     return found
 
 

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from purestep._checkpoint import frozen
 from purestep._checkpoint.differences import Differences, form
-from purestep._checkpoint.tensor_file import Stored
+from purestep._checkpoint.tensor_file import InFile, Stored
 from purestep._values import tree
 from purestep._values.state import TrainState
 from purestep._values.transform_state import is_transform_state
@@ -29,7 +29,7 @@ _SETTING = re.compile(r"hyper/(?:constants|scheduled)/(.+)", re.DOTALL)
 
 
 @dataclasses.dataclass(eq=False)
-class _Piece:
+class _Transform:
     """One transform's leaves, by their paths below its own."""
 
     path: str
@@ -39,6 +39,7 @@ class _Piece:
 
     @property
     def kind(self) -> tuple[str, ...]:
+        """The names of its hyperparameters."""
         return tuple(sorted(match[1] for match in map(_SETTING.fullmatch, self.hyper) if match))
 
     def constants(self) -> dict[str, Any]:
@@ -48,19 +49,18 @@ class _Piece:
     def moments(self, param: str) -> dict[str, str]:
         return {key: form(leaf) for key, leaf in self.slots[param].items()}
 
-    def has_moments_like(self, other: _Piece) -> bool:
+    def has_moments_like(self, other: _Transform) -> bool:
         shared = self.slots.keys() & other.slots.keys()
         return not shared or any(self.slots[n].keys() == other.slots[n].keys() for n in shared)
 
     def __str__(self) -> str:
+        names = f"({', '.join(self.kind)})"
         group = "/".join(_keys(self.path)[1:])
-        return f"({', '.join(self.kind)})" + (f" in {group}" if group else "")
+        return f"{names} in {group}" if group else names
 
 
 def values_of(leaf: Tensor | Stored) -> Tensor:
-    if not isinstance(leaf, Stored):
-        return leaf
-    return leaf.load()
+    return leaf.load() if isinstance(leaf, Stored) else leaf
 
 
 def _keys(path: str) -> tuple[str, ...]:
@@ -69,46 +69,51 @@ def _keys(path: str) -> tuple[str, ...]:
 
 
 def _in_order(paths: Iterable[str]) -> list[str]:
+    """With position 10 of a chain after position 9."""
     return sorted(paths, key=lambda path: [key.rjust(9, "0") for key in path.split("/")])
 
 
-def _parsed(leaves: Mapping[str, Any]) -> tuple[list[_Piece], list[str]]:
+def _parsed(leaves: Mapping[str, Any]) -> tuple[list[_Transform], list[str]]:
     """The built-in transforms, and the paths in the states of a user's own."""
-    pieces: dict[str, _Piece] = {}
+    transforms: dict[str, _Transform] = {}
     others = []
     for name in _in_order(name for name in leaves if name.partition("/")[0] == "opt_state"):
         match = _IN_TRANSFORM.fullmatch(name)
         if not match:
             others.append(name)
             continue
-        piece = pieces.setdefault(match[1], _Piece(match[1]))
+        transform = transforms.setdefault(match[1], _Transform(match[1]))
         keys = match[2].split("/")
         if keys[0] == "hyper":
-            piece.hyper[match[2]] = leaves[name]
+            transform.hyper[match[2]] = leaves[name]
         elif keys[0] == "counts":
-            piece.counts = leaves[name]
+            transform.counts = leaves[name]
         else:  # a parameter's name may have a slash in it, and so may a moment's
             ends = (at for at in range(2, len(keys)) if "/".join(["params", *keys[1:at]]) in leaves)
             end = next(ends, 2)
-            piece.slots.setdefault("/".join(keys[1:end]), {})["/".join(keys[end:])] = leaves[name]
-    return list(pieces.values()), others
+            transform.slots.setdefault("/".join(keys[1:end]), {})["/".join(keys[end:])] = leaves[
+                name
+            ]
+    return list(transforms.values()), others
 
 
-def _twins(old: list[_Piece], new: list[_Piece]) -> dict[_Piece, _Piece]:
-    """For new pieces, the old one of the same kind in the same group."""
-    alike: dict[Any, tuple[list[_Piece], list[_Piece]]] = collections.defaultdict(lambda: ([], []))
-    for side, pieces in enumerate((old, new)):
-        for piece in pieces:
-            alike[piece.kind, _keys(piece.path)][side].append(piece)
+def _twins(old: list[_Transform], new: list[_Transform]) -> dict[_Transform, _Transform]:
+    """For new transforms, the old one of the same kind in the same group."""
+    alike: dict[Any, tuple[list[_Transform], list[_Transform]]] = collections.defaultdict(
+        lambda: ([], [])
+    )
+    for side, transforms in enumerate((old, new)):
+        for transform in transforms:
+            alike[transform.kind, _keys(transform.path)][side].append(transform)
     twins = {}
     for olds, news in alike.values():
         is_sure = len(olds) == len(news)  # or else only their numbers tell which is which
-        for piece in news:
-            same = (old for old in olds if is_sure or old.constants() == piece.constants())
-            twin = next(filter(piece.has_moments_like, same), None)
+        for transform in news:
+            same = (old for old in olds if is_sure or old.constants() == transform.constants())
+            twin = next(filter(transform.has_moments_like, same), None)
             if twin:
                 olds.remove(twin)
-                twins[piece] = twin
+                twins[transform] = twin
     return twins
 
 
@@ -133,101 +138,114 @@ class OptimizerMatch:
         self._here = here
         self._loaded = loaded
         self._found = found
-        (self._old, old_others) = _parsed(there)
-        (self._new, new_others) = _parsed(here)
+        self._old, old_others = _parsed(there)
+        self._new, new_others = _parsed(here)
         parts, structure = tree.flatten({"opt_state": like.opt_state}, is_transform_state)
-        whole = dict(zip(tree.path_names(structure), parts, strict=True))
-        for piece in self._new:  # an empty slot has no leaf, but it has a count
-            names = getattr(whole.get(piece.path), "slots", ())
-            piece.slots = {name: {} for name in names} | piece.slots
-        self.was_trained = {name for piece in self._old for name in piece.slots}
+        states = dict(zip(tree.path_names(structure), parts, strict=True))
+        for transform in self._new:  # an empty slot has no leaf, but it has a count
+            names = getattr(states.get(transform.path), "slots", ())
+            transform.slots = {name: {} for name in names} | transform.slots
+
+        self.was_trained = {name for transform in self._old for name in transform.slots}
         self.fresh: set[str] = set()
         self._twins = _twins(self._old, self._new)
-        self._taken: set[tuple[_Piece, str]] = set()
-        self._used: set[_Piece] = set(self._twins.values())
-        for piece in self._new:
-            self._match(piece)
+        self._taken: set[tuple[_Transform, str]] = set()
+        self._used: set[_Transform] = set(self._twins.values())
+
+        for transform in self._new:
+            self._match(transform)
         self.is_another = self._judge(*self._match_others(old_others, new_others))
 
-    def _donor(self, piece: _Piece, param: str) -> _Piece | None:
-        """Its twin, or else the piece of its kind from which the parameter has moved to it."""
+    def _donor(self, transform: _Transform, param: str) -> _Transform | None:
+        """Its twin, or else the transform of its kind from which the parameter has moved to it."""
         if param not in self._loaded:
             return None
-        twin = self._twins.get(piece)
+        twin = self._twins.get(transform)
+        # Those that had the parameter, and whose own twin does not have it any more.
         left = [
             old
             for old in self._old
             if param in old.slots
             and (old, param) not in self._taken
-            and old.kind == piece.kind
+            and old.kind == transform.kind
             and not any(o is old and param in new.slots for new, o in self._twins.items())
         ]
         olds = [twin] if twin and param in twin.slots else left
-        if len(olds) == 1 and olds[0].moments(param) == piece.moments(param):
+        if len(olds) == 1 and olds[0].moments(param) == transform.moments(param):
             return olds[0]
         return None
 
-    def _match(self, piece: _Piece) -> None:
-        donors = {name: old for name in piece.slots if (old := self._donor(piece, name))}
+    def _match(self, transform: _Transform) -> None:
+        found = {name: self._donor(transform, name) for name in transform.slots}
+        donors = {name: old for name, old in found.items() if old}
         for name, old in donors.items():
             self._taken.add((old, name))
-            for key in piece.slots[name]:
-                self._found.sources[f"{piece.path}/slots/{name}/{key}"] = (
+            for key in transform.slots[name]:
+                self._found.sources[f"{transform.path}/slots/{name}/{key}"] = (
                     f"{old.path}/slots/{name}/{key}"
                 )
-        fresh = [name for name, slot in piece.slots.items() if slot and name not in donors]
+        fresh = [name for name, slot in transform.slots.items() if slot and name not in donors]
         self.fresh.update(fresh)
         self._found.new["the moments of"] += fresh
-        self._match_counts(piece, donors)
-        self._match_settings(piece, donors.values())
+        self._match_counts(transform, donors)
+        self._match_settings(transform, donors.values())
 
-    def _match_counts(self, piece: _Piece, donors: Mapping[str, _Piece]) -> None:
-        if piece.counts is None:
+    def _match_counts(self, transform: _Transform, donors: Mapping[str, _Transform]) -> None:
+        if transform.counts is None:
             return
-        counts = piece.counts.to("cpu", copy=True)
-        twin = self._twins.get(piece)
-        olds = {old: self._counts_by_name(old, piece) for old in {twin, *donors.values()} if old}
-        for at, name in enumerate(sorted(piece.slots)):
-            has_only_count = name in self._loaded and not piece.slots[name]
+        counts = transform.counts.to("cpu", copy=True)
+        twin = self._twins.get(transform)
+        olds = {
+            old: self._counts_by_name(old, transform) for old in {twin, *donors.values()} if old
+        }
+        for at, name in enumerate(sorted(transform.slots)):
+            has_only_count = name in self._loaded and not transform.slots[name]
             old = twin if has_only_count else donors.get(name)
             if old and name in olds[old]:
                 counts[..., at] = olds[old][name]  # a population's axis leads
-            elif not piece.slots[name] or name in donors:
+            elif not transform.slots[name] or name in donors:
                 self._found.new["the counts of"].append(name)
-        self._found.made[f"{piece.path}/counts"] = Stored.of(counts)
+        self._found.made[f"{transform.path}/counts"] = InFile.of(counts)
 
-    def _counts_by_name(self, old: _Piece, new: _Piece) -> dict[str, Tensor]:
+    def _counts_by_name(self, old: _Transform, new: _Transform) -> dict[str, Tensor]:
         """Parameters without moments have left no names, so their number must tell who they are."""
         if old.counts is None:
             return {}
         counts = values_of(old.counts).unbind(-1)
-        params = {n[7:]: leaf for n, leaf in self._there.items() if n.startswith("params/")}
+        params = {
+            path.removeprefix("params/"): leaf
+            for path, leaf in self._there.items()
+            if path.startswith("params/")
+        }
         trained = [name for name, leaf in params.items() if not isinstance(leaf, frozen.LeftOut)]
-        fitting = (n for n in (old.slots, trained, params, new.slots) if len(n) == len(counts))
-        return dict(zip(sorted(next(fitting, ())), counts, strict=False))
+        for names in (old.slots, trained, params, new.slots):
+            if len(names) == len(counts):
+                return dict(zip(sorted(names), counts, strict=True))
+        return {}
 
-    def _match_settings(self, piece: _Piece, donors: Iterable[_Piece]) -> None:
-        """In a new group, a piece has the script's constants, and goes on with the schedules."""
-        twin = self._twins.get(piece)
+    def _match_settings(self, transform: _Transform, donors: Iterable[_Transform]) -> None:
+        """In a new group, a transform has the script's constants, and continues the schedules."""
+        twin = self._twins.get(transform)
         paired = self._twins.values()
         regrouped = (
             old
             for old in self._old
-            if old.kind == piece.kind and old not in paired and _keys(old.path) != _keys(piece.path)
+            if old.kind == transform.kind
+            and old not in paired
+            and _keys(old.path) != _keys(transform.path)
         )
         old = twin or next(iter(donors), None) or next(regrouped, None)
         if twin is None:
-            self._found.new["the transform with" if old is None else "the numbers"].append(
-                str(piece)
-            )
+            label = "the transform with" if old is None else "the numbers"
+            self._found.new[label].append(str(transform))
         if old is None:
             return
         self._used.add(old)
-        for name, leaf in piece.hyper.items():
+        for name, leaf in transform.hyper.items():
             if twin is None and "/constants/" in name:
                 continue
             if name in old.hyper and form(old.hyper[name]) == form(leaf):
-                self._found.sources[f"{piece.path}/{name}"] = f"{old.path}/{name}"
+                self._found.sources[f"{transform.path}/{name}"] = f"{old.path}/{name}"
             elif name != "hyper/count":
                 label = "the constant" if "/constants/" in name else "the schedule for"
                 self._found.new[label].append(name.split("/")[2])
@@ -245,27 +263,34 @@ class OptimizerMatch:
             if len(olds) == len(news) and (owner is None or owner in self._loaded):
                 self._found.sources.update(zip(news, olds, strict=True))
             else:
-                lost = lost + olds
-                gained = gained + news
+                lost += olds
+                gained += news
         self._found.new["the leaves"] += gained
         self._found.dropped["the leaves"] += lost
+
         before, after = ({self._owner(name) for name in names} for names in (lost, gained))
         if lost and gained and None not in before | after and not before & after:
             return False, False  # some parameters were frozen, and others unfrozen
         return bool(lost), bool(gained)
 
     def _owner(self, path: str) -> str | None:
+        """The parameter that a leaf of a user's own transform belongs to, if its path names one."""
         return next((key for key in path.split("/") if f"params/{key}" in self._here), None)
 
     def _judge(self, loses_others: bool, gains_others: bool) -> bool:
-        """Notes what is dropped. A piece may come or go, but none may take another's place."""
-        trained = {name for piece in self._new for name in piece.slots}
+        """Notes what is dropped. A transform may come or go, but none may take another's place."""
+        trained = {name for transform in self._new for name in transform.slots}
         lost = [(old, n) for old in self._old for n in old.slots if (old, n) not in self._taken]
         self._found.dropped["the moments of"] += [name for _, name in lost]
         self._found.dropped["the transform with"] += [
             str(old) for old in self._old if old not in self._used
         ]
-        if any(n in self.fresh or (n in trained and "lr" in old.kind) for old, n in lost):
-            return True
-        before, after = ({p.kind for p in ps if "lr" in p.kind} for ps in (self._old, self._new))
+
+        # A parameter that is still trained has lost its moments to another rule.
+        for old, name in lost:
+            if name in self.fresh or (name in trained and "lr" in old.kind):
+                return True
+        # Or one rule, which is a transform with a learning rate, has gone as another has come.
+        before = {old.kind for old in self._old if "lr" in old.kind}
+        after = {new.kind for new in self._new if "lr" in new.kind}
         return bool((loses_others or before - after) and (gains_others or after - before))

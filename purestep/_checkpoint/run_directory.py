@@ -13,27 +13,32 @@ from typing import Any
 
 from torch import Tensor
 
-from purestep._checkpoint import background, checkpoint, pieces, storage
+from purestep._checkpoint import background, checkpoint, parts, storage
 from purestep._checkpoint.locks import locked as locked
-from purestep._checkpoint.pieces import Part, Saved
+from purestep._checkpoint.parts import Part, Saved
+from purestep._checkpoint.segments import Segments
 from purestep._checkpoint.snapshot import Snapshots, size_of
 from purestep._checkpoint.store import Store
-from purestep._checkpoint.volumes import Volumes
 from purestep._hosts import Hosts, hosts_of
 from purestep._values import checks
-from purestep._values.roles import frozen_names
-from purestep._values.state import TrainState
+from purestep._values.state import TrainState, frozen_names
 
 NONFINITE = "nonfinite"
 _NETWORK_PATIENCE = 65.0  # seconds for which NFS may remember a folder as it was
 
 
 class RunDirectory:
+    """Writes a run's checkpoints, and keeps the newest ``keep``.
+
+    Attributes:
+        in_flight: The checkpoint that a thread is writing, if there is one.
+    """
+
     def __init__(self, path: Path, keep: int | None, hosts: Hosts) -> None:
         self.path = path
         self._keep = keep
         self._hosts = hosts
-        self._volumes = Volumes(keep)
+        self._segments = Segments(keep)
         self._store = Store(path)
         self._snapshots = Snapshots()
         self._warn_once = checks.WarnOnce()
@@ -79,16 +84,16 @@ class RunDirectory:
     def expect(self, state: TrainState) -> None:
         """Gets the memory for snapshots ready."""
         self._first_frozen = {name: weakref.ref(state.params[name]) for name in frozen_names(state)}
-        self._snapshots.warm(pieces.usual_bytes(state, self._hosts))
+        self._snapshots.warm(parts.usual_bytes(state, self._hosts))
 
     def save(self, state: TrainState, run: Any, *, wait: bool = True) -> Path:
         """Without ``wait``, it waits only for the one before, and leaves this one `in_flight`."""
         self.finish()
         folder = self.path / checkpoint.CHECKPOINTS / f"step-{int(state.step):08d}"
-        part = pieces.own_part(state, self._hosts, self._store.digests, self._rewritten(state))
-        self._add_pieces(self._hosts, part)
+        part = parts.own_part(state, self._hosts, self._store.digests, self._rewritten(state))
+        self._store_shards(self._hosts, part)
         if wait or not self._have_room_for(part):
-            self._write(folder, self._hosts, part, run, self._volumes)
+            self._write(folder, self._hosts, part, run, self._segments)
             self._hosts.on_first(self._prune)
         else:
             self._begin(folder, part, run)
@@ -98,11 +103,11 @@ class RunDirectory:
         """As `checkpoint.write`. In the run's folder, the frozen weights go in the run's store."""
         if self.path.resolve() not in folder.resolve().parents:
             return checkpoint.write(folder, state, run)
-        part = pieces.own_part(state, hosts_of(state), self._store.digests, self._rewritten(state))
+        part = parts.own_part(state, hosts_of(state), self._store.digests, self._rewritten(state))
         # The write in flight adds to the store, and prunes it.
-        if part.left_out or _has_frozen_pieces(part):
+        if part.left_out or _has_frozen_shards(part):
             self.finish()
-        self._add_pieces(hosts_of(state), part)
+        self._store_shards(hosts_of(state), part)
         self._write(folder, hosts_of(state), part, run, None)
 
     def _rewritten(self, state: TrainState) -> list[str]:
@@ -110,9 +115,9 @@ class RunDirectory:
         firsts = self._first_frozen.items()
         return [f"params/{name}" for name, first in firsts if state.params[name] is not first()]
 
-    def _add_pieces(self, hosts: Hosts, part: Part) -> None:
+    def _store_shards(self, hosts: Hosts, part: Part) -> None:
         """On a mesh, each rank has frozen weights that rank 0 has not."""
-        if _has_frozen_pieces(part):
+        if _has_frozen_shards(part):
             hosts.attempt(lambda: self._store.add(part.left_out, in_turn=False))
 
     def finish(self) -> None:
@@ -130,10 +135,10 @@ class RunDirectory:
             write.cancel(patience)
 
     def _write(
-        self, folder: Path, hosts: Hosts, part: Part, run: Any, volumes: Volumes | None
+        self, folder: Path, hosts: Hosts, part: Part, run: Any, segments: Segments | None
     ) -> None:
         hosts.on_first(lambda: self._store.add(part.left_out))
-        checkpoint.write_part(folder, hosts, part, run, volumes)
+        checkpoint.write_part(folder, hosts, part, run, segments)
 
     def _have_room_for(self, part: Part) -> bool:
         (lacks_room,) = self._hosts.agree(not self._snapshots.have_room_for(size_of(part.tensors)))
@@ -145,6 +150,7 @@ class RunDirectory:
         return not lacks_room
 
     def _begin(self, folder: Path, part: Part, run: Any) -> None:
+        """Takes a snapshot, and has a thread write it."""
         hosts = self._hosts
         files = {}
         snapshots = []
@@ -155,14 +161,15 @@ class RunDirectory:
                 # Not in the thread, where a read of a GPU would break the capture of a CUDA graph.
                 self._store.add({d: w for d, w in part.left_out.items() if d not in on_host})
                 storage.prepare(folder)
-                files.update(checkpoint.add_run(folder, part, run, self._volumes))
+                files.update(checkpoint.add_run(folder, part, run, self._segments))
             snapshots.append(self._snapshots.take(part.tensors))
             if not part.tensors:
                 return None
             return storage.partial_manifest(folder)
 
-        named = enumerate(hosts.attempt(take_snapshot))
-        receipts = {rank: folder / path.name for rank, path in named if rank and path}
+        # Each other rank that has tensors tells rank 0 of its file through a file of this name.
+        paths = hosts.attempt(take_snapshot)
+        receipts = {rank: folder / path.name for rank, path in enumerate(paths) if rank and path}
         add = functools.partial(self._store.add, on_host)
         job = background.Job(snapshots[0], receipts, files, part.values, add, self._prune)
         self.in_flight = background.Write(folder, hosts, job)
@@ -183,5 +190,5 @@ def _has_our_name(folder: Path) -> bool:
     return bool(re.fullmatch(r"step-\d{8,}", folder.name)) and not folder.is_symlink()
 
 
-def _has_frozen_pieces(part: Part) -> bool:
+def _has_frozen_shards(part: Part) -> bool:
     return "mesh" in part.values and bool(part.values["frozen"])

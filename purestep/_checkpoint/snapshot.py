@@ -69,7 +69,8 @@ class Snapshots:
             tensor = tensors[key].detach()
             start = end
             end += tensor.nbytes
-            copies[key] = everything[start:end].view(tensor.dtype).view(tensor.shape).copy_(tensor)
+            room = everything[start:end].view(tensor.dtype).view(tensor.shape)
+            copies[key] = room.copy_(tensor)
         return tensor_file.Packed(copies, memoryview(self._memory)[:size])
 
     def release(self) -> None:

@@ -97,10 +97,9 @@ def writing(folder: Path) -> Iterator[None]:
             yield
         finally:
             with contextlib.suppress(OSError, CheckpointError):
+                listed: Any = ()
                 if (folder / MANIFEST).exists():
                     listed = read_manifest(folder)["files"]
-                else:
-                    listed = ()
                 for path in folder.iterdir():
                     if _OWN_FILE.fullmatch(path.name) and path.name not in listed:
                         path.unlink()
@@ -157,9 +156,11 @@ def write_manifest(folder: Path, files: Mapping[str, Any], values: Mapping[str, 
 
 
 def _too_big(text: str) -> str | None:
+    """Python's JSON parser would run out of memory or of stack on such a text."""
     if len(text) > LARGEST_MANIFEST:
         return f"larger than {LARGEST_MANIFEST // 2**20} MiB"
     outside_strings = "".join(text.replace("\\\\", "").replace('\\"', "").split('"')[::2])
+    # Setting bit 32 turns square brackets into curly ones.
     codes = torch.frombuffer(bytearray(outside_strings.encode() + b" "), dtype=torch.uint8) | 32
     depth = ((codes == ord("{")).int() - (codes == ord("}")).int()).cumsum(0, dtype=torch.int32)
     if depth.max() > DEEPEST_MANIFEST:
@@ -184,6 +185,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         raise FileNotFoundError(f"There is no checkpoint at {folder}.")
     if not path.is_file():
         raise _foreign(folder, "it is a file" if folder.is_file() else f"it has no {MANIFEST}")
+
     with path.open("rb") as file:
         text = file.read(LARGEST_MANIFEST + 1).decode("utf-8-sig", errors="replace")
     problem = _too_big(text)
@@ -195,15 +197,15 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         raise _damaged(folder, f"its manifest is not whole JSON ({error})") from None
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         raise _foreign(folder, f"its {MANIFEST} is another program's")
+
     version = manifest.get("version")
     if isinstance(version, int) and version > VERSION:
         raise CheckpointError(
             f"The checkpoint {folder} has format version {version}, which is newer than the "
             f"{VERSION} that this purestep reads. Upgrade purestep."
         )
-    if version not in range(1, VERSION + 1) or not all(
-        isinstance(manifest.get(k), dict) for k in ("files", "values")
-    ):
+    has_parts = all(isinstance(manifest.get(key), dict) for key in ("files", "values"))
+    if version not in range(1, VERSION + 1) or not has_parts:
         raise _damaged(folder, "its manifest lacks a part")
     for name in manifest["files"]:
         if not _OWN_FILE.fullmatch(name):

@@ -7,6 +7,7 @@ whole, before any checkpoint refers to it, and it is never changed.
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import uuid
 from collections.abc import Collection, Iterable, Mapping
@@ -16,13 +17,13 @@ import torch
 from torch import Tensor
 
 from purestep._checkpoint import frozen, locks, storage, tensor_file
-from purestep._checkpoint.tensor_file import Stored
+from purestep._checkpoint.tensor_file import InFile
 
 FOLDER = "frozen"
 _FILES = "frozen-" + "[0-9a-f]" * 12
 
 
-def _files(folder: Path) -> dict[Path, dict[str, Stored]]:
+def _files(folder: Path) -> dict[Path, dict[str, InFile]]:
     """What each holds. One that cannot be read counts as absent, so a save writes it again."""
     found = {}
     for path in sorted(folder.glob(f"{_FILES}.safetensors")):
@@ -32,9 +33,10 @@ def _files(folder: Path) -> dict[Path, dict[str, Stored]]:
     return found
 
 
-def around(checkpoint: Path, digests: Collection[str]) -> dict[str, Stored]:
+def around(checkpoint: Path, digests: Collection[str]) -> dict[str, InFile]:
     """What the store of the run that a checkpoint lies in has of some weights."""
-    found: dict[str, Stored] = {}
+    found: dict[str, InFile] = {}
+    # The run's folder is one of the parents, as they are written or with links resolved.
     for parent in dict.fromkeys([*checkpoint.absolute().parents, *checkpoint.resolve().parents]):
         if len(found) == len(digests):
             break
@@ -45,6 +47,8 @@ def around(checkpoint: Path, digests: Collection[str]) -> dict[str, Stored]:
 
 
 class Store:
+    """The store of one run, for writing."""
+
     def __init__(self, run_dir: Path) -> None:
         self._run_dir = run_dir
         self._folder = run_dir / FOLDER
@@ -58,24 +62,23 @@ class Store:
         self._folder.mkdir(exist_ok=True)
         # Two ranks that outlive a third both come here, with the same weights.
         with locks.in_turn(self._folder) if in_turn else contextlib.nullcontext():
-            files = _files(self._folder).items()
-            held = {x for path, file in files if self._is_whole(path, file, weights) for x in file}
+            held: set[str] = set()
+            for path, file in _files(self._folder).items():
+                if self._is_whole(path, file, weights):
+                    held.update(file)
             missing = {digest: t for digest, t in weights.items() if digest not in held}
             if missing:
                 self._write(missing)
 
-    def _is_whole(self, path: Path, file: dict[str, Stored], weights: Mapping[str, Tensor]) -> bool:
+    def _is_whole(self, path: Path, file: dict[str, InFile], weights: Mapping[str, Tensor]) -> bool:
         """Compares a file with the weights, once. A damaged one is set aside."""
         if path in self._checked:
-            shared = []
-        else:
-            shared = [digest for digest in file if digest in weights]
-        for digest in shared:
+            return True
+        for digest in filter(weights.__contains__, file):
             weight = weights[digest]
-            stored = weight
             if weight.is_complex():
-                stored = torch.view_as_real(weight.resolve_conj())
-            if not tensor_file.holds(stored, [file[digest]]):
+                weight = torch.view_as_real(weight.resolve_conj())
+            if not tensor_file.holds(weight, file[digest]):
                 with contextlib.suppress(FileNotFoundError):  # another rank was first
                     path.rename(path.with_name(f"damaged-{path.name}"))
                 return False
@@ -101,18 +104,19 @@ class Store:
         for partial in self._folder.glob(f"{_FILES}.partial"):  # of a run that was killed
             partial.unlink()
         unused = {path: set(held) for path, held in _files(self._folder).items()}
+        if not unused:
+            return
         others = (Path(at) for at, _, names in os.walk(self._run_dir) if storage.MANIFEST in names)
         # The run's own come first, as they usually account for every file.
-        for folders in (checkpoints, others):
-            for folder in folders if unused else ():
-                try:
-                    needed = frozen.digests_in(storage.read_manifest(folder)["values"])
-                except storage.CheckpointError:
-                    continue
-                except OSError:
-                    return  # it may need any of them
-                unused = {p: held for p, held in unused.items() if not held & needed}
-                if not unused:
-                    return
+        for folder in itertools.chain(checkpoints, others):
+            try:
+                needed = frozen.digests_in(storage.read_manifest(folder)["values"])
+            except storage.CheckpointError:
+                continue
+            except OSError:
+                return  # it may need any of them
+            unused = {path: held for path, held in unused.items() if not held & needed}
+            if not unused:
+                return
         for path in unused:
             path.unlink()

@@ -6,6 +6,8 @@ mapping a whole file. Either way the process would hold the state twice.
 
 from __future__ import annotations
 
+import abc
+import dataclasses
 import io
 import json
 import math
@@ -14,7 +16,7 @@ import weakref
 import zlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -53,8 +55,10 @@ def require_storable(tensor: Tensor, where: str) -> None:
 
 def _blocks(tensor: Tensor) -> Iterator[Tensor]:
     """Small views that cover a tensor in row-major order, whatever its strides."""
+    if not tensor.numel():
+        return
     if tensor.nbytes <= BLOCK_BYTES:
-        yield from [tensor] if tensor.numel() else []
+        yield tensor
     elif len(tensor) == 1:
         yield from _blocks(tensor[0])
     else:
@@ -113,28 +117,54 @@ def write(path: Path, tensors: Mapping[str, Tensor]) -> int:
     end = 0
     for key in keys:
         tensor = tensors[key]
+        start = end
+        end += tensor.nbytes
         entries[key] = {
             "dtype": _NAMES[tensor.dtype.to_real()],
             "shape": [*tensor.shape, 2] if tensor.is_complex() else [*tensor.shape],
-            "data_offsets": [end, end := end + tensor.nbytes],
+            "data_offsets": [start, end],
         }
     header = json.dumps(entries, separators=(",", ":")).encode()
     header += b" " * (-len(header) % 8)
     if len(header) > _LARGEST_HEADER:
         raise ValueError(f"{len(keys):,} tensors are too many for a file. Join the small ones.")
     header = len(header).to_bytes(8, "little") + header
-    body = (content for key in keys for content in contents(tensors[key]))
+
+    if isinstance(tensors, Packed):
+        body = tensors.contents()
+    else:
+        body = (content for key in keys for content in contents(tensors[key]))
     with path.open("xb") as file:
         file.write(header)
         total = zlib.crc32(header)
-        for content in tensors.contents() if isinstance(tensors, Packed) else body:
+        for content in body:
             file.write(content)
             total = zlib.crc32(content, total)
     return total
 
 
-class Stored(NamedTuple):
-    """A tensor that is still in its file."""
+class Stored(abc.ABC):
+    """A tensor that is still in a checkpoint's files. Loading needs to know no more than this."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+    @abc.abstractmethod
+    def read(self, flat: Tensor, start: int) -> None:
+        """Overwrites ``flat`` with the elements from ``start`` on, in row-major order."""
+
+    @property
+    def size(self) -> int:
+        """The number of elements that can be read."""
+        return math.prod(self.shape)
+
+    def load(self) -> Tensor:
+        return fill(torch.empty(self.shape, dtype=self.dtype, device="cpu"), self)
+
+
+@dataclasses.dataclass(eq=False)
+class InFile(Stored):
+    """A tensor whose bytes lie in one file, from ``offset`` on."""
 
     file: Any
     offset: int
@@ -142,12 +172,10 @@ class Stored(NamedTuple):
     shape: tuple[int, ...]
 
     @staticmethod
-    def of(tensor: Tensor) -> Stored:
-        whole = b"".join(map(bytes, contents(tensor)))
-        return Stored(io.BytesIO(whole), 0, tensor.dtype, tensor.shape)
-
-    def load(self) -> Tensor:
-        return fill(torch.empty(self.shape, dtype=self.dtype, device="cpu"), [self])
+    def of(tensor: Tensor) -> InFile:
+        """For values that loading has worked out."""
+        content = b"".join(map(bytes, contents(tensor)))
+        return InFile(io.BytesIO(content), 0, tensor.dtype, tensor.shape)
 
     def read(self, flat: Tensor, start: int) -> None:
         self.file.seek(self.offset + start * self.dtype.itemsize)
@@ -155,45 +183,50 @@ class Stored(NamedTuple):
             raise OSError("A checkpoint's file was cut short while it was being read.")
 
 
-class Sharded(NamedTuple):
-    """A tensor whose elements are those of its parts, one after the other."""
+class Concatenated(Stored):
+    """A tensor whose elements are those of its parts, one after the other. Padding may follow."""
 
-    parts: list[Stored]
-    shape: tuple[int, ...]
+    def __init__(self, parts: Sequence[Stored], shape: tuple[int, ...]) -> None:
+        self._parts = parts
+        self.dtype = parts[0].dtype
+        self.shape = shape
 
     @property
-    def dtype(self) -> torch.dtype:
-        return self.parts[0].dtype
+    def size(self) -> int:
+        return sum(part.size for part in self._parts)
+
+    def read(self, flat: Tensor, start: int) -> None:
+        offset = 0
+        for part in self._parts:
+            first = max(start, offset)
+            last = min(start + len(flat), offset + part.size)
+            if first < last:
+                part.read(flat[first - start : last - start], first - offset)
+            offset += part.size
 
 
-def fill(tensor: Tensor, parts: Sequence[Stored], start: int = 0) -> Tensor:
-    """Overwrites a tensor with the joined parts from element ``start`` on, and then with zeros."""
+def fill(tensor: Tensor, stored: Stored, start: int = 0) -> Tensor:
+    """Overwrites a tensor with the stored elements from ``start`` on, and then with zeros."""
     tensor = tensor.detach()
-    for block, flat in _beside(tensor, parts, start):
+    for block, flat in _beside(tensor, stored, start):
         block.copy_(flat.view(block.shape))
     return tensor
 
 
-def holds(tensor: Tensor, parts: Sequence[Stored]) -> bool:
+def holds(tensor: Tensor, stored: Stored) -> bool:
     """Whether `fill` would leave every bit of a tensor as it is."""
     return all(
         bytes(next(contents(block))) == bytes(_bytes_of(flat.to(block.dtype)))
-        for block, flat in _beside(tensor.detach(), parts, 0)
+        for block, flat in _beside(tensor.detach(), stored, 0)
     )
 
 
-def _beside(tensor: Tensor, parts: Sequence[Stored], start: int) -> Iterator[tuple[Tensor, Tensor]]:
+def _beside(tensor: Tensor, stored: Stored, start: int) -> Iterator[tuple[Tensor, Tensor]]:
     """Each block of a tensor, with the stored values for it."""
     for block in _blocks(tensor):
-        flat = torch.zeros(block.numel(), dtype=parts[0].dtype, device="cpu")
-        offset = 0
-        for part in parts:
-            end = offset + math.prod(part.shape)
-            first = max(start, offset)
-            last = min(start + len(flat), end)
-            if first < last:
-                part.read(flat[first - start : last - start], first - offset)
-            offset = end
+        flat = torch.zeros(block.numel(), dtype=stored.dtype, device="cpu")
+        if start < stored.size:
+            stored.read(flat[: stored.size - start], start)
         yield block, flat
         start += len(flat)
 
@@ -206,7 +239,8 @@ def opened(path: Path) -> io.BufferedReader:
     return file
 
 
-def stored_in(file: io.BufferedReader, complex_keys: Collection[str]) -> dict[str, Stored]:
+def stored_in(file: io.BufferedReader, complex_keys: Collection[str]) -> dict[str, InFile]:
+    """The tensors that a file's header lists."""
     size = file.seek(0, os.SEEK_END)
     file.seek(0)
     length = int.from_bytes(file.read(8), "little")
@@ -224,5 +258,5 @@ def stored_in(file: io.BufferedReader, complex_keys: Collection[str]) -> dict[st
         start, end = (8 + length + offset for offset in entry["data_offsets"])
         if not 0 <= start <= end <= size or end - start != math.prod(shape) * dtype.itemsize:
             raise ValueError(f"{key} does not fit its place")
-        found[key] = Stored(file, start, dtype, shape)
+        found[key] = InFile(file, start, dtype, shape)
     return found

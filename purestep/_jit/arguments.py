@@ -18,15 +18,15 @@ import torch
 from torch import Tensor, nn
 
 from purestep import _torch
+from purestep._jit.capture.shapes import size_pattern
+from purestep._jit.capture.unread import ATTRIBUTED, CARRIED, Outline
 from purestep._jit.donation import DonatedTensor
-from purestep._jit.shapes import size_pattern
-from purestep._jit.unread import ATTRIBUTED, CARRIED, Outline
 from purestep._values import carried, tree
-from purestep._values.roles import frozen_names
 from purestep._values.state import (
     DONATED,
     HOST_FIELDS,
     TrainState,
+    frozen_names,
     frozen_tensors,
     is_repeated,
     packed_leaves,
@@ -51,11 +51,10 @@ class TensorType(NamedTuple):
     """Whether it is a frozen weight of a population. The format is then that of one member."""
 
     def __str__(self) -> str:
-        form = " channels-last"
-        if self.memory_format is torch.contiguous_format:
-            form = ""
+        is_contiguous = self.memory_format is torch.contiguous_format
+        layout = "" if is_contiguous else " channels-last"
         place = "" if self.device.type == "cpu" else f" on {self.device}"
-        return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}{form}{place}"
+        return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}{layout}{place}"
 
 
 class Constant(NamedTuple):
@@ -118,16 +117,17 @@ def tensor_positions(types: Sequence[Any]) -> list[int]:
 
 
 def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """A quick function that takes the values at some positions."""
     if len(positions) > 1:
         return operator.itemgetter(*positions)
     return lambda values: [values[position] for position in positions]
 
 
 def memory_format(tensor: Tensor) -> torch.memory_format:
-    form = _CHANNELS_LAST.get(tensor.ndim)
-    if form is None or tensor.is_contiguous() or not tensor.is_contiguous(memory_format=form):
+    layout = _CHANNELS_LAST.get(tensor.ndim)
+    if layout is None or tensor.is_contiguous() or not tensor.is_contiguous(memory_format=layout):
         return torch.contiguous_format
-    return form
+    return layout
 
 
 def repeated_type(tensor: Tensor) -> TensorType | None:
@@ -136,9 +136,10 @@ def repeated_type(tensor: Tensor) -> TensorType | None:
         return None
     with _torch.without_modes():  # or a trace would record the look
         member = torch.empty_strided(tensor.shape[1:], tensor.stride()[1:], device="meta")
-    if not member.is_contiguous(memory_format=(form := memory_format(member))):
+    layout = memory_format(member)
+    if not member.is_contiguous(memory_format=layout):
         return None
-    return TensorType(tensor.shape, tensor.dtype, tensor.device, form, True)
+    return TensorType(tensor.shape, tensor.dtype, tensor.device, layout, True)
 
 
 def leaf_types(
@@ -157,15 +158,16 @@ def leaf_types(
             if leaf.layout is not torch.strided or leaf.is_nested:
                 found.append(Unsupported("a sparse or nested tensor"))
                 continue
-            form = torch.contiguous_format
+            layout = torch.contiguous_format
             if not leaf.is_contiguous():
-                if id(leaf) in frozen and (repeated := repeated_type(leaf)):
+                repeated = repeated_type(leaf) if id(leaf) in frozen else None
+                if repeated:
                     found.append(repeated)
                     continue
-                form = memory_format(leaf)
-                leaves[position] = leaf.contiguous(memory_format=form)
+                layout = memory_format(leaf)
+                leaves[position] = leaf.contiguous(memory_format=layout)
             # On every call, and a named tuple's own constructor is Python code.
-            fields = leaf.shape, leaf.dtype, leaf.device, form, False
+            fields = leaf.shape, leaf.dtype, leaf.device, layout, False
             found.append(tuple.__new__(TensorType, fields))
         elif type(leaf) is Hidden:
             found.append(leaf)
@@ -195,10 +197,6 @@ class StateLayout:
 state_layout = functools.lru_cache(maxsize=256)(StateLayout)
 
 
-WAITING, RUNNING, WRITTEN = range(3)
-"""How far a call's graph has come, and so what a donated state holds. An enum is slower to read."""
-
-
 class Call:
     """The leaves of one call: a leading state's first, and then those of the other arguments.
 
@@ -209,6 +207,11 @@ class Call:
             are among them, as those may change their sizes, or go unread, like parts of a batch.
         all_leaves: Their leaves, with no part left out.
         structure: Their whole structure.
+        layout: The leading state's; None if the first argument is no state.
+        own: That state's leaves.
+        rest, rest_types: The structure and the types of the other leaves, as selected.
+        key: What calls must have in common to share a graph, beside their leaves' types.
+        has_written: Whether the graph may have written to a donated state.
         outputs: The graph's, once it has run.
         taken: The caller's tensors whose memory the call has taken over.
         exposed: Whether the caller may hold the first argument's tensors.
@@ -216,13 +219,13 @@ class Call:
 
     __slots__ = (
         *("all_leaves", "ambient", "args", "examples", "exposed", "given", "key", "layout"),
-        *("leaves", "outline", "own", "rest", "rest_types", "stage", "structure", "taken"),
+        *("leaves", "outline", "own", "rest", "rest_types", "has_written", "structure", "taken"),
         *("has_aliases", "outputs", "_are_columns"),
     )
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.args = args
-        self.stage = WAITING
+        self.has_written = False
         self.taken: Mapping[int, Tensor] = _NONE_TAKEN
         self.layout: StateLayout | None = None
         self.exposed = True
@@ -240,8 +243,12 @@ class Call:
     def _take_state(self, state: TrainState, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         packed = packed_leaves(state)
         attributes = packed[2] if packed else carried.attributes_of(state.buffers)
-        self.given = args, (kwargs | {CARRIED: attributes} if attributes else kwargs)
-        self._are_columns = len(args) == 1 and not self.given[1] and tree.are_columns(args[0])
+        if attributes:
+            kwargs = kwargs | {CARRIED: attributes}
+        self.given = args, kwargs
+
+        # One tuple of tensors is the usual batch, and worth a shortcut.
+        self._are_columns = len(args) == 1 and not kwargs and tree.are_columns(args[0])
         if self._are_columns:
             kind: Any = type(args[0])
             leaves = list(args[0])
@@ -255,6 +262,7 @@ class Call:
             leaves, self.structure = tree.flatten_with_attributes(self.given)
         self.has_aliases = len(set(map(id, leaves))) < len(leaves)
         self.all_leaves = leaves
+
         # Only now: if the state is among the other arguments too, that has unpacked it.
         packed = packed_leaves(state)
         if packed:
@@ -285,6 +293,7 @@ class Call:
             self.examples = outline.examples_in(self.given)
         else:
             return False
+
         self.outline = outline
         self.leaves = [*self.own, *others]
         args, kwargs = self.given
@@ -310,13 +319,14 @@ class Call:
         """A name for each leaf, for messages."""
         own = tree.path_names(self.layout.structure) if self.layout else []
         names = [f"state/{name}" for name in own]
-        for kind, key, *path in self.rest.paths():
-            position = key + bool(self.layout) if kind == 0 else None
-            if self.layout and position == 1:
+        for is_keyword, key, *path in self.rest.paths():
+            if is_keyword:
+                argument = key
+            elif self.layout and key == 0:
                 argument = "batch"
             else:
-                argument = f"argument {position}"
-            names.append("/".join(map(str, [key if kind else argument, *path])))
+                argument = f"argument {key + bool(self.layout)}"
+            names.append("/".join(map(str, [argument, *path])))
         return names
 
     def rebuild(self, leaves: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -324,13 +334,11 @@ class Call:
         count = len(self.layout.leaves) if self.layout else 0
         args, kwargs = self.rest.unflatten(leaves[count:])  # type: ignore[misc]
         if self.layout:
-            first = [self.layout.structure.unflatten(leaves[:count])]
-        else:
-            first = []
-        return (*first, *args), kwargs  # type: ignore[return-value]
+            args = (self.layout.structure.unflatten(leaves[:count]), *args)
+        return args, kwargs  # type: ignore[return-value]
 
     def arguments(self, leaves: list[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """For the function itself, from a trace's stand-ins. It fills in those of the aliases."""
+        """For the function itself, from a trace's example inputs. It fills in the aliases'."""
         count = len(self.own)
         for at, kind in enumerate(self.rest_types, count):
             if type(kind) is Alias:
@@ -342,6 +350,7 @@ class Call:
             args = (with_attributes(args[0], kwargs.pop(CARRIED)), *args[1:])
         return args, kwargs
 
+    # The next methods rebuild the arguments with each leaf's position in its place, and look there.
     def carried_positions(self) -> set[int]:
         """Where the tensors that the state carries in attributes are."""
         _, kwargs = self.rebuild(range(len(self.leaves)))
@@ -374,7 +383,7 @@ class Call:
     def patterns(self, dynamic: bool | None) -> tuple[Any, ...]:
         """`types`, with the sizes that stay free blanked. A state's sizes are always fixed."""
         patterns = list(self.types)
-        (fixed, _) = self.state_positions()
+        fixed, _ = self.state_positions()
         for at in set(tensor_positions(patterns)) - fixed:
             patterns[at] = patterns[at]._replace(shape=size_pattern(self.leaves[at], dynamic))
         return tuple(patterns)
@@ -397,7 +406,8 @@ def _key_orders(values: Iterable[Any], leaves: list[Any]) -> tuple[tuple[Any, ..
             continue
         ends = ends or set(map(id, leaves))
         if id(value) not in ends:
-            found += [tuple(value)] if kind is dict or kind is defaultdict else []
+            if kind is dict or kind is defaultdict:
+                found.append(tuple(value))
             waiting += tree.children(value)
     return tuple(found)
 

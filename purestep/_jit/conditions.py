@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from purestep import _torch
-from purestep._jit import shapes
 from purestep._jit.arguments import Call, Value
-from purestep._jit.causes import Uncompilable
+from purestep._jit.capture import shapes
+from purestep._jit.capture.causes import Uncompilable
+from purestep._jit.capture.search import Attempt
+from purestep._jit.capture.signature import Place, values_at
+from purestep._jit.capture.trace import Formula, Sizes, Trace
 from purestep._jit.passes.tidy import symbols_in_use
-from purestep._jit.search import Attempt
-from purestep._jit.signature import Place, values_at
-from purestep._jit.trace import Formula, Sizes, Trace
 from purestep._values import tree
 
 Test = Callable[[Sequence[Any]], bool]
@@ -36,7 +36,7 @@ class Conditions:
 
     def __init__(self, made: Attempt, call: Call, setback: str) -> None:
         signature = made.signature
-        world = made.given.world
+        fake_mode = made.given.fake_mode
         self._names = call.names()
         self._setback = setback
         self._places = signature.places
@@ -49,9 +49,9 @@ class Conditions:
             for at, kind in enumerate(call.types)
             if type(kind) is Value and at not in signature.numbers
         }
-        self._formulas = world.formulas()
+        self._formulas = fake_mode.formulas()
         self._symbols = {s: self._formulas.index(s) for x in self._formulas for s in x.free_symbols}
-        self._meets_the_code = world.assumptions()
+        self._meets_the_code = fake_mode.assumptions()
         self._of_kernels: list[Test] = []
         self._numbers_as_sizes: list[int] = []
         self.size_places: list[Place] = []
@@ -88,6 +88,8 @@ class Conditions:
         return None
 
     def _blame(self, values: list[Any]) -> str:
+        """Why the code's own assumptions do not hold for some values."""
+        # A place without an axis is a number, and any other is a size.
         compared = list(zip(self._places, self._formulas, self.values, values, strict=True))
         with_old_numbers = [old if axis is None else new for (_, axis), _, old, new in compared]
         changed = [one for one in compared if one[2] != one[3]]
@@ -106,12 +108,13 @@ class Conditions:
         kept = [
             at for at, axis in enumerate(axes) if axis is not None or self._formulas[at] in in_use
         ]
+
         formulas = [self._formulas[at] for at in kept]
         free = sorted({self._symbols[s] for formula in formulas for s in formula.free_symbols})
         if not free:
             return
         wanted = [tuning[shapes.magnitude(self.values[at], axes[at])] for at in kept]
-        allowed = traced.world.assumptions(without=set(range(len(axes))) - set(kept))
+        allowed = traced.fake_mode.assumptions(without=set(range(len(axes))) - set(kept))
         typical = shapes.typical_sizes(formulas, wanted, allowed)
         if typical is None:
             raise Uncompilable("the code allows too few sizes to share a graph")

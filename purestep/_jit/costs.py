@@ -9,13 +9,13 @@ from torch import fx
 
 from purestep import _torch
 from purestep._jit import nodes
+from purestep._jit.capture.trace import Trace
 from purestep._jit.compiler import Run
-from purestep._jit.trace import Trace
 from purestep._tracing.costs import spent
 
 
 def flops_of(trace: Trace) -> Any:
-    """As torch's ``FlopCounterMode`` counts them: a number, or a formula of the free sizes."""
+    """As torch's ``FlopCounterMode`` counts them: a number, or a formula of the dynamic sizes."""
     total = 0
     known: dict[Any, Any] = {}
     node: Any
@@ -23,11 +23,11 @@ def flops_of(trace: Trace) -> Any:
         count = _torch.flop_formula(node.target)
         if count is None:
             continue
-        # Layers ask the same, and arithmetic on free sizes is slow.
-        key = repr((node.target, fx.map_arg(node.args, nodes.forms)))
+        # Layers ask the same, and arithmetic on dynamic sizes is slow.
+        key = repr((node.target, fx.map_arg(node.args, nodes.metas)))
         if key not in known:
             args, kwargs = fx.map_arg((node.args, node.kwargs), nodes.value)
-            with trace.world.assuming_nothing():
+            with trace.fake_mode.assuming_nothing():
                 known[key] = _torch.formula(count(*args, **kwargs, out_val=nodes.value(node)))
         total += known[key]
     return total

@@ -40,6 +40,7 @@ def take_ownership(
     A tensor is copied if it is one of ``spared``, or if anything else can read its memory.
     """
     uses = collections.Counter(map(id, [*leaves, *spared]))
+    # Tensors that were donated earlier still hold their memory, but no longer count as its readers.
     for key in [key for key, tensor in list(_RETIRED.items()) if tensor() is None]:
         _RETIRED.pop(key, None)
     retired = collections.Counter(memory for memory, _ in list(_RETIRED))
@@ -62,7 +63,7 @@ def retire(first: object, taken: Mapping[int, Tensor]) -> None:
 
     If it is interrupted, it can be run again.
     """
-    for memory, tensor in taken.items() if taken else ():
+    for memory, tensor in taken.items():
         if type(tensor) is not DonatedTensor:
             _RETIRED[memory, id(tensor)] = weakref.ref(tensor)
             torch.autograd.graph.increment_version(tensor)  # autograd may have saved it

@@ -9,12 +9,12 @@ from collections.abc import Mapping, Sequence
 from torch import fx
 
 from purestep import _torch
-from purestep._jit import fusion, nodes
+from purestep._jit import nodes
 from purestep._jit.regions.update import Part
 
 
 def _bytes(node: fx.Node) -> int:
-    return sum(form.elements({}) * form.dtype.itemsize for form in nodes.forms(node))
+    return sum(meta.elements({}) * meta.dtype.itemsize for meta in nodes.metas(node))
 
 
 def peak_bytes(graph: fx.Graph, parts: Sequence[Part], *, on_gloo: bool) -> int:
@@ -29,6 +29,7 @@ def peak_bytes(graph: fx.Graph, parts: Sequence[Part], *, on_gloo: bool) -> int:
     for node in order:
         for source in nodes.reads(node):
             readers[source].append(node)
+    # By place in the order, how the allocated bytes change there.
     changes = [0] * (len(order) + 1)
     read_until: dict[fx.Node, int] = {}
 
@@ -42,16 +43,16 @@ def peak_bytes(graph: fx.Graph, parts: Sequence[Part], *, on_gloo: bool) -> int:
     for node in reversed(order[:-1]):
         at = place[node]
         own = readers[node]
-        is_fused = all(part_of.get(x) == part_of[node] and fusion.is_generated(x) for x in own)
-        if _torch.is_wait(node) or (fusion.is_inlined(node) and is_fused):
+        is_fused = all(part_of.get(x) == part_of[node] and nodes.is_generated(x) for x in own)
+        if _torch.is_wait(node) or (nodes.is_inlined(node) and is_fused):
             read_until[node] = last_read(node, at)  # it has no memory of its own
         elif not nodes.writes(node):
             results = [x for x in node.users if nodes.base(x) is x and not nodes.is_work(x)]
             for value in results or [node]:
                 hold(_bytes(value), at, last_read(value, at))
-        if _torch.exchange_of(node) and own and _torch.is_wait(own[0]):
+        if _torch.collective_of(node) and own and _torch.is_wait(own[0]):
             sent = _bytes(node.all_input_nodes[0])
-            if on_gloo and _torch.exchange_of(node) != "all_reduce":  # it works on a whole copy
+            if on_gloo and _torch.collective_of(node) != "all_reduce":  # it works on a whole copy
                 hold(max(sent, _bytes(node)), at, place[own[0]])
             else:
                 read_until[node] = place[own[0]] if sent != _bytes(node) else at
@@ -62,11 +63,11 @@ def sent_bytes(graph: fx.Graph, group_sizes: Mapping[object, int]) -> int:
     """By one rank in one call, if each collective goes round a ring."""
     total = 0.0
     for node in graph.nodes:
-        name = _torch.exchange_of(node)
+        name = _torch.collective_of(node)
         if name and not _torch.is_wait(node):
             ranks = group_sizes[node.args[-1]]
-            whole = max(_bytes(node), _bytes(node.all_input_nodes[0]))
-            total += (
-                whole * (ranks - 1) / ranks * (1 if "gather" in name or "scatter" in name else 2)
-            )
+            size = max(_bytes(node), _bytes(node.all_input_nodes[0]))
+            # An all-reduce is a reduce-scatter and then an all-gather.
+            rounds = 1 if "gather" in name or "scatter" in name else 2
+            total += size * (ranks - 1) / ranks * rounds
     return round(total)

@@ -12,15 +12,14 @@ import torch
 
 from purestep import _torch
 from purestep._jit import donation, interrupts
-from purestep._jit.arguments import WAITING, Call
-from purestep._jit.checks import FailedCheck
+from purestep._jit.arguments import Call
+from purestep._jit.capture.checks import FailedCheck
+from purestep._jit.capture.search import Tracing
+from purestep._jit.capture.trace import Function
 from purestep._jit.compiler import Compiler
 from purestep._jit.program import Options, Subject, cause_of
-from purestep._jit.programs import Graph, Programs, has_pieces
+from purestep._jit.programs import Graph, Programs, is_sharded
 from purestep._jit.recompiles import Recompiles
-from purestep._jit.retrace import Pace
-from purestep._jit.search import Tracing
-from purestep._jit.trace import Function
 from purestep._module.lock import leaves_no_trace, prepare_for_forks
 from purestep._tracing.context import TraceError, tracer
 from purestep._values.checks import WarnOnce, real_number, warn
@@ -44,9 +43,9 @@ class Jitted:
         self._options = options
         self._strict = strict
         self._warn_once = WarnOnce()
-        self._pace = Pace()
         self._recompiles = Recompiles()
         self._compiler = compiler or Compiler(options.backend, options.memory_budget)
+        # Each notice is given once.
         say = functools.cache(functools.partial(log.warning, "purestep: %s %s.", self.__name__))
         tracing = Tracing(function, options.donate, uses_formulas=options.backend == "inductor")
         subject = Subject(tracing, options, self._compiler, say, self._recompiles)
@@ -68,19 +67,8 @@ class Jitted:
         if call.exposed and call.wants_gradients():
             self._fall_back(TraceError("autograd is following its inputs; use torch.func.grad"))
             return self.__wrapped__(*args, **kwargs)
-        self._recompiles.calls += 1
-        programs = self._programs
-        pace = self._pace
-        program = programs.known(call) or programs.found(call)
-        pace.calls += 1
-        if (
-            pace.calls >= pace.next
-            and program is not None
-            and program.failure is None
-            and pace.is_due(program.trace_seconds)
-        ):
-            program = programs.checked(program, call)
 
+        program = self._programs.find(call)
         failure: Exception
         if program is None:
             failure = TraceError(self._recompiles.reason)
@@ -88,33 +76,36 @@ class Jitted:
             failure = program.failure
         else:
             try:
-                result = program(call)
+                result = program.executable.run(call, program.guards)
                 if self.donates:
-                    interrupts.bequeath(args[0], result)
+                    interrupts.watch_result(args[0], result)
                 return result
-            except FailedCheck as error:  # the state is intact
+            except FailedCheck as error:  # the state is intact, so the function can run eagerly
                 failure = FailedCheck(*error.args)  # without the frames, which hold tensors
             except BaseException as error:
                 if self.donates:
-                    program.settle(call, error)
+                    program.executable.settle(call, error)
                 raise
             finally:
-                if (
-                    call.stage == WAITING and call.layout is not None
-                ):  # it was not donated after all
-                    vars(args[0]).pop(IN_USE, None)
-        if has_pieces(args, kwargs):
-            raise TraceError(
-                f"ps.jit cannot compile {self.__name__}: {cause_of(failure)}. On a mesh it does "
-                "not run eagerly instead, as each rank would then hold the whole model."
-            ) from failure
-        # Eager first: if the function itself is at fault, its own error is the useful one.
-        result = self.__wrapped__(*args, **kwargs)
-        self._fall_back(failure)
+                if not call.has_written and call.layout is not None:
+                    vars(args[0]).pop(IN_USE, None)  # it was not donated after all
+
+        result = self._run_eagerly(args, kwargs, failure)
         first = result[0] if type(result) is tuple and result else result
-        if self._options.donate and first is not args[0]:
+        if self.donates and first is not args[0]:
             donation.retire(args[0], {})  # so that a script behaves the same, compiled or not
-            interrupts.bequeath(args[0], result)
+            interrupts.watch_result(args[0], result)
+        return result
+
+    def _run_eagerly(self, args: tuple[Any, ...], kwargs: dict[str, Any], why: Exception) -> Any:
+        if is_sharded(args, kwargs):
+            raise TraceError(
+                f"ps.jit cannot compile {self.__name__}: {cause_of(why)}. On a mesh it does "
+                "not run eagerly instead, as each rank would then hold the full model."
+            ) from why
+        # The call comes first: if the function itself is at fault, its own error is the useful one.
+        result = self.__wrapped__(*args, **kwargs)
+        self._fall_back(why)
         return result
 
     def _fall_back(self, failure: Exception) -> None:
@@ -217,9 +208,7 @@ def jit(
     (2, 1)
     """
     if not callable(fn):
-        hint = ""
-        if isinstance(fn, tuple):
-            hint = " make_step returns (init, step)."
+        hint = " make_step returns (init, step)." if isinstance(fn, tuple) else ""
         raise TypeError(f"jit needs a function, but got a {type(fn).__name__}.{hint}")
     if not isinstance(dynamic, bool | None):
         raise TypeError(f"dynamic must be True, False or None, but is {dynamic!r}.")

@@ -1,4 +1,4 @@
-"""Questions about a traced graph's nodes: what they hold, share and write."""
+"""Questions about a traced graph's nodes: what they hold, share and write, and which fuse."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ from purestep._tracing.context import Section
 aten = torch.ops.aten
 
 
-class Form(NamedTuple):
-    """All that a kernel knows of a tensor. A free size is a SymPy expression."""
+class TensorMeta(NamedTuple):
+    """All that a kernel knows of a tensor. A dynamic size is a SymPy expression."""
 
     shape: tuple[Any, ...]
     stride: tuple[Any, ...]
@@ -27,16 +27,16 @@ class Form(NamedTuple):
     offset: Any = 0
 
     @staticmethod
-    def of(tensor: Tensor) -> Form:
+    def of(tensor: Tensor) -> TensorMeta:
         shape, stride = (tuple(map(_torch.formula, x)) for x in (tensor.shape, tensor.stride()))
         offset = _torch.formula(tensor.storage_offset())
-        return Form(shape, stride, tensor.dtype, tensor.device, offset)
+        return TensorMeta(shape, stride, tensor.dtype, tensor.device, offset)
 
     def elements(self, sizes: Mapping[Any, int]) -> int:
         return math.prod(_torch.evaluate(size, sizes) for size in self.shape)
 
     def example(self, sizes: Mapping[Any, Any]) -> Tensor:
-        """An empty tensor of this form, with numbers or symbols for the free sizes."""
+        """An empty tensor of this form, with numbers or symbols for the dynamic sizes."""
         shape = [_torch.evaluate(size, sizes) for size in self.shape]
         stride = [_torch.evaluate(step, sizes) for step in self.stride]
         if not self.offset:
@@ -62,13 +62,13 @@ def tensors(node: fx.Node) -> list[Tensor]:
     return [part for part in parts if isinstance(part, Tensor)]
 
 
-def forms(node: fx.Node) -> tuple[Form, ...]:
-    return tuple(map(Form.of, tensors(node)))
+def metas(node: fx.Node) -> tuple[TensorMeta, ...]:
+    return tuple(map(TensorMeta.of, tensors(node)))
 
 
-def form(node: Any) -> Form:
+def meta(node: Any) -> TensorMeta:
     """Of a node whose value is one tensor."""
-    return Form.of(value(node))
+    return TensorMeta.of(value(node))
 
 
 def section(node: fx.Node) -> Section:
@@ -143,10 +143,12 @@ def ancestors(node: fx.Node) -> list[fx.Node]:
 
 
 def reads(node: fx.Node) -> list[fx.Node]:
+    """The owners of the memory that a node reads."""
     return [base(source) for source in node.all_input_nodes if not is_size(source)]
 
 
 def writes(node: fx.Node) -> list[fx.Node]:
+    """The owners of the memory that a node writes to in place."""
     if not hasattr(node.target, "tags"):
         return []
     return list(map(base, _torch.written_arguments(node.target, node.args, dict(node.kwargs))))
@@ -159,7 +161,7 @@ def written(some: Iterable[fx.Node]) -> set[fx.Node]:
 def written_in_the_passes(graph: fx.Graph) -> set[fx.Node]:
     """`written`, without the inputs that are overwritten only in the last update."""
     found = set[fx.Node]()
-    is_late = True
+    is_late = True  # whether only the last update follows
     for node in reversed(graph.nodes):
         is_late = is_late and section(node) is Section.UPDATE
         found.update(base for base in writes(node) if not (is_late and base.op == "placeholder"))
@@ -206,7 +208,7 @@ def fingerprint(module: fx.GraphModule, node: Any) -> Hashable:
     """Equal for constants that could stand in for each other."""
     constant = operator.attrgetter(node.target)(module)
     if isinstance(constant, Tensor):
-        return Form.of(constant), constant.is_meta or repr(constant.tolist())
+        return TensorMeta.of(constant), constant.is_meta or repr(constant.tolist())
     if isinstance(constant, fx.GraphModule):  # a branch of torch.cond, say
         inner = constant.graph.find_nodes(op="get_attr")
         return constant.code, *(fingerprint(constant, one) for one in inner)
@@ -220,7 +222,7 @@ def insert(before: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
 
 
 def insert_size(before: fx.Node, size: Any) -> Any:
-    """A node for a free size. Only its formula is ever used, so any tensor will do to ask."""
+    """A node for a dynamic size. Only its formula is ever used, so any tensor will do to ask."""
     if type(size) is int:
         return size
     node = insert(before, aten.sym_size.int, next(iter(before.graph.nodes)), 0)
@@ -240,17 +242,46 @@ def add_input(graph: fx.Graph, name: str, example: Tensor) -> fx.Node:
     return node
 
 
-def infer_values(graph: fx.Graph, world: _torch.FakeWorld, stale: Collection[fx.Node] = ()) -> None:
+def infer_values(
+    graph: fx.Graph, fake_mode: _torch.FakeMode, stale: Collection[fx.Node] = ()
+) -> None:
     """Work out the values of new and ``stale`` nodes, and of all that this changes."""
     changed = set(stale)
-    with world.inferring():
+    with fake_mode.inferring():
         for node in graph.nodes:
             is_new = "val" not in node.meta and bool(node.users)
             is_due = is_new or node in changed or not changed.isdisjoint(node.all_input_nodes)
             if node.op != "call_function" or not is_due or is_size(node):
                 continue
-            before = forms(node)
+            before = metas(node)
             args, kwargs = fx.map_arg((node.args, node.kwargs), value)
             node.meta["val"] = node.target(*args, **kwargs)
-            if forms(node) != before:
+            if metas(node) != before:
                 changed.add(node)
+
+
+# A compiler fuses pointwise operators into loops of its own. These lack torch's tag for that.
+_ALSO_INLINED = {
+    *(aten._to_copy, aten.clone, aten.constant_pad_nd, aten.masked_fill, aten.slice_backward),
+    *(aten.zeros, aten.zeros_like, aten.ones_like, aten.full, aten.full_like, aten.new_zeros),
+    *(aten.select_backward, aten.gelu, aten.gelu_backward, aten.silu, aten.silu_backward),
+    *(aten.nll_loss_backward, aten.scatter, aten.embedding),
+}
+_ALSO_GENERATED = {
+    *(aten.cat, aten.stack, aten.copy_, aten.sum, aten.mean, aten.amax, aten.var_mean),
+    *(aten._log_softmax, aten._log_softmax_backward_data, aten.nll_loss_forward),
+    *(aten._softmax, aten._softmax_backward_data, aten.embedding_dense_backward),
+    *(aten.native_layer_norm, aten.native_layer_norm_backward),
+    *(aten.native_group_norm, aten.native_group_norm_backward),
+    *(aten._fused_rms_norm, aten._fused_rms_norm_backward),
+}
+
+
+def is_inlined(node: fx.Node) -> bool:
+    """Whether it can be computed where it is read, and so need no memory."""
+    return has_tag(node, torch.Tag.pointwise) or is_one_of(node, _ALSO_INLINED)
+
+
+def is_generated(node: fx.Node) -> bool:
+    """Whether it is a loop that others can be inlined into, and costs one pass over its data."""
+    return is_inlined(node) or is_one_of(node, _ALSO_GENERATED)

@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import os
+import sys
+import threading
 import time
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
-from purestep._jit import notice
+from tqdm import tqdm
+
 from purestep._jit.arguments import Call, Hidden
+from purestep._jit.capture.unread import CARRIED, Outline
 from purestep._jit.program import Program, Subject, cause_of
-from purestep._jit.unread import CARRIED, Outline
+from purestep._jit.retrace import Pace
 from purestep._module.gathering import placement_of
 from purestep._module.lock import LOCK
 from purestep._tracing import costs
@@ -47,6 +52,7 @@ class Programs:
         self._subject = subject
         self._strict = strict
         self._options = subject.options
+        self._pace = Pace()
         self._recompiles = subject.recompiles
         self._latest_change = "a Python value that it reads changes"
         self.graphs: list[Graph] = []
@@ -59,7 +65,19 @@ class Programs:
         self._recent: tuple[Hashable, list[Program]] = None, []
         self._latest: Program | None = None
 
-    def known(self, call: Call) -> Program | None:
+    def find(self, call: Call) -> Program | None:
+        """The program for a call. None if the function is no longer compiled."""
+        pace = self._pace
+        self._recompiles.calls += 1
+        program = self._known(call) or self._found(call)
+        pace.calls += 1
+        if pace.calls < pace.next or program is None or program.failure is not None:
+            return program
+        if pace.is_due(program.trace_seconds):
+            return self._checked(program, call)
+        return program
+
+    def _known(self, call: Call) -> Program | None:
         """The quick way: a program that has taken a call of these very types before."""
         for outline in self._outlines:
             if not call.select(outline):
@@ -70,26 +88,26 @@ class Programs:
                 programs = self._by_types.get(key, [])
                 self._recent = key, programs
             for program in programs:
-                if program.objection(call.leaves) is None:
+                if program.guard_failure(call.leaves) is None:
                     return program
         return None
 
-    def found(self, call: Call) -> Program | None:
-        """A program that fits the call, old or new. None if the function is no longer compiled."""
+    def _found(self, call: Call) -> Program | None:
+        """The slow way: an old program that fits the call, or else a new one."""
         if self._recompiles.reason is not None:
             return None
-        if self._recompiles.retraces_too_often() and not has_pieces(call.args):
+        if self._recompiles.retraces_too_often() and not is_sharded(call.args):
             self._give_up(f"it is traced again for almost every call, as {self._latest_change}")
             return None
         with LOCK, costs.compiling():
-            objections = []
+            failures = []
             for outline in self._outlines:
                 if call.select(outline) and (outline is None or outline.counts_alike(call.given)):
-                    program, objection = self._among(self._family(call), call)
+                    program, guard_failure = self._among(self._family(call), call)
                     if program is not None:
                         return self._remember(program, call)
-                    objections.append(objection)
-            return self._new_program(call, self._cause(call, objections))
+                    failures.append(guard_failure)
+            return self._new_program(call, self._cause(call, failures))
 
     def _family(self, call: Call) -> list[Program]:
         """The programs for calls of the same structure, with sizes of the same magnitudes."""
@@ -97,30 +115,32 @@ class Programs:
 
     def _among(self, family: list[Program], call: Call) -> tuple[Program | None, str | None]:
         """The program that fits; or else why none does, which is "" for another kind of call."""
-        misfits = [program.conditions.misfit(call.leaves) for program in family]
-        fitting = [program for program, misfit in zip(family, misfits, strict=True) if not misfit]
         if not family:
             return None, None
+        misfits = [program.conditions.misfit(call.leaves) for program in family]
+        fitting = [program for program, misfit in zip(family, misfits, strict=True) if not misfit]
         if not fitting:
             sizes = tree.listing(_changed_types(family[-1], call), 3)
             return None, "; ".join(filter(None, [sizes, misfits[-1]]))
-        objections = [program.objection(call.leaves) for program in fitting]
-        if None in objections:
-            return fitting[objections.index(None)], None
+
+        failures = [program.guard_failure(call.leaves) for program in fitting]
+        if None in failures:
+            return fitting[failures.index(None)], None
+
         # Only Python values, and nothing in the call, stand against these.
-        close = [program for program in fitting if program.objection(call.leaves, False) is None]
+        close = [program for program in fitting if program.call_guard_failure(call.leaves) is None]
         failed = [program for program in close if program.failure is not None]
         adapted = self._adapted([program for program in close if program.failure is None], call)
         if adapted is None and len(failed) >= _MANY_FAILURES:
             return failed[-1], None  # a value changes on every call, and eager is always right
-        return adapted, next(filter(None, reversed(objections)), "")
+        return adapted, next(filter(None, reversed(failures)), "")
 
     def _adapted(self, programs: list[Program], call: Call) -> Program | None:
         """A program whose graph is still right, although a Python value has changed."""
         known = next(filter(Program.recalls, programs), None)
         if known:
             return known
-        change = programs and programs[-1].objection(call.leaves)
+        change = programs and programs[-1].guard_failure(call.leaves)
         if not change or not programs[-1].adapts(call):
             return None
         self._recompiles.note_retrace()
@@ -139,32 +159,35 @@ class Programs:
         return program
 
     def _new_program(self, call: Call, change: str) -> Program | None:
-        is_on_mesh = has_pieces(call.args)
+        is_on_mesh = is_sharded(call.args)
         if self._options.memory_budget is not None and is_on_mesh:
             raise ValueError(
                 "On a mesh, memory_budget would keep each gathered weight until the backward pass. "
                 "Use torch.utils.checkpoint, or the model's gradient_checkpointing_enable()."
             )
+
         generators = generator_states()
         started = time.perf_counter()
         is_slow = self._options.backend == "inductor"
         try:
-            with notice.compiling(self._name) if is_slow else contextlib.nullcontext():
+            with announcing(self._name) if is_slow else contextlib.nullcontext():
                 program = Program(self._subject, call, may_give_up=not is_on_mesh)
         finally:
             set_generator_states(generators)
+
         if program.is_the_last:
             endless = f"it needs one graph after another, as {change or 'its counters move on'}"
             self._give_up(endless if program.failure is None else cause_of(program.failure))
             return None
-        if change and program.failure is None and self.graphs:
-            log.warning("purestep: compiled %s again, as %s.", self._name, change)
         if program.failure is None:
-            usual = "it was the first call"
-            if self.graphs:
-                usual = "its counters or carried values differ"
+            if change and self.graphs:
+                log.warning("purestep: compiled %s again, as %s.", self._name, change)
+            usual = "its counters or carried values differ"
+            if not self.graphs:
+                usual = "it was the first call"
             self.graphs.append(Graph(change or usual, time.perf_counter() - started))
             self._latest = program
+
         if program.outline not in self._outlines:
             self._outlines = [*self._outlines, program.outline]
         key = call.key, call.patterns(self._options.dynamic)
@@ -177,17 +200,17 @@ class Programs:
         self._recompiles.reason = reason
         self.forget()
 
-    def checked(self, program: Program, call: Call) -> Program | None:
+    def _checked(self, program: Program, call: Call) -> Program | None:
         """Traces again, to catch what the guards have missed."""
         with LOCK, costs.compiling():
-            if program.objection(call.leaves) is not None or not program.is_stale(call):
-                return self.found(call)
+            if program.guard_failure(call.leaves) is not None or not program.is_stale(call):
+                return self._found(call)
             self.forget()
             raise TraceError(f"{self._name} {_STALE}")
 
-    def _cause(self, call: Call, objections: list[str | None]) -> str:
+    def _cause(self, call: Call, failures: list[str | None]) -> str:
         """Why a call needs a new program. Nothing is said of a branch on the host's counters."""
-        said = [objection for objection in objections if objection is not None]
+        said = [guard_failure for guard_failure in failures if guard_failure is not None]
         if said:
             return max(said, key=len)
         program = self._latest
@@ -221,7 +244,38 @@ def _changed_types(program: Program, call: Call) -> list[str]:
     ]
 
 
-def has_pieces(*arguments: object) -> bool:
+def is_sharded(*arguments: object) -> bool:
     """Whether any state among the arguments is cut over a mesh."""
     parts = tree.flatten(arguments, lambda part: isinstance(part, TrainState))[0]
     return any(map(placement_of, parts))
+
+
+QUIET_SECONDS = 2.0
+
+
+@contextlib.contextmanager
+def announcing(name: str) -> Iterator[None]:
+    """A line at each end of a wait that one would notice, and on a terminal a clock in between."""
+    started = time.perf_counter()
+    done = threading.Event()
+
+    def report() -> None:
+        if done.wait(QUIET_SECONDS):
+            return
+        tqdm.write(f"purestep: compiling {name}; later runs reuse the kernels.", sys.stderr)
+        with tqdm(bar_format="{desc}", leave=False, disable=None) as clock:
+            while not done.wait(0.5):
+                clock.set_description_str(f"compiling for {time.perf_counter() - started:.0f} s")
+        seconds = time.perf_counter() - started
+        tqdm.write(f"purestep: compiling {name} took {seconds:.0f} s.", sys.stderr)
+
+    if not log.isEnabledFor(logging.WARNING) or os.environ.get("RANK", "0") != "0":
+        yield
+        return
+    reporter = threading.Thread(target=report, daemon=True)
+    reporter.start()
+    try:
+        yield
+    finally:
+        done.set()
+        reporter.join()

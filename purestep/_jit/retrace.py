@@ -16,8 +16,8 @@ from torch import Tensor, fx
 
 from purestep import _torch
 from purestep._jit import nodes
-from purestep._jit.recording import Recording
-from purestep._jit.trace import Trace
+from purestep._jit.capture.recording import Recording
+from purestep._jit.capture.trace import Trace
 from purestep._values.checks import PurestepWarning
 
 aten = torch.ops.aten
@@ -27,27 +27,27 @@ RUNNING_PER_TRACING = 40
 _TIMED_CALLS = 4
 
 
-class Premises:
+class Guards:
     """What one trace took from outside its arguments: Python values, and tensors."""
 
     def __init__(self, recording: Recording, captured: Sequence[Tensor] = ()) -> None:
         self._guards = recording.frozen
         self.captured = captured
-        self.forms = _forms(captured)
+        self.metas = _metas(captured)
         self.change = self._change if captured else self._guards.change  # on every call
         self.writers = [effect.write for effect in recording.side_effects.stored]
 
     def _change(self) -> str | None:
-        if _forms(self.captured) != self.forms:
+        if _metas(self.captured) != self.metas:
             return "a tensor that it closes over changed its shape, dtype or device"
         return self._guards.change()
 
-    def have_tensors_of(self, other: Premises) -> bool:
+    def have_tensors_of(self, other: Guards) -> bool:
         pairs = zip(self.captured, other.captured, strict=True)
         return all(one is two or one.is_meta or torch.equal(one, two) for one, two in pairs)
 
 
-def _forms(tensors: Sequence[Tensor]) -> list[Any]:
+def _metas(tensors: Sequence[Tensor]) -> list[Any]:
     return [(tensor.shape, tensor.stride(), tensor.dtype, tensor.device) for tensor in tensors]
 
 
@@ -68,7 +68,7 @@ class Pace:
         """To ask once the caller has counted ``calls`` up to ``next``."""
         calls = self.calls
         started = self._started
-        if started is None:
+        if started is None:  # time the next few calls first
             self._started = time.perf_counter()
             self.next = calls + _TIMED_CALLS
             return False
@@ -116,7 +116,7 @@ def fingerprint(trace: Trace) -> str:
         list(_lines(trace.module, _needed(trace.graph))),
         sorted({(*_lines(test.module), str(outcome)) for test, outcome in recording.decisions}),
         sorted({tuple(_lines(key.module)) for key in recording.keys}),
-        (vars(results) | {"layout": layout}, trace.donated, trace.world.assumed()),
+        (vars(results) | {"layout": layout}, trace.donated, trace.fake_mode.assumed()),
     ]
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
@@ -130,8 +130,11 @@ def digests(
     """
     outcomes = [decision.outcome for decision in recording.decisions]
     lines = None if graph is None else list(_lines(graph.module))
-    family, variant = (repr(part).encode() for part in ((kind, outcomes), (lines, values)))
-    return hashlib.sha256(family).hexdigest()[:12], hashlib.sha256(variant).hexdigest()[:12]
+    return _short_digest((kind, outcomes)), _short_digest((lines, values))
+
+
+def _short_digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:12]
 
 
 def _needed(graph: fx.Graph) -> set[fx.Node]:
@@ -162,21 +165,26 @@ def _lines(module: fx.GraphModule, needed: Collection[fx.Node] | None = None) ->
     for node in module.graph.nodes:
         if nodes.is_size(node):  # it lies wherever it was first asked for
             numbers[node] = str(_torch.formula(nodes.value(node)))
-        if nodes.is_size(node) or (needed is not None and node not in needed):
+            continue
+        if needed is not None and node not in needed:
             continue
         numbers[node] = f"%{next(count)}"
-        target: Any = getattr(node.target, "__qualname__", "") if callable(node.target) else ""
         if node.op == "get_attr":
-            constant = operator.attrgetter(node.target)(module)
-            is_literal = all(user.target is aten.lift_fresh_copy.default for user in node.users)
-            if isinstance(constant, fx.GraphModule):
-                target = list(_lines(constant))
-            elif not isinstance(constant, Tensor):
-                target = type(constant)
-            elif is_literal:
-                target = nodes.fingerprint(module, node)
-            else:
-                target = captured.setdefault(id(constant), len(captured))
-        elif hasattr(node.target, "tags"):
+            target = _constant_text(module, node, captured)
+        elif hasattr(node.target, "tags"):  # an operator
             target = node.target
+        else:
+            target = getattr(node.target, "__qualname__", "") if callable(node.target) else ""
         yield f"{node.op} {target} {fx.map_arg((node.args, node.kwargs), numbers.__getitem__)}"
+
+
+def _constant_text(module: fx.GraphModule, node: Any, captured: dict[int, int]) -> Any:
+    """A literal by its values, and a tensor from outside by its number among the ``captured``."""
+    constant = operator.attrgetter(node.target)(module)
+    if isinstance(constant, fx.GraphModule):
+        return list(_lines(constant))
+    if not isinstance(constant, Tensor):
+        return type(constant)
+    if all(user.target is aten.lift_fresh_copy.default for user in node.users):
+        return nodes.fingerprint(module, node)
+    return captured.setdefault(id(constant), len(captured))

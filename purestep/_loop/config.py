@@ -39,20 +39,21 @@ def _recorded(
     if path.exists():
         content = path.read_bytes()
         before = _parsed(content)
-        changes = "it held no config"
-        if before is not None:
-            changes = _changes(before, config)
+        changes = "it held no config" if before is None else _changes(before, config)
         if not changes:
             return config
         if is_finished and before is not None:  # it must describe the steps that were taken
             say(f"The config differs from {path}, which stays, as no step is left: {changes}.")
             return before
+
+        # The earlier file gets the first number that is free.
         numbers = itertools.count(len(list((folder / _EARLIER).glob("*.json"))) + 1)
         paths = (folder / _EARLIER / f"{number}-until-step-{step}.json" for number in numbers)
         kept = next(candidate for candidate in paths if not candidate.exists())
         kept.parent.mkdir(exist_ok=True)
         write_whole(kept, content)
         say(f"{_CURRENT} changes at step {step}: {changes}. The earlier file is {kept}.")
+
     write_whole(path, f"{json.dumps(config, indent=2, ensure_ascii=False)}\n".encode())
     return config
 

@@ -8,11 +8,12 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
+import torch
 from torch.utils.data import DistributedSampler
 
-from purestep._hosts import hosts_of
-from purestep._loop.lockstep import in_lockstep
-from purestep._loop.tally import Block, Tally
+from purestep._hosts import Hosts, hosts_of
+from purestep._loop.block import Block
+from purestep._loop.tally import Tally
 from purestep._module.gathering import placement_of
 from purestep._module.generators import SeededBetweenSteps
 from purestep._step.evaluation import with_written
@@ -20,12 +21,13 @@ from purestep._values import carried, checks, randomness, tree
 from purestep._values.meters import Meter
 from purestep._values.state import TrainState, first_seed, population_size, require_state
 from purestep._values.tree import FrozenMap, Tree
-from purestep.data._sources import borrowed, parts_of, require_batches
+from purestep.data._sources import borrowed, fingerprint_of, parts_of, require_batches
+from purestep.parallel._agreement import require_same_batches
 
 T = TypeVar("T")
 S = TypeVar("S")
 EvalFn = Callable[[TrainState, Tree], Mapping[str, Any]]
-_BLOCK = 100
+_BLOCK = 100  # batches whose metrics come to the host together
 
 
 def carrying(function: Callable[..., T]) -> Callable[[TrainState, Tree], T]:
@@ -68,7 +70,7 @@ def tally_of(
         return metrics, tree.count_examples(batch)
 
     summarise = functools.partial(_own_meters, members=population_size(state), name=name)
-    parts = one_pass(one, summarise, state, data, limit)[:: hosts.partners]
+    parts = one_pass(one, summarise, state, data, limit)[:: hosts.tp_size]
     if not any(count for count, _ in parts):
         raise no_batches(data, name)
     for _, meters in parts:
@@ -94,25 +96,61 @@ def one_pass(
     device = state.device
 
     def call(number: int, batch: Tree) -> T:
-        # A seed for each batch. It is an input of a compiled step, so nothing compiles again.
+        # A seed for each batch. It is an input of a compiled step, so nothing recompiles.
+        seed = state.seed
         if number:
-            seed = state.seed ^ randomness.derive_key(0, number, "batch")
-        else:
-            seed = state.seed
+            seed = seed ^ randomness.derive_key(0, number, "batch")
         return function(state.replace(seed=seed), tree.to_device(batch, device))
 
-    def over_batches(use: Callable[[Iterator[Tree]], Any]) -> Any:
+    @contextlib.contextmanager
+    def opened() -> Iterator[Iterator[Tree]]:
         key = randomness.derive_key(first_seed(state), 0, "val")
         with SeededBetweenSteps(key, device), borrowed(data, 0), _unpadded(data):
             # A rank's share of a batch may be empty.
-            return use(filter(tree.count_examples, itertools.islice(data, limit)))
+            yield filter(tree.count_examples, itertools.islice(data, limit))
+
+    def at_own_pace() -> S:
+        with opened() as batches:
+            return summarise(itertools.starmap(call, enumerate(batches)))
 
     if placement_of(state) is None:
-        return hosts.attempt(
-            lambda: over_batches(lambda some: summarise(itertools.starmap(call, enumerate(some))))
-        )
-    results = over_batches(functools.partial(in_lockstep, hosts, call))
+        return hosts.attempt(at_own_pace)
+    with opened() as batches:
+        results = _in_lockstep(hosts, call, batches)
     return hosts.attempt(lambda: summarise(iter(results)))
+
+
+def _in_lockstep(
+    hosts: Hosts, function: Callable[[int, Tree], T], batches: Iterator[Tree]
+) -> list[T]:
+    """The function of each numbered batch, for a sharded state, on which a call takes all ranks.
+
+    A rank that has run out goes on with an old batch, and drops the result.
+    """
+    latest: list[Tree] = []  # this rank's latest batch, if it has had one
+    results: list[T] = []
+    fetched: list[int | None] = []  # each rank's fingerprint of its batch; None if it has run out
+
+    # One function, so that one sync point covers the errors of both.
+    def call_and_fetch() -> int | None:
+        if fetched:
+            result = function(len(results), latest[0])
+            if fetched[hosts.rank] is not None:
+                results.append(result)
+        for batch in batches:
+            latest[:] = [batch]
+            return fingerprint_of(batch) if hosts.tp_size > 1 else 0
+        return None
+
+    while True:
+        found = hosts.attempt(call_and_fetch)
+        if set(found) == {None}:
+            return results
+        require_same_batches(hosts, found)
+        if not fetched and None in found:  # some rank has no old batch either, and borrows one
+            offers = hosts.gather(tree.to_device(latest, torch.device("cpu")))
+            latest[:] = latest or next(filter(None, offers))
+        fetched = found
 
 
 @contextlib.contextmanager
@@ -136,6 +174,7 @@ def _unpadded(data: object) -> Iterator[None]:
 def _own_meters(
     results: Iterator[tuple[Mapping[str, Any], int]], members: int | None, name: str
 ) -> tuple[int, dict[str, Meter]]:
+    """The number of this rank's batches, and their meters."""
     done = 0
     tally = Tally()
     while some := list(itertools.islice(results, _BLOCK)):
@@ -168,7 +207,5 @@ def evaluate(
     """
     require_state(state, "evaluate(eval_step, state, data)")
     require_batches(data, "data")
-    limit = None
-    if batches is not None:
-        limit = checks.whole_number("batches", batches)
+    limit = None if batches is None else checks.whole_number("batches", batches)
     return tally_of(eval_step, state, data, "data", limit).results(population_size(state))

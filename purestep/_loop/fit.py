@@ -1,4 +1,4 @@
-"""`fit`: its arguments, its observers, and resuming."""
+"""`fit`: its arguments, the parts of its loop, and what it tells the user."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from purestep._checkpoint import run_directory
 from purestep._checkpoint.checkpoint import PathLike
@@ -20,29 +20,24 @@ from purestep._jit.jit import Jitted, jit
 from purestep._loop import resuming
 from purestep._loop.config import share_config
 from purestep._loop.evaluate import EvalFn
-from purestep._loop.feed import Bookmark, Feed
-from purestep._loop.held_out import HeldOut, ValData
-from purestep._loop.loop import train
-from purestep._loop.observers import Observers
-from purestep._loop.observers.agenda import Agenda
-from purestep._loop.observers.divergence import Divergence
-from purestep._loop.observers.epoch import Flush
-from purestep._loop.observers.logs import Channel
-from purestep._loop.observers.metrics import Metrics
-from purestep._loop.observers.saving import Saving
-from purestep._loop.observers.signals import DeferredSignals
-from purestep._loop.observers.timing import Stopwatch
-from purestep._loop.observers.users import UserHooks
-from purestep._loop.observers.validation import Validation, ValidationClock
+from purestep._loop.feed import Feed, SharedFeed
+from purestep._loop.logs import LogWriter
+from purestep._loop.loop import Loop
 from purestep._loop.progress import Progress, StepFn
-from purestep._loop.ranks import SharedFeed, check_orders, check_ranks
+from purestep._loop.ranks import ErrorSync, check_orders, check_ranks
+from purestep._loop.saving import Checkpointer
+from purestep._loop.signals import DeferredSignals
+from purestep._loop.state_dicts import Stateful, UserObjects
+from purestep._loop.step_metrics import StepMetrics
+from purestep._loop.user_hooks import UserHooks
+from purestep._loop.validation import HeldOut, ValData, Validation
 from purestep._module.generators import kept_generators
 from purestep._values import checks
 from purestep._values.plain import plain_config
 from purestep._values.state import WITHOUT_VALUES, TrainState, require_state
 from purestep._values.tree import Tree
 from purestep.data._sources import live_source, require_batches
-from purestep.hooks._hook import Cadence, Call, Every, Hook, Run
+from purestep.hooks._hook import Call, Every, Hook, Run, Trigger
 from purestep.loggers import Console, Logger, TensorBoard
 
 
@@ -111,152 +106,134 @@ def fit(
     >>> int(state.step), history[1]["loss"] < history[0]["loss"]
     (10, True)
     """
-    if seconds is None:
-        allowed = math.inf
-    else:
-        allowed = checks.finite_number("seconds", seconds)
-    deadline = time.monotonic() + allowed
+    started = time.monotonic()
     require_state(state, "fit(step, state, data)")
     require_batches(data, "data")
-    if not callable(step):
-        raise TypeError(f"step must be a function, but is a {type(step).__name__}.")
-    if run_dir is None and checkpoint_every is not None:
-        raise ValueError("checkpoint_every needs a run_dir to write to.")
-    if state.device.type == "meta" and hasattr(step, "flush"):  # its metrics could not be read
-        raise ValueError(WITHOUT_VALUES)
-    if state.device.type == "cuda" if compile is None else compile:
-        if not isinstance(step, Jitted):
-            step = jit(step, donate=True)
-        if eval_step is not None and not isinstance(eval_step, Jitted):
-            eval_step = jit(eval_step)
-    if steps is None and seconds is None and live_source(data) is not None:
-        raise ValueError("from_state's data is endless, so fit needs steps= or seconds=.")
-    if epochs is None and steps is None and seconds is None:
-        epochs = 1
-    limits = _limit("epochs", epochs, least=0), _limit("steps", steps, least=0)
+    step, eval_step = _steps(step, eval_step, state, compile)
+    limits = _limits(epochs, steps, seconds, data)
+    nonfinite_limit = _limit("max_nonfinite", max_nonfinite)
     held_out = HeldOut(val_data, step, eval_step, val_batches)
     if not isinstance(validate_every, Every):
         validate_every = Every(epochs=checks.whole_number("validate_every", validate_every))
-    validations = Cadence(validate_every)
-    saves = None
-    if checkpoint_every is not None:
-        saves = Cadence(checkpoint_every, "checkpoint_every")
-    divergence = Divergence(_limit("max_nonfinite", max_nonfinite))
+    save_trigger = _save_trigger(checkpoint_every, run_dir)
     if keep is not None:
         keep = checks.whole_number("keep", keep)
     settings = None if config is None else plain_config(config)
+    user_hooks = _hooks(hooks, step)
+    loggers = _loggers(loggers, log_every, has_run_dir=run_dir is not None)
+
     hosts = hosts_of(state)
     check_ranks(hosts, state, data, run_dir, alone)
-    for batches in (data, *(one for _, one in held_out.sets.values())):
+    for batches in (data, *held_out.data_by_name().values()):
         check_orders(hosts, batches)
-    path = None if run_dir is None else checks.as_path(run_dir)
-    directory = None if path is None else RunDirectory(path, keep, hosts)
-    loggers = _loggers(loggers, log_every, directory is not None)
     if not hosts.is_first:
         loggers = []
-    hooks = _hooks(hooks, step)
+    announcer = _Announcer(loggers, is_silent=not hosts.is_first)
+    path = None if run_dir is None else checks.as_path(run_dir)
+    directory = None if path is None else RunDirectory(path, keep, hosts)
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(kept_generators())
         if directory is not None:
             hosts.on_first(lambda: stack.enter_context(run_directory.locked(directory.path)))
-        if directory is not None and hosts.size > 1:
-            directory.require_shared()
-        was_returned = resuming.is_as_returned(state, path)
+            if hosts.size > 1:
+                directory.require_shared()
+
         # A step that donates must not take the caller's memory, so the run has a copy.
+        # No variable here may keep either state, or it would outlive the first step.
+        was_returned = resuming.is_as_returned(state, path)
         handover = Handover(state)
         del state
-        state, launch, folder, saved, news = resuming.start(
-            directory, handover.take(evict=True), was_returned
-        )
-        progress = Progress(state, path, *limits)
-        del state  # or it would outlive the first step
-        stack.push(functools.partial(_keep_the_training, progress))
+        state, start = resuming.choose(directory, handover.take(evict=True), was_returned)
+        progress = Progress(state, path, limits.epochs, limits.steps)
+        del state
+        stack.push(functools.partial(_attach_to_error, progress))
 
-        channels = [Channel(logger, progress.members) for logger in loggers]
-        compiled = [function for function in (step, eval_step) if isinstance(function, Jitted)]
-        users = UserHooks(progress, hooks, channels, compiled)  # type: ignore[arg-type]
-        is_watched = bool(users.listeners("on_step"))
-        signals = DeferredSignals(progress)
-        stopwatch = Stopwatch(progress.device)
-        feed = (Feed if hosts.size == 1 else SharedFeed)(progress, signals, data, is_watched)
-        agenda = Agenda(progress, signals, feed.position, channels, saves, validations, deadline)
-        metrics = Metrics(progress, agenda, stopwatch, divergence, channels)
-        observers = Observers()
-        observers += [
-            signals,  # ends last, and so delivers a signal when all is saved and closed
-            stopwatch,  # before any work that is not the step's
-            feed,
-            ValidationClock(progress, validations),  # before any hook can raise
-            Flush(progress, step, metrics),  # so that hooks revise an updated state
-            *channels,  # open while any hook can log
-            users,
-            agenda,  # after the hooks, which may ask to stop
-            metrics,
-            divergence,
-            Validation(progress, held_out, feed.position, metrics, users, channels, observers),
-            Bookmark(progress, feed),  # ends before any that might read the same data
-        ]
-        if directory is not None:  # last, so that it saves what all others have done
-            saving = Saving(progress, directory, observers, agenda, metrics, divergence, launch)
-            observers.append(saving)
-        stack.callback(observers.clear)  # they refer to each other, and to the run's tensors
+        signals = DeferredSignals(is_saved=directory is not None, ranks=hosts.size)
+        feed_class = Feed if hosts.size == 1 else SharedFeed
+        feed = feed_class(progress, signals, data)
+        logs = [LogWriter(logger, progress.members) for logger in loggers]
+        hook_caller = UserHooks(progress, signals, user_hooks)
+        validation = Validation(progress, held_out, validate_every, logs)
+        validation.check_sharing(data, hook_caller.validation_data())
+        checkpoints = None
+        if directory is not None:
+            length = feed.position.length
+            checkpoints = Checkpointer(progress, directory, save_trigger, length, start.launch)
+        loop = Loop(
+            step=functools.partial(step, observe=True) if hook_caller.need_last_batch else step,
+            flush=getattr(step, "flush", None),
+            progress=progress,
+            feed=feed,
+            hooks=hook_caller,
+            metrics=StepMetrics(progress, logs, nonfinite_limit),
+            logs=logs,
+            validation=validation,
+            checkpoints=checkpoints,
+            objects=UserObjects(hosts, _stateful(user_hooks, [step, eval_step], logs)),
+            signals=signals,
+            errors=ErrorSync(hosts),
+            deadline=started + limits.seconds,
+        )
 
         run = progress.run
-        if saved is not None:
+        if start.loop_state is not None:
             run._is_resumed = True
-            hosts.attempt(lambda: observers.load_state_dict(saved))
-        if folder is not None and hosts.is_first:
-            _say(loggers, f"Resuming from {folder}, at step {run.step}.")
-        for line in news if hosts.is_first else ():
-            _say(loggers, line)
-        if progress.is_finished() and hosts.is_first:
-            place = f"step {run.step} and has finished {run.epoch} epochs"
-            _say(loggers, f"Nothing to do: epochs and steps are totals, and the run is at {place}.")
-        share_config(progress, settings, functools.partial(_say, loggers))
-        progress.keeps_last_batch = users.needs_last_batch
-        if users.needs_last_batch:
-            step = functools.partial(step, observe=True)
-        first_step = run.step
-        train(progress, progress.exchanging(stopwatch.timed(step, progress)), feed, observers)
-        reason = _why_early(progress, allowed)
-        if reason and hosts.is_first:
-            was_idle = folder is not None and run.step == first_step
-            if was_idle or any(isinstance(logger, Console) for logger in loggers):
-                _say(loggers, f"Stopped at step {run.step}: {reason}.")
-        if run.step > first_step and any(isinstance(logger, Console) for logger in loggers):
-            _say(loggers, _where_the_weights_are(progress))
-        resuming.note_returned(state := run.state, path)
-        return state, run.history + progress.unfinished
+            hosts.attempt(functools.partial(loop.load_state_dict, start.loop_state))
+        announcer.before(progress, start)
+        share_config(progress, settings, announcer.say)
+        loop.run()
+        announcer.after(loop, start, limits.seconds)
+
+        state = run.state
+        resuming.note_returned(state, path)
+        return state, run.history + progress.history.unfinished
 
 
-def _where_the_weights_are(progress: Progress) -> str:
-    run_dir = progress.run.run_dir
-    saved = "" if run_dir is None else f", and in {run_dir}"
-    return (
-        f"The trained weights are in the state that fit returns{saved}. Your module is unchanged: "
-        "ps.to_module(model, state) gives a trained copy."
+class _Limits(NamedTuple):
+    """Infinite where there is no limit."""
+
+    epochs: float
+    steps: float
+    seconds: float
+
+
+def _steps(
+    step: StepFn, eval_step: EvalFn | None, state: TrainState, compile: bool | None
+) -> tuple[StepFn, EvalFn | None]:
+    """The training and the evaluation step, compiled if that is asked for."""
+    if not callable(step):
+        raise TypeError(f"step must be a function, but is a {type(step).__name__}.")
+    if state.device.type == "meta" and hasattr(step, "flush"):  # its metrics could not be read
+        raise ValueError(WITHOUT_VALUES)
+    if compile is None:
+        compile = state.device.type == "cuda"
+    if compile and not isinstance(step, Jitted):
+        step = jit(step, donate=True)
+    if compile and eval_step is not None and not isinstance(eval_step, Jitted):
+        eval_step = jit(eval_step)
+    return step, eval_step
+
+
+def _limits(epochs: int | None, steps: int | None, seconds: float | None, data: object) -> _Limits:
+    if steps is None and seconds is None:
+        if live_source(data) is not None:
+            raise ValueError("from_state's data is endless, so fit needs steps= or seconds=.")
+        if epochs is None:
+            epochs = 1
+    return _Limits(
+        epochs=_limit("epochs", epochs, least=0),
+        steps=_limit("steps", steps, least=0),
+        seconds=math.inf if seconds is None else checks.finite_number("seconds", seconds),
     )
 
 
-def _keep_the_training(progress: Progress, kind: object, error: Any, trace: object) -> None:
-    if error is None:
-        return
-    error.state, error.history = progress.latest_state(), list(progress.run.history)
-    if error.state is not None and int(error.state.step):
-        error.add_note(
-            f"The state of step {int(error.state.step)} is in error.state, and the history in "
-            "error.history. In a notebook: import sys; state = sys.last_value.state"
-        )
-
-
-def _why_early(progress: Progress, seconds: float) -> str | None:
-    """What has ended the run short of its epochs and steps, unless it was a hook of the user's."""
-    if progress.is_finished():
+def _save_trigger(checkpoint_every: Every | int | None, run_dir: object) -> Trigger | None:
+    if checkpoint_every is None:
         return None
-    if progress.is_out_of_time and not progress.run._stopping:
-        return f"this call has used its seconds={seconds:g}"
-    return progress.run._stop_reason
+    if run_dir is None:
+        raise ValueError("checkpoint_every needs a run_dir to write to.")
+    return Trigger(checkpoint_every, "checkpoint_every")
 
 
 def _limit(name: str, value: int | None, least: int = 1) -> float:
@@ -266,9 +243,11 @@ def _limit(name: str, value: int | None, least: int = 1) -> float:
 
 
 def _loggers(loggers: Any, log_every: Every | int, has_run_dir: bool) -> Sequence[Logger]:
-    log_every = Cadence(log_every, "log_every").every
+    log_every = Trigger(log_every, "log_every").every
+    if loggers is None and has_run_dir:
+        return [Console(log_every), TensorBoard(every=log_every)]
     if loggers is None:
-        return [Console(log_every), *([TensorBoard(every=log_every)] if has_run_dir else [])]
+        return [Console(log_every)]
     if not isinstance(loggers, Sequence):
         raise TypeError(f"loggers must be a list, but is a {type(loggers).__name__}.")
     for logger in loggers:
@@ -297,10 +276,81 @@ def _hooks(given: Any, step: StepFn) -> list[Hook]:
     return hooks
 
 
-def _say(loggers: Iterable[Logger], message: str) -> None:
-    console = next((logger for logger in loggers if isinstance(logger, Console)), None)
-    if console is None:
-        logging.getLogger("purestep").warning("purestep: %s", message)
-    else:
+def _stateful(
+    hooks: list[Hook], steps: list[object], logs: list[LogWriter]
+) -> list[tuple[str, Stateful]]:
+    """The user's objects whose state a checkpoint keeps, each with the name of its class."""
+    # A compiled step that turns to running eagerly computes other bits from then on.
+    compiled = [step for step in steps if isinstance(step, Jitted)]
+    own: list[Stateful] = [*hooks, *compiled]
+    named = [(type(stateful).__name__, stateful) for stateful in own]
+    return [*named, *((type(log.logger).__name__, log) for log in logs)]
+
+
+def _attach_to_error(progress: Progress, kind: object, error: Any, trace: object) -> None:
+    """Keeps the training of a run that an exception ends."""
+    if error is None:
+        return
+    error.state = progress.latest_state()
+    error.history = list(progress.run.history)
+    if error.state is not None and int(error.state.step):
+        error.add_note(
+            f"The state of step {int(error.state.step)} is in error.state, and the history in "
+            "error.history. In a notebook: import sys; state = sys.last_value.state"
+        )
+
+
+class _Announcer:
+    """Tells the user how a run begins and ends: on its `Console`, or else through ``logging``."""
+
+    def __init__(self, loggers: Sequence[Logger], is_silent: bool) -> None:
+        self._console = next((one for one in loggers if isinstance(one, Console)), None)
+        self._is_silent = is_silent
+        self._first_step = 0
+
+    def say(self, message: str) -> None:
+        if self._is_silent:
+            return
+        if self._console is None:
+            logging.getLogger("purestep").warning("purestep: %s", message)
+            return
         with contextlib.suppress(OSError, ValueError):  # a closed stream must not lose the run
-            console.say(message)
+            self._console.say(message)
+
+    def before(self, progress: Progress, start: resuming.Start) -> None:
+        run = progress.run
+        self._first_step = run.step
+        if start.folder is not None:
+            self.say(f"Resuming from {start.folder}, at step {run.step}.")
+        for line in start.news:
+            self.say(line)
+        if progress.is_finished():
+            place = f"step {run.step} and has finished {run.epoch} epochs"
+            self.say(f"Nothing to do: epochs and steps are totals, and the run is at {place}.")
+
+    def after(self, loop: Loop, start: resuming.Start, seconds: float) -> None:
+        run = loop.progress.run
+        has_trained = run.step > self._first_step
+        has_console = self._console is not None
+
+        # A resumed run that took no step would be a riddle, so that is told even without a console.
+        reason = _why_early(loop, seconds)
+        was_idle = start.folder is not None and not has_trained
+        if reason and (has_console or was_idle):
+            self.say(f"Stopped at step {run.step}: {reason}.")
+        if has_trained and has_console:
+            saved = "" if run.run_dir is None else f", and in {run.run_dir}"
+            self.say(
+                f"The trained weights are in the state that fit returns{saved}. Your module is "
+                "unchanged: ps.to_module(model, state) gives a trained copy."
+            )
+
+
+def _why_early(loop: Loop, seconds: float) -> str | None:
+    """What has ended the run short of its epochs and steps, unless it was a hook of the user's."""
+    run = loop.progress.run
+    if loop.progress.is_finished():
+        return None
+    if loop.is_out_of_time and not run._stopping:
+        return f"this call has used its seconds={seconds:g}"
+    return run._stop_reason

@@ -62,6 +62,7 @@ class Joiner:
             if self.rows is None:
                 return items
             return [items[row] for row in self.rows.tolist()]
+
         children, structures = zip(*map(_one_level, parts), strict=True)
         if any(structure != structures[0] for structure in structures):
             raise ValueError(f"{name} has other keys, lengths or types in one batch than another.")
@@ -94,19 +95,19 @@ class Joiner:
         self._check(parts, name)
         if self.is_trial:
             return None
-        whole = torch.cat(list(parts), self.axis)
+        joined = torch.cat(list(parts), self.axis)
         if self.rows is None:
-            return whole
-        return whole.index_select(self.axis, self.rows)
+            return joined
+        return joined.index_select(self.axis, self.rows)
 
     def _arrays(self, parts: Sequence[Any], name: str) -> Any:
         self._check(parts, name)
         if self.is_trial:
             return None
-        whole = np.concatenate(parts, self.axis)
+        joined = np.concatenate(parts, self.axis)
         if self.rows is None:
-            return whole
-        return whole.take(self.rows.numpy(), self.axis)
+            return joined
+        return joined.take(self.rows.numpy(), self.axis)
 
     def _are_examples(self, parts: Sequence[Any], name: str) -> bool:
         """Whether these are lists with an item for each example, and not for each output."""

@@ -22,12 +22,13 @@ from torch.utils.data import DataLoader
 
 from purestep import _torch
 from purestep._hosts import Hosts
-from purestep._loop import waits, workers
+from purestep._loop import workers
+from purestep._loop.signals import DATA, interrupted_after
 from purestep._module.lock import LOCK
 from purestep._values import checks, randomness
 from purestep._values.tree import Tree
-from purestep.data import _Batches
 from purestep.data import _sources as sources
+from purestep.data._batches import Batches
 
 END = object()
 _FROM_THE_START = "state.replace(counters=state.counters | {'cursor': torch.tensor(0)})."
@@ -67,6 +68,7 @@ class _Saved(NamedTuple):
 def _ending_with_the_first(
     context: contextlib.ExitStack, batches: Iterator[Tree]
 ) -> Iterator[Tree]:
+    """For a generator, which starts its loader's workers only when it is first read."""
     with context:
         first = list(itertools.islice(batches, 1))
     yield from first
@@ -84,18 +86,19 @@ class Position:
         self.cursor = cursor
         self.length = sources.length_of(data)
         self._hosts = hosts
-        self._noted: Any = None
+        self._noted: Any = None  # the data's own state, from before a hook could move it
         self._generators = sources.generators_of(data)
         self._iterator: Iterator[Tree] | None = None
-        self._saved: _Saved | None = None
+        self._saved: _Saved | None = None  # a position that was loaded, until a batch is used
         self._at_epoch_start = _Mark(self._generator_states())
-        self._previous: Tree = None
-        self._fetched: Tree = END
+        self._previous: Tree = None  # the last batch that was used
+        self._fetched: Tree = END  # the last one that was fetched; None before an epoch's first
         self._settled = True  # whether the data has given just the batches that were used
         self._warn_once = checks.WarnOnce()
         self._workers_drew: Tensor | bool = False
+
         # Only another rank's error can come between a fetch from memory and its step.
-        is_safe = isinstance(data, _Batches) and hosts.size == 1
+        is_safe = isinstance(data, Batches) and hosts.size == 1
         # No replay could find the place in data from the state, as the earlier states are gone.
         self.live = sources.live_source(data)
         self._keeps_up = is_saved and sources.has_own_state(data) and not is_safe
@@ -103,6 +106,7 @@ class Position:
         self._latest: tuple[int, _Mark, Any] | None = None  # a cursor, and its exact position
 
     def _source(self) -> Any:
+        """The data under purestep's own wrappers, such as `prefetch`."""
         data: Any = self.data
         while hasattr(data, "source"):
             data = data.source
@@ -119,13 +123,13 @@ class Position:
             sources.set_state(generator, state)
 
     def _seed_host(self, stream: str) -> None:
-        key = randomness.derive_key(
-            self._seed, self._epoch, f"{stream}@{self._hosts.rank // self._hosts.partners}"
-        )
+        # The ranks of a tensor-parallel group must draw alike.
+        group = self._hosts.rank // self._hosts.tp_size
+        key = randomness.derive_key(self._seed, self._epoch, f"{stream}@{group}")
         with LOCK:  # another thread's step may have the generators
             randomness.seed_host(key)
 
-    @waits.interrupted_after(waits.DATA)
+    @interrupted_after(DATA)
     def start_epoch(self, epoch: int, interrupt: Callable[[], None]) -> None:
         """Go to ``cursor`` in this epoch. The caller puts the global generators back.
 
@@ -139,6 +143,7 @@ class Position:
         self._fetched = None
         self._noted = None
         self._latest = None
+
         exact = saved.exact if sources.has_own_state(self.data) else None
         self._iterator = self._opened(saved.epoch_start, exact)
         if exact:
@@ -146,14 +151,17 @@ class Position:
                 randomness.set_generator_states(saved.global_generators)
             self._set_generators(exact)
             self._latest = self.cursor - saved.behind, exact, saved.global_generators
-        is_in_place = saved.in_place or self.live is not None
+
         if exact:
-            count = saved.behind
+            to_replay = saved.behind
+        elif saved.in_place or self.live is not None:
+            to_replay = 0
         else:
-            count = 0 if is_in_place else self.cursor
-        if count:
-            self._replay(self._iterator, count, saved.fingerprint, interrupt)
-        self._saved = self._saved and saved._replace(in_place=self._is_one_shot())
+            to_replay = self.cursor
+        if to_replay:
+            self._replay(self._iterator, to_replay, saved.fingerprint, interrupt)
+        if self._saved:
+            self._saved = saved._replace(in_place=self._is_one_shot())
 
     def _opened(self, start: _Mark, exact: _Mark | None) -> Iterator[Tree]:
         self._set_generators(start)
@@ -165,15 +173,19 @@ class Position:
                     "generators cannot be saved. Set persistent_workers=False to silence this."
                 )
                 _torch.stop_workers(part)
+
         has_own_state = sources.has_own_state(self.data)
-        if has_own_state and (own := (exact or start).own) is not None:
+        own = (exact or start).own
+        if has_own_state and own is not None:
             self.data.load_state_dict(own)  # type: ignore[attr-defined]
             if not exact:
                 workers.finish_loading(self.data)
                 self._set_generators(start)
+
         self._seed_host("shuffle")
         if self._keeps_up and not self._saved and not self.cursor:
             self._note_start()
+
         with contextlib.ExitStack() as stack:
             watched = workers.witnessed(self.data if has_own_state else None)
             self._workers_drew = stack.enter_context(watched)
@@ -213,7 +225,8 @@ class Position:
                 "generators that its state_dict lacks.",
                 count,
             )
-        if None not in (fingerprint, found := self._fingerprint()) and fingerprint != found:
+        found = self._fingerprint()
+        if fingerprint is not None and found is not None and fingerprint != found:
             raise ValueError(
                 "The data did not repeat its batches, so the resumed run would differ from an "
                 "unbroken one. If it has a random generator of its own, give it set_epoch(epoch), "
@@ -221,7 +234,7 @@ class Position:
                 f"again: load the state, and pass fit {_FROM_THE_START}"
             )
 
-    @waits.interrupted_after(waits.DATA)
+    @interrupted_after(DATA)
     def fetch(self) -> Tree:
         """The next batch, or `END`."""
         assert self._iterator is not None
@@ -246,7 +259,10 @@ class Position:
             self._keep_up_from += (time.perf_counter() - started) / _SHARE
 
     def own_state(self) -> Any:
-        return copy.deepcopy(self.data.state_dict()) if sources.has_own_state(self.data) else None  # type: ignore[attr-defined]
+        data: Any = self.data
+        if not sources.has_own_state(data):
+            return None
+        return copy.deepcopy(data.state_dict())
 
     def note_place(self) -> None:
         """Before hooks run, as one may read the same data and so move its position."""
@@ -258,6 +274,7 @@ class Position:
         return self._fetched is END or self.cursor == self.length
 
     def emptiness(self) -> ValueError:
+        """The error for an epoch without a batch."""
         if self._epoch and self._is_one_shot():
             return ValueError(
                 f"data is exhausted at the start of epoch {self._epoch + 1}: an iterator or "
@@ -274,7 +291,7 @@ class Position:
         if self._fetched is not END:
             self._previous = self._fetched
             self._settled = True
-        self.cursor = self.cursor + 1
+        self.cursor += 1
         self._saved = None
 
     def end_epoch(self) -> None:
@@ -311,11 +328,14 @@ class Position:
 
     def state_dict(self) -> dict[str, Any]:
         now = self._now()
-        exact = now.exact and now.exact._asdict() | {"global": now.global_generators}
-        start = now.epoch_start._asdict()
-        state = {"epoch_start": start, "fingerprint": now.fingerprint, "exact": exact}
-        state["behind"] = now.behind or None
-        return {key: value for key, value in state.items() if value is not None}
+        state: dict[str, Any] = {"epoch_start": now.epoch_start._asdict()}
+        if now.fingerprint is not None:
+            state["fingerprint"] = now.fingerprint
+        if now.exact:
+            state["exact"] = now.exact._asdict() | {"global": now.global_generators}
+        if now.behind:
+            state["behind"] = now.behind
+        return state
 
     def bare_state_dict(self) -> dict[str, Any]:
         """Without the data's own state, so the epoch is replayed."""

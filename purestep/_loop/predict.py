@@ -19,7 +19,7 @@ from purestep._loop.ranks import check_orders
 from purestep._values import checks, tree
 from purestep._values.state import TrainState, population_size, require_state
 from purestep._values.tree import Tree
-from purestep.data import _Batches
+from purestep.data._batches import Batches
 from purestep.data._sources import parts_of, require_batches
 
 ApplyFn = Callable[[TrainState, Tree], Any]
@@ -48,18 +48,17 @@ class _Found(NamedTuple):
 def _share_of(data: object) -> _Share | None:
     """None if the data is not split over ranks in a way that purestep knows."""
     for part in parts_of(data):
-        if isinstance(part, _Batches) and part._ranks > 1:
+        if isinstance(part, Batches) and part._ranks > 1:
             size = part._order.batch_size
             places = torch.arange(min(part._order.examples, len(part) * size), device="cpu")
+            # The ranks take the rows of each batch in turn.
             return _Share(places[places % size % part._ranks == part._rank], len(places))
-        if isinstance(part, loading.DataLoader) and (sampler := _splitter(part)) is not None:
-            if sampler.drop_last:
-                total = sampler.total_size
-            else:
-                total = len(sampler.dataset)
-            places = torch.arange(total, device="cpu")
+        sampler = _splitter(part) if isinstance(part, loading.DataLoader) else None
+        if sampler is not None:
             if getattr(part.batch_sampler, "drop_last", False):  # a rank's last, short batch
                 raise ValueError("The loader would leave some examples out. Pass drop_last=False.")
+            total = sampler.total_size if sampler.drop_last else len(sampler.dataset)
+            places = torch.arange(total, device="cpu")
             return _Share(places[sampler.rank :: sampler.num_replicas], total)
     return None
 
@@ -68,18 +67,21 @@ def _splitter(loader: Any) -> Any:
     """A loader's DistributedSampler, if it has one that splits the data."""
     samplers = (p for p in parts_of(loader) if isinstance(p, loading.DistributedSampler))
     sampler = next((one for one in samplers if one.num_replicas > 1), None)
-    if sampler is not None and not (
+    if sampler is None:
+        return None
+    keeps_order = (
         type(sampler).__iter__ is loading.DistributedSampler.__iter__
         and type(loader.batch_sampler) is loading.BatchSampler
         and loader.batch_sampler.sampler is sampler
         and loader.in_order
-    ):
+    )
+    if not keeps_order:
         raise ValueError(f"The loader may reorder each rank's examples, {_UNKNOWN_ORDER}")
     return sampler
 
 
 def _shuffles(part: Any) -> bool:
-    if isinstance(part, _Batches):
+    if isinstance(part, Batches):
         return part._order.shuffle
     if isinstance(part, loading.DistributedSampler):
         return part.shuffle
@@ -123,7 +125,7 @@ def _each_ranks_outputs(
             counts.append(count)
             if len(outputs) == 1 and any(map(_is_state, tree.flatten(outputs, _is_state)[0])):
                 raise TypeError("predict takes a function from ps.make_apply, not a training step.")
-            # Now, and not after a long pass.
+            # Raises what joining would, now and not after a long pass.
             Joiner([counts[0], counts[-1]], axis, is_trial=True)([outputs[0], outputs[-1]])
         return _Found(outputs, counts, digest.digest())
 
@@ -169,6 +171,7 @@ def predict(apply: ApplyFn, state: TrainState, data: Iterable[Tree]) -> Any:
     require_batches(data, "data")
     if isinstance(apply, torch.nn.Module) or not callable(apply):
         raise TypeError("predict takes a function of (state, batch). Pass ps.make_apply(model).")
+
     hosts = hosts_of(state)
     axis = int(population_size(state) is not None)
     check_orders(hosts, data)
@@ -179,6 +182,8 @@ def predict(apply: ApplyFn, state: TrainState, data: Iterable[Tree]) -> Any:
             "The data is shuffled, so predict's outputs are too. For the order of the examples, "
             "give ps.data.batches, the DataLoader or its sampler shuffle=False."
         )
+
+    # Ranks that do not split the data must all have the same, and then one's outputs do.
     is_split = shares[0] is not None
     digests = hosts.size > 1 and not is_split
     ranks = _each_ranks_outputs(apply, state, data, axis, digests)

@@ -1,14 +1,15 @@
-"""Where a run stands."""
+"""Where a run stands: its counters, and its history."""
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from purestep._hosts import hosts_of
-from purestep._loop.tally import Tally
+from purestep._loop.tally import Column, Tally
 from purestep._values.state import (
     CURSOR,
     TrainState,
@@ -24,66 +25,45 @@ StepFn = Callable[..., tuple[TrainState, Mapping[str, Any]]]
 
 
 class Place(NamedTuple):
+    """Names one moment of one run."""
+
     seed: int
     step: int
     epoch: int
 
 
 class Progress:
-    """The `Run` that hooks see, and beside it what the loop's own observers tell each other.
+    """Keeps the `Run` that hooks see up to date. ``epochs`` and ``steps`` are the run's limits.
 
     Attributes:
-        own_examples: Of the latest batch, on this process.
-        unread: The metrics and ``own_examples`` of the steps since the last log point.
-        halting: Whether a hook or a signal, on any process, has asked to stop.
-        tally: The meters of the epoch so far.
-        recent: Those since the last validation, if validations do not follow epochs.
-        validation: Those of a validation that is not in the history yet.
-        is_validation_due: Whether one was found due, and is not in the history yet.
-        has_validated_epoch: Whether the latest epoch ended with one.
-        is_out_of_time: Whether the limit in seconds has passed, on any process.
-        unfinished: The history's entry for the steps after its last one, at the run's end.
-        error: What is ending the run, during ``on_end``.
-        is_hurried: Whether the user has asked not to wait for a checkpoint.
-        is_united: Whether all processes stood at the same place when an error ended the run.
+        members: The size of a population; None for a single run.
     """
 
     def __init__(
         self, state: TrainState, run_dir: Path | None, epochs: float, steps: float
     ) -> None:
         self.run = Run(state, run_dir)
-        self._epochs = epochs
-        self._steps = steps
-        self._has_checked_step = False
         self.device = state.device
         self.members = population_size(state)
         self.seed = first_seed(state)
         self.hosts = hosts_of(state)
-        self.latest_batch: Tree = None
-        self.own_examples = 0
-        self.fetch_time = 0.0
-        self.keeps_last_batch = False
-        self.halting = False
-        self.epoch_goes_on = True
-        self.tally = Tally()
-        self.recent = Tally()
-        self.validation = Tally()
-        self.is_validation_due = self.has_validated_epoch = self.is_out_of_time = False
-        self.unread: list[tuple[Mapping[str, Any], int]] = []
-        self.unfinished: list[dict[str, float]] = []
-        self.error: BaseException | None = None
-        self.is_hurried = False
-        self.is_united = self.hosts.size == 1
-        self._has_parted = self.hosts.size == 1
+        self.history = History(self.run, self.members)
+        self._epochs = epochs
+        self._steps = steps
+        self._has_checked_step = False
 
     @property
     def current(self) -> TrainState:
-        """The state as the step left it. ``state`` adds the place in the epoch, at a cost."""
+        """The state as the step left it. ``run.state`` adds the place in the epoch, at a cost."""
         return self.run._state
 
     @current.setter
     def current(self, state: TrainState) -> None:
         self.run._state = state
+
+    @property
+    def place(self) -> Place:
+        return Place(self.seed, self.run.step, self.run.epoch)
 
     def latest_state(self) -> TrainState | None:
         """After an error. None if the step that failed has taken the state's memory."""
@@ -94,77 +74,27 @@ class Progress:
         batch = self.run.batch + int(state.step) - self.run.step
         return state.replace(counters=state.counters | {CURSOR: counter(batch)})
 
-    @property
-    def place(self) -> Place:
-        return Place(self.seed, self.run.step, self.run.epoch)
-
-    def expect(self, epoch_length: int | None) -> None:
-        epochs = max(self._epochs - self.run.epoch, 1e-9)
-        whole = math.inf if epoch_length is None else epoch_length
-        end = min(self._steps, self.run.step - self.run.batch + epochs * whole)
-        self.run.total_steps = None if math.isinf(end) else max(int(end), self.run.step)
-
     def is_finished(self) -> bool:
         return self.run.epoch >= self._epochs or self.run.step >= self._steps
 
-    def should_stop(self) -> bool:
-        return self.halting or self.is_finished()
+    def set_total_steps(self, epoch_length: int | None) -> None:
+        run = self.run
+        epochs_left = self._epochs - run.epoch
+        if epoch_length is None:
+            end = self._steps
+        elif epochs_left <= 0:
+            end = run.step
+        else:
+            end = min(self._steps, run.step - run.batch + epochs_left * epoch_length)
+        run.total_steps = max(int(end), run.step) if math.isfinite(end) else None
 
-    def outlives(self, error: BaseException) -> bool:
-        """Whether to end in order. Without a folder, Ctrl-C is not held back, and means at once."""
-        is_deferred = self.run.run_dir is not None and not self.is_hurried
-        return is_deferred or isinstance(error, Exception)
-
-    def fail(self, error: BaseException) -> None:
-        """An error ends the run. The other processes get it too, if they can still be reached."""
-        self.error = error
-        self.run._has_failed |= not isinstance(error, SystemExit) or bool(error.code)
-        if not self._has_parted:
-            self._has_parted = True
-            if self.outlives(error) and self.hosts.fail(error):
-                places = self.hosts.gather((self.place, self.run.batch, len(self.unread)))
-                self.is_united = len(set(places)) == 1
-
-    def part(self) -> None:
-        """The processes' last meeting, so that none returns while another raises."""
-        if not self._has_parted:
-            self.hosts.sums()
-            self._has_parted = True
-
-    def exchanging(self, step: StepFn) -> StepFn:
-        """If the step raises, the other processes wait in its exchange, and cannot be told."""
-
-        def guarded(*arguments: Any) -> Any:
-            try:
-                return step(*arguments)
-            except BaseException:
-                self._has_parted = True
-                raise
-
-        return step if self.hosts.size == 1 else guarded
-
-    def record(self, batch: Tree, result: tuple[TrainState, Mapping[str, Any]]) -> None:
-        """The step has taken a batch."""
+    def count_step(self, result: tuple[TrainState, Mapping[str, Any]]) -> None:
         if not self._has_checked_step:
             self._check(result)
         run = self.run
-        run._state, metrics = result
-        run.step = run.step + 1
-        run.batch = run.batch + 1
-        self.latest_batch = batch
-        if self.keeps_last_batch:
-            metrics = dict(metrics)
-            if "last_batch" not in metrics:
-                raise TypeError(
-                    "A hook needs the last batch, so with observe=True the step must report "
-                    "metrics['last_batch'] = {'sample': batch, 'output': found.output}."
-                )
-            seen = metrics.pop("last_batch")
-            losses = {n.removesuffix("/loss"): v for n, v in metrics.items() if n.endswith("/loss")}
-            loss = metrics.get("loss", losses)
-            run.last_batch = LastBatch(batch, seen["sample"], seen["output"], loss, self.fetch_time)
-        run.metrics = metrics
-        self.unread.append((metrics, self.own_examples))
+        run._state, run.metrics = result
+        run.step += 1
+        run.batch += 1
 
     def _check(self, result: Any) -> None:
         self._has_checked_step = True
@@ -177,39 +107,104 @@ class Progress:
                 "needs one step for each batch. Add 1 to it in your step, and do not scan it."
             )
 
+    def note_last_batch(self, batch: Tree, fetch_time: float) -> None:
+        """Moves what the step has observed from its metrics to ``run.last_batch``."""
+        metrics = dict(self.run.metrics)
+        if "last_batch" not in metrics:
+            raise TypeError(
+                "A hook needs the last batch, so with observe=True the step must report "
+                "metrics['last_batch'] = {'sample': batch, 'output': found.output}."
+            )
+        seen = metrics.pop("last_batch")
+        loss_by_phase = {
+            name.removesuffix("/loss"): value
+            for name, value in metrics.items()
+            if name.endswith("/loss")
+        }
+        loss = metrics.get("loss", loss_by_phase)
+        self.run.last_batch = LastBatch(batch, seen["sample"], seen["output"], loss, fetch_time)
+        self.run.metrics = metrics
+
+    def end_epoch(self, state: TrainState, has_validated: bool) -> None:
+        run = self.run
+        self.history.end_epoch(has_validated)
+        run.epoch += 1
+        run.batch = 0
+        run._state = state.replace(epoch=run.epoch, counters=state.counters | {CURSOR: counter()})
+
+
+class History:
+    """Gathers meters into ``run.history``: an entry for each epoch, or for each validation.
+
+    Attributes:
+        validation: The meters of a validation that is not in the history yet.
+        unfinished: At the run's end, the entry for the steps after the last one.
+    """
+
+    def __init__(self, run: Run, members: int | None) -> None:
+        self._run = run
+        self._members = members
+        self._epoch = Tally()
+        self._since_validation = Tally()  # in use if entries do not follow epochs
+        self.validation = Tally()
+        self.unfinished: list[dict[str, float]] = []
+
     @property
     def since_entry(self) -> Tally:
         """The meters of the steps that the history does not cover yet."""
-        if self.run._follows_epochs:
-            return self.tally
-        return self.recent
+        return self._epoch if self._run._follows_epochs else self._since_validation
+
+    def add(self, columns: Mapping[str, Column]) -> None:
+        self._epoch.add(columns)
+        if not self._run._follows_epochs:
+            self._since_validation.add(columns)
 
     def summary(self) -> dict[str, float]:
-        """The history's next entry, so far."""
-        run = self.run
+        """The next entry, so far."""
+        run = self._run
         epoch = run.epoch if run.batch else run.epoch - 1  # that of the latest step
         place = {"epoch": float(epoch), "step": float(run.step)}
-        return place | self.since_entry.values(self.members) | self.validation.values(self.members)
+        training = self.since_entry.values(self._members)
+        return place | training | self.validation.values(self._members)
 
     def add_entry(self) -> None:
-        self.run.history.append(self.summary())
-        self.run.meters = self.since_entry.meters | self.validation.meters
-        self.recent = Tally()
+        self._run.history.append(self.summary())
+        self._run.meters = self.since_entry.meters | self.validation.meters
+        self._since_validation = Tally()
         self.validation = Tally()
-        self.is_validation_due = False
 
-    def end_epoch(self, state: TrainState) -> None:
-        run = self.run
-        self.has_validated_epoch = self.is_validation_due
-        whole = Tally(self.tally.meters | self.validation.meters)
-        if run._follows_epochs or self.is_validation_due:
+    def end_epoch(self, has_validated: bool) -> None:
+        run = self._run
+        of_epoch = Tally(self._epoch.meters | self.validation.meters)
+        if run._follows_epochs or has_validated:
             self.add_entry()
         if run._follows_epochs:
             run._last_epoch = run.history[-1]
         else:
-            run._last_epoch = whole.values(self.members)
-        run.epoch = run.epoch + 1
-        run.batch = 0
-        run.meters = whole.meters
-        self.tally = Tally()
-        run._state = state.replace(epoch=run.epoch, counters=state.counters | {CURSOR: counter()})
+            run._last_epoch = of_epoch.values(self._members)
+        run.meters = of_epoch.meters
+        self._epoch = Tally()
+
+    @contextlib.contextmanager
+    def provisional(self) -> Iterator[None]:
+        """An entry that is added within is seen by hooks, and then moves to ``unfinished``."""
+        run = self._run
+        lasting = run.history
+        run.history = list(lasting)
+        run._is_final = True
+        try:
+            yield
+        finally:
+            self.unfinished = run.history[len(lasting) :]
+            run.history = lasting
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"history": self._run.history, "epoch": self._epoch.meters}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self._run.history = saved["history"]
+        self._epoch = Tally(saved["epoch"])
+        if not self._run._follows_epochs:
+            # In a run that followed epochs until now, the last entry is from the last epoch's end.
+            meters = saved["validation"]["meters"] if "validation" in saved else saved["epoch"]
+            self._since_validation = Tally(meters)

@@ -1,25 +1,21 @@
-"""What a loop needs on several processes: checks, and batches in step."""
+"""What a loop needs on several ranks: checks of their arguments, and news of an error."""
 
 from __future__ import annotations
 
-import dataclasses
+from collections.abc import Callable
+from typing import Any, TypeVar
 
-import torch
 import torch.distributed as dist
 from torch.utils.data import DistributedSampler
 
 from purestep._hosts import Hosts
-from purestep._loop.feed import Feed
-from purestep._loop.position import END
 from purestep._module.gathering import placement_of
-from purestep._values import tree
 from purestep._values.state import TrainState
-from purestep._values.tree import Tree
-from purestep.data import _Batches
+from purestep.data._batches import Batches
 from purestep.data._sources import fingerprint_of, parts_of
-from purestep.hooks import Run
 from purestep.optim import hyperparams
-from purestep.parallel._batch_check import require_same_batches
+
+T = TypeVar("T")
 
 
 def check_ranks(
@@ -37,17 +33,21 @@ def check_ranks(
                 "If that is what you want, pass fit alone=True."
             )
         return
-    unsplit = [part for part in parts_of(data) if isinstance(part, _Batches) and part._ranks == 1]
+
+    unsplit = [part for part in parts_of(data) if isinstance(part, Batches) and part._ranks == 1]
     sources = hosts.gather([(part._order, fingerprint_of(part._tensors)) for part in unsplit])
-    if sources[0] and sources[0] in sources[hosts.partners :]:
+    # The ranks of one tensor-parallel group are meant to have the same batches.
+    if sources[0] and sources[0] in sources[hosts.tp_size :]:
         raise ValueError(
             "Every rank would get the same batches. Pass ps.data.batches parallel= too. To give "
             "each rank all the examples on purpose, give each another seed."
         )
+
     placement = placement_of(state)
-    cuts = placement.cuts if placement else ()
+    sharded = placement.specs if placement else ()
+    replicated = {name: param for name, param in state.params.items() if name not in sharded}
     own = {
-        "weights": fingerprint_of({n: param for n, param in state.params.items() if n not in cuts}),
+        "weights": fingerprint_of(replicated),
         "hyperparameters": fingerprint_of(hyperparams(state)),
         "step or epoch": (int(state.step), int(state.epoch)),
         "run_dir": str(run_dir),
@@ -64,7 +64,8 @@ def check_ranks(
 
 def check_orders(hosts: Hosts, data: object) -> None:
     """Each rank takes its part of one order. With several, examples are lost and repeated."""
-    shared = (part for part in parts_of(data) if isinstance(part, _Batches) and part._ranks > 1)
+    shared = (part for part in parts_of(data) if isinstance(part, Batches) and part._ranks > 1)
+    # A seed matters only if it shuffles.
     orders = [
         part._order._replace(seed=part._order.seed * part._order.shuffle)._asdict()
         | {"drop_last": part._drop_last}
@@ -78,8 +79,9 @@ def check_orders(hosts: Hosts, data: object) -> None:
                 f"Ranks 0 and {rank} give batches other {' and '.join(odd)}. With parallel=, pass "
                 "every rank all the examples and the same arguments: each takes its own part."
             )
+
     samplers = (part for part in parts_of(data) if isinstance(part, DistributedSampler))
-    shares = hosts.size // hosts.partners
+    shares = hosts.size // hosts.tp_size
     own = {part.seed for part in samplers if part.shuffle and part.num_replicas == shares}
     if len({frozenset(seeds) for seeds in hosts.gather(own) if seeds}) > 1:
         raise ValueError(
@@ -88,48 +90,37 @@ def check_orders(hosts: Hosts, data: object) -> None:
         )
 
 
-class SharedFeed(Feed):
-    """An epoch lasts while any rank has data. One that has none steps on old data, at no weight."""
+class ErrorSync:
+    """Sees to it that an error on one rank ends the run on all.
 
-    _is_idle = False
-    _mark = 0
+    Attributes:
+        are_ranks_in_step: Whether all ranks stood at the same place when an error ended the run.
+            Only then can they write a checkpoint.
+    """
 
-    def _note(self, batch: Tree) -> None:
-        if self._progress.hosts.partners > 1:  # to read a GPU's tensors would wait for it
-            self._mark = 1 + fingerprint_of([x for x in tree.tensors(batch) if x.is_cpu])
+    def __init__(self, hosts: Hosts) -> None:
+        self._hosts = hosts
+        self._have_parted = hosts.size == 1
+        self.are_ranks_in_step = hosts.size == 1
 
-    def _next(self, run: Run) -> Tree:
-        hosts = self._progress.hosts
-        self._mark = 0
-        batch, own = self._fetch()  # all that may raise comes before the ranks meet
-        is_bare = not own and self._progress.latest_batch is None
-        # These cancel if the ranks of each tensor group have the same batch.
-        mark = self._mark * (-1 if hosts.rank % hosts.partners else hosts.partners - 1)
-        busy, examples, bare, odd = hosts.sums(batch is not END, own, is_bare, mark)
-        if odd:
-            require_same_batches(hosts, hosts.gather(self._mark))
-        if not busy:
-            return END
-        if bare:  # some rank has no old batch either
-            offers = hosts.gather(tree.to_device(batch, torch.device("cpu")) if own else None)
-            offer = next((offer for offer in offers if offer is not None), batch)
-            self._progress.latest_batch = tree.to_device(offer, self._progress.device)
-        run.examples = examples // hosts.partners
-        self._progress.own_examples = own
-        self._set_idle(not own)
-        return batch if own else self._progress.latest_batch
+    def call(self, step: Callable[..., T], *arguments: Any) -> T:
+        """If the step raises, the other ranks wait in its collectives, and cannot be told."""
+        try:
+            return step(*arguments)
+        except BaseException:
+            self._have_parted = True
+            raise
 
-    def _set_idle(self, is_idle: bool) -> None:
-        if is_idle != self._is_idle:
-            self._is_idle = is_idle
-            ranks = self._progress.current.ranks
-            assert ranks is not None
-            active = torch.full_like(ranks.active, not is_idle)
-            self._progress.current = self._progress.current.replace(
-                ranks=dataclasses.replace(ranks, active=active)
-            )
+    def share(self, error: BaseException, place: object, can_wait: bool) -> None:
+        """Has the other ranks raise the run's first error at their next sync point."""
+        if self._have_parted:
+            return
+        self._have_parted = True
+        if can_wait and self._hosts.fail(error):
+            self.are_ranks_in_step = len(set(self._hosts.gather(place))) == 1
 
-    def leave(self) -> None:
-        super().leave()
-        if self._progress.error is None:
-            self._set_idle(False)
+    def part(self) -> None:
+        """The last sync point, so that no rank returns while another raises."""
+        if not self._have_parted:
+            self._hosts.sums()
+            self._have_parted = True

@@ -11,7 +11,7 @@ import torch
 from purestep import _torch
 from purestep._checkpoint import loading
 from purestep._checkpoint.optimizers import values_of
-from purestep._checkpoint.pieces import Saved
+from purestep._checkpoint.parts import Saved
 from purestep._checkpoint.run_directory import RunDirectory
 from purestep._hosts import hosts_of
 from purestep._values import checks, tree
@@ -21,7 +21,8 @@ from purestep._values.transform_state import with_own_settings
 Launch = dict[str, Any]
 """The step and the optimizer's constants of the state that a script began the run with."""
 
-# A last validation may have revised such a state, and the run must go on as if it had not ended.
+# The states that fit has returned. A last validation may have revised one, so it is not an edited
+# state: the run goes on from its checkpoint, as if it had not ended.
 _RETURNED: weakref.WeakKeyDictionary[TrainState, Any] = weakref.WeakKeyDictionary()
 
 
@@ -30,14 +31,13 @@ class Start(NamedTuple):
 
     Attributes:
         folder: The checkpoint's, if there is one.
-        run: What the loop's observers saved there.
+        loop_state: What the loop saved there beside the state.
         news: What to tell the user.
     """
 
-    state: TrainState
     launch: Launch
     folder: Path | None = None
-    run: Any = None
+    loop_state: Any = None
     news: tuple[str, ...] = ()
 
 
@@ -50,37 +50,47 @@ def is_as_returned(state: TrainState, run_dir: Path | None) -> bool:
 
 
 def _versions(state: TrainState) -> list[int | None]:
+    """Each write in place raises a tensor's version."""
     return list(map(_torch.version_of, tree.tensors(state)))
 
 
-def start(directory: RunDirectory | None, given: TrainState, was_returned: bool) -> Start:
-    """It may overwrite ``given``."""
+def choose(
+    directory: RunDirectory | None, given: TrainState, was_returned: bool
+) -> tuple[TrainState, Start]:
+    """The state to go on from. Loading a checkpoint overwrites ``given``."""
     launch = {"step": int(given.step), "constants": _constants(given)}
     if directory is None or not directory.has_checkpoint():
-        return Start(given, launch)
+        return given, Start(launch)
+
     folder, saved = directory.newest(given)
-    run = saved.run()
-    place = _place(saved)
-    own_place = (int(given.step), int(given.epoch))
-    earlier_launch = (run or {}).get("launch", launch)
-    if saved.version >= 4 and own_place[0] > place[0]:
+    loop_state = saved.run()
+    earlier_launch = (loop_state or {}).get("launch", launch)
+    saved_step, saved_epoch = _place(saved)
+    step = int(given.step)
+    # The releases that wrote earlier versions always resumed from the checkpoint.
+    heeds_given_state = saved.version >= 4
+    if heeds_given_state and step > saved_step:
         raise ValueError(
-            f"The state is at step {own_place[0]}, but the run in {directory.path} is only at step "
-            f"{place[0]}. To go on from this state, use a new run_dir. To go on from that run, "
+            f"The state is at step {step}, but the run in {directory.path} is only at step "
+            f"{saved_step}. To go on from this state, use a new run_dir. To go on from that run, "
             "pass a state from init()."
         )
-    if saved.version >= 4 and own_place >= place and own_place[0] and not was_returned:
+
+    is_at_checkpoint = step > 0 and step == saved_step and int(given.epoch) >= saved_epoch
+    if heeds_given_state and is_at_checkpoint and not was_returned:  # the user has edited it
         loading.require_same_model(folder, saved, given)
-        found = Start(given, earlier_launch, folder, run)
-    else:
-        state, news = _resumed(folder, saved, given, launch, earlier_launch)
-        is_relaunch = launch["step"] == earlier_launch["step"]
-        found = Start(state, launch if is_relaunch else earlier_launch, folder, run, news)
+        directory.go_on_from(folder)
+        return given, Start(earlier_launch, folder, loop_state)
+
+    state, news = _resumed(folder, saved, given, launch, earlier_launch)
     directory.go_on_from(folder)
-    return found
+    if launch["step"] != earlier_launch["step"]:  # a state from within the run is no new launch
+        launch = earlier_launch
+    return state, Start(launch, folder, loop_state, news)
 
 
 def _place(saved: Saved) -> tuple[int, ...]:
+    """The checkpoint's step and epoch."""
     leaves = saved.shared | saved.own[0]
     return tuple(int(values_of(leaves[name])) for name in ("step", "epoch"))
 
@@ -100,9 +110,11 @@ def _resumed(
     if differences is not None:
         told = f"The step has changed since the checkpoint {folder}. {differences}"
         hosts_of(state).on_first(lambda: checks.warn(told))
+
     news = []
     if first_seed(state) != seed:
         news.append(f"The run goes on with its own seed, {first_seed(state)}, and not with {seed}.")
+
     now = launch["constants"]
     if saved.version < 4:  # it has not recorded what the script said
         kept = [path for path, value in _constants(state).items() if value != now[path]]
@@ -112,6 +124,7 @@ def _resumed(
                 "To change that, load the state, and fit it in a new run_dir."
             )
         return state, tuple(news)
+
     if earlier_launch["step"] == launch["step"]:
         before = earlier_launch["constants"]
     else:

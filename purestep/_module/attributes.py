@@ -29,7 +29,7 @@ CONTENTS = "[:]"
 _UNCARRIED = {*BUILT_IN - {"training"}, *GUARD_ATTRIBUTES}
 
 
-Slot = tuple[int, str]
+StoreKey = tuple[int, str]
 """The id of a module's parameters or buffers, and a key there."""
 
 
@@ -42,8 +42,8 @@ class Replacements(NamedTuple):
         replaced: The ids of the tensors that have lost a place.
     """
 
-    settled: set[Slot]
-    untied: set[Slot]
+    settled: set[StoreKey]
+    untied: set[StoreKey]
     replaced: set[int]
 
 
@@ -79,14 +79,15 @@ class Carrier:
     It is a `packing.Model`. ``tensors`` has the parameters and buffers as the call sees them.
 
     Attributes:
-        attached: The lent tensors that had a gradient when an earlier call left them.
+        attached: The carried tensors that had a gradient when an earlier call left them.
     """
 
     def __init__(self, places: Places, tensors: Mapping[str, Tensor], device: Any = None) -> None:
         self._places = places
         self._tensors = tensors
         self._device = device
-        self._snapshot = snapshot = places.snapshot()
+        snapshot = places.snapshot()
+        self._snapshot = snapshot
         # These hold tensors, which a lasting snapshot would keep alive.
         self._dicts = [*places.registries.values(), *map(vars, tensors.values())]
         self._dicts_before = list(map(dict.copy, self._dicts))
@@ -97,7 +98,8 @@ class Carrier:
         self._extra = {name: x.get_extra_state() for name, x in places.with_extra_state.items()}
         self._given: Mapping[str, Packed] = carried.NONE
         self._contents: dict[str, Copy] = {}
-        self._lent: dict[int, tuple[Any, Copy | None, bool]] = {}
+        # By id, each carried tensor in the model, its copy, and whether it had a gradient.
+        self._carried: dict[int, tuple[Any, Copy | None, bool]] = {}
         self._replaced: Collection[int] = ()
         self._keeps_graph = False
         self._is_untouched = False  # as far as `changes` has seen, which ends a call
@@ -126,8 +128,8 @@ class Carrier:
         return self._snapshot.defines(cls)
 
     def tensor_in(self, value: Any) -> tuple[Any, bool, bool] | None:
-        if id(value) in self._lent:
-            _, copy, had_gradient = self._lent[id(value)]
+        if id(value) in self._carried:
+            _, copy, had_gradient = self._carried[id(value)]
             if copy is None:  # a trace has hidden it, as nothing reads it
                 return value, had_gradient, False
             if not copy.was_written(if_unsure=True):
@@ -142,7 +144,7 @@ class Carrier:
 
     # Into the model
 
-    def lend(
+    def put_in(
         self, given: Mapping[str, Packed], swaps: Swaps, *, keep_graph: bool, has_gradients: bool
     ) -> None:
         """Puts copies of the carried values in their places."""
@@ -158,7 +160,7 @@ class Carrier:
             pairs = [(self._snapshot.tensors[name], x) for name, x in self._contents.items()]
             swaps.add(pairs, current.makes_graph)
         if given:
-            self._put(given, functools.partial(self._lent_copy, has_gradients))
+            self._put(given, functools.partial(self._carried_copy, has_gradients))
 
     def _contents_for(self, name: str, own: Tensor) -> Tensor:
         if name + CONTENTS in self._given:
@@ -168,13 +170,13 @@ class Carrier:
             return tracer().clone(own)
         return own.detach()
 
-    def _lent_copy(self, has_gradients: bool, tensor: Any, had_gradient: bool) -> Any:
+    def _carried_copy(self, has_gradients: bool, tensor: Any, had_gradient: bool) -> Any:
         if not isinstance(tensor, Tensor):
-            self._lent[id(tensor)] = tensor, None, had_gradient
+            self._carried[id(tensor)] = tensor, None, had_gradient
             return tensor
         is_detached = tensor.requires_grad and not self._keeps_graph
         copy = Copy(tensor, tracer().clone(tensor.detach() if is_detached else tensor), tracer())
-        self._lent[id(copy.tensor)] = copy.tensor, copy, had_gradient
+        self._carried[id(copy.tensor)] = copy.tensor, copy, had_gradient
         if had_gradient and has_gradients:
             with _torch.without_function_modes():  # a trace that hides the tensor would differ
                 copy.tensor.requires_grad_().register_hook(functools.partial(self._refuse, tensor))
@@ -199,7 +201,7 @@ class Carrier:
                 own.data = given[name + CONTENTS].tensors[0].detach().to(own.device, copy=True)
         self._put(given, lambda tensor, _: tensor.detach().clone())
 
-    def _put(self, given: Mapping[str, Packed], lend: Callable[[Any, bool], Any]) -> None:
+    def _put(self, given: Mapping[str, Packed], put_in: Callable[[Any, bool], Any]) -> None:
         snapshot = self._snapshot
         values: dict[str, Any] = {}
         # set_extra_state comes first, and another name for a value after that value.
@@ -214,7 +216,7 @@ class Carrier:
                 if packed.form[1] in values:  # or else it was reset
                     self._write(name, values[packed.form[1]])
             elif owner == name or owner not in snapshot.tensors:
-                values[name] = packing.unpack(owner, packed, self, lend)
+                values[name] = packing.unpack(owner, packed, self, put_in)
                 self._write(name, values[name])
 
     def _write(self, name: str, value: Any) -> None:
@@ -275,35 +277,40 @@ class Carrier:
         """
         self._replaced = replacements.replaced
         self._refuse_what_cannot_be_carried()
-        lent = [copy for _, copy, _ in self._lent.values() if copy is not None]
-        read = {id(copy.source) for copy in lent if tracer().was_read(copy.tensor)}
+
+        given = [copy for _, copy, _ in self._carried.values() if copy is not None]
+        read = {id(copy.source) for copy in given if tracer().was_read(copy.tensor)}
         values = {name: x.get_extra_state() for name, x in self._places.with_extra_state.items()}
         self._is_untouched = self._snapshot.is_current() and self.has_same_tensors()
         if self._given or not self._is_untouched:
             values |= self._changed_values(replacements)
+
         found: dict[str, Packed] = {}
         first_names: dict[int, str] = {}
         for name in sorted(values):
             found[name] = self._packed(name, values[name], first_names)
         for name, copy in self._contents.items():
             if copy.was_written(if_unsure=False):
-                if self._keeps_graph:
-                    new = copy.tensor.clone()
-                else:
-                    new = copy.tensor.detach()
-                if _fits(new, copy.source):
-                    new = select(is_finite(), new, copy.source)
-                on_host = (0,) if self._is_on_host(new) else ()
-                found[name + CONTENTS] = Packed((new,), ("tensor", False), (), on_host)
+                found[name + CONTENTS] = self._new_contents(copy, is_finite)
         for name, source in self._snapshot.sources.items():
             self._note_position(name, source, found)
-        if read and not surely(flag := is_finite()):
+
+        flag = is_finite() if read else True
+        if not surely(flag):
             for name in filter(self._given.__contains__, sorted(values)):
                 found[name] = self._unspoiled(found[name], self._given[name], read, flag)
         found = self._places.hooks.settled(found, self._hooks_before, self._given)
         # A tensor or a generator that the call has left alone keeps its entry.
         kept = {name: packed for name, packed in self._given.items() if name.endswith(CONTENTS)}
         return dict(sorted((kept | found).items()))
+
+    def _new_contents(self, copy: Copy, is_finite: Callable[[], Flag]) -> Packed:
+        """Of a tensor that is no buffer, and that the call has written to."""
+        new = copy.tensor.clone() if self._keeps_graph else copy.tensor.detach()
+        if _fits(new, copy.source):
+            new = select(is_finite(), new, copy.source)
+        on_host = (0,) if self._is_on_host(new) else ()
+        return Packed((new,), ("tensor", False), (), on_host)
 
     def _refuse_what_cannot_be_carried(self) -> None:
         moved = [cell.label for cell in self._snapshot.fixed if cell.change()]
@@ -315,13 +322,13 @@ class Carrier:
             )
 
     def _changed_values(self, replacements: Replacements) -> dict[str, Any]:
+        """By name, what each place holds that has changed, or that the state carries already."""
         settled, untied, _ = replacements
-        values: dict[str, Any] = {
-            joined(owner, key): store[key]
-            for owner, store in self._places.registries.items()
-            for key in (store if untied else ())
-            if (id(store), key) in untied
-        }
+        values: dict[str, Any] = {}
+        if untied:
+            for owner, store in self._places.registries.items():
+                values |= {joined(owner, k): store[k] for k in store if (id(store), k) in untied}
+
         for owner, (now, before) in self._namespaces.items():
             if len(now) == len(before) and all(map(operator.is_, now.values(), before.values())):
                 continue
@@ -332,13 +339,17 @@ class Carrier:
                 is_exempt = is_exempt or (id(now), key) in settled
                 if not (is_exempt or alike(new, before.get(key, ABSENT))):
                     values[name] = new
+
         for owner, held in self._snapshot.containers.items():
-            if owner + CONTENTS in self._given or (
-                owner not in self._snapshot.derived
+            is_new = (
+                owner + CONTENTS not in self._given
+                and owner not in self._snapshot.derived
                 and held.has_changed()
                 and not alike(contents_of(held.container), held.before)
-            ):
+            )
+            if is_new or owner + CONTENTS in self._given:
                 values[owner + CONTENTS] = contents_of(held.container)
+
         for name in self._given:
             if not (name.endswith(CONTENTS) or name in self._extra or name == Hooks.REMOVED):
                 held, key = self._place_of(name)
@@ -357,19 +368,17 @@ class Carrier:
 
     def _packed(self, name: str, value: Any, first_names: dict[int, str]) -> Packed:
         can_change = type(value) not in (*PLAIN, tuple, torch.SymInt, torch.SymFloat, object)
-        if (
-            can_change
-            and name not in self._extra
-            and first_names.setdefault(id(value), name) != name
-        ):
-            return Packed((), ("same", first_names[id(value)]))
         if name not in self._extra:
+            # Two names for one object that can change must stay so.
+            if can_change and first_names.setdefault(id(value), name) != name:
+                return Packed((), ("same", first_names[id(value)]))
             return packing.pack(name, value, self)
+
         replaced = self._replaced
         self._replaced = self._snapshot.names.keys()
         packed = packing.pack(name, value, self)  # by value, as another model may load it
         self._replaced = replaced
-        if "('lost'," in repr(packed.form):
+        if packing.has_lost(packed.form):
             raise TypeError(
                 f"get_extra_state() gives a value for {name} that a state cannot hold. Return "
                 "tensors, numbers and strings, in dicts, lists and tuples."

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from purestep import _torch
 from purestep._module import lazy_copy
 from purestep._module.lazy_copy import CopiedOnWrite
-from purestep._module.lock import OWED
+from purestep._module.lock import UNDO_STACK
 from purestep._tracing.context import TraceError, Tracer
-from purestep._values import seals
+from purestep._values import checksums
 from purestep._values.selection import is_free_to_read
 
 _LARGEST_COPIED = 2**20
@@ -63,7 +63,7 @@ class Shared(Copy):
     """The state's own memory, for a quantized weight or one of its parts.
 
     Their kernels ask for its address, at which torch would really copy a copy on write. A write
-    in place is left to the seal.
+    in place is left to the checksum.
     """
 
     __slots__ = ()
@@ -75,61 +75,58 @@ class Shared(Copy):
 def of_quantized(tensor: Tensor, tracer: Tracer) -> Copy:
     if tracer.makes_graph or _torch.under_func_transform():
         return Copy(tensor, tracer.clone(tensor), tracer)
-    seals.refuse_writes([tensor])
+    checksums.refuse_writes([tensor])
     return Shared(tensor, tensor.detach(), tracer)
 
 
 def of_buffer(buffer: Tensor, keep_graph: bool, tracer: Tracer) -> Copy:
-    if keep_graph or not buffer.requires_grad:
-        attached = buffer
-    else:
-        attached = buffer.detach()
+    attached = buffer if keep_graph or not buffer.requires_grad else buffer.detach()
     is_small = not tracer.makes_graph and buffer.numel() * buffer.itemsize <= _LARGEST_COPIED
     return Copy(buffer, attached.clone() if is_small else tracer.clone(attached), tracer)
 
 
-def can_go_under(own: Tensor, lent: Tensor) -> bool:
+def can_go_under(own: Tensor, copy: Tensor) -> bool:
     """Whether all of both tensors is in C++. A quantized weight has parts of itself in Python."""
     if _torch.is_pinned(own):
         return False
-    is_plain = type(lent) in (Tensor, CopiedOnWrite) or _torch.is_fake(lent)
+    is_plain = type(copy) in (Tensor, CopiedOnWrite) or _torch.is_fake(copy)
     return is_plain and (type(own) is nn.Parameter or not _torch.has_own_dispatch(type(own)))
 
 
-def dress(stand_in: Tensor, own: Tensor) -> None:
+def dress(substitute: Tensor, own: Tensor) -> None:
     """Gives a tensor that takes another's place that one's class and attributes."""
     kind = type(own)
-    if type(stand_in) is Tensor and not _torch.has_own_dispatch(kind):
-        stand_in.__class__ = kind
-    elif _torch.is_fake(stand_in) and kind not in (Tensor, nn.Parameter):
+    if type(substitute) is Tensor and not _torch.has_own_dispatch(kind):
+        substitute.__class__ = kind
+    elif _torch.is_fake(substitute) and kind not in (Tensor, nn.Parameter):
         raise TraceError(f"a traced tensor cannot take the place of a {kind.__name__} here")
     elif isinstance(own, nn.Parameter):
-        _torch.mark_parameter(stand_in)
+        _torch.mark_parameter(substitute)
     for key, value in vars(own).items():
-        vars(stand_in).setdefault(key, value)
+        vars(substitute).setdefault(key, value)
 
 
 def _trade_data(own: Tensor, copy: Copy) -> None:
     """For a tensor that cannot be swapped, and gets no gradient."""
-    OWED.append(functools.partial(setattr, own, "data", own.data))
+    UNDO_STACK.append(functools.partial(setattr, own, "data", own.data))
     own.data = copy.tensor
     if copy._version is not None:
         copy._version = _torch.version_of(own)
 
 
 class Swaps:
-    """Puts copies under the model's own objects, until `repay`.
+    """Puts copies under the model's own objects, until `unwind`.
 
     The objects keep their class, attributes and identity, so a list that was made earlier has them.
 
     Attributes:
-        partners: By an object's id, the one that has its own tensor meanwhile. Never read that.
+        originals: By an object's id, the one that has its own tensor meanwhile. Never read that.
     """
 
     def __init__(self) -> None:
-        self.partners: dict[int, Tensor] = {}
+        self.originals: dict[int, Tensor] = {}
         self._undoing: list[tuple[Tensor, Tensor, int, Any, Tensor | None]] = []
-        OWED.append(self._swap_back)
+        UNDO_STACK.append(self._swap_back)
 
     def add(self, pairs: Iterable[tuple[Tensor, Copy]], is_traced: bool) -> None:
         torch.clear_autocast_cache()  # it knows tensors by their C++ identity
@@ -140,29 +137,31 @@ class Swaps:
                 if not (is_profiled or _torch.is_pinned(own)):
                     self._swap(own, copy.tensor, is_traced)
                 elif is_traced:  # it keeps its own tensor, and operators get the fake all the same
-                    OWED.append(functools.partial(_torch.FAKE_UNDER.pop, id(own), None))
+                    UNDO_STACK.append(functools.partial(_torch.FAKE_UNDER.pop, id(own), None))
                     _torch.FAKE_UNDER[id(own)] = copy.tensor
                 else:
                     _trade_data(own, copy)
                 copy.tensor = own
 
-    def _swap(self, own: Tensor, lent: Tensor, is_traced: bool) -> None:
-        fake = lent if is_traced and _torch.is_fake(lent) else None
+    def _swap(self, own: Tensor, copy: Tensor, is_traced: bool) -> None:
+        fake = copy if is_traced and _torch.is_fake(copy) else None
         if fake is not None:  # operators will get the fake, which must keep its own tensor
-            lent = fake.detach().requires_grad_(fake.requires_grad)
+            copy = fake.detach().requires_grad_(fake.requires_grad)
         hooks = getattr(own, _torch.TENSOR_HOOKS)
         outer_fake = _torch.FAKE_UNDER.get(id(own))
-        self._undoing.append((own, lent, _torch.identity_of(own), hooks, outer_fake))
-        self.partners[id(own)] = lent
-        _torch.swap(own, lent)
+        self._undoing.append((own, copy, _torch.identity_of(own), hooks, outer_fake))
+        self.originals[id(own)] = copy
+
+        _torch.swap(own, copy)
         if fake is not None:
             _torch.FAKE_UNDER[id(own)] = fake
-        elif type(lent) is CopiedOnWrite:
-            lazy_copy.pass_guard(lent, own)
+        elif type(copy) is CopiedOnWrite:
+            lazy_copy.pass_guard(copy, own)
         if hooks is not None:  # the dict is the object's, but is wired to one C++ tensor
             setattr(own, _torch.TENSOR_HOOKS, None)
-            for hook in hooks.values() if own.requires_grad else ():
-                own.register_hook(hook)
+            if own.requires_grad:
+                for hook in hooks.values():
+                    own.register_hook(hook)
 
     def _swap_back(self) -> None:
         torch.clear_autocast_cache()

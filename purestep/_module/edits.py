@@ -29,7 +29,7 @@ class _Seen:
     next_sample: int = 0
     excused: set[str] = dataclasses.field(default_factory=set)
     attributes: dict[str, Any] = dataclasses.field(default_factory=dict)
-    loans: list[object] = dataclasses.field(default_factory=list)
+    open_calls: list[object] = dataclasses.field(default_factory=list)
 
 
 # By model, as the init of any of its steps makes a write count.
@@ -50,8 +50,8 @@ class Edits:
         self._seen = _SEEN.setdefault(model, _Seen())
         self.excused = self._seen.excused
         """The names of the tensors that the model writes to by itself."""
-        self.loans = self._seen.loans
-        """Those that are open. The model then holds some state's tensors, and not its own."""
+        self.open_calls = self._seen.open_calls
+        """The functional calls that are open. The model then holds some state's tensors."""
 
     def _tensors(self) -> list[Any]:
         return list(map(operator.getitem, self._stores, self._keys))
@@ -77,25 +77,29 @@ class Edits:
         seen = self._seen
         if seen.looks + 1 >= seen.next_sample or self._marks() != seen.marks:
             return False
-        seen.looks = seen.looks + 1
+        seen.looks += 1
         seen.samples = None
         return True
 
     def lost(self, state: Callable[[], Mapping[str, Any]]) -> list[str]:
         """The tensors that were written since the last look, and now differ from the state's."""
         seen = self._seen
-        looks = seen.looks = seen.looks + 1
-        samples_due = looks - (1 << looks.bit_length() - 1) < _LOOKS_IN_A_ROW
-        is_next_due = looks + 1 - (1 << looks.bit_length() - 1) < _LOOKS_IN_A_ROW
+        seen.looks += 1
+        looks = seen.looks
+        # Values are sampled in the first few looks after each power of two.
+        since_power = looks - (1 << looks.bit_length() - 1)
+        samples_due = since_power < _LOOKS_IN_A_ROW
+        is_next_due = since_power + 1 < _LOOKS_IN_A_ROW
         seen.next_sample = looks + 1 if is_next_due else 1 << looks.bit_length()
+
         with LOCK:  # the tensors may be those of another thread's step
-            if _torch.is_observed() or not (marks := self._marks()) or self.loans:
+            if _torch.is_observed() or self.open_calls:
+                return []
+            marks = self._marks()
+            if not marks:
                 return []
             samples = list(map(_sample, self._tensors())) if samples_due else None
-            if len(marks) == len(seen.marks):
-                written = self._written(marks, samples)
-            else:
-                written = {}
+            written = self._written(marks, samples) if len(marks) == len(seen.marks) else {}
             leaves = state() if written else {}
             lost = [name for name, tensor in written.items() if _is_lost(name, tensor, leaves)]
             if lost:  # the next look must find them again
@@ -137,6 +141,7 @@ class Edits:
     def _written(self, marks: list[Any], samples: list[str | None] | None) -> dict[str, Tensor]:
         seen = self._seen
         count = len(self._places)
+        # The marks are the tensors' versions, and then their addresses.
         changed = list(map(operator.ne, marks, seen.marks))
         was_moved = count > 1 and all(changed[count:])  # as by model.to()
         written = {}
@@ -157,8 +162,8 @@ def _is_setting(value: Any) -> bool:
     if not all(isinstance(leaf, Tensor | int | float | str) for leaf in leaves):
         return False
     with _torch.outside_the_trace():
-        partners = (tensor for tensor in tensors if not _torch.is_fake(tensor))
-        return not any(tensor.grad_fn is not None or tensor.any() for tensor in partners)
+        real = (tensor for tensor in tensors if not _torch.is_fake(tensor))
+        return not any(tensor.grad_fn is not None or tensor.any() for tensor in real)
 
 
 def _holds(packed: Packed, value: Any) -> bool:
@@ -180,14 +185,17 @@ def _is_ordinary(tensor: Any) -> bool:
 def _sample(tensor: Tensor) -> str | None:
     if _torch.is_profiling():  # which might pin it
         return None
-    if not tensor.is_cpu or not selection.is_free_to_read(values := tensor.detach()):
+    if not tensor.is_cpu:
+        return None
+    values = tensor.detach()
+    if not selection.is_free_to_read(values):
         return None
     values = values.flatten()[:: values.numel() // _SAMPLED | 1]
     return repr(selection.known(values))  # as text, NaN equals NaN
 
 
 def _is_lost(name: str, own: Tensor, state: Mapping[str, Any]) -> bool:
-    """Not if the module was given the state's weights or their average, or is trained by hand."""
+    """Not if the module was given the state's weights or their EMA, or is trained by hand."""
     if own.is_meta or (own.is_leaf and own.grad is not None):
         return False
     named = (leaf for path, leaf in state.items() if path.rpartition("/")[2] == name)

@@ -13,26 +13,25 @@ from purestep import _torch
 from purestep._hosts import hosts_of
 from purestep._module import donated, quantized
 from purestep._module.attributes import Carrier, Places
-from purestep._module.gathering import placement_of, wholes
+from purestep._module.functional_call import without_modes
+from purestep._module.gathering import full_tensors, placement_of
 from purestep._module.layout import ModuleLayout, held
 from purestep._module.lazy_copy import GUARD_ATTRIBUTES, CopiedOnWrite, lazy_copy
-from purestep._module.lending import without_modes
 from purestep._module.lock import LOCK
 from purestep._module.rope import dynamic_ropes
-from purestep._values import carried, seals
-from purestep._values.roles import frozen_names
-from purestep._values.state import WITHOUT_VALUES, TrainState, require_state
+from purestep._values import carried, checksums
+from purestep._values.state import WITHOUT_VALUES, TrainState, frozen_names, require_state
 from purestep._values.transform_state import evaluated_params
 
 M = TypeVar("M", bound=nn.Module)
 
 
 def weights(state: TrainState, ema: bool) -> tuple[Mapping[str, Tensor], Mapping[str, Tensor]]:
-    """The parameters and buffers to evaluate with, or their moving averages."""
+    """The parameters and buffers to evaluate with, or their EMA."""
     if not ema:
         return state.params | evaluated_params(state.opt_state), state.buffers
     if not state.ema:
-        raise ValueError("ema=True needs a state with an average: pass make_step ema=0.999, say.")
+        raise ValueError("ema=True needs a state with an EMA: pass make_step ema=0.999, say.")
     unaveraged = set(frozen_names(state)).difference(state.ema)
     return (
         state.params | {name: state.ema[name] for name in state.params if name not in unaveraged},
@@ -41,13 +40,12 @@ def weights(state: TrainState, ema: bool) -> tuple[Mapping[str, Tensor], Mapping
 
 
 def to_module(model: M, state: TrainState, *, ema: bool = False) -> M:
-    """A copy of ``model`` that holds copies of the state's weights, or of their averages.
+    """A copy of ``model`` that holds copies of the state's weights, or of their EMA.
 
     It is on the state's device, in the model's dtypes and mode, and has the attributes that the
-    state carries. Tied weights stay tied, and a
-    wrapper from ``torch.compile`` is left out, so that parameters have their plain names. The
-    copy of a frozen weight takes no memory until something writes to it. If the state is cut over
-    a mesh, all ranks must call this, and each gets the whole model.
+    state carries. Tied weights stay tied, and a wrapper from ``torch.compile`` is left out, so that
+    parameters have their plain names. The copy of a frozen weight takes no memory until something
+    writes to it. If the state is sharded, all ranks must call this, and each gets the full model.
 
     >>> model = nn.Linear(2, 1)
     >>> trained = ps.to_module(model, ps.init_state(model, optim.sgd(0.1)))
@@ -58,14 +56,16 @@ def to_module(model: M, state: TrainState, *, ema: bool = False) -> M:
     if state.device.type == "meta":
         raise ValueError(WITHOUT_VALUES)
     if placement_of(state):
-        hosts_of(state).meet_in("ps.to_module")
+        hosts_of(state).sync_for("ps.to_module")
     with LOCK:  # another thread's step may have the model
         copied = _copy_with(model, state, ema)
+
     modes = [module.training for module in copied.modules.values()]
     if not (all(modes) or copied.own_train.is_plain):
         # The weights are those of training mode, whatever the model's attributes say.
         copied.own_train.begin()
         copied.own_train.switch(modes)
+
     attributes = without_modes(carried.attributes_of(state.buffers))
     tensors = held(copied.params) | held(copied.buffers) | copied.parts.by_name()
     Carrier(Places(copied.modules), tensors).put_for_good(attributes)
@@ -80,10 +80,11 @@ def to_module(model: M, state: TrainState, *, ema: bool = False) -> M:
 def _copy_with(model: nn.Module, state: TrainState, ema: bool) -> ModuleLayout:
     layout = ModuleLayout(model)
     params, buffers = weights(state, ema)
-    params = wholes(placement_of(state), params)
+    params = full_tensors(placement_of(state), params)
     layout.check_state(params, buffers)
     frozen = set(frozen_names(state))
-    seals.refuse_writes(params.values(), thorough=True)
+    checksums.refuse_writes(params.values(), thorough=True)
+
     # deepcopy takes what its memo holds in place of copying the module's own tensors.
     memo: dict[int, Any] = {}
     for name, own in held(layout.params).items():
@@ -108,8 +109,10 @@ def _copy_with(model: nn.Module, state: TrainState, ema: bool) -> ModuleLayout:
         for value in vars(module).values():
             if isinstance(value, Tensor) and value.grad_fn is not None:  # deepcopy refuses these
                 memo[id(value)] = value.detach().clone()
+
     result = copy.deepcopy(layout.model, memo)
     for own in (held(layout.params) | held(layout.buffers)).values():
+        # The attributes of tensors, which deepcopy has skipped along with the tensors.
         for key, value in vars(own).items():
             if key not in (*GUARD_ATTRIBUTES, *vars(memo[id(own)])):
                 vars(memo[id(own)])[key] = copy.deepcopy(value, memo)

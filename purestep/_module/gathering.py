@@ -1,4 +1,4 @@
-"""From the pieces in a state to the tensors that a module takes."""
+"""All-gathers: from the shards in a state to the tensors that a module takes."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from purestep import _torch
-from purestep._tracing.context import Exchange, tracer
+from purestep._tracing.context import Collective, tracer
 from purestep._values import tree
 from purestep._values.placement import Axis, Placement
 from purestep._values.state import TrainState
 
 
 def placement_of(state: object) -> Placement | None:
-    """None unless it is a state that holds pieces."""
+    """None unless it is a state that holds shards."""
     if isinstance(state, TrainState) and state.ranks:
         return state.ranks.placement
     return None
@@ -30,7 +30,7 @@ def slices(placement: Placement | None, params: Mapping[str, Tensor]) -> Mapping
         return params
     _check(placement, params)
     grid = placement.grid
-    cuts = placement.cuts
+    specs = placement.specs
     found = dict(params)
     tracer().in_lockstep(grid.world)
     for number, names in _alike(placement, params, placement.travels_as):
@@ -38,25 +38,25 @@ def slices(placement: Placement | None, params: Mapping[str, Tensor]) -> Mapping
             sent = [params[n].to(placement.travels_as.get(n, params[n].dtype)) for n in names]
             started = _start(sent, grid.shards)
             if number:  # the vectors are few, and used everywhere
-                tracer().note_exchange(started, Exchange.FETCH, number)
+                tracer().note_collective(started, Collective.FETCH, number)
             for name, part in zip(names, _finish(started, sent, grid.shards), strict=True):
-                whole = _joined(part, cuts[name].shard_axis, placement.slice_shapes[name])
+                whole = _joined(part, specs[name].shard_axis, placement.slice_shapes[name])
                 found[name] = whole.to(params[name].dtype)
     if grid.tensor.place:
         found |= {name: torch.zeros_like(found[name]) for name in placement.once}
     return found
 
 
-def wholes(placement: Placement | None, pieces: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Tensors that are cut like the parameters of their names, joined. All ranks must call it."""
-    found = dict(pieces)
+def full_tensors(placement: Placement | None, shards: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """All-gathers tensors that are sharded like the parameters of their names. On all ranks."""
+    found = dict(shards)
     if placement is None:
         return found
     grid = placement.grid
-    cuts = placement.cuts
-    for _, names in _alike(placement, pieces, {}):
-        over_shards = {n: (cuts[n].shard_axis, placement.slice_shapes[n]) for n in names}
-        over_tensor = {n: (cuts[n].tensor_axis, cuts[n].shape) for n in names}
+    specs = placement.specs
+    for _, names in _alike(placement, shards, {}):
+        over_shards = {n: (specs[n].shard_axis, placement.slice_shapes[n]) for n in names}
+        over_tensor = {n: (specs[n].tensor_axis, specs[n].shape) for n in names}
         for ranks, ways in ((grid.shards, over_shards), (grid.tensor, over_tensor)):
             ways = {name: way for name, way in ways.items() if way[0] is not None}
             if ways:
@@ -72,29 +72,29 @@ def in_turn(placement: Placement | None, names: Iterable[str]) -> list[list[str]
     if placement is None:
         return [list(left)]
     groups = [[name for name in bucket if name in left] for bucket in placement.buckets]
-    return list(filter(None, [*groups, [name for name in left if name not in placement.cuts]]))
+    return list(filter(None, [*groups, [name for name in left if name not in placement.specs]]))
 
 
 def with_writes(
     placement: Placement | None,
     params: Mapping[str, Tensor],
-    lent: Mapping[str, Tensor],
+    given: Mapping[str, Tensor],
     written: dict[str, Tensor],
 ) -> dict[str, Tensor]:
-    """The pieces of those ``lent`` slices that a forward pass has written to."""
+    """The shards of those ``given`` slices that a forward pass has written to."""
     if placement is None:
         return written
 
-    def piece(name: str, tensor: Tensor) -> Tensor:
-        if name not in placement.cuts:
+    def shard(name: str, tensor: Tensor) -> Tensor:
+        if name not in placement.specs:
             return tensor
-        cut = placement.cuts[name]
+        spec = placement.specs[name]
         shape = placement.slice_shapes[name]
-        return cut._replace(shape=shape, tensor_axis=None).piece(tensor, placement.grid)
+        return spec._replace(shape=shape, tensor_axis=None).shard(tensor, placement.grid)
 
-    # What was lent may have been rounded on its way, or zeroed.
+    # What the module got may have been rounded on its way, or zeroed.
     return {
-        name: torch.where(piece(name, new == lent[name]), params[name], piece(name, new))
+        name: torch.where(shard(name, new == given[name]), params[name], shard(name, new))
         for name, new in written.items()
     }
 
@@ -102,14 +102,14 @@ def with_writes(
 def _check(placement: Placement, params: Mapping[str, Tensor]) -> None:
     if _torch.under_func_transform() or any(param.requires_grad for param in params.values()):
         raise ValueError(
-            "A state that is cut over a mesh cannot be mapped or differentiated through. Use "
+            "A state that is sharded over a mesh cannot be mapped or differentiated through. Use "
             "ps.parallel.data_parallel(), or leave parallel= out."
         )
-    shapes = {name: cut.piece_shape(placement.grid) for name, cut in placement.cuts.items()}
+    shapes = {name: spec.shard_shape(placement.grid) for name, spec in placement.specs.items()}
     odd = [n for n in shapes if n not in params or params[n].shape != shapes[n]]
     if odd:
         raise ValueError(
-            f"state.params must hold this rank's piece of {tree.listing(odd)}. To start from "
+            f"state.params must hold this rank's shard of {tree.listing(odd)}. To start from "
             "other weights, use init(weights=folder) or ps.load."
         )
 

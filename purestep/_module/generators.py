@@ -1,4 +1,4 @@
-"""Lending a state's randomness to the global generators."""
+"""Seeding the global generators from a state, for the time of a call."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def randomness(state: TrainState, stream: str = "") -> contextlib.AbstractContex
     >>> torch.equal(noise(state), noise(state))
     True
     """
-    rank = state.ranks.rank // state.ranks.partners if state.ranks else 0
+    rank = state.ranks.rank // state.ranks.tp_size if state.ranks else 0
     return keyed(state.seed, state.step, f"{stream}@{rank}" if rank else stream, state.device)
 
 

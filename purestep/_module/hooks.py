@@ -25,6 +25,8 @@ class Installed(NamedTuple):
 
 
 class Hooks:
+    """The forward and backward hooks of all of a model's modules."""
+
     REMOVED = ".removed_hooks"
     """The name under which a state carries the `Position` of each hook that has removed itself."""
 
@@ -47,7 +49,9 @@ class Hooks:
         return any(store.keys() != before.copies[id(store)].keys() for store in used)
 
     def restore(self, before: Installed) -> None:
-        for store in self._stores if self._have_changed(before) else ():
+        if not self._have_changed(before):
+            return
+        for store in self._stores:
             store.clear()
             store.update(before.copies.get(id(store), ()))
 

@@ -18,7 +18,7 @@ from purestep._module.lazy_copy import for_reading
 from purestep._module.own_train import OwnTrain
 from purestep._module.quantized import Parts, is_frozen_wrapper, may_have_parts
 from purestep._module.snapshot import joined
-from purestep._values import carried, seals, tree
+from purestep._values import carried, checksums, tree
 from purestep._values.tree import FrozenMap
 
 _requires_grad = operator.attrgetter("requires_grad")
@@ -90,7 +90,7 @@ class ModuleLayout:
     @property
     def parts(self) -> Parts:
         """They are looked for again after the model has moved, which gives it new ones."""
-        if self._parts is not None and (self.edits.loans or not self._subclassed):
+        if self._parts is not None and (self.edits.open_calls or not self._subclassed):
             return self._parts[1]
         marks = [(id(weight), weight.device) for weight in held(self._subclassed).values()]
         if self._parts is None or self._parts[0] != marks:
@@ -107,8 +107,8 @@ class ModuleLayout:
         """The parameters that have such hooks."""
         if not any(map(_accumulation_hooks, starmap(operator.getitem, self._slots))):
             return {}
-        own = held(self.params).items()
-        return {name: list(hooks.values()) for name, x in own if (hooks := _accumulation_hooks(x))}
+        hooks = {name: _accumulation_hooks(param) for name, param in held(self.params).items()}
+        return {name: list(own.values()) for name, own in hooks.items() if own}
 
     def trainable(self) -> list[str]:
         """The parameters that require a gradient once the model's ``train()`` has run."""
@@ -141,17 +141,19 @@ class ModuleLayout:
     ) -> dict[str, Tensor]:
         """Raises unless the tensors fit the module. Returns its own parameters and buffers.
 
-        ``sliced`` has the shapes of the parameters that are lent in part.
+        ``sliced`` has the shapes of those of which the module gets a tensor-parallel slice.
         """
         own = held(self.params)
         # A state that was built from named_parameters() lacks the parts, and uses the module's.
         own |= {name: part for name, part in self.parts.tensors.items() if name in params}
         if sliced:
             params = {
-                n: own.get(n, x) if x.shape == sliced.get(n) else x for n, x in params.items()
+                name: own.get(name, param) if param.shape == sliced.get(name) else param
+                for name, param in params.items()
             }
+        own_buffers = held(self.buffers)
         _check_fit("params", params, own)
-        _check_fit("buffers", buffers, own_buffers := held(self.buffers))
+        _check_fit("buffers", buffers, own_buffers)
         return own | own_buffers
 
 
@@ -208,13 +210,10 @@ def copy_tensors(
     def copied(name: str, own: Tensor) -> tuple[str, Tensor]:
         if name in uncopied:
             return name, for_reading(rewritten.get(name, own)).detach()
-        if name in frozen and seals.can_share(for_reading(own)):
-            return name, seals.sealed(name, for_reading(own))
+        if name in frozen and checksums.can_share(for_reading(own)):
+            return name, checksums.checksummed(name, for_reading(own))
         # In 16 bits, small updates would round to nothing.
-        if name in trainable and own.itemsize < 4:
-            dtype = torch.float32
-        else:
-            dtype = own.dtype
+        dtype = torch.float32 if name in trainable and own.itemsize < 4 else own.dtype
         return name, rewritten.get(name, own).detach().to(dtype, copy=True)
 
     extra_state = Carrier(Places(layout.modules), {}).extra_state()

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from purestep import _torch
-from purestep._values import seals
+from purestep._values import checksums
 
 _WRITING_OPERATORS = {"__setitem__", "__array__", "__dlpack__", "numpy"} | {
     f"__i{name}__"
@@ -32,7 +32,7 @@ def lazy_copy(tensor: Tensor, *, lasts: bool = False) -> Tensor:
     """
     with _torch.outside_func_transforms():
         is_safe = _torch.can_copy_on_write(tensor) and not (lasts and tensor.is_cuda)
-        if not is_safe and seals.can_share(tensor):
+        if not is_safe and checksums.can_share(tensor):
             return _Memory(tensor).guard(tensor.data)  # .data has a version of its own
     return _torch.copy_on_write(tensor.detach())
 
@@ -41,7 +41,7 @@ def lazy_copies(frozen: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """For those that are plain values. A trace needs none: it drops a copy that stays unwritten."""
     if not frozen or _torch.under_dispatch_mode():
         return {}
-    seals.refuse_writes(frozen.values())
+    checksums.refuse_writes(frozen.values())
     return {
         name: lazy_copy(weight)
         for name, weight in frozen.items()
@@ -136,6 +136,7 @@ class CopiedOnWrite(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        # Without the class, so that torch's own function runs.
         memories = []
         if func in _SETS_REQUIRES_GRAD and not all([*args[1:], *kwargs.values()]):
             return args[0]
@@ -161,7 +162,7 @@ class CopiedOnWrite(Tensor):
                 for memory in set(memories):
                     memory.copy()
             return func(*args, **kwargs)
-        seals.refuse_writes(memory.source for memory in memories)
+        checksums.refuse_writes(memory.source for memory in memories)
         return memories[0].guard(func(*plain_args, **plain_kwargs))
 
     def _ordinary(self) -> Tensor:
@@ -178,7 +179,7 @@ class CopiedOnWrite(Tensor):
 
 
 def _writes(func: Callable[..., Any], kwargs: dict[str, Any]) -> bool:
-    """By torch's conventions. A write that breaks them is left to the seal."""
+    """By torch's conventions. A write that breaks them is left to the checksum."""
     if func in (_TENSOR.data.__set__, *_SETS_REQUIRES_GRAD):
         return True
     name = getattr(func, "__name__", "").partition(".")[0]

@@ -24,7 +24,7 @@ LOCK: Any = threading.RLock()
 With one lock there is no order to get wrong.
 """
 
-OWED: list[Callable[[], object]] = []
+UNDO_STACK: list[Callable[[], object]] = []
 """How to undo what the lock's holder has changed, the latest change last.
 
 Ctrl-C can come between any two instructions. So an entry is added before its change begins, and
@@ -39,31 +39,31 @@ def is_borrowing() -> bool:
     return bool(_times_held())
 
 
-def repay(mark: int) -> None:
+def unwind(mark: int) -> None:
     """Undoes all but the first ``mark`` changes."""
-    while len(OWED) > mark:
+    while len(UNDO_STACK) > mark:
         try:
-            OWED[-1]()
+            UNDO_STACK[-1]()
         except Exception:  # it would only fail again
-            OWED.pop()
+            UNDO_STACK.pop()
             raise
-        OWED.pop()
+        UNDO_STACK.pop()
 
 
 class Borrowed(contextlib.ContextDecorator):
-    """Holds the lock around the context that ``make`` gives, and repays before it lets go."""
+    """Holds the lock around the context that ``make`` gives, and unwinds before it lets go."""
 
     def __init__(self, make: Callable[[], Any] = contextlib.nullcontext) -> None:
         self._make = make
 
     def __enter__(self) -> None:
         LOCK.acquire()
-        self._mark = len(OWED)
+        self._mark = len(UNDO_STACK)
         self._open: Any = None
         try:
             context = self._make()
             if isinstance(context, SeededTorch):
-                OWED.append(context.__exit__)
+                UNDO_STACK.append(context.__exit__)
                 context.__enter__()
             else:
                 context.__enter__()
@@ -74,11 +74,11 @@ class Borrowed(contextlib.ContextDecorator):
 
     def __exit__(self, *error: Any) -> None:
         try:
-            repay(self._mark)
+            unwind(self._mark)
             if self._open is not None:
                 self._open.__exit__(*error)
         except BaseException:
-            repay(self._mark)
+            unwind(self._mark)
             raise
         finally:
             LOCK.release()
@@ -94,12 +94,13 @@ def leaves_no_trace(function: F) -> F:
         held = _times_held()
         switches = _torch.thread_switches()
         current = tracer()
-        mark = len(OWED) if held else 0
+        mark = len(UNDO_STACK) if held else 0
         try:
             return function(*args, **kwargs)
         except BaseException as error:
             if _times_held():
-                repay(mark)
+                unwind(mark)
+            # It was cut short inside a trace, or inside one of torch's modes.
             if tracer() is not current or _torch.thread_switches()[2:] != switches[2:]:
                 # Contexts made of generators end when they are dropped: now, and not at random.
                 traceback.clear_frames(error.__traceback__)
@@ -117,9 +118,9 @@ def _take_over() -> None:
     """In a forked child, a thread that was in a step is gone, and cannot give anything back."""
     if not _times_held():
         LOCK._at_fork_reinit()
-        while OWED:
+        while UNDO_STACK:
             with contextlib.suppress(Exception):  # a GPU is out of a child's reach
-                repay(0)
+                unwind(0)
 
 
 IN_A_CHILD: list[Callable[[], object]] = [_take_over]
@@ -128,7 +129,7 @@ IN_A_CHILD: list[Callable[[], object]] = [_take_over]
 
 @functools.cache
 def prepare_for_forks() -> None:
-    """For whatever makes a step or locks a folder. Only to import purestep changes nothing."""
+    """For whatever makes a step. Only to import purestep changes nothing."""
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(before=_torch.end_worker_threads, after_in_child=_begin_child)
 

@@ -72,6 +72,7 @@ class Lookups(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
         if given.get("scale_grad_by_freq"):
             raise ValueError(f"{name}: torch has no scale_grad_by_freq for sparse=True. Drop one.")
+
         table = given["weight"]
         index = given["input"]
         padding = given.get("padding_idx")
@@ -103,6 +104,7 @@ def _bags(given: dict[str, Any], rows: Tensor, is_padding: Tensor | None) -> Ten
         offsets = given["offsets"].long()
         count = offsets.shape[0] - bool(given.get("include_last_offset"))
         bag = torch.searchsorted(offsets[:count].contiguous(), position, right=True) - 1
+
     if is_padding is None:
         present = torch.ones_like(rows[:, :1])
     else:
@@ -130,6 +132,8 @@ def with_row_gradients(
             if lookup.padding is not None:
                 grad = torch.where((lookup.index == lookup.padding)[:, None], 0, grad)
             found.setdefault(lookup.table, []).append((lookup.index, grad))
+
+    # Tables whose gradients have one shape are summed together.
     alike: dict[str, list[tuple[str, Tensor, Tensor]]] = {}
     for name, parts in found.items():
         index, values = (torch.cat(c) if len(c) > 1 else c[0] for c in zip(*parts, strict=True))
@@ -139,6 +143,7 @@ def with_row_gradients(
             grads[name] = dense.index_add(0, index, values)
         else:
             alike.setdefault(tree.describe(values), []).append((name, index.long(), values))
+
     for names, indices, rows in (zip(*group, strict=True) for group in alike.values()):
         sizes = [tables[name].shape[0] for name in names]
         grads |= zip(

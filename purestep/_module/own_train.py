@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from purestep import _torch
 from purestep._module.attributes import Carrier, Places
-from purestep._module.lock import OWED, Borrowed, leaves_no_trace
+from purestep._module.lock import UNDO_STACK, Borrowed, leaves_no_trace
 from purestep._values import tree
 
 _TENSOR: Any = Tensor
@@ -32,7 +32,7 @@ class _Sandbox(TorchFunctionMode):
         self.copies: dict[int, Tensor] = {}
         self.requires_grad: dict[int, bool] = {}
 
-    def _stand_in(self, tensor: Tensor) -> Tensor:
+    def _spare(self, tensor: Tensor) -> Tensor:
         if id(tensor) in self._spared and id(tensor) not in self.copies:
             self.copies[id(tensor)] = tensor.detach().clone()
         return self.copies.get(id(tensor), tensor)
@@ -47,7 +47,7 @@ class _Sandbox(TorchFunctionMode):
             return self.requires_grad.get(id(args[0]), func(*args))
         if func in _DESCRIBES:
             return func(*args)
-        args, kwargs = tree.map_tensors(self._stand_in, (args, kwargs or {}))
+        args, kwargs = tree.map_tensors(self._spare, (args, kwargs or {}))
         # Neither a trace, vmap nor a tensor's version sees what is done through .data.
         if func == _TENSOR.data.__get__:
             return args[0].detach()
@@ -84,9 +84,13 @@ class OwnTrain:
             return Effects([training] * len(self._modules), {}, {})
         with Borrowed():
             own = self._tensors()
-            self.owe_undoing([])
+            self.push_undo([])
             with _Sandbox(own) as sandbox:
-                self._model.train() if training else self._model.eval()
+                if training:
+                    self._model.train()
+                else:
+                    self._model.eval()
+
             effects = Effects([module.training for module in self._modules], {}, {})
             for (name, _, store, key), old in zip(self._places, own, strict=True):
                 if id(old) in sandbox.requires_grad:
@@ -100,11 +104,12 @@ class OwnTrain:
                     effects.rewritten[name] = new.detach()
             return effects
 
-    def owe_undoing(self, undone: list[object]) -> None:
-        """Makes `repay` put back the model's attributes, modes, tensors and layers."""
+    def push_undo(self, undone: list[object]) -> None:
+        """Makes `unwind` put back the model's attributes, modes, tensors and layers."""
         modes = [module.training for module in self._modules]
-        OWED.append(functools.partial(self._set_modes, modes))  # a scripted module's is in C++
-        OWED.append(functools.partial(Carrier(self._attribute_places, {}).undo, undone))
+        # Apart from the attributes, as a scripted module's mode is in C++.
+        UNDO_STACK.append(functools.partial(self._set_modes, modes))
+        UNDO_STACK.append(functools.partial(Carrier(self._attribute_places, {}).undo, undone))
 
     @functools.cached_property
     def _attribute_places(self) -> Places:
@@ -130,7 +135,8 @@ class OwnTrain:
 
     def switch(self, wishes: Sequence[bool | None], calls: bool = True) -> bool:
         """After `begin`, gives each module its wished mode, if any. Says if one had another."""
-        modes = [m.training if w is None else w for m, w in zip(self._modules, wishes, strict=True)]
+        pairs = zip(self._modules, wishes, strict=True)
+        modes = [module.training if wish is None else wish for module, wish in pairs]
         differs = modes != [module.training for module in self._modules]
         with _Sandbox():
             for module, mode in zip(self._modules, modes, strict=True):  # parents come first

@@ -19,8 +19,8 @@ import numpy as np
 import torch
 
 from purestep import _torch
+from purestep._tracing.cells import ABSENT
 from purestep._tracing.context import TraceError
-from purestep._tracing.effects import ABSENT
 from purestep._values import foreign
 from purestep._values.carried import Packed
 
@@ -104,6 +104,15 @@ def lost(cls: type) -> Packed:
     return Packed((), ("lost", _name_of(cls)))
 
 
+def has_lost(form: Any) -> bool:
+    """Whether any value in a form could not be packed."""
+    if type(form) is not tuple or not form:
+        return False
+    if type(form[0]) is str and form[0] in ("lost", "constant"):
+        return form[0] == "lost"
+    return any(map(has_lost, form))
+
+
 def _name_of(cls: type) -> str:
     name = f"{cls.__module__}:{cls.__qualname__}"
     _CLASSES[name] = cls  # a class that a function defines cannot be looked up
@@ -138,10 +147,7 @@ def position_of(source: Any) -> Form:
         with _torch.outside_the_trace():
             return "torch.Generator", str(source.device), source.get_state().numpy().tobytes()
     is_legacy = isinstance(source, np.random.RandomState)
-    if is_legacy:
-        state = source.get_state(legacy=False)
-    else:
-        state = source.bit_generator.state
+    state = source.get_state(legacy=False) if is_legacy else source.bit_generator.state
     return "numpy.random", is_legacy, json.dumps(state, default=np.ndarray.tolist)
 
 
@@ -220,7 +226,9 @@ class _Packer:
         if kind is Lost:
             return "lost", value._class_name
         found = self._immutable(value, depth + 1) or self._mutable(value, depth + 1)
-        if found is None and kind.__module__.startswith("purestep._jit"):  # a trace's stand-in
+        if found is None and kind.__module__.startswith(
+            "purestep._jit"
+        ):  # it stands for a value in a trace
             raise TraceError(f"it keeps a value in {self._name} that only the host has")
         return found or lost(kind).form
 
@@ -247,7 +255,8 @@ class _Packer:
         found = model.tensor_in(value)
         if found is not None:
             tensor, had_gradient, is_on_host = found
-            self.on_host += [len(self.tensors)] if is_on_host else []
+            if is_on_host:
+                self.on_host.append(len(self.tensors))
             self.tensors.append(tensor)
             return "tensor", had_gradient
         if kind in GENERATORS or is_plain_array(value):
@@ -288,13 +297,13 @@ def _can_build(cls: Any, model: Model) -> bool:
     return model.defines(cls) and foreign.is_only_attributes(cls) and not is_callable
 
 
-def unpack(name: str, packed: Packed, model: Model, lend: Callable[[Any, bool], Any]) -> Any:
+def unpack(name: str, packed: Packed, model: Model, put_in: Callable[[Any, bool], Any]) -> Any:
     """A new value. ``lend(tensor, had_gradient)`` gives what to put in each tensor's place."""
     tensors = (
         tensor.cpu() if at in packed.on_host and isinstance(tensor, torch.Tensor) else tensor
         for at, tensor in enumerate(packed.tensors)
     )
-    return _built(name, tensors, iter(packed.numbers), model, lend, packed.form)
+    return _built(name, tensors, iter(packed.numbers), model, put_in, packed.form)
 
 
 def _built(
@@ -302,10 +311,10 @@ def _built(
     tensors: Iterator[Any],
     numbers: Iterator[Any],
     model: Model,
-    lend: Callable[[Any, bool], Any],
+    put_in: Callable[[Any, bool], Any],
     form: Form,
 ) -> Any:
-    build = functools.partial(_built, name, tensors, numbers, model, lend)
+    build = functools.partial(_built, name, tensors, numbers, model, put_in)
 
     def items(keys: Any, values: Any) -> dict[Any, Any]:
         return dict(zip(list(map(build, keys)), map(build, values), strict=True))
@@ -316,7 +325,7 @@ def _built(
         case ("constant", value):
             return value
         case ("tensor", had_gradient):
-            return lend(next(tensors), had_gradient)
+            return put_in(next(tensors), had_gradient)
         case ("absent",):
             return ABSENT
         case ("part", part):
@@ -349,7 +358,8 @@ def _built(
             attributes = items(keys, values)
             if cls is None or not _can_build(cls, model):
                 return Lost(name, class_name)
-            foreign.put_attributes(rebuilt := foreign.blank(cls), attributes)
+            rebuilt = foreign.blank(cls)
+            foreign.put_attributes(rebuilt, attributes)
             return rebuilt
         case (kind, keys, values):
             return _MAPPINGS[kind](items(keys, values))

@@ -33,8 +33,7 @@ _IN_FLOAT32 = {
 
 def layers_for(keep_graph: bool) -> contextlib.AbstractContextManager[object]:
     """The context of a pass. ``keep_graph`` says that the caller differentiates through it."""
-    plain = keep_graph or _torch.under_func_transform()
-    if plain:
+    if keep_graph or _torch.under_func_transform():
         return _plain_layers(keep_graph)
     return contextlib.nullcontext()
 
@@ -71,6 +70,7 @@ class _PlainLayers(TorchFunctionMode):
             is_packed = not isinstance(args[3], bool)
             if not is_packed:
                 func = _RECURRENT[func]
+
         if not _torch.any_autocast_enabled():
             return func(*args, **kwargs)
         dtype = tree.tensors((args, kwargs))[0].dtype

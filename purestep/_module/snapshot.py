@@ -104,14 +104,15 @@ class Snapshot:
         for prefix, module in modules.items():
             self._add_module(prefix, module)
 
+        # Views of all the containers, which show any change without a walk.
         stores = [held.container for held in self.namespaces.values()]
         self._views: list[Any] = list(map(dict.values, stores))
         for container, _ in self.containers.values():
-            is_dict = isinstance(container, dict)
-            base = _base(container)
-            self._views += (
-                [base.keys(container), base.values(container)] if is_dict else [container]
-            )
+            if isinstance(container, dict):
+                base = _base(container)
+                self._views += [base.keys(container), base.values(container)]
+            else:
+                self._views.append(container)
         self._lengths = list(map(len, self._views))
         self._items = list(chain.from_iterable(self._views))
 
@@ -175,7 +176,8 @@ class Snapshot:
         """Notes a container or an object, and gives what is in it."""
         kind = type(value)
         if issubclass(kind, _CONTAINERS):
-            self.containers[name] = Held(value, contents := contents_of(value))
+            contents = contents_of(value)
+            self.containers[name] = Held(value, contents)
             if isinstance(contents, dict):
                 keys = (key if type(key) is str else at for at, key in enumerate(contents))
                 return list(zip(keys, contents.values(), strict=True))

@@ -7,14 +7,13 @@ from collections.abc import Callable, Mapping
 from torch import Tensor
 
 from purestep import _torch
+from purestep._module.functional_call import is_differentiated
 from purestep._module.lazy_copy import lazy_copies, shared_address
-from purestep._module.lending import is_differentiated
 from purestep._step.draws import shared_draws
 from purestep._step.gradient import like_parameter
 from purestep._tracing.context import tracer
 from purestep._values import tree
-from purestep._values.roles import frozen_names
-from purestep._values.state import TrainState
+from purestep._values.state import TrainState, frozen_names
 
 AfterUpdate = Callable[[dict[str, Tensor]], Mapping[str, Tensor]]
 
@@ -39,7 +38,9 @@ def revised(function: AfterUpdate, state: TrainState, phase: str | None) -> dict
         if new is not copies[name]:
             # A copy, as the function may keep what it returns, and a later step may donate it.
             params[name] = like_parameter(tracer().clone(new if keeps_graph else new.detach()), old)
-        elif shared_address(new) is None if name in lazy else tracer().was_written(new):
+            continue
+        is_written = shared_address(new) is None if name in lazy else tracer().was_written(new)
+        if is_written:
             params[name] = new if keeps_graph else new.detach()
     return params
 

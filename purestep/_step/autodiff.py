@@ -33,10 +33,10 @@ def _grad_by_backward(
 
 
 def deposits(params: Mapping[str, Tensor], keep_graph: bool) -> dict[str, Tensor]:
-    """Takes what the user's own calls of ``backward`` have put in the lent parameters' .grad."""
+    """Takes what the user's own calls of ``backward`` have put in the parameters' .grad."""
     if keep_graph or _torch.under_func_transform():  # where such a call raises
         return {}
-    found = {name: grad for name, param in params.items() if (grad := param.grad) is not None}
+    found = {name: param.grad for name, param in params.items() if param.grad is not None}
     for name in found:
         params[name].grad = None
     return found

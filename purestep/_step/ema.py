@@ -12,10 +12,9 @@ from torch import Tensor
 
 from purestep._tracing.context import tracer
 from purestep._values import bundles, checks
-from purestep._values.roles import frozen_names
 from purestep._values.scalars import as_scalar, wide_float
 from purestep._values.selection import Flag, is_finite, known, select
-from purestep._values.state import TrainState
+from purestep._values.state import TrainState, frozen_names
 from purestep._values.tree import FrozenMap
 from purestep.optim._stateful_schedules import StatefulSchedule
 
@@ -57,7 +56,7 @@ class EMA:
 
     def init(self, values: Mapping[str, Tensor]) -> FrozenMap:
         """An average that starts at the values."""
-        average = {name: x.to(_average_dtype(x), copy=True) for name, x in values.items()}
+        average = {name: x.to(_ema_dtype(x), copy=True) for name, x in values.items()}
         if callable(self.decay):
             average[COUNT] = next(iter(values.values())).new_zeros((), dtype=torch.int64)
         return FrozenMap(average)
@@ -84,19 +83,19 @@ def _blend(rate: Any, old: Any, new: Any) -> Any:
     if (not is_tensor and rate == 1) or not (old.dtype.is_floating_point or old.dtype.is_complex):
         return new
     if type(old) is bundles.Bundle:  # no kernel for lists chooses element by element
-        return old.cut(_blend(rate, old.flat(), new.flat())).clone()
+        return old.unflatten(_blend(rate, old.flat(), new.flat())).clone()
     # A buffer may hold infinities, such as a mask's, and their difference is NaN.
     finite = old.isfinite() if old.is_complex() else is_finite(old)
     old = old.lerp(new, rate.to(old.dtype) if is_tensor else rate)  # frees a bundle's flat copy
     return torch.where(finite, old, new)
 
 
-def first_average(ema: EMA, state: TrainState) -> FrozenMap:
+def first_ema(ema: EMA, state: TrainState) -> FrozenMap:
     values, frozen = _parted(state, ())
     return state.params | ema.init(values) | frozen
 
 
-def next_average(ema: EMA, state: TrainState, trainable: Iterable[str], when: Flag) -> FrozenMap:
+def next_ema(ema: EMA, state: TrainState, trainable: Iterable[str], when: Flag) -> FrozenMap:
     """A state may come from before some of the step's ``trainable`` weights were unfrozen."""
     values, frozen = _parted(state, trainable)
     return select(when, ema.update(state.ema, values), state.ema) | frozen
@@ -112,7 +111,7 @@ def _parted(
     return values, {n: values.pop(n) for n in names if n in values and n not in trained}
 
 
-def _average_dtype(value: Tensor) -> torch.dtype:
+def _ema_dtype(value: Tensor) -> torch.dtype:
     if not value.is_floating_point():
         return value.dtype
     return torch.promote_types(value.dtype, torch.float32)

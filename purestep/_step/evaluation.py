@@ -12,13 +12,12 @@ from torch import Tensor, nn
 
 from purestep import _torch
 from purestep._module.export import weights
+from purestep._module.functional_call import FunctionalCall, PureModule, is_differentiated
 from purestep._module.gathering import placement_of, slices, with_writes
 from purestep._module.generators import randomness
-from purestep._module.lending import Loan, PureModule, is_differentiated
 from purestep._module.lock import leaves_no_trace
 from purestep._module.plain_layers import layers_for
-from purestep._step.batches import private_batch
-from purestep._step.loss import Loss, LossFn
+from purestep._step.loss import Loss, LossFn, private_batch
 from purestep._step.phases import Phase, checked_phases, prefixed
 from purestep._step.precision import Precision, as_precision
 from purestep._tracing.context import tracer
@@ -29,7 +28,7 @@ from purestep._values.tree import FrozenMap, Tree
 from purestep.parallel._tensor import sliced_layers
 
 ApplyFn = Callable[[Any, Tree], Any]
-Pass = Callable[[nn.Module, Tree, bool], Any]
+Forward = Callable[[nn.Module, Tree, bool], Any]
 """A function of the model, the batch, and whether the caller differentiates through it."""
 
 
@@ -52,30 +51,33 @@ class _Evaluating:
         self._ema = ema
 
     def _run(
-        self, state: TrainState, batch: Tree, passes: Mapping[str, Pass], carry: bool
+        self, state: TrainState, batch: Tree, passes: Mapping[str, Forward], carry: bool
     ) -> tuple[list[Any], FrozenMap]:
         """Each pass's result, and with ``carry`` what they wrote. A key names a random stream."""
-        (pieces, buffers) = weights(state, self._ema)
+        shards, buffers = weights(state, self._ema)
         placement = placement_of(state)
-        params = slices(placement, pieces)
+        params = slices(placement, shards)
         keep_graph = is_differentiated(params)
         results = []
         written: dict[str, Tensor] = {}
         for stream, run in passes.items():
             with randomness(state, stream), torch.set_grad_enabled(keep_graph):  # holds the lock
-                loan = Loan(self._module, params, buffers, None, keep_graph, placement)
-                with loan as model:
+                functional = FunctionalCall(
+                    self._module, params, buffers, None, keep_graph, placement
+                )
+                with functional as model:
                     with (
                         sliced_layers(placement, self._module.layout.modules),
                         self._precision.autocast(state.device),
                         layers_for(keep_graph),
                     ):
                         result = run(model, private_batch(batch, state.device), keep_graph)
-                    results.append(loan.released(result))
+                    results.append(functional.released(result))
+                    # What the last pass has written is of use only to a later batch.
                     if not carry and len(results) == len(passes):
                         break
-                    new_params, new_buffers, attributes = loan.written()
-            written |= with_writes(placement, pieces, params, new_params) | new_buffers
+                    new_params, new_buffers, attributes = functional.written()
+            written |= with_writes(placement, shards, params, new_params) | new_buffers
             params = {**params, **new_params}
             buffers = carried.with_attributes({**buffers, **new_buffers}, attributes)
         return results, carried.with_attributes(written, carried.attributes_of(buffers))
@@ -162,7 +164,7 @@ def make_eval(
 ) -> Callable[[TrainState, Tree], dict[str, Any]]:
     """The pure function ``eval_step(state, batch) -> metrics``, in eval mode, without gradients.
 
-    With ``phases``, every phase runs, whatever its window. ``ema=True`` uses the averaged weights.
+    With ``phases``, every phase runs, whatever its window. ``ema=True`` uses the weights' EMA.
     Random numbers follow from the state's seed, and not from its step.
 
     >>> model = nn.Identity()
@@ -190,7 +192,7 @@ def make_apply(
     """The pure function ``apply(state, batch) -> outputs``, in eval mode, without gradients.
 
     The outputs are ``fn(model, batch)``, or ``model(batch)``, with the state's weights in the
-    model; ``ema=True`` uses their averages. Nothing is copied, so ``fn`` may be a long loop, such
+    model; ``ema=True`` uses their EMA. Nothing is copied, so ``fn`` may be a long loop, such
     as text generation. Random numbers follow from the state's seed and step, so a policy explores.
     For the same noise at every step, pass ``state.replace(step=0)``.
 

@@ -81,7 +81,7 @@ class Call:
 
 
 class ExampleGradients:
-    """One parameter's gradients for some examples, from ``vmap``: whole, as rows, or as factors."""
+    """One parameter's gradients for some examples, from ``vmap``: full, as rows, or as factors."""
 
     def __init__(self, like: Tensor, found: Gradient | None, calls: Sequence[Call]) -> None:
         self._like = like
@@ -126,9 +126,9 @@ class ExampleGradients:
             total = rows.new_zeros(self._like.shape).index_add(0, self._found.index.flatten(), rows)
         else:
             assert self._found is not None
-            whole = _working(self._found)
-            total = weights.to(whole.dtype) @ whole.reshape(whole.shape[0], -1)
-            total = total.view(whole.shape[1:])
+            full = _working(self._found)
+            total = weights.to(full.dtype) @ full.reshape(full.shape[0], -1)
+            total = total.view(full.shape[1:])
         if not self._is_matrix:
             return total
         return self._as_parameter(total)
@@ -159,11 +159,11 @@ class Factoring(TorchFunctionMode):
 
     @contextlib.contextmanager
     def recording(self, modules: Mapping[str, nn.Module]) -> Iterator[None]:
-        lent = held(self._layout.params)
+        params = held(self._layout.params)
         self._names = {
-            id(lent[name]): name
+            id(params[name]): name
             for name in self._wanted
-            if lent[name].is_floating_point() and not _torch.tensor_hooks(lent[name])
+            if params[name].is_floating_point() and not _torch.tensor_hooks(params[name])
         }
         self._calls = {}
         self._level = _torch.func_level()
@@ -183,7 +183,8 @@ class Factoring(TorchFunctionMode):
             kwargs = kwargs | {"sparse": True}  # which `Lookups` takes up, or else is undone
         elif func is F.linear or func in (F.conv1d, F.conv2d, F.conv3d):
             given = dict(zip(_CONVOLUTION, args, strict=False)) | kwargs
-            if self._can_factor(given) and (windows := _windows(func, given)) is not None:
+            windows = _windows(func, given) if self._can_factor(given) else None
+            if windows is not None:
                 return self._factored(func, given, windows)
         return func(*args, **kwargs)
 

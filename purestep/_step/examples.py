@@ -31,7 +31,7 @@ class Examples:
     """A batch, as tensors with a row for each example.
 
     Attributes:
-        count: The number of examples, which is a free size in some traces.
+        count: The number of examples, which is a dynamic size in some traces.
         columns: The tensors. Any rows after ``count`` are fillers, and must not count.
         size: Their number of rows: a plain number, and at least 1.
     """
@@ -61,10 +61,11 @@ class Examples:
         if reading.lists:
             return f"it has a list of {len(reading.lists[0])} that may be examples"
         for at, leaf in enumerate(self._leaves):
-            fits = None
             if at in self._places:
                 fits = leaf.shape[0] == reading.examples
-            if not (isinstance(leaf, (Tensor, *_SHARED)) if fits is None else fits):
+            else:
+                fits = isinstance(leaf, (Tensor, *_SHARED))
+            if not fits:
                 name = "/".join(filter(None, ["batch", tree.path_names(self._structure)[at]]))
                 return f"it seems to have {reading.examples}, but {name} is {tree.describe(leaf)}"
         if self._places:
@@ -78,10 +79,10 @@ class Examples:
         return column[torch.arange(self.size, device=column.device).clamp(max=self.count - 1)]
 
     def fix_other_sizes(self) -> bool:
-        """Ties a trace to the sizes of an example. Whether any was free."""
-        was_free = any(type(size) is not int for c in self.columns for size in c.shape[1:])
+        """Ties a trace to the sizes of an example. Whether any was dynamic."""
+        was_dynamic = any(type(size) is not int for c in self.columns for size in c.shape[1:])
         self.columns = [c.new_empty([*map(int, c.shape)]).copy_(c) for c in self.columns]
-        return was_free
+        return was_dynamic
 
     def are_real(self, start: int, stop: int, device: torch.device) -> Tensor:
         return torch.arange(start, stop, device=device) < self.count
@@ -110,7 +111,7 @@ class Examples:
 
 
 def _rounded_up(count: int) -> int:
-    """A plain size for a free one, which vmap would fix. Four sizes serve each doubling."""
+    """A plain size for a dynamic one, which vmap would fix. Four sizes serve each doubling."""
     size = 8
     while size < count:
         size += max(8, 2 ** (size.bit_length() - 3))
@@ -118,6 +119,7 @@ def _rounded_up(count: int) -> int:
 
 
 def _merged(meters: Meter, count: int) -> Meter:
+    """One meter from ``count`` of them along a first axis."""
     if is_additive(meters):
         return tree.map_tensors(lambda totals: widen(totals).sum(0), meters)
 

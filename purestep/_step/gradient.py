@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -12,17 +12,16 @@ from torch import Tensor, nn
 
 from purestep import _torch
 from purestep._module import lookups
+from purestep._module.functional_call import FunctionalCall, PureModule, is_differentiated
 from purestep._module.gathering import placement_of, slices, with_writes
 from purestep._module.generators import randomness
-from purestep._module.lending import Loan, PureModule, is_differentiated
 from purestep._module.lock import leaves_no_trace
 from purestep._module.plain_layers import layers_for
 from purestep._step import autodiff
-from purestep._step.batches import private_batch
-from purestep._step.loss import Loss, LossFn, recorded_outputs
-from purestep._step.outside import Outside
+from purestep._step.external_leaves import ExternalLeaves
+from purestep._step.loss import Evaluated, Loss, LossFn, private_batch, recorded_outputs
 from purestep._step.precision import LossScale, Precision, as_precision
-from purestep._step.reach import Reach
+from purestep._step.unused import UnusedParameters
 from purestep._tracing.context import Section, tracer
 from purestep._values import carried, tree
 from purestep._values.context import Context
@@ -83,7 +82,7 @@ class Tap(Protocol):
         """Before the backward pass, whose graph it must retain."""
 
 
-class Pass(NamedTuple):
+class Request(NamedTuple):
     """What to differentiate. ``observe`` keeps the model's output. ``by_examples`` is `Loss`'s."""
 
     state: TrainState
@@ -93,6 +92,26 @@ class Pass(NamedTuple):
     observe: bool = False
     tap: Tap | None = None
     by_examples: bool = False
+
+
+class _Run(NamedTuple):
+    """What one forward and backward pass works with.
+
+    Attributes:
+        params: As the state has them, or on a mesh as they are gathered.
+        trained: Those that get a gradient, as the module's code sees them.
+        tables: Notes the lookups in embeddings with ``sparse=True``.
+        anchor: A zero that those lookups add, so that autograd reaches their rows.
+        keep_graph: Whether the caller differentiates through the pass.
+    """
+
+    call: Request
+    functional: FunctionalCall
+    params: Mapping[str, Tensor]
+    trained: dict[str, Tensor]
+    tables: lookups.Lookups
+    anchor: Tensor | None
+    keep_graph: bool
 
 
 class Differentiator:
@@ -115,14 +134,14 @@ class Differentiator:
         self.trained = dict.fromkeys(trained)
         self.parallel = parallel
         self.tables = lookups.sparse_tables(module.layout) & set(trained)
-        self.reach = Reach(module, trained, patience)
-        self._outside = Outside(module, loss_fn)
+        self.unused = UnusedParameters(module, trained, patience)
+        self._external = ExternalLeaves(module, loss_fn)
         self._reentrant = False
         if not trained:
             raise ValueError("The model has no parameter with requires_grad=True to train.")
 
     @leaves_no_trace
-    def __call__(self, call: Pass) -> Gradients:
+    def __call__(self, call: Request) -> Gradients:
         try:
             return self._prepared(call)
         except ValueError as error:
@@ -132,118 +151,134 @@ class Differentiator:
         except RuntimeError as error:
             if "through the graph a second time" in str(error):
                 error.add_note("If loss_fn calls backward() on its result, return that detached.")
+            # Reentrant activation checkpointing refuses autograd.grad, and needs backward().
             if self._reentrant or "compatible with .grad()" not in str(error):
                 raise
         self._reentrant = True  # a pass is pure, so it can simply be done again
         return self._prepared(call)
 
-    def _prepared(self, call: Pass) -> Gradients:
+    def _prepared(self, call: Request) -> Gradients:
         state = call.state
         phase = call.context.phase
         keep_graph = is_differentiated(state.params)
         tracer().begin(Section.FORWARD)
         with randomness(state, f"train/{phase or ''}"), torch.enable_grad():  # holds the lock
+            names = self.trained
             frozen = self.module.follow(state)
             if frozen:
-                names = {n: None for n in self.trained if n not in frozen}
-            else:
-                names = self.trained
-            run = functools.partial(self._run, call, names, keep_graph)
+                names = {name: None for name in names if name not in frozen}
             params = slices(placement_of(state), state.params)
             anchor = torch.zeros((), device=state.device) if self.tables else None
+
+            run = functools.partial(self._run, call, names, keep_graph)
             if _torch.under_func_transform():
                 return autodiff.in_func_grad(run, params, names, anchor)
-            run = functools.partial(
-                run, params, anchor if anchor is None else anchor.requires_grad_()
-            )
+            if anchor is not None:
+                anchor.requires_grad_()
+            run = functools.partial(run, params, anchor)
             return tracer().probed(run, self.module.layout.modules, state, phase)
 
     def _run(
         self,
-        call: Pass,
+        call: Request,
         names: Collection[str],
         keep_graph: bool,
         params: Mapping[str, Tensor],
         anchor: Tensor | None,
     ) -> Gradients:
         state = call.state
-        batch = private_batch(call.batch, call.state.device)
         placement = placement_of(state)
-        loan = Loan(self.module, params, state.buffers, names, keep_graph, placement)
-        trained = {name: loan.params[name] for name in names}
+        batch = private_batch(call.batch, state.device)
+        functional = FunctionalCall(
+            self.module, params, state.buffers, names, keep_graph, placement
+        )
+        trained = {name: functional.params[name] for name in names}
         tables = lookups.Lookups({n: trained[n] for n in self.tables if n in trained}, anchor)
+        run = _Run(call, functional, params, trained, tables, anchor, keep_graph)
+        modules = self.module.layout.modules
         hooks = self.module.layout.hooked_after_accumulation()
-        outputs: dict[str, Tree] = {}
+
         # The backward pass runs inside too: activation checkpointing reads the weights again.
-        with self._outside.watching(keep_graph), self.reach.watching(), loan as model:
-            with (
-                autodiff.refusing_backward(trained) if keep_graph else _NOTHING,
-                sliced_layers(placement, self.module.layout.modules),
-                layers_for(keep_graph),
-            ):
-                with self._forward_pass(call, model, tables, outputs):
-                    result = self.loss(model, batch, call.context, keep_graph, call.by_examples)
-                self.parallel.check_loss(result.objective, trained)
+        with self._external.watching(keep_graph), self.unused.watching(), functional as model:
+            refusal = autodiff.refusing_backward(trained) if keep_graph else _NOTHING
+            with refusal, sliced_layers(placement, modules), layers_for(keep_graph):
+                result, output = self._forward(run, model, batch)
                 loss, scale = self.parallel.weighed(state, result.mean, call.scale)
-                tracer().begin(Section.BACKWARD)
-                strays, others = self._other_ends(result.objective, loan, anchor)
-                early = autodiff.deposits(trained, keep_graph)
-                statistics = None
-                if call.tap is not None and result.objective.requires_grad:
-                    cases = self._cases(state, result.cases)
-                    statistics = call.tap.statistics(result.objective, cases, trained, call.scale)
-                    autodiff.deposits(trained, keep_graph)  # the hooks that it set off run again
-                inputs = [*trained.values(), *(lookup.rows for lookup in tables.seen)]
-                found = autodiff.backward(
-                    result.objective, scale, inputs, strays, others, keep_graph, self._reentrant
-                )
-                grads: dict[str, Gradient] = {
-                    name: like_parameter(grad, params[name])
-                    for name, grad in zip(trained, found, strict=False)
-                    if grad is not None
-                }
-                late = autodiff.deposits(trained, keep_graph)
-                if late or early:
-                    grads = _with_deposits(grads, {n: params[n] for n in names}, early, late, scale)
-                if anchor is not None and anchor.is_leaf and anchor.grad is not None:
-                    raise ValueError(_SPARSE_BACKWARD)
-                autodiff.require_some(grads, found[len(trained) :])
+                grads, row_grads, statistics = self._backward(run, result, scale)
                 if hooks:
                     self._run_accumulation_hooks(grads, trained, hooks, keep_graph)
-            new_params, new_buffers, attributes = loan.written(lambda: is_finite(known(loss.total)))
+            new_params, new_buffers, attributes = functional.written(
+                lambda: is_finite(known(loss.total))
+            )
 
         tracer().begin(Section.UPDATE)
         if tables.seen:
             masters = {name: params[name] for name in trained}
-            grads = lookups.with_row_gradients(grads, masters, tables.seen, found[len(trained) :])
-        self.reach.note(grads, state.step, frozen=self.trained.keys() - names)
+            grads = lookups.with_row_gradients(grads, masters, tables.seen, row_grads)
+        self.unused.note(grads, state.step, frozen=self.trained.keys() - names)
         if scale is not None:
             grads = times_each(grads, scale.reciprocal())
-        if len(outputs) == 1:
-            output = next(iter(outputs.values()))
-        else:
-            output = outputs or None
         new_params = with_writes(placement, state.params, params, new_params)
         buffers = carried.with_attributes(state.buffers | new_buffers, attributes)
         return Gradients(
             loss, result.meters, grads, state.params | new_params, buffers, output, statistics
         )
 
-    def _forward_pass(
-        self, call: Pass, model: nn.Module, tables: lookups.Lookups, outputs: dict[str, Tree]
-    ) -> contextlib.ExitStack:
+    def _forward(self, run: _Run, model: nn.Module, batch: Tree) -> tuple[Evaluated, Tree]:
+        """Calls the loss. Returns what it gave, and the model's output if that is observed."""
+        call = run.call
+        outputs: dict[str, Tree] = {}
         with contextlib.ExitStack() as stack:
             stack.enter_context(self.precision.autocast(call.state.device))
             if self.tables:
-                stack.enter_context(tables)
+                stack.enter_context(run.tables)
             if call.observe:
                 stack.enter_context(recorded_outputs(model, outputs))
             if call.tap is not None:
                 stack.enter_context(call.tap.recording(self.module.layout.modules))
             stack.enter_context(self.parallel.forward(call.state))
-            return stack.pop_all()
+            result = self.loss(model, batch, call.context, run.keep_graph, call.by_examples)
+        self.parallel.check_loss(result.objective, run.trained)
+        if len(outputs) == 1:
+            return result, next(iter(outputs.values()))
+        return result, outputs or None
+
+    def _backward(
+        self, run: _Run, result: Evaluated, scale: Tensor | None
+    ) -> tuple[dict[str, Gradient], Sequence[Tensor | None], Tree]:
+        """The scaled gradients of the parameters and of the rows looked up, and the statistics."""
+        call, functional, params, trained, tables, anchor, keep_graph = run
+        tracer().begin(Section.BACKWARD)
+        strays, others = self._other_ends(result.objective, functional, anchor)
+        early = autodiff.deposits(trained, keep_graph)  # from a backward() in the loss
+
+        statistics = None
+        if call.tap is not None and result.objective.requires_grad:
+            cases = self._cases(call.state, result.cases)
+            statistics = call.tap.statistics(result.objective, cases, trained, call.scale)
+            autodiff.deposits(trained, keep_graph)  # dropped, as those hooks will run again
+
+        inputs = [*trained.values(), *(lookup.rows for lookup in tables.seen)]
+        found = autodiff.backward(
+            result.objective, scale, inputs, strays, others, keep_graph, self._reentrant
+        )
+        row_grads = found[len(trained) :]
+        grads: dict[str, Gradient] = {
+            name: like_parameter(grad, params[name])
+            for name, grad in zip(trained, found, strict=False)
+            if grad is not None
+        }
+
+        late = autodiff.deposits(trained, keep_graph)  # from a backward() in a hook
+        if late or early:
+            grads = _with_deposits(grads, {n: params[n] for n in trained}, early, late, scale)
+        if anchor is not None and anchor.is_leaf and anchor.grad is not None:
+            raise ValueError(_SPARSE_BACKWARD)
+        autodiff.require_some(grads, row_grads)
+        return grads, row_grads, statistics
 
     def _cases(self, state: TrainState, cases: Any) -> Tensor:
+        """None count on a rank that has run out of data."""
         cases = as_scalar(cases, state.device)
         if state.ranks is None:
             return cases
@@ -277,14 +312,14 @@ class Differentiator:
                 param.grad = None
 
     def _other_ends(
-        self, objective: Tensor, loan: Loan, anchor: Tensor | None
+        self, objective: Tensor, functional: FunctionalCall, anchor: Tensor | None
     ) -> tuple[dict[str, Tensor], list[Tensor]]:
         """Where else a backward pass may end: the module's own tensors, and other leaves."""
-        if self._outside.is_familiar() and not self._reentrant:
-            return {}, loan.attached
-        own = {name: loan.original(name) for name in self.module.trainable}
-        expected = [*loan.params.values(), *loan.attached, anchor]
-        others = [*self._outside.leaves(objective, expected, own.values()), *loan.attached]
+        if self._external.is_familiar() and not self._reentrant:
+            return {}, functional.attached
+        own = {name: functional.original(name) for name in self.module.trainable}
+        expected = [*functional.params.values(), *functional.attached, anchor]
+        others = [*self._external.leaves(objective, expected, own.values()), *functional.attached]
         if self._reentrant and anchor is not None:
             others.append(anchor)  # so that its .grad shows only the user's own passes
         with _torch.without_function_modes():
@@ -314,15 +349,15 @@ def like_parameter(grad: Tensor, param: Tensor) -> Tensor:
     # F.embedding(sparse=True) on a weight that is no embedding module's own is sparse.
     if grad.is_sparse:
         grad = grad.to_dense()
-    grad = grad if grad.dtype is param.dtype else grad.to(param.dtype)  # an idle .to() takes time
+    if grad.dtype is not param.dtype:  # an idle .to() takes time
+        grad = grad.to(param.dtype)
     if grad.ndim < 2 or _torch.under_func_transform() or grad.stride() == param.stride():
         return grad
     if param.is_contiguous():
         return grad.contiguous()
-    is_last = param.is_contiguous(memory_format=torch.channels_last)
-    if not is_last:
-        return grad
-    return grad.contiguous(memory_format=torch.channels_last)
+    if param.is_contiguous(memory_format=torch.channels_last):
+        return grad.contiguous(memory_format=torch.channels_last)
+    return grad
 
 
 def value_and_grad(
@@ -344,9 +379,7 @@ def value_and_grad(
     @_torch.outside_dynamo
     def gradients(state: TrainState, batch: Tree) -> Gradients:
         require_state(state, "The function from value_and_grad")
-        scale = None
-        if isinstance(state.scaler, LossScale):
-            scale = state.scaler.scale
-        return run(Pass(state, batch, Context(state.step, state.epoch), scale))
+        scale = state.scaler.scale if isinstance(state.scaler, LossScale) else None
+        return run(Request(state, batch, Context(state.step, state.epoch), scale))
 
     return gradients

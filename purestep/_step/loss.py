@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from purestep import _torch
 from purestep._step import weighing
 from purestep._tracing.context import tracer
 from purestep._values import tree
@@ -18,6 +19,7 @@ from purestep._values.context import Context
 from purestep._values.meters import Mean, Meter, as_meter
 from purestep._values.scalars import as_scalar, divisor, wide_float
 from purestep._values.selection import known_float
+from purestep._values.state import WITHOUT_VALUES
 from purestep._values.tree import Tree
 
 LossFn = Callable[..., Any]
@@ -95,10 +97,14 @@ class Loss:
         tracer().watch_function(self._function)
         examples = tree.count_examples(batch)
         with weighing.listening(self.is_joined, examples) as listener:
-            result = self._function(model, batch, *([context] if self._takes_context else []))
+            if self._takes_context:
+                result = self._function(model, batch, context)
+            else:
+                result = self._function(model, batch)
         output, metrics = _split(result)
         loss = getattr(output, "loss", output)  # Hugging Face returns it among other outputs
         objective = _objective(loss)
+
         cases: Any
         if isinstance(loss, Mean):
             total = _at_least_float32(loss.total)
@@ -112,6 +118,7 @@ class Loss:
                     weight = examples
                 mean = _weighted(objective if keep_graph else objective.detach(), weight)
             cases = mean.weight if is_models_own else examples
+
         meters = {
             name: as_meter(name, value, examples, objective.device)
             for name, value in metrics.items()
@@ -127,7 +134,8 @@ class Loss:
         # A listener does not hear TorchScript.
         terms = (listener and listener.terms(loss)) or weighing.GraphReader().terms(loss)
         is_opaque = loss is not output and all(term.is_sum for term in terms)
-        if is_opaque and (labels := weighing.by_convention(output, batch)) is not None:
+        labels = weighing.by_convention(output, batch) if is_opaque else None
+        if labels is not None:
             return labels, True
         return weighing.weight_of(terms), any(term.is_of_labels for term in terms)
 
@@ -159,11 +167,8 @@ def refuse_reserved(metrics: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def _split(result: Any) -> tuple[Any, Mapping[str, Any]]:
-    if type(result) is tuple and len(result) == 2:
-        loss, metrics = result
-    else:
-        loss = result
-        metrics = {}
+    is_pair = type(result) is tuple and len(result) == 2
+    loss, metrics = result if is_pair else (result, {})
     if not isinstance(metrics, Mapping) or not all(isinstance(name, str) for name in metrics):
         raise TypeError(
             f"loss_fn returned a loss and {tree.describe(metrics)}. Return the loss alone, or "
@@ -214,3 +219,44 @@ def _at_least_float32(tensor: Tensor) -> Tensor:
     if tensor.dtype in (torch.float32, torch.float64):
         return tensor
     return tensor.float()
+
+
+def private_batch(batch: Tree, device: torch.device) -> Tree:
+    """With the same classes, attributes, order and aliasing. The loss may write to it."""
+    if tree.are_columns(batch):
+        values = batch
+        structure = None
+    else:
+        values, structure = tree.flatten_with_attributes(batch)
+    copies: dict[int, Tensor] = {}
+    for value in values:
+        if isinstance(value, Tensor) and id(value) not in copies:
+            if value.device != device:
+                _check_device(batch, value, device)
+            copies[id(value)] = _copy_of(value)
+    copied = [copies.get(id(value), value) for value in values]
+    if structure is None:
+        return type(batch)(copied)
+    return structure.unflatten(copied)
+
+
+def _copy_of(tensor: Tensor) -> Tensor:
+    is_tracked = tensor.requires_grad and not _torch.under_func_transform()
+    copy = tracer().clone(tensor.detach() if is_tracked else tensor)
+    for name, value in vars(tensor).items():
+        vars(copy).setdefault(name, value)
+    return copy
+
+
+def _check_device(batch: Tree, tensor: Any, device: torch.device) -> None:
+    # Lengths and other integers often stay on the host on purpose, and so do objects' attributes.
+    if not tensor.ndim or (tensor.is_cpu and not tensor.is_floating_point()):
+        return
+    for path, leaf in tree.named_leaves(batch).items():
+        if leaf is tensor:
+            name = "/".join(filter(None, ["batch", path]))
+            repair = "Move the batch, as fit and evaluate do, or the state with state.to(device)."
+            raise ValueError(
+                f"{name} is on {tensor.device}, but the state is on {device}. "
+                + (WITHOUT_VALUES if device.type == "meta" else repair)
+            )

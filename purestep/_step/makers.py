@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from purestep._module.generators import randomness
-from purestep._step.gradient import Differentiator, Gradients, Pass, Tap
+from purestep._step.gradient import Differentiator, Gradients, Request, Tap
 from purestep._tracing.context import tracer
 from purestep._values import tree
 from purestep._values.context import Context
@@ -24,7 +24,7 @@ class Objective:
     other values. Each call draws the same random numbers, and its gradient is unscaled.
     """
 
-    def __init__(self, run: Differentiator, call: Pass, examples_before: Tensor | None) -> None:
+    def __init__(self, run: Differentiator, call: Request, examples_before: Tensor | None) -> None:
         self.context = call.context
         self._batch = call.batch
         self._run = run
@@ -59,7 +59,7 @@ class Objective:
             return numbers
         return numbers - self._examples_before
 
-    def _taken_over(self) -> tuple[Differentiator, Pass]:
+    def _taken_over(self) -> tuple[Differentiator, Request]:
         """For a maker that runs passes of its own, and draws no numbers besides theirs."""
         if self._draws is not None:
             self._draws.close()

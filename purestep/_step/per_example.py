@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from purestep import _torch
 from purestep._module import packing
 from purestep._module.attributes import CONTENTS
-from purestep._module.lending import is_differentiated
+from purestep._module.functional_call import is_differentiated
 from purestep._step.example_gradients import (
     DifferentiatedTwiceError,
     ExampleGradients,
@@ -22,7 +22,7 @@ from purestep._step.example_gradients import (
     embedding_tables,
 )
 from purestep._step.examples import Alone, Examples
-from purestep._step.gradient import Differentiator, Gradients, Pass, like_parameter
+from purestep._step.gradient import Differentiator, Gradients, Request, like_parameter
 from purestep._step.makers import GradientMaker, Objective
 from purestep._tracing.context import TraceError, tracer
 from purestep._values import carried, checks, tree
@@ -64,10 +64,10 @@ def per_example(
     >>> float(metrics["grad_norm"])  # (1 + 2) / 2
     1.5
     """
-    sizes = {"clip": clip} | ({} if batch_size is None else {"batch_size": batch_size})
-    for name, value in sizes.items():
-        if checks.finite_number(name, value) == 0:
-            raise ValueError(f"{name} must be above 0.")
+    if checks.finite_number("clip", clip) == 0:
+        raise ValueError("clip must be above 0.")
+    if batch_size is not None and checks.finite_number("batch_size", batch_size) == 0:
+        raise ValueError("batch_size must be above 0.")
     if batch_size is not None and batch_size < 1:
         raise ValueError(
             f"batch_size is {batch_size}, but must be the expected number of examples: the "
@@ -89,16 +89,17 @@ class PerExample(GradientMaker):
     chunk: int | None
 
     def gradients(self, objective: Objective, state: Tree) -> Gradients:
-        with tracer().bookkeeping():  # a batch of a free size is filled up
+        with tracer().bookkeeping():  # a batch of a dynamic size is filled up
             return self._gradients(objective)
 
     def _gradients(self, objective: Objective) -> Gradients:
         run, call = objective._taken_over()
         examples = Examples(call.batch)
         params = objective.params
-        _refuse_unsupported(run, call)
+        if is_differentiated(call.state.params):
+            raise ValueError("A step with per_example cannot be differentiated. Detach the state.")
         found = self._clipped_sum(run, call, examples, params)
-        run.reach.note(found.grads, call.state.step)
+        run.unused.note(found.grads, call.state.step)
 
         weight = as_scalar(examples.count, call.state.device).to(found.loss.total.dtype)
         grads: dict[str, Any] = times_each(found.grads, divisor(weight).reciprocal())
@@ -123,7 +124,7 @@ class PerExample(GradientMaker):
         return dataclasses.replace(found, loss=loss, grads=grads)
 
     def _clipped_sum(
-        self, run: Differentiator, call: Pass, examples: Examples, params: Mapping[str, Tensor]
+        self, run: Differentiator, call: Request, examples: Examples, params: Mapping[str, Tensor]
     ) -> Gradients:
         """By the quickest way that the loss allows. Passes are pure, so one can be tried first."""
         most = self.chunk or max(1, _MOST_NUMBERS // sum(map(Tensor.numel, params.values())))
@@ -137,7 +138,7 @@ class PerExample(GradientMaker):
         except (TraceError, torch.OutOfMemoryError):
             raise
         except RuntimeError as error:
-            if examples.fix_other_sizes():  # under vmap, dropout takes no free size
+            if examples.fix_other_sizes():  # under vmap, dropout takes no dynamic size
                 return self._clipped_sum(run, call, examples, params)
             cause = str(error).partition("\n")[0].partition(". ")[0]
         found = passes.in_chunks(1, passes.one)  # if the fault is not vmap's, this raises it again
@@ -180,11 +181,6 @@ def refuse_mixing(augment: object, makers: Sequence[object]) -> None:
         )
 
 
-def _refuse_unsupported(run: Differentiator, call: Pass) -> None:
-    if is_differentiated(call.state.params):
-        raise ValueError("A step with per_example cannot be differentiated. Detach the state.")
-
-
 class _Chunk(NamedTuple):
     """What some examples give, with a first axis of examples; but all share the ``buffers``."""
 
@@ -197,7 +193,7 @@ class _Chunk(NamedTuple):
 class _Passes:
     """The forward and backward passes over one batch's examples."""
 
-    def __init__(self, run: Differentiator, call: Pass, examples: Examples, clip: float) -> None:
+    def __init__(self, run: Differentiator, call: Request, examples: Examples, clip: float) -> None:
         # The strategy has nothing to do for one example, and no example has a weight of its own.
         self._run = copy.copy(run)
         self._run.parallel = Strategy()
@@ -209,7 +205,7 @@ class _Passes:
         self._weight: Any = None
 
     def in_chunks(
-        self, most: int, differentiate: Callable[[Pass, Sequence[Tensor]], _Chunk]
+        self, most: int, differentiate: Callable[[Request, Sequence[Tensor]], _Chunk]
     ) -> Gradients:
         """``grads`` is the sum of the clipped gradients, and the loss's total that of the means."""
         examples = self._examples
@@ -221,7 +217,8 @@ class _Passes:
                 "model; pass a larger chunk=, or smaller batches with accumulate="
             )
         sums: dict[str, Tensor] = {}
-        reports, size = [], -(-examples.size // chunks)  # even, so that they share their kernels
+        reports = []
+        size = -(-examples.size // chunks)  # even, so that they share their kernels
         for start in range(0, examples.size, size):
             # Or each chunk would repeat the first one's dropout.
             if start:
@@ -231,7 +228,9 @@ class _Passes:
             call = self._call._replace(state=state.replace(seed=seed))
             chunk = differentiate(call, [c[start : start + size] for c in examples.columns])
             for name, total in self._clipped(chunk, start).items():
-                sums[name] = sums[name] + total if name in sums else total
+                if name in sums:
+                    total = sums[name] + total
+                sums[name] = total
             reports.append(chunk.reports)
             buffers = chunk.buffers
             del chunk  # before the next one is made
@@ -242,6 +241,7 @@ class _Passes:
         return Gradients(loss, metrics, sums, state.params, buffers, output)  # type: ignore[arg-type]
 
     def _clipped(self, chunk: _Chunk, start: int) -> dict[str, Tensor]:
+        """The sum of a chunk's gradients, each clipped."""
         each = {}
         params = self._call.state.params
         scale = self._call.scale
@@ -260,25 +260,25 @@ class _Passes:
             factors = factors * self._examples.are_real(start, start + len(norms), norms.device)
         return {name: one.weighted_sum(factors) for name, one in each.items()}
 
-    def factored(self, call: Pass, columns: Sequence[Tensor]) -> _Chunk:
+    def factored(self, call: Request, columns: Sequence[Tensor]) -> _Chunk:
+        """The quickest way: under vmap, with layers' gradients as factors and tables' as rows."""
         run = copy.copy(self._run)
         layout = self._run.module.layout
         run.tables = run.tables | (embedding_tables(layout) & run.trained.keys())
-        return self._mapped(
-            run, call._replace(tap=_Guarded(Factoring(layout, run.trained))), columns
-        )
+        tap = _Guarded(Factoring(layout, run.trained))
+        return self._mapped(run, call._replace(tap=tap), columns)
 
-    def mapped(self, call: Pass, columns: Sequence[Tensor]) -> _Chunk:
+    def mapped(self, call: Request, columns: Sequence[Tensor]) -> _Chunk:
+        """Under vmap, with each example's gradient in full."""
         return self._mapped(self._run, call._replace(tap=_Guarded()), columns)
 
-    def _mapped(self, run: Differentiator, call: Pass, columns: Sequence[Tensor]) -> _Chunk:
+    def _mapped(self, run: Differentiator, call: Request, columns: Sequence[Tensor]) -> _Chunk:
         shared: list[Any] = []  # vmap passes only tensors, and gives each an axis of examples
 
         def example(*rows: Tensor) -> list[Tensor]:
             found = run(call._replace(batch=self._examples.batch_of_one(rows)))
-            _refuse_writes(
-                [n for n, x in (found.params | found.buffers).items() if _torch.is_mapped(x)]
-            )
+            weights = found.params | found.buffers
+            _refuse_writes([name for name, weight in weights.items() if _torch.is_mapped(weight)])
             if _torch.is_mapped(found.loss.weight):
                 raise ValueError(_WEIGHTED)
             values, structure = tree.flatten((found.grads, found.statistics or {}, _reports(found)))
@@ -286,10 +286,12 @@ class _Passes:
             return values
 
         values = torch.func.vmap(example, randomness="different")(*columns)
-        grads, calls, reports = shared[0].unflatten(values)
-        return _Chunk(grads, calls, reports, shared[1])
+        structure, buffers = shared
+        grads, calls, reports = structure.unflatten(values)
+        return _Chunk(grads, calls, reports, buffers)
 
-    def one(self, call: Pass, columns: Sequence[Tensor]) -> _Chunk:
+    def one(self, call: Request, columns: Sequence[Tensor]) -> _Chunk:
+        """One example, without vmap."""
         batch = self._examples.batch_of_one([column[0] for column in columns])
         found = self._run(call._replace(batch=batch, tap=_Guarded()))
         state = call.state
@@ -314,7 +316,10 @@ class _Guarded(NamedTuple):
 
     @contextlib.contextmanager
     def recording(self, modules: Mapping[str, nn.Module]) -> Iterator[None]:
-        with self.inner.recording(modules) if self.inner else contextlib.nullcontext(), Alone():
+        with contextlib.ExitStack() as stack:
+            if self.inner:
+                stack.enter_context(self.inner.recording(modules))
+            stack.enter_context(Alone())
             yield
 
     def statistics(self, *_: object) -> Tree:
@@ -334,9 +339,8 @@ def _without_examples(buffers: FrozenMap, is_examples: Callable[[Tensor], bool])
         name: packing.lost(Tensor) if any(map(is_examples, packed.tensors)) else packed
         for name, packed in carried.attributes_of(buffers).items()
     }
-    _refuse_writes(
-        [n for n, x in attributes.items() if n.endswith(CONTENTS) and x.form[0] == "lost"]
-    )
+    lost = [name for name, packed in attributes.items() if packed.form[0] == "lost"]
+    _refuse_writes([name for name in lost if name.endswith(CONTENTS)])
     return carried.with_attributes(buffers, attributes)
 
 
@@ -346,7 +350,7 @@ def _reports(found: Gradients) -> Tree:
 
 
 def _was_changed(old: Tensor, new: Tensor) -> bool:
-    # Under a dispatch mode, a loan takes every tensor for written.
+    # Under a dispatch mode, a functional call takes every tensor for written.
     return new is not old and (tracer().makes_graph or not torch.equal(new, old))
 
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from purestep._step.loss import LossFn
 from purestep._step.makers import GradientMaker, require_maker
 from purestep._values import globs
-from purestep._values.window import Window
+from purestep._values.context import Window
 from purestep.optim import Transform
 from purestep.optim._transform import require_transform
 

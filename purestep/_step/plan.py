@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from purestep._checkpoint.changes import carried_over
+from purestep._checkpoint.matching import carried_over
 from purestep._module import donated
+from purestep._module.functional_call import PureModule
 from purestep._module.layout import ModuleLayout, copy_tensors
-from purestep._module.lending import PureModule
 from purestep._module.lock import LOCK
-from purestep._step import reach
+from purestep._step import unused
 from purestep._step.after_update import AfterUpdate, require_after_update
 from purestep._step.draws import shared_draws
-from purestep._step.ema import EMA, Schedule, first_average
+from purestep._step.ema import EMA, Schedule, first_ema
 from purestep._step.gradient import Differentiator
 from purestep._step.loss import LossFn, takes_context
 from purestep._step.makers import GradientMaker, require_maker
@@ -27,15 +27,21 @@ from purestep._values import checks, globs, tree
 from purestep._values.context import Context
 from purestep._values.pending import Pending
 from purestep._values.placement import placed
-from purestep._values.roles import frozen_names, with_roles
-from purestep._values.state import TrainState, counter, population_size, require_state
+from purestep._values.state import (
+    TrainState,
+    counter,
+    frozen_names,
+    population_size,
+    require_state,
+    with_roles,
+)
 from purestep._values.transform_state import evaluated_params, has_refreshes, is_transform_state
 from purestep._values.tree import Tree
 from purestep.optim import Transform
 from purestep.optim._transform import (
     may_draw,
     require_transform,
-    takes_pieces,
+    takes_shards,
     uphill,
     with_own_parameters,
 )
@@ -43,7 +49,7 @@ from purestep.parallel._first_weights import with_first_weights
 from purestep.parallel._pretrained import Weights
 from purestep.parallel._strategy import Strategy
 
-SINCE_AVERAGE = "since_ema"
+SINCE_EMA = "since_ema"
 
 
 class Part(NamedTuple):
@@ -110,41 +116,44 @@ class Plan:
         self.accumulate = checks.whole_number("accumulate", accumulate)
         self.ema = ema if ema is None or isinstance(ema, EMA) else EMA(ema)
         self.maker = None if type(grads) is GradientMaker else grads  # the base class does nothing
-        self.module = module = model if isinstance(model, PureModule) else PureModule(model)
-        self.parallel = (parallel or Strategy()).applied_to(module.layout, accumulate > 1)
+        accumulates = accumulate > 1
+
+        module = model if isinstance(model, PureModule) else PureModule(model)
+        self.module = module
+        self.parallel = (parallel or Strategy()).applied_to(module.layout, accumulates)
         if self.parallel.placement is not None:
-            _refuse_what_needs_wholes(self)
+            _refuse_what_needs_full_tensors(self)
+
         names = module.trainable and globs.matching(params, module.trainable, f"the phase {name!r}")
         can_be_late = callable(loss_fn) and takes_context(loss_fn, 2)
-        patience = reach.PATIENCE_WITH_CONTEXT if can_be_late else reach.PATIENCE
+        patience = unused.PATIENCE_WITH_CONTEXT if can_be_late else unused.PATIENCE
         self.differentiator = Differentiator(
             module, loss_fn, self.precision, names, self.parallel, patience
         )
-        self.differentiator.loss.is_joined = accumulate > 1 or self.parallel.exchanges
-        accumulates = accumulate > 1
-        has_maker = self.maker is not None
+        self.differentiator.loss.is_joined = accumulates or self.parallel.has_collectives
         self.differentiator.accumulates = accumulates
-        needs = zip(
-            Counts._fields, (accumulates, has_maker, accumulates and has_maker), strict=True
-        )
-        self.counters = {kind: _counter_key(kind, name) for kind, needed in needs if needed}
+
+        has_maker = self.maker is not None
+        needs = Counts(accumulates, updates=has_maker, gathered=accumulates and has_maker)
+        kinds = (kind for kind, is_needed in needs._asdict().items() if is_needed)
+        self.counters = {kind: _counter_key(kind, name) for kind in kinds}
         if self.maker is not None:
             self.maker._check_plan(self)
 
 
-def _refuse_what_needs_wholes(plan: Plan) -> None:
-    whole = "ps.parallel.data_parallel(shard_optimizer=True), under which ranks hold whole tensors"
+def _refuse_what_needs_full_tensors(plan: Plan) -> None:
+    repair = "ps.parallel.data_parallel(shard_optimizer=True), under which ranks hold full tensors"
     for option, value in (("grads", plan.maker), ("after_update", plan.after_update)):
         if value is not None:
             raise ValueError(
-                f"{option}= needs whole parameters, but on this mesh a rank has only pieces. Leave "
-                f"it out, or use {whole}."
+                f"{option}= needs full parameters, but on this mesh a rank has only shards. Leave "
+                f"it out, or use {repair}."
             )
-    if not takes_pieces(plan.optimizer):
+    if not takes_shards(plan.optimizer):
         raise ValueError(
-            "On this mesh a rank has only pieces of the parameters, for which optim.from_torch or "
+            "On this mesh a rank has only shards of the parameters, for which optim.from_torch or "
             "a Transform of your own might silently give other updates. Use purestep.optim's own "
-            f"optimizers or optim.custom; or {whole}."
+            f"optimizers or optim.custom; or {repair}."
         )
 
 
@@ -170,14 +179,16 @@ def no_sums(plan: Plan, params: Mapping[str, Tensor], statistics: Tree) -> Pendi
 
 def part_of(plan: Plan, state: TrainState) -> Part:
     require_state(state, "step(state, batch)")
-    whole = Part(state.opt_state, state.scaler, state.pending, state.grads_state)
-    return whole if plan.name is None else Part(*((field or {}).get(plan.name) for field in whole))  # type: ignore[union-attr]
+    fields: Any = Part(state.opt_state, state.scaler, state.pending, state.grads_state)
+    if plan.name is None:
+        return fields
+    return Part(*((field or {}).get(plan.name) for field in fields))
 
 
 def check_fit(plan: Plan, state: TrainState, part: Part) -> None:
     plan.parallel.check(state)
     if plan.ema is not None and not state.ema:
-        raise _of_another_step("has no average")
+        raise _of_another_step("has no EMA")
     if part.scaler is None and has_scale(plan.precision):
         raise _of_another_step("has no loss scale")
     if part.pending is not None and plan.accumulate == 1:
@@ -225,16 +236,15 @@ def with_part(
                 changes[field] = (getattr(state, field) or {}) | {plan.name: value}
             else:
                 changes[field] = value
-    if counts is not None and (keys := counters_of(plan, state)):
+    keys = counters_of(plan, state) if counts is not None else None
+    if keys:
         given = {key: getattr(counts, kind) for kind, key in keys.items()}
         changes["counters"] = state.counters | {k: v for k, v in given.items() if v is not None}
     return state.replace(**changes) if changes else state
 
 
 def context_of(plan: Plan, state: TrainState, **known: Any) -> Context:
-    updates = None
-    if counters_of(plan, state):
-        updates = counts_of(plan, state).updates
+    updates = counts_of(plan, state).updates if counters_of(plan, state) else None
     return Context(state.step, state.epoch, plan.name, updates=updates, _seed=state.seed, **known)
 
 
@@ -255,7 +265,8 @@ def init(
     if len(plans) > 1 and len({plan.name for plan in plans if plan.name}) < len(plans):
         raise ValueError("Give each of several plans a name= of its own.")
     shared = {
-        (p.module.layout.model, p.ema, p.parallel.exchanges, p.parallel.placement) for p in plans
+        (p.module.layout.model, p.ema, p.parallel.has_collectives, p.parallel.placement)
+        for p in plans
     }
     if len(shared) > 1:
         raise ValueError("Plans that share a state need the same model, ema= and parallel=.")
@@ -265,9 +276,9 @@ def init(
 
 def warn_of_the_untrained(plans: Sequence[Plan]) -> None:
     module = plans[0].module
-    reaches = [plan.differentiator.reach for plan in plans]
-    for one in reaches:  # they warn later, of what no phase's gradient reaches
-        one.phases = reaches
+    trackers = [plan.differentiator.unused for plan in plans]
+    for tracker in trackers:  # they warn later, of what no phase's gradient reaches
+        tracker.phases = trackers
     names = {name: None for plan in plans for name in plan.differentiator.trained}
     left = [name for name in module.trainable if name not in names]
     if left:
@@ -286,7 +297,7 @@ def first_state(
     fills_meta = weights is not None or first.parallel.fills_meta
     with LOCK:
         _check_module(first.module, has_weights=weights is not None)
-        uncopied = placement.cuts if placement else ()
+        uncopied = placement.specs if placement else ()
         params, buffers = copy_tensors(layout, fills_meta=fills_meta, uncopied=uncopied)
     state = TrainState(params, buffers=buffers, seed=seed)
     del params  # which place may replace
@@ -311,12 +322,10 @@ def adopted(plans: Sequence[Plan], state: TrainState) -> TrainState:
         raise ValueError("This state is a population. Pass it to ps.vmap(step).adopt.")
     first.parallel.check(state)
     with LOCK:
-        if placement:
-            shapes = {name: cut.shape for name, cut in placement.cuts.items()}
-        else:
-            shapes = {}
-        wholes = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
-        own = layout.check_state(state.params | wholes, state.buffers)
+        # Only their shapes are checked, so a shard counts as its full tensor.
+        specs = placement.specs if placement else {}
+        full = {name: torch.empty(spec.shape, device="meta") for name, spec in specs.items()}
+        own = layout.check_state(state.params | full, state.buffers)
     trainable = set(first.module.trainable)
 
     def cast(name: str, param: Tensor) -> Tensor:
@@ -338,6 +347,7 @@ def adopted(plans: Sequence[Plan], state: TrainState) -> TrainState:
 
 
 def _with_first_parts(plans: Sequence[Plan], state: TrainState) -> TrainState:
+    """Adds each plan's optimizer state, loss scale and counters, and the EMA."""
     first = plans[0]
     for plan in plans:
         find = plan.module.layout.parameters
@@ -351,8 +361,8 @@ def _with_first_parts(plans: Sequence[Plan], state: TrainState) -> TrainState:
         state = with_part(plan, state, part, Counts(counter(), counter(), counter()))
     if first.ema is None:
         return state
-    counters = state.counters | ({SINCE_AVERAGE: counter()} if first.ema.every > 1 else {})
-    return state.replace(ema=first_average(first.ema, state), counters=counters)
+    counters = state.counters | ({SINCE_EMA: counter()} if first.ema.every > 1 else {})
+    return state.replace(ema=first_ema(first.ema, state), counters=counters)
 
 
 def _refuse_shared_averages(plan: Plan, plans: Sequence[Plan], opt_state: Tree) -> None:
@@ -390,9 +400,9 @@ def _first_part(plan: Plan, params: dict[str, Tensor]) -> Part:
     if climbing:
         raise ValueError(
             f"The optimizer would climb the loss for {tree.listing(sorted(climbing))}. Clipping "
-            "alone, or a chain of pieces, needs an optimizer or optim.scale_by_learning_rate(lr) "
-            "after it. optim.masked passes other parameters' gradients through: to train those "
-            "otherwise, use optim.partition."
+            "alone, or a chain of transforms, needs an optimizer or "
+            "optim.scale_by_learning_rate(lr) after it. optim.masked passes other parameters' "
+            "gradients through: to train those otherwise, use optim.partition."
         )
     scaler = plan.precision.init(next(iter(params.values())).device)
     pending = None

@@ -28,7 +28,7 @@ from purestep._values.selection import (
 )
 from purestep._values.state import TrainState
 from purestep._values.tree import FrozenMap, Tree
-from purestep.optim._scaling import whole_norm
+from purestep.optim._scaling import full_norm
 
 Metrics = dict[str, Any]
 
@@ -91,8 +91,12 @@ class Writes(NamedTuple):
 
 
 def _rebased(now: FrozenMap, before: FrozenMap, after: FrozenMap) -> FrozenMap:
-    if now is before or after is before:  # the usual cases, in which nothing needs comparing
-        return after if now is before else now
+    """The weights as they are ``now``, with each element that a pass has changed."""
+    # The usual cases, in which nothing needs comparing.
+    if now is before:
+        return after
+    if after is before:
+        return now
     return now | {n: torch.where(new == before[n], now[n], new) for n, new in after.items()}
 
 
@@ -138,7 +142,7 @@ class Total(NamedTuple):
         """The same total with another gradient. If that is not finite, the update is skipped."""
         mean = dict(grads)
         check_shapes("with_grads", mean, self.mean)
-        norm = whole_norm(mean, self.placement)
+        norm = full_norm(mean, self.placement)
         verdict = self.verdict._replace(norm=norm).requiring(is_finite(known(norm)))
         return self._replace(mean=mean, verdict=verdict)
 

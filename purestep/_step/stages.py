@@ -14,13 +14,13 @@ from torch import Tensor
 from purestep import _torch
 from purestep._step.after_update import revised
 from purestep._step.draws import shared_draws
-from purestep._step.ema import next_average
-from purestep._step.gradient import Gradients, Pass
+from purestep._step.ema import next_ema
+from purestep._step.gradient import Gradients, Request
 from purestep._step.loss import refuse_reserved
 from purestep._step.makers import Objective, checked_gradients, preconditioned
 from purestep._step.phases import prefixed
 from purestep._step.plan import (
-    SINCE_AVERAGE,
+    SINCE_EMA,
     Counts,
     Part,
     Plan,
@@ -69,7 +69,7 @@ from purestep._values.transform_state import evaluated_params, with_evaluated
 from purestep._values.tree import Tree
 from purestep.optim import apply_updates, global_norm
 from purestep.optim._hyperparams import reported
-from purestep.optim._scaling import whole_norm
+from purestep.optim._scaling import full_norm
 from purestep.optim._transform import with_own_parameters
 from purestep.parallel._strategy import Share
 
@@ -88,7 +88,7 @@ def differentiate(
     plan.parallel.check_batch(batch)
     scale = None if part.scaler is None else part.scaler.scale
     by_examples = part.pending is not None and part.pending.by_examples
-    call = Pass(state, batch, context_of(plan, state), scale, observe, by_examples=by_examples)
+    call = Request(state, batch, context_of(plan, state), scale, observe, by_examples=by_examples)
     if plan.maker is None:
         found = plan.differentiator(call)
     else:
@@ -103,7 +103,7 @@ def accumulate(plan: Plan, state: TrainState, found: Gradients, batch: Tree) -> 
 
     If the result's ``is_due``, go on with `reduce`; if not, with `hold`.
     """
-    if plan.accumulate == 1 and not plan.parallel.exchanges:
+    if plan.accumulate == 1 and not plan.parallel.has_collectives:
         latest = _judged(plan, state, found, found.grads)
         return Sums(True, latest.writes, latest)
     grads, weight = plan.parallel.scatter(
@@ -113,21 +113,22 @@ def accumulate(plan: Plan, state: TrainState, found: Gradients, batch: Tree) -> 
     counts = counts_of(plan, state)
     # Decided on the host: jit keeps a graph for each outcome.
     is_due = plan.accumulate == 1 or bool(counts.accumulated >= plan.accumulate - 1)
-    (norm, taken, bad) = latest.verdict
+    norm, taken, bad = latest.verdict
     has_weight = known(weight) != 0
-    if plan.parallel.placement is not None:  # they are pieces, perhaps of others' examples
+    if plan.parallel.placement is not None:  # they are shards, perhaps of others' examples
         bad = bad | (has_weight & negated(is_finite(known(norm))))
         if not is_due:
-            norm = whole_norm(grads, plan.parallel.placement, but_replicas=True).to(state.device)
+            norm = full_norm(grads, plan.parallel.placement, but_replicas=True).to(state.device)
         latest = latest._replace(verdict=Verdict(norm, taken, bad))
-    # Ranks judge their sum. To wait for a verdict here would hold up the start of every exchange.
-    if is_due and plan.parallel.exchanges:
+    # Ranks judge their sum. To wait for a verdict here would hold up the start of every collective.
+    if is_due and plan.parallel.has_collectives:
         is_added = has_weight
     else:
         is_added = has_weight & negated(bad)
-    before = part_of(plan, state).pending or no_sums(
-        plan, state.params, tree.map_tensors(torch.zeros_like, found.statistics)
-    )
+
+    before = part_of(plan, state).pending
+    if before is None:
+        before = no_sums(plan, state.params, tree.map_tensors(torch.zeros_like, found.statistics))
     examples = plan.parallel.examples(state, tree.count_examples(batch))
     gradient = Weighted(grads, weight, is_added)
     sums = before.adding(gradient, found.statistics, found.loss, examples, taken, bad)
@@ -136,7 +137,7 @@ def accumulate(plan: Plan, state: TrainState, found: Gradients, batch: Tree) -> 
         writes = writes._replace(after=select(taken, writes.after, writes.if_skipped().after))
     has_statistics = found.statistics is not None or (is_due and _has_gathered(counts))
     expected = None
-    if plan.parallel.exchanges:
+    if plan.parallel.has_collectives:
         expected = before.loss.weight + found.loss.weight
     return Sums(is_due, writes, latest, sums, has_statistics, expected)
 
@@ -214,7 +215,7 @@ def reduce(plan: Plan, state: TrainState, sums: Sums) -> Total:
     share = plan.parallel.reduce(Share(sums.pending, sums.has_statistics, buffers, meters, weight))
     means = share.pending
     grads, unsure = means.gradients(newest)
-    norm = whole_norm(grads or means.sums, plan.parallel.placement)  # zeros, if none was used
+    norm = full_norm(grads or means.sums, plan.parallel.placement)  # zeros, if none was used
     bad = known(means.spoiled) | negated(is_finite(known(norm)))
     verdict = Verdict(norm, negated(bad) & (known(means.loss.weight) != 0), bad)
     return Total(
@@ -256,7 +257,7 @@ def optimize(plan: Plan, state: TrainState, total: Total) -> Proposal:
     if plan.maker is not None and not total.is_preconditioned:
         raise ValueError("This plan has grads=, so optimize takes what precondition gives.")
     part = part_of(plan, state)
-    (params, buffers) = total.writes.onto(state)
+    params, buffers = total.writes.onto(state)
     draws = shared_draws(state, "optimizer", plan.name, needed=plan.optimizer_may_draw)
     own = trained(plan, params)
     context = _context(plan, state, total)
@@ -322,9 +323,7 @@ def commit(
     if scaler is not None:  # a total of no examples says nothing about the scale
         moved = plan.precision.update(scaler, as_flag(negated(found.is_bad), state.device))
         scaler = select(found.is_bad | found.is_usable, moved, scaler)
-    emptied = None
-    if part.pending is not None:
-        emptied = part.pending.emptied(total.statistics is not None)
+    emptied = None if part.pending is None else part.pending.emptied(total.statistics is not None)
     state = with_part(plan, state, Part(scaler=scaler, pending=emptied), _restarted(plan, state))
 
     now = part_of(plan, state)._replace(scaler=part.scaler)  # the scale that this update used
@@ -346,10 +345,9 @@ def _chosen(applied: Flag, proposal: Proposal, state: TrainState) -> TrainState:
         state = state.replace(buffers=total.buffers_if_skipped)
     chosen = select(applied, proposal.state, state)
     # An update that was known to be bad has made no proposal of its own.
-    is_bad = surely(applied, False)
-    if not is_bad:
-        return chosen
-    return with_attributes(chosen, carried.attributes_of(state.buffers))
+    if surely(applied, False):
+        return with_attributes(chosen, carried.attributes_of(state.buffers))
+    return chosen
 
 
 def _restarted(plan: Plan, state: TrainState) -> Counts | None:
@@ -362,11 +360,10 @@ def _restarted(plan: Plan, state: TrainState) -> Counts | None:
 def _report(part: Part, norm: Tensor, skipped: Flag, bad: Flag) -> Metrics:
     # Copies, as metrics must outlive a state that is donated later.
     applied = {name: value.clone() for name, value in reported(part.opt_state).items()}
-    if "lr" in applied:
-        no_rate = {}
-    else:
-        no_rate = {"lr": torch.full_like(norm, torch.nan)}
-    metrics = {"grad_norm": norm.detach(), **no_rate, **applied}
+    metrics = {"grad_norm": norm.detach()}
+    if "lr" not in applied:
+        metrics["lr"] = torch.full_like(norm, torch.nan)
+    metrics |= applied
     metrics |= {"skipped": as_flag(skipped, norm.device), "nonfinite": as_flag(bad, norm.device)}
     if part.scaler is None:
         return metrics
@@ -389,12 +386,12 @@ def finish(plan: Plan, state: TrainState, *outcomes: Outcome) -> tuple[TrainStat
     if plan.ema is None or not tried:
         return state, metrics
     if plan.ema.every > 1:
-        since = (state.counters[SINCE_AVERAGE] + 1) % plan.ema.every
-        state = state.replace(counters=state.counters | {SINCE_AVERAGE: since})
+        since = (state.counters[SINCE_EMA] + 1) % plan.ema.every
+        state = state.replace(counters=state.counters | {SINCE_EMA: since})
         if since != 0:
             return state, metrics
     when = functools.reduce(operator.or_, tried)
-    return state.replace(ema=next_average(plan.ema, state, plan.module.trainable, when)), metrics
+    return state.replace(ema=next_ema(plan.ema, state, plan.module.trainable, when)), metrics
 
 
 def advance(plan: Plan, state: TrainState, batch: Tree) -> TrainState:

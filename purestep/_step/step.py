@@ -11,17 +11,16 @@ from torch import nn
 
 from purestep import _torch
 from purestep._module import donated
+from purestep._module.functional_call import PureModule
 from purestep._module.generators import randomness
 from purestep._module.layout import ModuleLayout, copy_tensors
-from purestep._module.lending import PureModule
 from purestep._module.lock import LOCK, leaves_no_trace
 from purestep._step import stages
 from purestep._step.after_update import AfterUpdate
-from purestep._step.batches import private_batch
 from purestep._step.draws import shared_draws
 from purestep._step.ema import EMA, Schedule
 from purestep._step.evaluation import EvalStep
-from purestep._step.loss import LossFn, takes_context
+from purestep._step.loss import LossFn, private_batch, takes_context
 from purestep._step.makers import GradientMaker, require_maker
 from purestep._step.per_example import refuse_mixing
 from purestep._step.phases import Phase, checked_phases
@@ -30,12 +29,10 @@ from purestep._step.precision import Precision, as_precision
 from purestep._step.results import Metrics, Outcome, Sums
 from purestep._tracing.context import tracer
 from purestep._values import checks
-from purestep._values.context import Context
+from purestep._values.context import Context, has_closed
 from purestep._values.pickling import by_value
-from purestep._values.roles import with_roles
-from purestep._values.state import TrainState, require_state
+from purestep._values.state import TrainState, require_state, with_roles
 from purestep._values.tree import Tree
-from purestep._values.window import has_closed
 from purestep.optim import Transform
 from purestep.optim._transform import require_transform, with_own_parameters
 from purestep.parallel._pretrained import Weights
@@ -87,10 +84,18 @@ class Step:
         self._module = PureModule(model)
         self._augment = augment
         self._augment_takes_context = augment is not None and takes_context(augment, 1)
-        plan: Any = functools.partial(Plan, self._module, **shared)  # type: ignore[arg-type]
-        self._plans: list[Plan] = [
-            plan(p.loss_fn, p.optimizer, name=name, params=p.params, grads=p.grads or grads)
-            for name, p in phases.items()
+        module: Any = self._module
+        self._plans = [
+            Plan(
+                module,
+                phase.loss_fn,
+                phase.optimizer,
+                name=name,
+                params=phase.params,
+                grads=phase.grads or grads,
+                **shared,
+            )
+            for name, phase in phases.items()
         ]
         refuse_mixing(augment, [plan.maker for plan in self._plans])
         self._windows = [phase.window for phase in phases.values()]
@@ -144,7 +149,7 @@ class Step:
         """The first state, with the module's current weights. All but frozen ones are copied.
 
         ``weights`` is a safetensors file, a folder of them or a list of such, to read in their
-        place. The module may then be on the meta device, and a rank reads only its own pieces.
+        place. The module may then be on the meta device, and a rank reads only its own shards.
 
         With ``donate``, the state has the only copy of the trained weights. To call the module by
         itself, or ``init`` again, then raises.
@@ -161,7 +166,7 @@ class Step:
         """A state of the same model from another step, as this step's.
 
         It keeps the weights, the counters and the moments that still apply. Its settings, such as
-        the rate, are this step's.
+        the learning rate, are this step's.
 
         >>> model, loss_fn = nn.Linear(2, 1), lambda m, x: m(x).mean()
         >>> init, step = ps.make_step(model, loss_fn, optim.adam(0.5))
@@ -196,7 +201,10 @@ class Step:
         tracer().watch_function(self._augment)
         with randomness(state, "augment"):
             batch = private_batch(batch, state.device)
-            batch = self._augment(batch, *([context] if self._augment_takes_context else []))
+            if self._augment_takes_context:
+                batch = self._augment(batch, context)
+            else:
+                batch = self._augment(batch)
         if batch is None:
             raise TypeError("augment returned None. It must return the batch.")
         return batch
@@ -235,7 +243,7 @@ def make_step(
         augment: A function of the batch, run inside the step with its randomness.
         parallel: From `purestep.parallel.data_parallel` or `mesh`, to train on several processes.
         after_update: ``after_update(params) -> params``, to clamp, project or mask the weights. It
-            runs inside the step, after each phase's optimizer and before the average.
+            runs inside the step, after each phase's optimizer and before the EMA.
 
     >>> init, step = ps.make_step(nn.Linear(2, 1), lambda m, x: m(x).pow(2).mean(), optim.sgd(0.5))
     >>> state, metrics = step(init(seed=0), torch.ones(4, 2))

@@ -88,11 +88,10 @@ def _divided(terms: list[Term], divisor: Any) -> list[Term]:
     count: Any
     if isinstance(divisor, Tensor):
         count = divisor.detach().reshape(()).to(wide_float(divisor.device)).abs()
-    else:  # a float too, as a trace may have made a tensor of the same number
-        if type(divisor) in (int, float):
-            count = abs(float(divisor))
-        else:
-            count = torch.sym_float(divisor)
+    elif type(divisor) in (int, float):
+        count = abs(float(divisor))  # a float, as a trace may have made a tensor of the same number
+    else:
+        count = torch.sym_float(divisor)
     return [Term(count, terms[0].shape)]
 
 
@@ -265,6 +264,7 @@ class Listener(TorchFunctionMode):
         return self._divisors.get(value)
 
     def _note_divisors(self, name: str, args: Any, kwargs: Any, result: Tensor) -> None:
+        """Follows a count through casts and guards, to the tensors that it divides."""
         total = self._sum_in(args[0])
         divided_by = self._sum_in(args[-1])
         if name in ("sum", "count_nonzero") and not result.ndim:
@@ -282,6 +282,7 @@ class Listener(TorchFunctionMode):
                     self._divisors[result] = divisor
 
     def _heard(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> list[Term]:
+        """The terms of the scalar that a call has given."""
         first = args[0]
         reduction = kwargs.get("reduction")
         shape = first.shape if isinstance(first, Tensor) else ()
@@ -290,11 +291,14 @@ class Listener(TorchFunctionMode):
                 return [_labels(args[1], kwargs["ignore_index"], kwargs["weight"])]
             return [_mean_over([*shape[:1], *shape[2:]])]
         if reduction == "batchmean" or (reduction == "mean" and func is F.ctc_loss):
-            return [_mean_over([shape[func is F.ctc_loss]])]
-        if shape and name in ("mean", "sum") and (losses := self._stacks.get(first)) is not None:
+            batch_axis = 1 if func is F.ctc_loss else 0
+            return [_mean_over([shape[batch_axis]])]
+        losses = self._stacks.get(first) if shape and name in ("mean", "sum") else None
+        if losses is not None:
             if name == "sum" or len(losses) != self._examples:  # several losses of the whole batch
                 return self._joined(losses) or [_OVER_EXAMPLES if name == "mean" else _SUM]
             return [_OVER_EXAMPLES]
+
         if shape and name == "nanmean":
             return [Term((~first.isnan()).sum(), shape)]
         if shape and (reduction == "mean" or name == "mean"):
@@ -304,6 +308,7 @@ class Listener(TorchFunctionMode):
             if divisor is None:
                 return [_sum_over(shape)]
             return _divided([_sum_over(shape)], divisor)
+
         if name in _DIVISIONS and len(args) == 2:
             return self._quotient(*args)
         if name in _SCALINGS and len(args) == 2:
@@ -346,8 +351,8 @@ def _keeps_a_count(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
 
 
 def listening(is_joined: bool, examples: Any) -> contextlib.AbstractContextManager[Listener | None]:
-    is_needed = is_joined or not torch.is_grad_enabled()
-    if is_needed:
+    """A `Listener` where the weight decides an update, or where there is no graph to read."""
+    if is_joined or not torch.is_grad_enabled():
         return Listener(examples)
     return contextlib.nullcontext()
 

@@ -1,10 +1,10 @@
 """Every use of torch's private API. A new torch release can break this folder and no other."""
 
+# A file for each part of torch. Callers use their names as _torch.<name>.
 from purestep._torch.releases import explain_if_missing as explain_if_missing
 
 try:
     from purestep._torch.autograd import *  # noqa: F403
-    from purestep._torch.autograd_nodes import *  # noqa: F403
     from purestep._torch.collectives import *  # noqa: F403
     from purestep._torch.compiler import *  # noqa: F403
     from purestep._torch.cuda import *  # noqa: F403

@@ -18,7 +18,7 @@ def _named(group: str | None) -> str:
     return group or torch.distributed.group.WORLD.group_name  # type: ignore[union-attr]
 
 
-def exchange_timeout(device: torch.device) -> datetime.timedelta:
+def collective_timeout(device: torch.device) -> datetime.timedelta:
     """How long the default group's collectives on a kind of device may take."""
     return torch.distributed.group.WORLD._get_backend(device).options._timeout  # type: ignore[union-attr]
 
@@ -43,18 +43,20 @@ def wait(started: Tensor) -> Tensor:
     return torch.ops._c10d_functional.wait_tensor(started)
 
 
-def exchange_of(node: fx.Node) -> str | None:
+def collective_of(node: fx.Node) -> str | None:
     """For a node that calls a collective or waits for one, the operator's own name."""
     space, _, name = str(node.target).partition(".")
     name = name.partition(".")[0]
-    is_exchange = node.op == "call_function" and (
+    is_collective = node.op == "call_function" and (
         "c10d" in space or f"{space}::{name}" == SUM_OF_ROWS
     )
-    return name if is_exchange else None
+    if not is_collective:
+        return None
+    return name
 
 
 def is_wait(node: fx.Node) -> bool:
-    return exchange_of(node) == "wait_tensor"
+    return collective_of(node) == "wait_tensor"
 
 
 def abort_process_groups() -> None:

@@ -63,7 +63,7 @@ _EMPTY_KERNEL = """#include <torch/csrc/inductor/cpp_prefix.h>
 extern "C" void kernel(float* nothing) {}"""
 
 
-class FakeWorld:
+class FakeMode:
     """Makes tensors that have no data, and sizes that are symbols."""
 
     def __init__(self, guard_addresses: bool = False) -> None:
@@ -158,7 +158,7 @@ class FakeWorld:
             return make_fx(traced, tracing_mode=mode)(*inputs)  # type: ignore[arg-type]
 
     def assuming_nothing(self) -> contextlib.AbstractContextManager[object]:
-        """A context in which to compare free sizes leaves them as free as they were."""
+        """A context in which to compare dynamic sizes adds no guard."""
         return self._shapes.suppress_guards()
 
     @contextlib.contextmanager
@@ -186,7 +186,9 @@ class FakeWorld:
             return lookup_backend(backend)(graph, list(inputs))
 
 
-ALLOCATE, VIEW = "empty_strided_cpu", "reinterpret_tensor"  # in the code that Inductor writes
+# In the code that Inductor writes:
+ALLOCATE = "empty_strided_cpu"
+VIEW = "reinterpret_tensor"
 
 
 def inductor_code(compiled: Callable[..., Any], graph: fx.GraphModule, outputs: int) -> Any:
@@ -219,7 +221,9 @@ def inductor_code(compiled: Callable[..., Any], graph: fx.GraphModule, outputs: 
         inputs[:0] = literals
         return code(inputs)
 
-    return with_literals if literals else code
+    if literals:
+        return with_literals
+    return code
 
 
 def emptying_its_inputs(module: fx.GraphModule) -> Callable[[list[Any]], Any]:

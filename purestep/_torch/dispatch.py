@@ -14,7 +14,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from purestep._torch.collectives import exchange_of
+from purestep._torch.collectives import collective_of
 from purestep._torch.compiler import is_fake
 from purestep._torch.cuda import is_on_default_stream
 from purestep._torch.swapping import traced_as
@@ -52,7 +52,7 @@ def register_pytree(
         return [value for _, value in kept], context
 
     def rebuild(values: Any, context: Any) -> Any:
-        (static, absent) = context
+        static, absent = context
         kept = iter(values)
         return unflatten(static, [None if gap else next(kept) for gap in absent])
 
@@ -82,7 +82,7 @@ def under_dispatch_mode() -> bool:
 
 
 def outside_dynamo(function: Callable[..., T]) -> Callable[..., T]:
-    """Keeps plain ``torch.compile`` out of a function that lends a module tensors.
+    """Keeps plain ``torch.compile`` out of a function that puts other tensors in a module.
 
     Dynamo cannot follow that, nor the seeding of generators. `jit` traces both.
     """
@@ -225,7 +225,8 @@ def in_backward_pass() -> bool:
 @contextlib.contextmanager
 def autograd_inside_operator() -> Iterator[None]:
     """Lets a custom operator, which runs below autograd, differentiate on its own thread."""
-    keys, excluded = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard  # type: ignore[attr-defined]
+    keys = torch._C.DispatchKey
+    excluded = torch._C._SetExcludeDispatchKeyGuard  # type: ignore[attr-defined]
     with (
         torch.inference_mode(False),
         excluded(keys.AutogradFunctionality, False),
@@ -257,7 +258,7 @@ def kernel_switches() -> tuple[Any, ...]:
 
 def has_effect(node: fx.Node) -> bool:
     """Whether a node matters even if nothing uses its result."""
-    return node.is_impure() or "batch_norm" in str(node.target) or bool(exchange_of(node))
+    return node.is_impure() or "batch_norm" in str(node.target) or bool(collective_of(node))
 
 
 def is_view(tensor: Tensor) -> bool:

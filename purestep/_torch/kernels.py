@@ -55,6 +55,11 @@ def cpu_has_bfloat16() -> bool:
     return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
 
 
+def has_bfloat16_kernels() -> bool:
+    """Whether oneDNN multiplies bfloat16 matrices here, with such instructions or without."""
+    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
 def mkl_threads_setter() -> Callable[[int], int] | None:
     """MKL's function that sets the calling thread's number of threads and returns the old one."""
     return getattr(ctypes.PyDLL(torch._C.__file__), "MKL_Set_Num_Threads_Local", None)

@@ -96,7 +96,7 @@ def evaluate(expression: Any, symbols: Mapping[Any, Any]) -> Any:
 
 
 def size_hint(size: Any) -> Any:
-    """What a free size is in the call that is being traced. Unlike ``int``, this leaves it free."""
+    """A dynamic size's value in the call that is being traced. Unlike ``int``, it adds no guard."""
     if not isinstance(size, _SYMBOLIC):
         return size
     return size.node.hint

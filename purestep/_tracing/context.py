@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from purestep import _torch
 from purestep._tracing.costs import spent
-from purestep._values import counts, selection
+from purestep._values import schedule_count, selection
 from purestep._values.placement import Axis
 from purestep._values.randomness import Seeded, derive_key, host_integer
 
@@ -39,13 +39,13 @@ class Section(enum.Enum):
     UPDATE = "update"
 
 
-class Exchange(enum.Enum):
+class Collective(enum.Enum):
     """What a collective is for, and so where a compiler may move it."""
 
     FETCH = enum.auto()
     """It gathers weights: to just before they are used, and again for a later use."""
     SCATTER = enum.auto()
-    """It leaves a rank its piece of some gradients: to where those are ready."""
+    """It leaves a rank its shard of some gradients: to where those are ready."""
     SUM = enum.auto()
     """It adds up what the update needs: likewise, but its wait stays."""
 
@@ -62,11 +62,11 @@ class Tracer:
         if spent.on_section is not None:
             spent.on_section(section.value)
 
-    def note_exchange(self, started: Tensor, kind: Exchange, label: Hashable) -> None:
+    def note_collective(self, started: Tensor, kind: Collective, label: Hashable) -> None:
         """Lets a collective that has just started be moved. ``label`` says what it carries."""
 
     def in_lockstep(self, ranks: Axis) -> None:
-        """Says that these ranks all run a graph, and that the graphs must exchange the same."""
+        """Says that these ranks all run a graph, and must have the same collectives."""
 
     def refuse(self, error: TraceError) -> None:
         """Says that the running code cannot be one graph."""
@@ -75,7 +75,7 @@ class Tracer:
         """Trace again when an attribute or a hook of the step's own modules changes."""
 
     def bookkeeping(self) -> contextlib.AbstractContextManager[object]:
-        """A context for code that treats a free size otherwise than a number, to the same end."""
+        """A context for code that treats a dynamic size unlike a number, to the same end."""
         return contextlib.nullcontext()
 
     def watch_function(self, function: Callable[..., object]) -> None:
@@ -103,7 +103,7 @@ class Tracer:
 
     def scheduled(self, schedule: Callable[[Tensor], Any], count: Tensor) -> Any:
         """A schedule's value. It may read the count in Python, as ``if`` and ``math.cos`` do."""
-        return counts.value_at(schedule, count)
+        return schedule_count.value_at(schedule, count)
 
     def clone(self, tensor: Tensor) -> Tensor:
         """A copy that code may write to. It is free, or nearly so, if nothing does."""

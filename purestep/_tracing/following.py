@@ -43,10 +43,7 @@ def origin(module: str | None) -> Origin:
     file = getattr(sys.modules.get(str(module)), "__dict__", {}).get("__file__") or ""
     if _INSTALLED.search(file):
         return Origin.INSTALLED
-    if file:
-        is_standard = file.startswith(_STANDARD_LIBRARY)
-    else:
-        is_standard = package in sys.stdlib_module_names
+    is_standard = file.startswith(_STANDARD_LIBRARY) if file else package in sys.stdlib_module_names
     return Origin.CORE if is_standard else Origin.USER
 
 
@@ -81,7 +78,8 @@ def names_by_line(code: CodeType) -> dict[int, Names]:
     for op in ops:
         line = (op.positions and op.positions.lineno) or code.co_firstlineno
         names = lines.setdefault(line, Names([], [], [], [], [], []))
-        (names.measured if op.offset in measured else names.used).extend(strings([op.argval]))
+        uses = names.measured if op.offset in measured else names.used
+        uses.extend(strings([op.argval]))
         if op.opname.endswith(("_GLOBAL", "LOAD_NAME")):
             names.variables.append(op.argval)
         elif op.opcode in dis.hasname or op.opcode in dis.hasconst:
@@ -126,7 +124,7 @@ class Follower:
 
     Attributes:
         path: The instructions that ran in those of the user's functions that ask for a type.
-        printed_size: The file and line at which the user's code first made text of a free size.
+        printed_size: The file and line at which the user's code first made text of a dynamic size.
         in_place_of_int: What a line that calls ``int`` is to call instead.
     """
 
@@ -173,6 +171,7 @@ class Follower:
             return None
         if code.co_name == "__repr__" and code in _SIZE_AS_TEXT:
             self._note_printing(frame.f_back)
+        # A dynamic size may take another branch there, without any call of torch to show it.
         asks_for_type = whose is Origin.USER and not _TYPE_TESTS.isdisjoint(code.co_names)
         if asks_for_type:
             frame.f_trace_opcodes = True

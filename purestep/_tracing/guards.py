@@ -9,8 +9,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable
 from itertools import chain, compress, starmap
 from typing import Any, NamedTuple
 
-from purestep._tracing.cells import Cell, described, equal
-from purestep._tracing.effects import Effect
+from purestep._tracing.cells import Cell, Effect, described, equal
 
 
 def _cannot_write(value: object) -> None:

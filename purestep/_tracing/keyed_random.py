@@ -34,7 +34,8 @@ class _Stream:
 
     def bits(self) -> Tensor:
         """32 random bits for each element: a keyed hash of its position."""
-        self._salt = scramble(self._salt + 1 & LOW_32) | self._salt >> 32 << 32
+        low_salt = scramble((self._salt + 1) & LOW_32)  # so that a second draw differs
+        self._salt = (self._salt >> 32 << 32) | low_salt
         low = self._halves[0] ^ (self._salt & LOW_32)
         high = self._halves[1] ^ (self._salt >> 32)
         position = torch.arange(math.prod(self.shape), device=self.device).view(self.shape)
@@ -74,6 +75,7 @@ class _Stream:
         return torch.promote_types(dtype, torch.float32)
 
 
+# Each gets the call's stream, and its arguments by name.
 _FORMULAS: dict[Any, Callable[[_Stream, dict[str, Any]], Any]] = {
     aten.rand.default: lambda s, a: s.uniform(),
     aten.rand_like.default: lambda s, a: s.uniform(),

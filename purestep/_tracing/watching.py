@@ -24,8 +24,16 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from purestep import _torch
-from purestep._tracing.cells import ABSENT, LONGEST, PLAIN, Cell, leaf_cell, put_attribute, put_item
-from purestep._tracing.effects import Effect
+from purestep._tracing.cells import (
+    ABSENT,
+    LONGEST,
+    PLAIN,
+    Cell,
+    Effect,
+    leaf_cell,
+    put_attribute,
+    put_item,
+)
 from purestep._tracing.following import Names, Origin, names_by_line, origin, strings
 from purestep._tracing.guards import Guards, Variable, attribute_of_item
 
@@ -38,6 +46,7 @@ _MOST_GUESSES = 3
 _REFLECTION = frozenset(
     "getattr hasattr vars __dict__ attrgetter asdict astuple replace copy deepcopy eval".split()  # noqa: SIM905
 )
+# Signs: that any attribute may be read, that any code may run, and that all of a value is read.
 _ANY_NAME = object()
 _ANY_CODE = object()
 _WHOLE = object()
@@ -67,12 +76,10 @@ class _Trail(NamedTuple):
 
     def to(self, key: object) -> _Trail:
         if type(key) is str:
-            label = f"{self.label}.{key}"
-        else:
-            label = f"{self.label}[{key}]"
-        if type(key) not in (str, int):
-            return self
-        return self._replace(label=label)
+            return self._replace(label=f"{self.label}.{key}")
+        if type(key) is int:
+            return self._replace(label=f"{self.label}[{key}]")
+        return self
 
 
 class _Code(NamedTuple):
@@ -105,14 +112,17 @@ class Watcher:
         self._reach(_Trail(label), value)
         self._search()
 
-    def add_lent(self, label: str, modules: Mapping[str, nn.Module]) -> None:
+    def add_model(self, label: str, modules: Mapping[str, nn.Module]) -> None:
         """Modules whose tensors come from the state. Their own must stay free to be dropped."""
         for prefix, module in modules.items():
             trail = _Trail(f"{label}.{prefix}".rstrip("."))
             self.add(trail.label, module)
             self.guards.drop(id(_torch.own_buffers(module)))
-            self.guards.drop(id(params := _torch.own_parameters(module)))
-            for key in params if isinstance(params, dict) else ():
+            params = _torch.own_parameters(module)
+            self.guards.drop(id(params))
+            if not isinstance(params, dict):  # a scripted module's are in C++
+                continue
+            for key in params:
                 hooks = trail._replace(label=f"the hooks of {trail.to(key).label}")
                 read = partial(attribute_of_item, params, key, _torch.TENSOR_HOOKS, ABSENT)
                 self._watch(hooks, (id(params), key), read)
@@ -154,6 +164,7 @@ class Watcher:
         self._search()
 
     def _when(self, sign: Hashable, action: Callable[[], object]) -> None:
+        """Acts once a running line has given a sign, such as an attribute's name."""
         if sign in self._heard:
             action()
         else:
@@ -168,7 +179,8 @@ class Watcher:
     def _begin(self, code: types.CodeType, scope: dict[str, Any]) -> None:
         if id(code) in self._codes:
             return
-        self._codes[id(code)] = known = _Code(code, scope, names_by_line(code))
+        known = _Code(code, scope, names_by_line(code))
+        self._codes[id(code)] = known
         self._hear([code.co_name, id(code)])
         self._when(_ANY_CODE, lambda: self._read(known, list(known.unread)))
         for inner in code.co_consts:
@@ -176,6 +188,7 @@ class Watcher:
                 self._when(_ANY_CODE, partial(self._begin, inner, scope))
 
     def _read(self, known: _Code, lines: list[int]) -> None:
+        """Watches the variables that some lines mention, and takes their attributes as signs."""
         scope = known.scope
         is_users = origin(known.scope.get("__name__")) is Origin.USER
         for names in filter(None, [known.unread.pop(line, None) for line in lines]):
@@ -193,7 +206,8 @@ class Watcher:
                     self._watch(_Trail(f"${name}"), name, partial(os.environ.get, name))
             self._hear(names.attributes)
             self._hear((id(known.code), name) for name in names.enclosed)
-            self._hear([_ANY_NAME] if is_users and mentioned & _REFLECTION else [])
+            if is_users and mentioned & _REFLECTION:  # it may read any attribute
+                self._hear([_ANY_NAME])
 
     def _watch(self, trail: _Trail, place: Hashable, read: partial[Any], write: Any = None) -> None:
         value = read()
@@ -311,7 +325,8 @@ class Watcher:
                 del self._seen[id(value), False]  # a surer trail may lead here too
                 added = partial(_added_items, trail.label, value, len(value))
                 return self._watch_length(trail, value, added)
-            self._room -= len(value) if len(value) > _SHORT else 0
+            if len(value) > _SHORT:
+                self._room -= len(value)
             if issubclass(kind, _CONTAINERS):
                 self.guards.add(id(value), Cell(trail.label, value), trail.is_users)
             items = dict.items(value) if issubclass(kind, dict) else enumerate(value)
@@ -357,7 +372,9 @@ class Watcher:
     def _visit_module(self, trail: _Trail, module: nn.Module) -> None:
         trail = trail._replace(guesses=0)
         for own in (_torch.own_children, _torch.own_parameters, _torch.own_buffers):
-            self._reach(trail, store if isinstance(store := own(module), dict) else None)
+            store = own(module)
+            if isinstance(store, dict):
+                self._reach(trail, store)
         for hooks in _torch.hooks_that_run(module):
             self._reach(trail._replace(label=f"the hooks of {trail.label}"), hooks)
         shared = partial(_users_hooks, _torch.shared_hooks())

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from purestep._jit.jit import uncompiled
 from purestep._tracing.context import tracer
-from purestep._values import seals, tree
+from purestep._values import checksums, tree
 from purestep._values.state import (
     FIELDS,
     TrainState,
@@ -27,6 +27,7 @@ _SHARED = ("step", "epoch", "counters")  # the host decides by them, once for al
 
 
 def _own(state: TrainState) -> dict[str, tree.Tree]:
+    """The fields of which each member has its own."""
     return {name: getattr(state, name) for name in FIELDS if name not in _SHARED}
 
 
@@ -64,8 +65,9 @@ def stack(states: Iterable[TrainState]) -> TrainState:
                 f"States 0 and {number} follow different schedules for {tree.listing(odd)}, but "
                 "a step has one. Chain optim.scale(1.0) after the optimizer, and vary its factor."
             )
+
     frozen = frozen_tensors(states)
-    seals.refuse_writes(frozen, thorough=True)
+    checksums.refuse_writes(frozen, thorough=True)
     may_repeat = set(map(id, frozen))
     repeats: dict[int, Tensor] = {}
 
@@ -84,7 +86,7 @@ def stack(states: Iterable[TrainState]) -> TrainState:
 
 
 def _is_same(one: Tensor, other: Tensor) -> bool:
-    return one is other or (seals.can_share(one) and torch.equal(one, other))
+    return one is other or (checksums.can_share(one) and torch.equal(one, other))
 
 
 def _repeated(state: TrainState) -> dict[int, Tensor]:
@@ -110,7 +112,8 @@ def _other_schedules(one: TrainState, other: TrainState) -> list[str]:
 
 
 def _size(state: TrainState, caller: str) -> int:
-    if type(state) is not TrainState or (size := population_size(state)) is None:
+    size = population_size(state) if type(state) is TrainState else None
+    if size is None:
         raise ValueError(f"{caller} needs a population. Make one with ps.stack(states).")
     return size
 
@@ -136,6 +139,8 @@ def unstack(state: TrainState) -> list[TrainState]:
 
 
 class Vmapped:
+    """What `vmap` returns."""
+
     def __init__(self, function: Callable[..., Any], shared_batch: bool) -> None:
         self.__wrapped__ = function
         self._shared_batch = shared_batch
@@ -143,7 +148,8 @@ class Vmapped:
 
     def __call__(self, state: TrainState, *batch: tree.Tree, **options: Any) -> Any:
         size = _size(state, "A function from vmap")
-        inputs = _own(state), () if self._shared_batch else batch
+        own_batch = () if self._shared_batch else batch
+        inputs = _own(state), own_batch
         odd = [tensor for tensor in tree.tensors(inputs) if tensor.shape[:1] != (size,)]
         if odd:
             raise ValueError(
@@ -162,8 +168,9 @@ class Vmapped:
     def _mapped(
         self, state: TrainState, inputs: Any, batch: Any, options: Any, shared: dict[int, Tensor]
     ) -> Any:
+        """One call under torch's vmap. The frozen weights in ``shared`` have no member axis."""
         leaves = tree.tensors(inputs)
-        whole = {id(shared[id(leaf)]): leaf for leaf in leaves if id(leaf) in shared}
+        expanded = {id(shared[id(leaf)]): leaf for leaf in leaves if id(leaf) in shared}
         seen: list[Any] = []  # torch's vmap passes only tensors, so the rest goes around it
 
         def member(tensors: list[Tensor]) -> list[Tensor]:
@@ -175,8 +182,8 @@ class Vmapped:
             arguments = batch if self._shared_batch else own_batch
             result = self.__wrapped__(state.replace(**own), *arguments, **options)
             results, shape = tree.flatten(result)
-            mapped = [at for at in _members_own(result) if id(results[at]) not in whole]
-            seen.extend(([whole.get(id(leaf), leaf) for leaf in results], shape, mapped))
+            mapped = [at for at in _members_own(result) if id(results[at]) not in expanded]
+            seen.extend(([expanded.get(id(leaf), leaf) for leaf in results], shape, mapped))
             return [results[at] for at in mapped]
 
         varying = [leaf for leaf in leaves if id(leaf) not in shared]

@@ -23,8 +23,8 @@ T = TypeVar("T")
 MOST_ELEMENTS = 2**25
 """In one bundle. This bounds the temporaries, and a kernel takes about as many at a time."""
 _PLAIN = frozenset({Tensor})
-_kind = operator.attrgetter("dtype", "device")
-_form = operator.attrgetter("layout", "requires_grad", "dtype", "shape", "device")
+_dtype_and_device = operator.attrgetter("dtype", "device")
+_metadata = operator.attrgetter("layout", "requires_grad", "dtype", "shape", "device")
 
 
 class Bundle:
@@ -41,12 +41,13 @@ class Bundle:
         self.dtype = tensors[0].dtype
 
     def _operand(self, other: Any) -> Any:
+        """What a foreach kernel takes for ``other``."""
         if isinstance(other, tuple):
             if all(scalar is other[0] for scalar in other):
                 return self._operand(other[0])
             # The kernels do not broadcast, so each scalar is spread over its tensor.
             pairs = zip(torch.stack(other).to(self.dtype).unbind(), self.tensors, strict=True)
-            other = self.cut(torch.cat([scalar.expand(t.numel()) for scalar, t in pairs]))
+            other = self.unflatten(torch.cat([scalar.expand(t.numel()) for scalar, t in pairs]))
         if isinstance(other, Tensor):
             return other.to(self.dtype)
         if not isinstance(other, Bundle):
@@ -54,15 +55,18 @@ class Bundle:
         return other.tensors
 
     def _each(self, operation: str, *others: Any, **options: Any) -> Bundle:
-        results = _torch.each(operation)(self.tensors, *map(self._operand, others), **options)
+        kernel = _torch.each(operation)
+        results = kernel(self.tensors, *map(self._operand, others), **options)
         if operation.endswith("_"):
             return self
         return Bundle(results)
 
     def __add__(self, other: Any) -> Bundle:
         other = self._operand(other)
-        # Without alpha, torch takes a scalar tensor for a number, and waits for its value.
-        return self._each("add", other, **({"alpha": 1} if isinstance(other, Tensor) else {}))
+        if isinstance(other, Tensor):
+            # Without alpha, torch takes a scalar tensor for a number, and waits for its value.
+            return self._each("add", other, alpha=1)
+        return self._each("add", other)
 
     def __or__(self, flag: Tensor) -> Bundle:
         return self._each("add", flag, alpha=True)
@@ -121,13 +125,14 @@ class Bundle:
         if other is None:
             return (self._as(bits) * condition)._as(self.dtype)
         old = other._as(bits)
-        return (self._as(bits) - old)._each("mul_", condition)._each("add_", old)._as(self.dtype)
+        change = (self._as(bits) - old)._each("mul_", condition)
+        return change._each("add_", old)._as(self.dtype)
 
     def flat(self) -> Tensor:
         """A copy of all elements, in the order of their memory."""
         return torch.cat([t.as_strided((t.numel(),), (1,)) for t in self.tensors])
 
-    def cut(self, flat: Tensor) -> Bundle:
+    def unflatten(self, flat: Tensor) -> Bundle:
         """Undo `flat`, with views."""
         starts = itertools.accumulate(map(Tensor.numel, self.tensors), initial=0)
         pairs = zip(self.tensors, starts, strict=False)
@@ -150,6 +155,7 @@ def float32_operand(number: float) -> Tensor:
 
 
 def bits_of(dtype: torch.dtype) -> torch.dtype:
+    """The integer dtype of the same width."""
     return {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[dtype.itemsize]
 
 
@@ -167,38 +173,43 @@ def can_bundle(value: object) -> bool:
 
 
 def _is_dense(tensor: Tensor) -> bool:
-    return tensor.is_contiguous(memory_format=torch.channels_last) or tensor.is_contiguous(
-        memory_format=torch.channels_last_3d
-    )
+    formats = (torch.channels_last, torch.channels_last_3d)
+    return any(tensor.is_contiguous(memory_format=layout) for layout in formats)
 
 
 def _is_in_step(row: Sequence[Any]) -> bool:
     """Whether one kernel can go through the memory of all of a row's tensors together."""
-    if not _PLAIN.issuperset(map(type, row)) or len(forms := set(map(_form, row))) > 1:
+    if not _PLAIN.issuperset(map(type, row)):
         return False
-    layout, requires_grad, dtype, shape, _ = forms.pop()
+    kinds = set(map(_metadata, row))
+    if len(kinds) > 1:
+        return False
+    layout, requires_grad, dtype, shape, _ = kinds.pop()
     if layout is not torch.strided or requires_grad or dtype.is_complex or 0 in shape:
         return False
-    in_order = all(map(Tensor.is_contiguous, row))
-    return in_order or (len(set(map(Tensor.stride, row))) == 1 and _is_dense(row[0]))
+    if all(map(Tensor.is_contiguous, row)):
+        return True
+    return len(set(map(Tensor.stride, row))) == 1 and _is_dense(row[0])
 
 
 def alike(rows: Mapping[K, Sequence[Any]]) -> Iterator[tuple[list[K], list[Bundle]]]:
     """The keys of rows that go together, and a bundle for each column. Some rows go with none."""
     groups: list[list[K]] = []
-    filling: dict[object, tuple[list[K], int]] = {}
+    filling: dict[object, tuple[list[K], int]] = {}  # each kind's newest group, and its elements
     for key, row in rows.items():
         if _is_in_step(row):
-            kind = _kind(row[0])
+            kind = _dtype_and_device(row[0])
             elements = row[0].numel()
             keys, size = filling.get(kind, ([], MOST_ELEMENTS))
             if size + elements > MOST_ELEMENTS:
-                groups.append(keys := [])
+                keys = []
+                groups.append(keys)
                 size = 0
             keys.append(key)
             filling[kind] = keys, size + elements
     for keys in groups:
-        yield keys, list(map(Bundle, zip(*map(rows.__getitem__, keys), strict=True)))
+        columns = zip(*map(rows.__getitem__, keys), strict=True)
+        yield keys, list(map(Bundle, columns))
 
 
 def saves_launches(bundle: Bundle, *scalars: Any, fewest: int = 2) -> bool:
@@ -214,7 +225,9 @@ def bundled(
 ) -> Iterator[tuple[list[K], list[Bundle]]]:
     """`alike`, where that `saves_launches`."""
     rows = {key: row for key, row in rows.items() if has_foreach_kernels(row[0])}
-    for keys, columns in alike(rows) if rows and not _torch.is_observed() else ():
+    if not rows or _torch.is_observed():
+        return
+    for keys, columns in alike(rows):
         if saves_launches(columns[0], *scalars, fewest=fewest):
             yield keys, columns
 
@@ -230,7 +243,8 @@ def map_rows(
     function: Callable[..., Any], rows: Mapping[K, Sequence[Any]], *scalars: Any
 ) -> dict[K, Any]:
     """``function(*row, *scalars)`` for each row, on bundles where that saves launches."""
-    if not has_foreach_kernels(next(iter(rows.values()), [None])[0]):
+    first_row = next(iter(rows.values()), [None])
+    if not has_foreach_kernels(first_row[0]):
         return {key: function(*row, *scalars) for key, row in rows.items()}
     done: dict[K, Tensor] = {}
     for keys, columns in bundled(rows, *scalars):

@@ -6,12 +6,12 @@ A state holds that with its buffers, so that a hand-written step passes it on wi
 from __future__ import annotations
 
 import dataclasses
-import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from torch import Tensor
 
+from purestep import pickled
 from purestep._values import tree
 from purestep._values.tree import FrozenMap
 
@@ -46,7 +46,7 @@ def _with_numbers(packed: Packed) -> tuple[Sequence[Any], Any]:
 
 
 def _from_numbers(static: Any, children: Iterable[Any]) -> Packed:
-    (form, on_host, count) = static
+    form, on_host, count = static
     values = tuple(children)
     return Packed(values[:count], form, values[count:], on_host)
 
@@ -54,6 +54,7 @@ def _from_numbers(static: Any, children: Iterable[Any]) -> Packed:
 tree.register_with_attributes(Packed, _with_numbers, _from_numbers)
 
 
+@pickled.by_name
 class Attributes(FrozenMap):
     """A `Packed` for each place in the model that has changed, by a name such as ``rnn.hidden``."""
 
@@ -68,6 +69,7 @@ tree.register(
 NONE: Any = Attributes()
 
 
+@pickled.by_name
 class Buffers(FrozenMap):
     """The buffers of a model that has changed some attributes. As a mapping, only the buffers."""
 
@@ -86,8 +88,7 @@ class Buffers(FrozenMap):
         if type(other) is not FrozenMap:
             return NotImplemented
         joined = FrozenMap({**other, **self})
-        # Not for `params | buffers`.
-        if len(joined) != len(self):
+        if len(joined) != len(self):  # `params | buffers`, which carries no attributes
             return joined
         return with_attributes(joined, self.attributes)
 
@@ -116,8 +117,9 @@ def with_attributes(buffers: Mapping[str, Tensor], attributes: Mapping[str, Any]
         if type(buffers) is FrozenMap:
             return buffers
         return FrozenMap(buffers)
-    is_ready = type(attributes) is Attributes
-    return Buffers(buffers, attributes if is_ready else Attributes(attributes))  # type: ignore[arg-type]
+    if type(attributes) is not Attributes:
+        attributes = Attributes(attributes)
+    return Buffers(buffers, attributes)
 
 
 def may_differ_on_host(one: Mapping[str, Packed], other: Mapping[str, Packed]) -> bool:
@@ -126,8 +128,7 @@ def may_differ_on_host(one: Mapping[str, Packed], other: Mapping[str, Packed]) -
         return False
     if list(one) != list(other) or any(packed.numbers for packed in one.values()):
         return True
-    forms = (map(operator.attrgetter("form"), each.values()) for each in (one, other))
-    return any(map(operator.ne, *forms))
+    return any(packed.form != other[name].form for name, packed in one.items())
 
 
 def in_state_dict(name: str) -> bool:

@@ -24,6 +24,7 @@ class PurestepWarning(UserWarning):
 
 
 def is_library_frame(frame: FrameType) -> bool:
+    """Whether a frame runs purestep's code, torch's, or a graph's, and not the user's."""
     file = frame.f_code.co_filename
     return file.startswith((*_LIBRARIES, "<eval_with_key>")) or file.endswith("contextlib.py")
 
@@ -34,7 +35,7 @@ def warn(message: str) -> None:
     level = 1
     while frame.f_back is not None and is_library_frame(frame):
         frame = frame.f_back
-        level = level + 1
+        level += 1
     with tqdm.external_write_mode(sys.stderr, nolock=True):  # clears the line of a progress bar
         warnings.warn(message, PurestepWarning, stacklevel=level)
 

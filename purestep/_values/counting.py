@@ -57,27 +57,31 @@ def read(batch: Any) -> Count:
     An empty part, such as the boxes of images that show nothing, has no say unless all are empty.
     """
     parts = list(_parts(batch, is_whole=True))
-    plain = [part[0] for part in parts if isinstance(part, _Rows)]
-    inner = {id(part): _shapes(part) for part in parts if not isinstance(part, _Rows)}
-    sure = plain or [len(p) for p in parts if _shows_examples(inner[id(p)])]
+    lists = [part for part in parts if not isinstance(part, _Rows)]
+    inner = {id(part): _shapes(part) for part in lists}
+    # The sizes that are beyond doubt: the tensors', or else those of lists that cannot be columns.
+    sure = [part[0] for part in parts if isinstance(part, _Rows)]
+    sure = sure or [len(part) for part in lists if _shows_examples(inner[id(part)])]
     is_ragged = _differ([shape[0] for shapes in inner.values() for shape in shapes])
+
     votes: list[Shape] = []
-    chosen = []
+    of_examples = []
     for part in parts:
         if isinstance(part, _Rows):
             votes.append(part)
-        elif not _is_of_examples(len(part), shapes := inner[id(part)], sure, is_ragged):
-            votes += shapes
-        else:
+        elif _is_of_examples(len(part), inner[id(part)], sure, is_ragged):
             votes.append((len(part),))
-            chosen.append(part)
+            of_examples.append(part)
+        else:  # columns
+            votes += inner[id(part)]
     if not votes:
         return Count(1)
+
     sizes = [shape[0] for shape in votes if shape[0] != 0] or [0]
-    if not _differ(sizes):
-        return Count(sizes[0], [part for part in chosen if len(part) == sizes[0]])
-    examples = max(reversed(sizes), key=sizes.count)
-    return Count(examples, [part for part in chosen if len(part) == examples])
+    examples = sizes[0]
+    if _differ(sizes):
+        examples = max(reversed(sizes), key=sizes.count)
+    return Count(examples, [part for part in of_examples if len(part) == examples])
 
 
 class _Rows(tuple[int, ...]):
@@ -103,9 +107,10 @@ def _parts(value: Any, is_whole: bool = False) -> Iterator[Any]:
 
 
 def _children(value: Any) -> Sequence[Any]:
-    if isinstance(value, Mapping):  # a tree has a dict's keys in sorted order
-        is_sorted = type(value) is dict
-        return [value[key] for key in (sorted(value, key=str) if is_sorted else value)]
+    if type(value) is dict:  # a tree has a dict's keys in sorted order
+        return [value[key] for key in sorted(value, key=str)]
+    if isinstance(value, Mapping):
+        return [value[key] for key in value]
     if dataclasses.is_dataclass(type(value)):
         return [getattr(value, field.name) for field in dataclasses.fields(value)]
     found = optree.tree_leaves(value, lambda part: part is not value, namespace="purestep")
@@ -135,11 +140,18 @@ def _attribute(value: Any, name: str) -> Any:
 
 def _shapes(value: Any) -> list[Shape]:
     """Of all the tensors within a list, as if none of it held examples."""
-    parts = (part for child in value for part in _parts(child))
-    return [s for part in parts for s in ([part] if isinstance(part, _Rows) else _shapes(part))]
+    shapes: list[Shape] = []
+    for child in value:
+        for part in _parts(child):
+            if isinstance(part, _Rows):
+                shapes.append(part)
+            else:
+                shapes += _shapes(part)
+    return shapes
 
 
 def _kind(value: Any) -> Any:
+    """What the items of a list of examples have in common."""
     if _attribute(value, "ndim") is not None:
         return value.ndim, getattr(value, "dtype", None)
     if isinstance(value, Mapping):
@@ -162,7 +174,7 @@ def _is_more_than_columns(batch: Any) -> bool:
 
 
 def _differ(values: Sequence[Any]) -> bool:
-    return any(value != values[0] for value in values[1:])  # a free size cannot be hashed
+    return any(value != values[0] for value in values[1:])  # a dynamic size cannot be hashed
 
 
 def _are_images(shapes: Iterable[Shape]) -> bool:

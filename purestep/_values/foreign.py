@@ -162,8 +162,11 @@ class _Shell:
 
 
 def attributes_of(value: Any) -> dict[str, Any]:
-    state = vars(value) if type(value) is types.SimpleNamespace else object.__getstate__(value)
-    namespace, slots = state if isinstance(state, tuple) else (state, {})
+    """An object's attributes, in its ``__dict__`` and its slots, read without its class's code."""
+    state: Any = vars(value) if type(value) is types.SimpleNamespace else object.__getstate__(value)
+    if not isinstance(state, tuple):  # it has no slots
+        state = (state, {})
+    namespace, slots = state
     attributes = dict(dict.items(namespace or {})) | slots
     if issubclass(type(value), collections.defaultdict):
         attributes["default_factory"] = value.default_factory
@@ -187,6 +190,7 @@ def _dict_class(cls: type) -> Any:
 
 
 def _holds(store: object, items: dict[Any, Any]) -> bool:
+    """Whether ``store`` is the dict in which a mapping keeps these items."""
     if type(store) not in (dict, collections.OrderedDict):
         return False
     assert isinstance(store, dict)
@@ -196,12 +200,13 @@ def _holds(store: object, items: dict[Any, Any]) -> bool:
 def _weak_references(attributes: Iterable[Any]) -> Iterable[tuple[Any, str]]:
     """The places of those in an object's parts, and in the parts that it keeps in dicts."""
     for attribute in attributes:
-        for part in attribute.values() if type(attribute) is dict else [attribute]:
-            is_object = type(part).__dictoffset__ and not issubclass(type(part), Tensor | type)
-            namespace = vars(part) if is_object else {}
-            yield from (
-                (namespace, name) for name, x in namespace.items() if type(x) is weakref.ref
-            )
+        parts = attribute.values() if type(attribute) is dict else [attribute]
+        for part in parts:
+            if not type(part).__dictoffset__ or issubclass(type(part), Tensor | type):
+                continue
+            for name, value in vars(part).items():
+                if type(value) is weakref.ref:
+                    yield vars(part), name
 
 
 def _flatten(with_attributes: bool, value: Any) -> Flattened:
@@ -211,6 +216,7 @@ def _flatten(with_attributes: bool, value: Any) -> Flattened:
         items = dict(_dict_class(type(value)).items(value) if is_dict else value.items())
     is_own_namespace = is_dict and getattr(value, "__dict__", None) is value
     attributes = {} if is_own_namespace else attributes_of(value)
+
     holder = None
     if isinstance(value, Mapping) and not is_dict:
         holder = next(((name, type(x)) for name, x in attributes.items() if _holds(x, items)), None)
@@ -220,6 +226,7 @@ def _flatten(with_attributes: bool, value: Any) -> Flattened:
     is_opaque = not is_dict and holder is None
     if is_opaque:
         items = {}
+
     mirrored = tuple(name for name, x in attributes.items() if name in items and items[name] is x)
     for name in mirrored:
         del attributes[name]
@@ -242,16 +249,18 @@ def _unflatten(cls: Any, shell: _Shell, children: Iterable[Any]) -> Any:
     attributes = dict(zip(layout.attributes, values[count:], strict=True))
 
     rebuilt = blank(cls)
-    for namespace, name in list(_weak_references(attributes.values())) if shell.links else ():
-        if any(namespace[name] is link for link in shell.links):
-            namespace[name] = weakref.ref(rebuilt)
+    if shell.links:  # the parts now belong to the new object
+        for namespace, name in list(_weak_references(attributes.values())):
+            if any(namespace[name] is link for link in shell.links):
+                namespace[name] = weakref.ref(rebuilt)
     attributes.update(zip(layout.carried, shell.carried, strict=True))
     attributes |= {name: items[name] for name in layout.mirrored}
     if layout.holder is not None:
         name, holder_class = layout.holder
         attributes[name] = holder_class(items)
-    for key, item in items.items() if issubclass(cls, dict) else ():
-        _dict_class(cls).__setitem__(rebuilt, key, item)
+    if issubclass(cls, dict):
+        for key, item in items.items():
+            _dict_class(cls).__setitem__(rebuilt, key, item)
     if layout.is_own_namespace:
         object.__setattr__(rebuilt, "__dict__", rebuilt)
     put_attributes(rebuilt, attributes)

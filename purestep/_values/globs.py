@@ -27,14 +27,14 @@ def matching(globs: Globs, names: Iterable[str], owner: str, advice: str = "") -
     """The names that match. A glob that matches none is a mistake."""
     names = list(names)
     for pattern in as_globs(globs):
-        if not any(fnmatchcase(name, pattern) for name in names):
-            is_module = any(name.startswith(pattern + ".") for name in names)
-            repair = "Correct it or remove it."
-            if is_module:
-                repair = f"Write {pattern + '.*'!r}."
-            repair += f" {advice}" if advice and not is_module else ""
-            raise ValueError(
-                f"The glob {pattern!r} of {owner} matches no trainable parameter. {repair} "
-                f"The names are: {tree.listing(names, 12)}."
-            )
+        if any(fnmatchcase(name, pattern) for name in names):
+            continue
+        if any(name.startswith(pattern + ".") for name in names):  # it names a module
+            repair = f"Write {pattern + '.*'!r}."
+        else:
+            repair = f"Correct it or remove it. {advice}".rstrip()
+        raise ValueError(
+            f"The glob {pattern!r} of {owner} matches no trainable parameter. {repair} "
+            f"The names are: {tree.listing(names, 12)}."
+        )
     return [name for name in names if matches(name, globs)]

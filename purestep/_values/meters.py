@@ -78,10 +78,11 @@ def results(name: str, meter: Meter) -> dict[str, float | Tensor]:
         parts = {"": value}
     else:
         parts = tree.named_leaves(value)
-    return {
-        f"{name}/{path}" if path else name: _as_float(part) if _is_number(part) else part
-        for path, part in parts.items()
-    }
+    named: dict[str, float | Tensor] = {}
+    for path, part in parts.items():
+        key = f"{name}/{path}" if path else name
+        named[key] = _as_float(part) if _is_number(part) else part
+    return named
 
 
 def elements(values: Mapping[str, float | Tensor]) -> dict[str, float]:
@@ -98,6 +99,7 @@ def elements(values: Mapping[str, float | Tensor]) -> dict[str, float]:
 
 
 def is_additive(meter: object) -> bool:
+    """Whether meters merge by adding their totals, so that one all-reduce can merge them."""
     return isinstance(meter, Meter) and type(meter).merge is Meter.merge
 
 
@@ -151,5 +153,8 @@ def as_meter(name: str, value: object, examples: int, device: torch.device) -> M
             "Return a tensor, a number or a meter such as ps.Mean(total, weight)."
         )
     tensor = as_scalar(value, device)
-    mean = known_float(tensor.to(wide_float(tensor.device)).mean() if tensor.ndim else tensor)
+    if tensor.ndim:
+        mean = known_float(tensor.to(wide_float(tensor.device)).mean())
+    else:
+        mean = known_float(tensor)
     return Mean(as_scalar(mean * examples, tensor.device), examples)

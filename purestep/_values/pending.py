@@ -36,7 +36,7 @@ class Pending:
         used: Whether any micro-batch used the parameter; for a sparse table, each row.
         loss: The sum of the losses, and of their weights.
         spoiled: Whether a micro-batch was not finite, which loses them all, just as it
-            would lose the batch that the micro-batches were cut from.
+            would lose the batch that the micro-batches were split from.
         examples: The number of examples.
         statistics: Σ weight·statistic, for a gradient maker.
         lost_statistics: Whether those overflowed.
@@ -65,14 +65,18 @@ class Pending:
         def zeros(dtype: torch.dtype, shape: tuple[int, ...] = ()) -> Tensor:
             return torch.zeros(shape, dtype=dtype, device=device)
 
+        wide = wide_float(device)
         return Pending(
-            bundles.zeros_like(dict(params)),
-            {n: zeros(torch.bool, p.shape[:1] if n in tables else ()) for n, p in params.items()},
-            Mean(zeros(wide_float(device)), zeros(wide_float(device))),
-            zeros(torch.bool),
-            zeros(torch.int64),
-            statistics,
-            zeros(torch.bool),
+            sums=bundles.zeros_like(dict(params)),
+            used={
+                name: zeros(torch.bool, param.shape[:1] if name in tables else ())
+                for name, param in params.items()
+            },
+            loss=Mean(zeros(wide), zeros(wide)),
+            spoiled=zeros(torch.bool),
+            examples=zeros(torch.int64),
+            statistics=statistics,
+            lost_statistics=zeros(torch.bool),
         )
 
     def emptied(self, gathers: bool) -> Pending:
@@ -100,14 +104,14 @@ class Pending:
         add_grad = functools.partial(add, flag=is_added)
         dense = {n: (self.sums[n], grad) for n, grad in grads.items() if not is_rows(grad)}
         sums = self.sums | bundles.map_rows(add_grad, dense, weight)
-        used = self.used | bundles.map_rows(
-            operator.or_, {n: (self.used[n],) for n in dense}, is_added
-        )
+        flags = {name: (self.used[name],) for name in dense}
+        used = self.used | bundles.map_rows(operator.or_, flags, is_added)
         for name, grad in grads.items():
             if isinstance(grad, Rows):
                 at = (grad.index,)
                 sums[name] = sums[name].index_put(at, add_grad(sums[name][at], grad.values, weight))
                 used[name] = used[name].index_put(at, used[name][at] | is_added)
+
         totals = self.statistics
         lost = self.lost_statistics
         if statistics is not None:
@@ -118,6 +122,7 @@ class Pending:
             )
             lost = lost | ~all_finite(totals)
             totals = tree.map_tensors(lambda total: total.masked_fill(lost, 0), totals)
+
         loss = self.loss.merge(zero_unless(loss, taken))
         spoiled = self.spoiled | bad
         examples = self.examples + examples
@@ -126,9 +131,8 @@ class Pending:
     def averaged(self, gathers: bool) -> Pending:
         """The sums as means."""
         inverse = divisor(self.loss.weight).reciprocal()
-        sums, statistics = bundles.map_tensors(
-            times, (self.sums, self.statistics if gathers else None), inverse
-        )
+        statistics = self.statistics if gathers else None
+        sums, statistics = bundles.map_tensors(times, (self.sums, statistics), inverse)
         return dataclasses.replace(self, sums=sums, statistics=statistics)
 
     def gradients(
@@ -138,15 +142,19 @@ class Pending:
 
         ``latest`` is the last micro-batch's gradient, which shows the tables that are not sparse.
         """
-        used = {name: flags.any() if flags.ndim else flags for name, flags in self.used.items()}
-        grads = {
-            name: Rows.masking(total, self.used[name])
-            if self.used[name].ndim and (name not in latest or is_rows(latest[name]))
-            else total
-            for name, total in self.sums.items()
-            if not surely(used[name], False)
-        }
-        return grads, {name: used[name] for name in grads if not surely(used[name])}
+        grads: dict[str, Gradient] = {}
+        in_doubt = {}
+        for name, total in self.sums.items():
+            flags = self.used[name]
+            is_used = flags.any() if flags.ndim else flags
+            if surely(is_used, False):
+                continue
+            grads[name] = total
+            if flags.ndim and (name not in latest or is_rows(latest[name])):
+                grads[name] = Rows.masking(total, flags)
+            if not surely(is_used):
+                in_doubt[name] = is_used
+        return grads, in_doubt
 
     def statistics_or_nan(self) -> Tree:
         lost = self.lost_statistics

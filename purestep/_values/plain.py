@@ -60,6 +60,7 @@ def _distinct(entries: list[tuple[str, Any]], owner: str) -> dict[str, Any]:
 
 
 def _entries(value: Any) -> Mapping[Any, Any] | None:
+    """The settings in a value that has named ones, or else None."""
     if isinstance(value, Mapping):
         return value
     if isinstance(value, argparse.Namespace | types.SimpleNamespace):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import _random
 import ctypes
 import functools
 import operator
@@ -126,40 +125,31 @@ class SeededTorch:
             generator.set_state(state)
 
 
-def _memory(address: int, size: int) -> memoryview:
-    return memoryview((ctypes.c_char * size).from_address(address)).cast("B")
-
-
 @functools.lru_cache(maxsize=1)
-def _numpy_memory(bits: Any) -> memoryview:
-    return _memory(bits.ctypes.state_address, _TWISTER_BYTES)
-
-
-_PYTHONS: Any = random.random.__self__  # type: ignore[attr-defined]
-# All that the C type adds to a plain object is the twister.
-_PYTHON_MEMORY = _memory(
-    id(_PYTHONS) + object.__basicsize__, _random.Random.__basicsize__ - object.__basicsize__
-)
+def _twister_memory(bits: Any) -> memoryview:
+    """The state of a ``np.random.MT19937``, through the ctypes interface that NumPy gives it."""
+    memory = (ctypes.c_char * _TWISTER_BYTES).from_address(bits.ctypes.state_address)
+    return memoryview(memory).cast("B")
 
 
 class Seeded(SeededTorch):
     """The same, with the global generators of Python and NumPy too.
 
-    Their own functions to get and set a state would add a fifth to a small model's step, so this
-    copies their bytes.
+    NumPy's own functions to get and set a state take 80 µs, a fifth of a small model's step. So
+    this copies the twister's bytes.
     """
 
     _saved: Sequence[Any] = ()
 
     def _seed(self) -> None:
-        self._python = bytes(_PYTHON_MEMORY), _PYTHONS.gauss_next
+        self._python = random.getstate()
         self._bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
         saved: list[Any] = []
         self._saved = saved
         if type(self._bits) is np.random.MT19937:
             # Normals come in pairs, and only drawing one shows whether there is a spare. One call
             # of C saves all three, so that no interruption comes between the draw and its record.
-            read = _numpy_memory(self._bits).tobytes
+            read = _twister_memory(self._bits).tobytes
             calls: Any = read, np.random.standard_normal, read
             saved.extend(map(operator.call, calls))
         else:
@@ -169,16 +159,20 @@ class Seeded(SeededTorch):
 
     def __exit__(self, *error: object) -> None:
         if self._saved:
-            _PYTHON_MEMORY[:], _PYTHONS.gauss_next = self._python
-            np.random.set_bit_generator(self._bits)  # type: ignore[attr-defined]  # drops any spare
-            rest = self._saved[0]
-            if len(self._saved) > 1:
-                before, drawn, after = self._saved
-                _numpy_memory(self._bits)[:] = before
-                rest = {"has_gauss": 1, "gauss": drawn} if after == before else None
-            if rest:
-                np.random.set_state(np.random.get_state(legacy=False) | rest)  # type: ignore[operator]
+            random.setstate(self._python)
+            self._restore_numpy()
         super().__exit__()
+
+    def _restore_numpy(self) -> None:
+        np.random.set_bit_generator(self._bits)  # type: ignore[attr-defined]  # drops any spare
+        if len(self._saved) == 1:
+            np.random.set_state(self._saved[0])
+            return
+        before, drawn, after = self._saved
+        _twister_memory(self._bits)[:] = before
+        if after == before:  # the draw took no bits, so it was a spare
+            spare = {"has_gauss": 1, "gauss": drawn}
+            np.random.set_state(np.random.get_state(legacy=False) | spare)  # type: ignore[operator]
 
 
 def host_integer(count: Tensor) -> int:

@@ -17,7 +17,7 @@ class Ranks:
     """In the state of a run on several processes. It is never saved.
 
     ``active`` is false while this rank has run out of data, and only keeps the others company.
-    With a ``placement``, the state has only this rank's pieces of the parameters.
+    With a ``placement``, the state has only this rank's shards of the parameters.
     """
 
     active: Tensor
@@ -26,7 +26,7 @@ class Ranks:
     placement: Placement | None = tree.static(default=None)
 
     @property
-    def partners(self) -> int:
+    def tp_size(self) -> int:
         """The number of neighbouring ranks that compute one batch together."""
         if self.placement is None:
             return 1
@@ -47,9 +47,9 @@ class Shard:
     block: int = tree.static(default=1)
 
     @staticmethod
-    def of(whole: Tensor, rank: int, size: int, block: int = 1) -> Shard:
-        shard = Shard(whole, tuple(whole.shape), rank, size, block)
-        return shard.holding(shard.cut(whole).clone())
+    def of(full: Tensor, rank: int, size: int, block: int = 1) -> Shard:
+        shard = Shard(full, tuple(full.shape), rank, size, block)
+        return shard.holding(shard.part_of(full).clone())
 
     @property
     def dtype(self) -> torch.dtype:
@@ -63,10 +63,10 @@ class Shard:
     def start(self) -> int:
         return self.rank * self.length
 
-    def cut(self, whole: Tensor) -> Tensor:
+    def part_of(self, full: Tensor) -> Tensor:
         """The same part of another tensor."""
         length = self.length
-        part = whole.reshape(-1)[self.start : self.start + length]
+        part = full.reshape(-1)[self.start : self.start + length]
         if len(part) == length:
             return part
         return F.pad(part, (0, length - len(part)))

@@ -59,6 +59,8 @@ class Rows:
 
 def summed_rows(index: Tensor, values: Tensor, sizes: Sequence[int]) -> list[Rows]:
     """`Rows.summing` for several tables at once, as one sort is much quicker than many."""
+    # Sorting puts the listings of a row side by side. Each such group is summed, and its first
+    # counts.
     index, order = index.long().sort(stable=True)
     tables, count = index.shape
     first = (index != index.roll(1, 1)) | (torch.arange(count, device=index.device) == 0)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 
 def wide_float(device: torch.device) -> torch.dtype:
+    """float64, where the device has it."""
     if device.type == "mps":
         return torch.float32
     return torch.float64
@@ -18,10 +19,10 @@ def widen(tensor: Tensor) -> Tensor:
     """A tensor in the dtype that sums of many like it need."""
     if tensor.is_floating_point():
         dtype = wide_float(tensor.device)
+    elif tensor.is_complex():
+        dtype = wide_float(tensor.device).to_complex()
     else:
         dtype = torch.int64
-    if tensor.is_complex():
-        dtype = wide_float(tensor.device).to_complex()
     if tensor.dtype is dtype:
         return tensor
     return tensor.to(dtype)
@@ -37,7 +38,5 @@ def as_scalar(value: Any, device: torch.device | None) -> Tensor:
     if isinstance(value, Tensor):
         return value
     device = device or torch.device("cpu")
-    whole = isinstance(value, int | torch.SymInt)
-    return torch.scalar_tensor(
-        value, dtype=torch.int64 if whole else wide_float(device), device=device
-    )
+    dtype = torch.int64 if isinstance(value, int | torch.SymInt) else wide_float(device)
+    return torch.scalar_tensor(value, dtype=dtype, device=device)

@@ -64,12 +64,16 @@ def surely(flag: Flag, value: bool = True) -> bool:
 
 
 def negated(flag: Flag) -> Flag:
-    return ~flag if isinstance(flag, Tensor) else not flag
+    if isinstance(flag, Tensor):
+        return ~flag
+    return not flag
 
 
 def both(one: Flag, other: Flag) -> Flag:
     """``one & other``, with no work for the device if ``other`` is plainly true."""
-    return one if surely(other) else one & other
+    if surely(other):
+        return one
+    return one & other
 
 
 def as_flag(flag: Flag, device: torch.device) -> Tensor:
@@ -123,7 +127,8 @@ def select_each(conditions: Sequence[Tensor | None], new: T, old: T) -> T:
     """`select` with a condition for each leaf. With None, the leaf comes from ``new``."""
     leaves, structure = tree.flatten(new)
     olds: list[Any] = structure.flatten_up_to(old)  # type: ignore[arg-type]
-    left = {at: flag for at in _changed(leaves, olds) if (flag := conditions[at]) is not None}
+    changed = [at for at in _changed(leaves, olds) if conditions[at] is not None]
+    left: dict[int, Any] = {at: conditions[at] for at in changed}
     rows = {at: (leaves[at], olds[at]) for at, flag in left.items() if _bundles(leaves[at], flag)}
     for keys, (news, befores) in bundles.bundled(rows, fewest=_FEWEST_BUNDLED):
         chosen = news.where(tuple(left.pop(at) for at in keys), befores)
@@ -178,6 +183,7 @@ def stays_finite(new: tree.Tree, old: tree.Tree) -> Flag:
     olds: list[Any] = structure.flatten_up_to(_caught_up(old, new))
     floats = [at for at in _changed(news, olds) if news[at].is_floating_point()]
     pairs = [(news[at].flatten(), olds[at].flatten()) for at in floats]
+    # Small tensors are checked as one.
     small = [pair for pair in pairs if pair[0].numel() <= _JOINED_UP_TO]
     if len(small) > 1:
         pairs = [pair for pair in pairs if pair[0].numel() > _JOINED_UP_TO]

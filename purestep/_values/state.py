@@ -1,4 +1,12 @@
-"""The training state."""
+"""The training state.
+
+To its users a state is only data. So that a compiled call need not build or check its fields, the
+object may stand in for them, and `TrainState.__getattr__` then makes good the difference:
+
+- Packed: it has a call's flat results, and builds its fields when one is first read.
+- Parked: its large fields are elsewhere, and are fetched when one is read.
+- Donated: a call has reused its memory, and reading it raises. It is `IN_USE` during that call.
+"""
 
 from __future__ import annotations
 
@@ -10,6 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from purestep import pickled
 from purestep._values import carried, checks, globs, tree
 from purestep._values.ranks import Ranks
 from purestep._values.tree import FrozenMap, Tree
@@ -26,6 +35,7 @@ DONATED = (
 )
 
 
+@pickled.by_name
 @dataclasses.dataclass(frozen=True, eq=False, init=False, repr=False)
 class TrainState:
     """All that training changes, as one immutable pytree of tensors.
@@ -68,32 +78,31 @@ class TrainState:
     epoch: Tensor
     seed: Tensor
     counters: FrozenMap
-    _non_persistent = _frozen = None  # see roles.py
+    _non_persistent = _frozen = None  # `Names`, if the state knows them
 
     def __init__(self, params: Mapping[str, Tensor], **fields: Any) -> None:
         device = next(iter(params.values())).device if params else None
-        defaults: dict[str, Any] = dict.fromkeys(_MAPPINGS, FrozenMap())
-        defaults |= dict.fromkeys(("opt_state", "scaler", "pending", "grads_state", "ranks")) | {
-            "extras": {}
+        defaults: dict[str, Any] = {
+            **dict.fromkeys(("buffers", "ema"), FrozenMap()),
+            **dict.fromkeys(("opt_state", "scaler", "pending", "grads_state", "ranks"), None),
+            **dict.fromkeys(("step", "epoch", "seed"), 0),
+            "extras": {},
+            "samples": torch.zeros((), dtype=torch.int64, device=device),
+            "counters": {CURSOR: counter()},
         }
-        defaults |= {"step": 0, "epoch": 0, "seed": 0, "counters": {CURSOR: counter()}}
-        defaults["samples"] = torch.zeros((), dtype=torch.int64, device=device)
-        vars(self).update(_normalized({**defaults, "params": params, **fields}))
+        vars(self).update(_normalized({"params": params, **defaults, **fields}))
 
     def replace(self, **changes: Any) -> TrainState:
         """A state with other values in some fields. It shares the rest with this one."""
         for name, given in changes.items():
             if type(given) is dict and name in ("params", "buffers", "ema"):
-                # The order is part of the structure, and should not follow that of a caller's dict.
                 old = getattr(self, name)
+                # The order is part of the structure, and should not follow that of a caller's dict.
                 if given.keys() == old.keys():
-                    changes[name] = {key: given[key] for key in old}
-                else:
-                    changes[name] = given
+                    given = {key: given[key] for key in old}
                 if name == "buffers":  # a dict has no place for the attributes, so they stay
-                    changes[name] = carried.with_attributes(
-                        changes[name], carried.attributes_of(old)
-                    )
+                    given = carried.with_attributes(given, carried.attributes_of(old))
+                changes[name] = given
             elif name == "samples" and isinstance(given, int):
                 changes[name] = torch.full_like(self.samples, given)
         _ = self.params  # unpacks the state, or raises if it was donated
@@ -168,7 +177,7 @@ class TrainState:
         unpack(self)
         return values[name]
 
-    def __reduce__(self) -> tuple[Callable[..., TrainState], tuple[Any, ...]]:
+    def __reduce__(self) -> tuple[Any, ...]:
         # A queue pickles in a thread of its own. These aliases keep a later call from taking the
         # memory, and a call that has begun to has marked the state.
         aliases: dict[int, Tensor] = {}
@@ -178,10 +187,10 @@ class TrainState:
                 return leaf
             return aliases.setdefault(id(leaf), leaf.detach())
 
-        fields, (non_persistent, frozen), _ = _take_apart(tree.map_tensors(alias, self))
+        fields = vars(tree.map_tensors(alias, self))
         if IN_USE in vars(self) or is_donated(self):
             raise RuntimeError(f"This state {DONATED}")
-        return _assemble, (non_persistent, fields, frozen)
+        return pickled.new, ("TrainState",), fields
 
     def __repr__(self) -> str:
         if is_donated(self):
@@ -261,26 +270,6 @@ def _put_together(roles: Any, values: Iterable[Any]) -> TrainState:
     state = object.__new__(TrainState)
     vars(state).update(zip(FIELDS, values, strict=True))
     vars(state).update(_non_persistent=roles[0], _frozen=roles[1])
-    return state
-
-
-def _assemble(non_persistent: Any, values: Iterable[Any], frozen: Any = None) -> TrainState:
-    """What a pickle calls. Before format 4, a state held a frozen wrapper and not its parts."""
-    state = _put_together((non_persistent, frozen), values)
-    wrappers = {n for n in frozen or () if hasattr(state.params.get(n), "__tensor_flatten__")}
-    if not wrappers:
-        return state
-
-    def with_parts(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        # The parts come last, as in a state from init.
-        found = {name: weight for name, weight in weights.items() if name not in wrappers}
-        for name in filter(wrappers.__contains__, weights):
-            found.update(plain_parts(name, weights[name]))
-        return found
-
-    names = with_parts({name: state.params[name] for name in frozen})
-    state = state.replace(params=with_parts(state.params), ema=with_parts(state.ema))
-    vars(state)["_frozen"] = type(frozen)(sorted(names))
     return state
 
 
@@ -368,3 +357,45 @@ def require_state(value: object, caller: str) -> None:
             f"{caller} needs a TrainState, but got a {type(value).__name__}. "
             "Make one with state = init(seed=0), and unpack results: state, metrics = step(...)."
         )
+
+
+@pickled.by_name
+class Names(tuple[str, ...]):
+    """Names of parameters or buffers, as part of a state's structure.
+
+    A state that was built by hand, or that an earlier release pickled, has None in their place.
+    That matches any, so that such a state still goes with one from ``init``.
+    """
+
+    __slots__ = ()
+
+    def __eq__(self, other: object) -> bool:
+        return other is None or tuple.__eq__(self, other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(None)
+
+
+def with_roles(
+    state: TrainState, *, non_persistent: Iterable[str], frozen: Iterable[str]
+) -> TrainState:
+    state = state.replace()  # a new object, as the one given is immutable
+    vars(state).update(_non_persistent=Names(sorted(non_persistent)), _frozen=Names(sorted(frozen)))
+    return state
+
+
+def non_persistent(state: object) -> Names | None:
+    """The buffers that ``state_dict`` leaves out. None if the state does not know."""
+    if not isinstance(state, TrainState):
+        return None
+    return state.replace()._non_persistent  # replace() unpacks it
+
+
+def frozen_names(state: object) -> tuple[str, ...]:
+    """The parameters that need no gradient. Their memory may be the module's: never write to it."""
+    if not isinstance(state, TrainState):
+        return ()
+    return state.replace()._frozen or ()

@@ -13,7 +13,7 @@ import optree
 import torch
 from torch import Tensor
 
-from purestep import _torch
+from purestep import _torch, pickled
 from purestep._values import counting, foreign, host_copies
 
 T = TypeVar("T")
@@ -91,7 +91,7 @@ def node(cls: type[T]) -> type[T]:
     notes = tuple(field.name for field in fields if field.metadata.get("note"))
     children = tuple(field.name for field in fields if field.name not in statics)
     names = statics + children
-    assert not notes or notes == statics
+    assert not notes or notes == statics, "A node with notes has no other static fields."
 
     def flatten(value: T) -> tuple[list[Any], tuple[Any, ...], tuple[str, ...]]:
         metadata = tuple([getattr(value, name) for name in statics])
@@ -111,6 +111,8 @@ def node(cls: type[T]) -> type[T]:
     if notes:
         register_with_attributes(cls, flatten, unflatten)
         _NOTES[cls] = notes
+    if cls.__module__.startswith("purestep."):
+        pickled.by_name(cls)
     NODE_TYPES[stored_name(cls)] = cls
     return cls
 
@@ -140,6 +142,7 @@ def with_notes(tree: T, notes: Mapping[str, Any]) -> T:
     return structure.unflatten(parts)  # type: ignore[return-value]
 
 
+@pickled.by_name
 class FrozenMap(Mapping[str, Tensor]):
     """A read-only mapping that keeps its order."""
 
@@ -223,8 +226,8 @@ def flatten(
         if type(leaf) not in known and not (is_leaf is not None and is_leaf(leaf))
     ]
     if not any(learned):
-        return (leaves, structure)
-    return flatten(tree, is_leaf, namespace)
+        return leaves, structure
+    return flatten(tree, is_leaf, namespace)  # the new nodes may hold further classes
 
 
 def flatten_with_attributes(tree: Tree) -> tuple[list[Any], optree.PyTreeSpec]:
@@ -347,12 +350,12 @@ def take_rows(batch: Tree, rows: Sequence[int]) -> Tree:
     def is_listed(value: object) -> bool:
         return any(value is one for one in lists)
 
+    def take(value: Any) -> Any:
+        if is_listed(value):
+            return type(value)(value[row] for row in rows)
+        if getattr(value, "ndim", 0) and len(value) == count:
+            return value[list(rows)]
+        return value
+
     values, structure = flatten(batch, is_listed)
-    return structure.unflatten(
-        type(value)(value[row] for row in rows)
-        if is_listed(value)
-        else value[list(rows)]
-        if getattr(value, "ndim", 0) and len(value) == count
-        else value
-        for value in values
-    )
+    return structure.unflatten(map(take, values))

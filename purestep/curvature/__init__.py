@@ -4,6 +4,11 @@ All but `newton` keep a curvature, and refresh it on updates t with t < ``warmup
 (t − ``warmup``) % ``every`` == 0.
 """
 
+# In the order in which to read them:
+#   _method: What the methods share. A subclass gives the formulas for one layer.
+#   _layers, _fisher: What flows through a layer, and the terms of the Fisher matrix.
+#   _kfac, and a file for each other method. _linalg and _conjugate have their algebra.
+
 from purestep.curvature._ekfac import ekfac
 from purestep.curvature._kbfgs import kbfgs
 from purestep.curvature._kfac import kfac

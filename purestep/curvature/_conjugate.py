@@ -51,6 +51,7 @@ def solve(
     count = torch.zeros_like(square, dtype=torch.int64)
     negative = torch.zeros_like(running)
     broken = ~size.isfinite()
+
     for _ in range(iterations):
         if surely(running, False):
             break
@@ -69,5 +70,6 @@ def solve(
         count = count + running
         running = running & (square > least)
         p = torch.where(running, r + square / torch.where(running, before, 1) * p, p)
+
     x = torch.where(count == 0, b, x * size).masked_fill(broken, torch.nan)
     return Solution(x, count, square.detach().sqrt(), negative)

@@ -119,13 +119,14 @@ class _EKFAC(FisherMethod):
         if new:
             # Where the layer did not run, its examples' gradients were zeros.
             scales = _pooled(_pooled(new["S"].T, slot["V_ties"]).T, slot["U_ties"])
-            whole = {"S": scales * new["seen"], "B": new["B"] * new["seen"]}
-            slot = moving_means(slot, seen._replace(statistics=new | whole), "A", "B", "S")
+            over_all = {"S": scales * new["seen"], "B": new["B"] * new["seen"]}
+            slot = moving_means(slot, seen._replace(statistics=new | over_all), "A", "B", "S")
             slot = select(ready, _in_use(slot, damping), slot)
         if not self.timing.refreshes(seen.context):
             return slot
-        (outer, left) = linalg.eigen(slot["B"])
-        (inner, right) = linalg.eigen(slot["A"])
+
+        outer, left = linalg.eigen(slot["B"])
+        inner, right = linalg.eigen(slot["A"])
         # The diagonal, along the new eigenvectors, of the matrix that S stands for.
         carried = (left.T @ slot["U_next"]).square() @ slot["S"]
         carried = carried @ (slot["V_next"].T @ right).square()

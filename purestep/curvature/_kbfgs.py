@@ -115,11 +115,10 @@ class _KBFGS(Method):
                 name = layer.weight
                 inputs = capture.inputs(layer)
                 precision = capture.precision(layer)
-                ends = before.get(name, now[name])
-                step, change = (
-                    _unless_noise(new - old, size, precision)
-                    for (new, size), (old, _) in zip(now[name], ends, strict=True)
-                )
+                (outputs, output_size), (grads, grad_size) = now[name]
+                (old_outputs, _), (old_grads, _) = before.get(name, now[name])
+                step = _unless_noise(outputs - old_outputs, output_size, precision)
+                change = _unless_noise(grads - old_grads, grad_size, precision)
                 found[name] = {
                     "A": linalg.second_moment(inputs),
                     "a": _unless_noise(*_mean(inputs), precision),
@@ -140,6 +139,7 @@ class _KBFGS(Method):
         inner = call_opaque("kbfgs start", _started_inverse, slot["H_A"], given)
         step = inner @ statistics["a"]
         inner = linalg.bfgs_update(inner, step, moment @ step + root * step)
+
         # Where ranks share a BatchNorm, their changes cancel only now that they are averaged.
         size = root * statistics["s"].norm()
         precision = torch.finfo(moment.dtype).eps
@@ -147,6 +147,7 @@ class _KBFGS(Method):
         step = powell_damped(slot["H_B"], statistics["s"], change)
         outer = linalg.bfgs_update(slot["H_B"], step, change + root * step)
         outer = torch.where(started, outer, slot["H_B"])  # the first pair has no step in it
+
         matrices = {"A": moment, "H_A": inner, "H_B": outer, "earlier": statistics["now"]}
         return matrices | {"started": torch.ones_like(started)}
 

@@ -19,19 +19,22 @@ from purestep._values import tree
 from purestep.curvature._linalg import working
 
 Statistics = Callable[..., tree.Tree]
+
+
+def _batch_normalised(module: Any, x: Tensor) -> Tensor:
+    if module.training or module.running_mean is None:
+        return F.batch_norm(x, None, None, training=True, eps=module.eps)
+    return F.batch_norm(x, module.running_mean, module.running_var, eps=module.eps)
+
+
 # Each normalises its input x, and then has a unit for each feature: weight·x + bias.
 _NORMALISED: dict[type, Callable[[Any, Tensor], Tensor]] = {
     nn.LayerNorm: lambda m, x: F.layer_norm(x, m.normalized_shape, eps=m.eps),
     nn.RMSNorm: lambda m, x: F.rms_norm(x, m.normalized_shape, eps=m.eps),
     nn.GroupNorm: lambda m, x: F.group_norm(x, m.num_groups, eps=m.eps),
-    **dict.fromkeys(
-        (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d),
-        lambda m, x: (
-            F.batch_norm(x, None, None, training=True, eps=m.eps)
-            if m.training or m.running_mean is None
-            else F.batch_norm(x, m.running_mean, m.running_var, eps=m.eps)
-        ),
-    ),
+    nn.BatchNorm1d: _batch_normalised,
+    nn.BatchNorm2d: _batch_normalised,
+    nn.BatchNorm3d: _batch_normalised,
 }
 
 
@@ -90,15 +93,17 @@ def find_layers(model: nn.Module, params: Mapping[str, Tensor], norms: bool = Fa
     owners = [place.name for place in layout.params]
     untied = [p for p in layout.params if p.name in params and owners.count(p.name) == 1]
     own = {(id(place.module), place.key): place.name for place in untied}
-    return [
-        Layer(name, weight, own.get((id(module), "bias")), isinstance(module, nn.Conv2d))
-        for name, module in layout.modules.items()
-        if _is_layer(module, norms)
-        if (weight := own.get((id(module), "weight"))) and not params[weight].is_complex()
-    ]
+    layers = []
+    for name, module in layout.modules.items():
+        weight = own.get((id(module), "weight"))
+        if weight and _is_layer(module, norms) and not params[weight].is_complex():
+            bias = own.get((id(module), "bias"))
+            layers.append(Layer(name, weight, bias, isinstance(module, nn.Conv2d)))
+    return layers
 
 
 def _patches(module: Any, images: Tensor) -> Tensor:
+    """What a convolution sees at each position, as [examples, positions, features]."""
     reach = [d * (k - 1) for d, k in zip(module.dilation, module.kernel_size, strict=True)]
     if isinstance(module.padding, str):
         sides = [(r // 2, r - r // 2) if module.padding == "same" else (0, 0) for r in reach]

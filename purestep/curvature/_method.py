@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from purestep import pickled
 from purestep._module.generators import keyed
 from purestep._step.gradient import Gradients
 from purestep._step.makers import GradientMaker, Objective
@@ -58,6 +59,7 @@ class Timing:
         return bool((count < 0) | (count % every == 0))
 
 
+@pickled.by_name
 class CurvatureState(NamedTuple):
     """``own.slots`` has each layer's matrices, under the name of its weight."""
 
@@ -149,11 +151,11 @@ class Method(GradientMaker):
 
     def zero_statistics(self, state: CurvatureState) -> Tree:
         # "seen" averages to the share of the accumulation in which the layer ran.
-        return {
-            name: self.zeros_for(slot)
-            | {"seen": widen(state.failures.new_zeros((), dtype=torch.float32))}
-            for name, slot in state.own.slots.items()
-        }
+        statistics = {}
+        for name, slot in state.own.slots.items():
+            seen = widen(state.failures.new_zeros((), dtype=torch.float32))
+            statistics[name] = self.zeros_for(slot) | {"seen": seen}
+        return statistics
 
     def gradients(self, objective: Objective, state: CurvatureState) -> Gradients:
         if not self.timing.gathers(objective.context):

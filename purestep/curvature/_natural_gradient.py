@@ -1,4 +1,4 @@
-"""The natural gradient, with a Fisher matrix that is whole or has dense blocks on its diagonal."""
+"""The natural gradient, with a Fisher matrix that is full or has dense blocks on its diagonal."""
 
 from __future__ import annotations
 
@@ -121,7 +121,8 @@ class _Blocks(FisherMethod):
                 parts = [(1, sum(map(math.prod, shapes)))]
             blocks = (_blocks(structure, *part) for part in parts)
             sizes[structure] = itemsize * sum(count * size**2 for count, size in blocks)
-        if _COPIES * (size := sizes[self.structure]) <= room:
+        size = sizes[self.structure]
+        if _COPIES * size <= room:
             return
         fitting = [
             f"structure={name!r} ({memory.in_words(own)})"
@@ -168,8 +169,8 @@ class _Blocks(FisherMethod):
     def advanced(self, layer: Layer, slot: Slot, seen: Evidence) -> Slot:
         new = seen.statistics
         if new:  # where the layer did not run, its examples' gradients were zeros
-            whole = seen._replace(statistics=new | {"F": new["F"] * new["seen"]})
-            slot = moving_means(slot, whole, *(key for key in new if key != "seen"))
+            over_all = seen._replace(statistics=new | {"F": new["F"] * new["seen"]})
+            slot = moving_means(slot, over_all, *(key for key in new if key != "seen"))
         if not self.timing.refreshes(seen.context):
             return slot
         inverse = self._inverse(layer, slot, seen.numbers["damping"])

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from purestep._module.functional_call import is_differentiated
 from purestep._module.layout import ModuleLayout
-from purestep._module.lending import is_differentiated
 from purestep._module.lock import Borrowed
 from purestep._module.lookups import sparse_tables
 from purestep._step.gradient import Gradients, like_parameter
@@ -70,12 +70,11 @@ def newton(
 
 def _pulled_back(sources: Tensors, ends: Tensors, seeds: Tensors, keep_graph: bool) -> Tensors:
     """The gradient of Σ seed·source at each end, which is zeros where nothing depends on it."""
-    pairs = [
-        (x, seed.to(x.dtype)) for x, seed in zip(sources, seeds, strict=True) if x.requires_grad
-    ]
+    pairs = [(x, seed) for x, seed in zip(sources, seeds, strict=True) if x.requires_grad]
     if not pairs:
         return [torch.zeros_like(end) for end in ends]
-    sources, seeds = zip(*pairs, strict=True)
+    sources = [x for x, _ in pairs]
+    seeds = [seed.to(x.dtype) for x, seed in pairs]
     found = torch.autograd.grad(sources, ends, seeds, True, keep_graph, allow_unused=True)
     return [torch.zeros_like(x) if g is None else g for x, g in zip(ends, found, strict=True)]
 
@@ -145,7 +144,7 @@ class _Newton(GradientMaker):
         self._may_draw = self.settings.may_draw
 
     def _check_plan(self, plan: Plan) -> None:
-        if plan.accumulate > 1 or plan.parallel.exchanges:
+        if plan.accumulate > 1 or plan.parallel.has_collectives:
             raise ValueError(
                 "newton needs all of an update's examples for each product, so it cannot take "
                 f"{'accumulate=' if plan.accumulate > 1 else 'parallel='}. Use one batch on one "
@@ -173,12 +172,12 @@ class _Newton(GradientMaker):
 
         @contextlib.contextmanager
         def recording(modules: Mapping[str, nn.Module]) -> Iterator[None]:
-            with (
-                capture.recording(modules) if self.matrix != "hessian" else contextlib.nullcontext()
-            ):
+            with contextlib.ExitStack() as stack:
+                if self.matrix == "gauss_newton":
+                    stack.enter_context(capture.recording(modules))
                 yield
-            lent = (param for name, param in modules[""].named_parameters() if name in names)
-            if any(param.is_leaf and param.grad is not None for param in lent):
+            own = (param for name, param in modules[""].named_parameters() if name in names)
+            if any(param.is_leaf and param.grad is not None for param in own):
                 raise ValueError(
                     "newton cannot see a backward() in the loss. Return the whole loss."
                 )
@@ -233,10 +232,9 @@ class _Newton(GradientMaker):
                 "module that gives it, such as the logits', with output=, or pass matrix='hessian'."
             )
         if self.output is None:
-            ends = zip(
-                names, *(_reached(x, here.params) for x in (here.loss, prediction)), strict=True
-            )
-            beside = [name for name, in_loss, predicts in ends if in_loss and not predicts]
+            in_loss = _reached(here.loss, here.params)
+            in_prediction = _reached(prediction, here.params)
+            beside = [n for at, n in enumerate(names) if in_loss[at] and not in_prediction[at]]
             if beside:
                 self.warn_once(
                     "newton takes the last module to return as the prediction, which does not "

@@ -137,7 +137,8 @@ class _SENG(Method):
         return slot | {"core": core, "gain": (1 / damping).to(slot["gain"].dtype)}
 
     def applied(self, layer: Layer, slot: Slot, grads: dict[str, Tensor]) -> dict[str, Tensor]:
-        matrix = small = layer.matrix(grads)
+        matrix = layer.matrix(grads)
+        small = matrix
         deltas, inputs, _ = _sketched(slot)
         for axis, side in enumerate(_SIDES):
             if f"{side}_kept" in slot:
@@ -150,9 +151,12 @@ class _SENG(Method):
 
 def _sketched(slot: Slot) -> tuple[Tensor, Tensor, float]:
     """The kept coordinates of both factors, and the inverse of the share that is kept."""
-    deltas, inputs = (
-        slot[side].index_select(2, slot[f"{side}_kept"]) if f"{side}_kept" in slot else slot[side]
-        for side in _SIDES
-    )
+
+    def kept(side: str) -> Tensor:
+        if f"{side}_kept" not in slot:
+            return slot[side]
+        return slot[side].index_select(2, slot[f"{side}_kept"])
+
+    deltas, inputs = map(kept, _SIDES)
     elements = slot["deltas"].shape[2] * slot["inputs"].shape[2]
     return deltas, inputs, elements / (deltas.shape[2] * inputs.shape[2])

@@ -47,7 +47,9 @@ def shampoo(
     >>> maker = ps.curvature.shampoo(every=20, statistics_every=1, graft=True)
     """
     timing = Timing(every, warmup, statistics_every)
-    settings = Settings(damping=damping, **({} if decay is None else {"decay": decay}))
+    settings = Settings(damping=damping)
+    if decay is not None:
+        settings = Settings(damping=damping, decay=decay)
     return _Shampoo(timing, settings, checks.whole_number("block_size", block_size), graft)
 
 
@@ -115,9 +117,12 @@ class _Shampoo(Method):
         for number, block in self._blocks(grad):
             roots = [slot[f"root.{number}.{axis}"] for axis in range(block.ndim)]
             if block.ndim == 2:
-                block = roots[0] @ ((grad if block.shape == grad.shape else block) @ roots[1])
-            for root in roots if block.ndim > 2 else ():  # each product moves its axis to the end
-                block = torch.tensordot(block, root, ([0], [0]))
+                if block.shape == grad.shape:  # no slice, so that `jit` can use its low rank
+                    block = grad
+                block = roots[0] @ (block @ roots[1])
+            else:
+                for root in roots:  # each product moves its axis to the end
+                    block = torch.tensordot(block, root, ([0], [0]))
             blocks.append(block)
         shaped = self._joined(blocks, grad.shape)
         if self.graft:

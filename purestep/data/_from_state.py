@@ -34,7 +34,7 @@ class _NoModel:
     def tensor_in(self, value: object) -> tuple[Any, bool, bool] | None:
         if not isinstance(value, Tensor):
             return None
-        return (value.detach(), False, False)
+        return value.detach(), False, False
 
 
 class _Waiting(tuple[Packed, ...]):
@@ -45,6 +45,8 @@ class _Waiting(tuple[Packed, ...]):
 
 
 class FromState:
+    """What `from_state` returns."""
+
     def __init__(self, function: Callable[[TrainState], list[Tree]]) -> None:
         self._function = function
         self.follow(None)
@@ -67,7 +69,7 @@ class FromState:
                 "state, and use the list that it returns."
             )
         state = self._live()
-        rank = state.ranks.rank // state.ranks.partners if state.ranks else 0
+        rank = state.ranks.rank // state.ranks.tp_size if state.ranks else 0
         key = derive_key(first_seed(state), int(state.step), f"from_state@{rank}")
         with SeededBetweenSteps(key, state.device):
             batches = self._function(state)
@@ -91,6 +93,15 @@ class FromState:
 
 
 def _packed(batch: Tree) -> Packed:
+    try:
+        packed = packing.pack(_NAME, batch, _NoModel())
+    except ValueError:
+        raise ValueError(
+            f"A batch of from_state has more than {packing.MOST_ITEMS:,} Python values, too many "
+            "for a checkpoint. Keep numbers in tensors."
+        ) from None
+    if not packing.has_lost(packed.form):
+        return packed
     for path, leaf in tree.named_leaves(batch).items():
         if packing.pack(_NAME, leaf, _NoModel()).form[0] == "lost":
             raise TypeError(
@@ -98,13 +109,7 @@ def _packed(batch: Tree) -> Packed:
                 "checkpoint cannot keep. Use tensors, numbers, strings and arrays of up to 1 MiB "
                 "of numbers, in lists, dicts and plain objects."
             )
-    try:
-        return packing.pack(_NAME, batch, _NoModel())
-    except ValueError:
-        raise ValueError(
-            f"A batch of from_state has more than {packing.MOST_ITEMS:,} Python values, too many "
-            "for a checkpoint. Keep numbers in tensors."
-        ) from None
+    return packed
 
 
 def from_state(fn: Callable[[TrainState], list[Tree]]) -> FromState:

@@ -78,8 +78,7 @@ def generators_of(data: object) -> list[Any]:
 
 
 def state_of(generator: Any) -> Any:
-    is_torchs = isinstance(generator, torch.Generator)
-    if is_torchs:
+    if isinstance(generator, torch.Generator):
         return generator.get_state()
     return packing.position_of(generator)
 

@@ -166,8 +166,8 @@ def explain(step: Callable[..., Any], state: TrainState, batch: Tree) -> Finding
     require_state(state, "explain(step, state, batch)")
     if placement_of(state):
         raise ValueError(
-            "explain needs the whole model, but this state is cut over a mesh. Run it in one "
-            "process, with the step and the state of a make_step without parallel=."
+            "explain needs the whole model, but this state is sharded over a mesh. Run it in "
+            "one process, with the step and the state of a make_step without parallel=."
         )
     batch = tree.to_device(batch, state.device)
     fault = _fault(state.params)
@@ -175,7 +175,8 @@ def explain(step: Callable[..., Any], state: TrainState, batch: Tree) -> Finding
         message = f"The parameter {fault.name} already has {fault.what}."
         return Finding("state", fault.name, None, message)
     # The run may have been compiled or not, whatever this step is: fit compiles on CUDA.
-    for keyed in (True, False) if isinstance(step, Jitted) else (False, True):
+    is_compiled = isinstance(step, Jitted)
+    for keyed in (is_compiled, not is_compiled):
         detective = _Detective(keyed)
         with tracing(detective):
             try:

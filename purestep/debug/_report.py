@@ -182,14 +182,14 @@ def report(step: Callable[..., Any], state: TrainState, batch: Tree) -> Report:
         training.warm_up(in_sections)
 
     calls = cycle * max(int(_SHORTEST_ROUND / (training.seconds(step, cycle) * cycle)), 1)
-    wholes = []
+    calls_seconds = []
     parts = []
     for _ in range(_ROUNDS):  # in turn, so that both meet the same noise
-        wholes.append(training.seconds(step, calls))
+        calls_seconds.append(training.seconds(step, calls))
         parts.append(training.section_seconds(in_sections, calls))
     profile = _profile(training, in_sections, cycle)
     found = Report(
-        seconds=statistics.median(wholes),
+        seconds=statistics.median(calls_seconds),
         section_seconds={name: statistics.median(x[name] for x in parts) for name in _SECTIONS},
         peak_bytes=_peaks(profile, state.device),
         state_bytes=sum({id(x): x.numel() * x.itemsize for x in tree.tensors(state)}.values()),

@@ -80,9 +80,8 @@ def export(model: nn.Module, state: ps.TrainState, tokenizer: Any, folder: str) 
     trained: Any = ps.to_module(model, state)
     trained.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
-    is_adapter = hasattr(trained, "peft_config")
     loader = "AutoModelForCausalLM"
-    if is_adapter:
+    if hasattr(trained, "peft_config"):
         loader = "peft.AutoPeftModelForCausalLM"
     print(f"Load it with {loader}.from_pretrained({folder!r}).")
 

@@ -1,4 +1,4 @@
-"""A diffusion model that draws digits with its averaged weights. TensorBoard shows its samples."""
+"""A diffusion model that draws digits with its EMA's weights. TensorBoard shows its samples."""
 
 from __future__ import annotations
 

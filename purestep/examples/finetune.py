@@ -72,7 +72,7 @@ def build(model: nn.Module, lr: float, accumulate: int) -> InitAndStep:
 
 
 def compiled(step: Any, **options: Any) -> Any:
-    """With every size left free, so that all lengths and a short last batch share their graphs."""
+    """With every size dynamic, so that all lengths and a short last batch share their graphs."""
     return ps.jit(step, donate=True, dynamic=True, **options)
 
 
@@ -105,7 +105,7 @@ def main(arguments: list[str] | None = None) -> History:
     if long:
         print(f"{long} of {len(lines)} lines are cut to {args.max_length} tokens (--max-length).")
     lines, held_out = split(lines, args.held_out)
-    # A last batch of one line would be compiled by itself, as torch never leaves a size of 1 free.
+    # A last batch of one line would be compiled by itself, as a size of 1 is never dynamic.
     as_batch = functools.partial(collate, tokenizer, args.max_length, rows=min(args.batch_size, 2))
     dataset: Any = lines  # a list is all that a DataLoader needs
     loader = DataLoader(dataset, args.batch_size, shuffle=not args.no_shuffle, collate_fn=as_batch)

@@ -31,7 +31,8 @@ def make_model() -> nn.ModuleDict:
 def build(model: nn.ModuleDict, critic_start: int) -> InitAndStep:
     def autoencoder_loss(model: Any, images: Tensor, context: ps.Context) -> tuple[Tensor, dict]:
         copies = model.autoencoder(images)
-        loss = error = F.mse_loss(copies, images)
+        error = F.mse_loss(copies, images)
+        loss = error
         if context.step >= critic_start:  # decided on the host: a compiled step has both graphs
             loss = error + CRITIC_WEIGHT * F.softplus(-model.critic(copies)).mean()
         return loss, {"error": error}

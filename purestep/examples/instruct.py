@@ -106,7 +106,7 @@ def main(arguments: list[str] | None = None) -> History:
     if args.lora:
         model = with_lora(model, args.lora, args.seed)
     init, step = build(model, args.lr, args.accumulate)
-    # With every size left free, a batch of 64 or 128 tokens needs no graph of its own.
+    # With every size dynamic, a batch of 64 or 128 tokens needs no graph of its own.
     fast = ps.jit(step, donate=True, dynamic=True, backend=args.backend)
 
     state = init(seed=args.seed, donate=True)

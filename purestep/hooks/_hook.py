@@ -61,14 +61,17 @@ class Run:
     def __init__(self, state: TrainState, run_dir: Path | None) -> None:
         self._state = state
         self._loggers: list[Callable[..., None]] = []
-        self._stopping = self._has_failed = False
+        self._stopping = False
+        self._has_failed = False
         self._stop_reason: str | None = None
         self._validate_every = 1
-        self._follows_epochs = True
+        self._follows_epochs = (
+            True  # whether the history has an entry for each epoch, or for each validation
+        )
         self._is_resumed = False
         self._is_final = False  # in the validation at the run's end, which no checkpoint has
         self._last_epoch: Mapping[str, float] = {}
-        self._claimed: set[Path] = set()
+        self._claimed: set[Path] = set()  # the folders of KeepBest hooks
         self._write = checkpoint.write  # with a run_dir, that of its `RunDirectory`
         self.step = int(state.step)
         self.epoch = int(state.epoch)
@@ -181,11 +184,13 @@ class Every:
         given = {name: value for name, value in vars(self).items() if value is not None}
         if len(given) != 1:
             raise TypeError("Every takes exactly one of steps=, samples=, epochs= and seconds=.")
-        for name, value in given.items():
-            (checks.finite_number if name == "seconds" else checks.whole_number)(name, value)
+        if self.seconds is not None:
+            checks.finite_number("seconds", self.seconds)
+        else:
+            checks.whole_number(*given.popitem())
 
 
-class Cadence:
+class Trigger:
     """Tells when an `Every` is due. A whole number means steps."""
 
     def __init__(self, every: Every | int, name: str = "every") -> None:
@@ -205,10 +210,12 @@ class Cadence:
         if every.samples is not None:
             self.samples += run.examples
             due = self.samples + run.examples > every.samples
-        else:
-            due = every.seconds is not None and time.monotonic() - self._last >= every.seconds
-            if every.seconds is not None and placement_of(run._state):  # to read it takes all ranks
+        elif every.seconds is not None:
+            due = time.monotonic() - self._last >= every.seconds
+            if placement_of(run._state):  # to read a sharded state takes all ranks
                 (due,) = hosts_of(run._state).agree(due)
+        else:
+            return False
         if due:
             self.restart()
         return due
@@ -256,22 +263,22 @@ class Call(Hook):
                 f"{function!r:.60}."
             )
         self._function = function
-        self._cadence = Cadence(every)
+        self._trigger = Trigger(every)
         self.needs_last_batch = needs_last_batch
 
     def on_step(self, run: Run) -> None:
-        if self._cadence.after_step(run):
+        if self._trigger.after_step(run):
             obey(self._function(run), run)
 
     def on_epoch_end(self, run: Run) -> None:
-        if self._cadence.after_epoch(run):
+        if self._trigger.after_epoch(run):
             obey(self._function(run), run)
 
     def on_end(self, run: Run) -> None:
-        self._cadence.restart()
+        self._trigger.restart()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"samples": self._cadence.samples}
+        return {"samples": self._trigger.samples}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._cadence.samples = state["samples"]
+        self._trigger.samples = state["samples"]

@@ -88,13 +88,11 @@ class _Monitor(Hook):
         members = range(population_size(run.state) or 0)
         names = [f"{self._monitor}/{member}" for member in members] or [self._monitor]
         known = self._known[: len(epochs)]
-        if known and known[-1][0] is epochs[len(known) - 1]:
-            known = known
-        else:
+        if known and known[-1][0] is not epochs[len(known) - 1]:  # it is another run's history
             known = ()
-        known += tuple(
-            (e, min(self._cost(e, name) for name in names)) for e in epochs[len(known) :]
-        )
+        for epoch in epochs[len(known) :]:
+            cost = min(self._cost(epoch, name) for name in names)
+            known += ((epoch, cost),)
         self._known = known[:-1]  # a later hook may still change the latest
         return [cost for _, cost in known]
 
@@ -106,6 +104,8 @@ class _Monitor(Hook):
 
 
 class _Stopper(_Monitor):
+    """A monitor that ends the run."""
+
     def _is_over(self, costs: list[float]) -> bool:
         raise NotImplementedError
 
@@ -120,7 +120,10 @@ class _Stopper(_Monitor):
 
     def on_start(self, run: Run) -> None:
         # A run that has stopped early stays stopped.
-        (self.on_epoch_end if run._follows_epochs else self.on_validation)(run)
+        if run._follows_epochs:
+            self.on_epoch_end(run)
+        else:
+            self.on_validation(run)
 
 
 class EarlyStopping(_Stopper):
@@ -149,8 +152,7 @@ class EarlyStopping(_Stopper):
                 best = cost
                 misses = 0
             else:
-                best = best
-                misses = misses + 1
+                misses += 1
         return misses >= self._patience
 
     def _finding(self) -> str:
@@ -183,8 +185,6 @@ class KeepBest(_Monitor):
     >>> hook = ps.hooks.KeepBest("val/accuracy", mode="max", keep=3)
     """
 
-    _keep = 1  # for a hook that an earlier release pickled
-
     def __init__(
         self,
         monitor: str = "val/loss",
@@ -202,7 +202,8 @@ class KeepBest(_Monitor):
         if folder in run._claimed:
             raise ValueError(f"Two KeepBest hooks would write to {folder}. Give one a path=.")
         run._claimed.add(folder)
-        best = self._best = BestStates(folder, self._keep, [self._monitor, self._sign])
+        best = BestStates(folder, self._keep, [self._monitor, self._sign])
+        self._best = best
         self._change(run, best.open)
         if run._is_resumed and run.step != run.total_steps:
             self._change(run, lambda: best.withdraw(run.step))
@@ -211,7 +212,9 @@ class KeepBest(_Monitor):
         if cost < math.inf and is_new and hosts_of(run.state).is_first:
             logging.getLogger("purestep").warning(
                 "purestep: %s has a state with %s %.4g, which only a better one will replace.",
-                *(folder, self._monitor, self._sign * cost),
+                folder,
+                self._monitor,
+                self._sign * cost,
             )
         if run.history and run.history[-1]["step"] == run.step:
             self._follow(run)  # an error may have come between that entry and its saving

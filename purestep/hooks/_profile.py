@@ -36,6 +36,11 @@ class Profile(Hook):
 
     def on_start(self, run: Run) -> None:
         self._file = output_path("Profile", self._path, run, "trace.json")
+        if run.total_steps is not None and self._start >= run.total_steps:
+            checks.warn(
+                f"Profile starts at step {self._start}, but the run ends at step "
+                f"{run.total_steps}, so it writes no trace. Pass a lower start=."
+            )
         self.on_step(run)
 
     def on_step(self, run: Run) -> None:

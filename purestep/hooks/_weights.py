@@ -25,7 +25,7 @@ from purestep.hooks._hook import Call, Every, Hook, Run
 class Sample(Call):
     """Logs what ``function(module)`` returns: images, text, or a dict of them.
 
-    The module is a copy in eval mode. It has the averaged weights if the state has any, unless
+    The module is a copy in eval mode. It has the EMA's weights if the state has any, unless
     ``ema`` says otherwise.
 
     >>> draw = lambda model: model(torch.randn(16, 4)).sigmoid().view(16, 1, 8, 8)
@@ -41,7 +41,8 @@ class Sample(Call):
         ema: bool | None = None,
     ) -> None:
         def drawn(state: TrainState) -> Mapping[str, Any]:
-            module = to_module(model, state, ema=bool(state.ema) if ema is None else ema).eval()
+            uses_ema = bool(state.ema) if ema is None else ema
+            module = to_module(model, state, ema=uses_ema).eval()
             with torch.no_grad():
                 result: Any = function(module)
             if isinstance(result, Mapping):
@@ -63,7 +64,7 @@ class RecomputeBatchNorm(Hook):
     It does so before each validation. If validations are measured in epochs, after every epoch.
 
     ``forward(module, batch)`` runs on up to ``batches`` batches of ``data``, and the statistics
-    become the mean of the batches', weighted by their sizes. Averaged weights get their own.
+    become the mean of the batches', weighted by their sizes. An EMA gets its own.
 
     >>> model = nn.BatchNorm1d(1)
     >>> hook = ps.hooks.RecomputeBatchNorm(model, lambda m, x: m(x), [torch.tensor([[1.0], [5.0]])])
@@ -112,6 +113,7 @@ class RecomputeBatchNorm(Hook):
         seen = dict.fromkeys(layers, 0)
 
         def weigh(layer: Any, inputs: tuple[Tensor, ...]) -> None:
+            """A momentum of the batch's share of the examples so far keeps an exact mean."""
             seen[layer] += len(inputs[0])
             layer.momentum = len(inputs[0]) / seen[layer]
 
@@ -120,6 +122,7 @@ class RecomputeBatchNorm(Hook):
         with torch.no_grad(), borrowed(self._data, int(state.epoch)):
             for batch in filter(tree.count_examples, itertools.islice(self._data, self._batches)):
                 self._forward(module, tree.to_device(batch, state.device))
+
         names = {id(buffer): name for name, buffer in held(ModuleLayout(module).buffers).items()}
         own = {
             names[id(statistic)]: (statistic.cpu().double() * seen[layer], seen[layer])

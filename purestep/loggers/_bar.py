@@ -79,19 +79,21 @@ class Bar(tqdm):  # type: ignore[type-arg]
         if done == 0:
             self._began = now
         own = {"n": done, "total": total, "elapsed": now - self._began, "rate": None, "initial": 0}
-        self._validation = {} if name is None else own | {"prefix": name, "unit": "batch"}
+        self._validation = {}
+        if name is not None:
+            self._validation = own | {"prefix": name, "unit": "batch"}
         if done in (0, total) or now - self._drawn >= self.mininterval:
             self._drawn = now
             self.refresh()
 
     def __str__(self) -> str:
         meter: dict[str, Any] = {**self.format_dict, **self._validation, "ncols": None}
-        form = _UNSIZED
+        template = _UNSIZED
         if meter["total"] and meter["n"] <= meter["total"]:
-            form = _SIZED
+            template = _SIZED
         columns = _columns(self._stream)
         name = meter["prefix"]
-        narrowest = form.replace("{bar}", " " * _NARROWEST_BAR)
+        narrowest = template.replace("{bar}", " " * _NARROWEST_BAR)
         bare: dict[str, Any] = {**meter, "prefix": "", "bar_format": narrowest}
         room = columns - disp_len(self.format_meter(**bare))
         text = ""
@@ -103,5 +105,5 @@ class Bar(tqdm):  # type: ignore[type-arg]
             longer = f"{text}  {' '.join(field.split())}"
             if disp_len(longer) <= room:
                 text = longer
-        meter |= {"ncols": max(columns - disp_len(text), 1), "bar_format": form}
+        meter |= {"ncols": max(columns - disp_len(text), 1), "bar_format": template}
         return str(disp_trim(self.format_meter(**meter) + text, columns))

@@ -26,6 +26,7 @@ def _printable(text: str) -> str:
 
 
 def _fields(values: Mapping[str, float]) -> list[str]:
+    """The values that are worth showing, each as a name and a number with its unit."""
     fields = []
     sizes = collections.Counter(name.partition("[")[0] for name in values if name.endswith("]"))
     for tagged, value in values.items():
@@ -155,4 +156,5 @@ class Console(Logger):
     def close(self) -> None:
         if self._bar is not None:
             self._bar.close()
-        self._bar = self._run = None
+        self._bar = None
+        self._run = None

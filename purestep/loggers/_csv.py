@@ -21,7 +21,9 @@ from purestep.loggers._logger import FileLogger, run_name
 def _as_text(name: str) -> str:
     """A spreadsheet would run ``=...`` as a formula, and read ``1/2`` or ``1e3`` as a number."""
     is_safe = name[:1].isalpha() and name.upper() not in ("TRUE", "FALSE", "STEP")
-    return name if is_safe else f"'{name}"
+    if is_safe:
+        return name
+    return f"'{name}"
 
 
 class CSV(FileLogger):
@@ -39,7 +41,7 @@ class CSV(FileLogger):
         path.parent.mkdir(parents=True, exist_ok=True)
         self._name = run_name(saved)
         self._has_signed = self._given_path is None
-        columns, rows = _read(path) if path.exists() else (["step"], [])
+        columns, rows = _read(path)
         if saved:
             rows = rows[: max(saved["rows"], self._first_own_row(path, len(rows)))]
         elif self._given_path is None and any(int(row["step"]) > run.step for row in rows):
@@ -58,7 +60,8 @@ class CSV(FileLogger):
             return 0
         with contextlib.suppress(OSError, ValueError):
             name, first = _signature_of(path).read_text().split()
-            return int(first) if name == self._name else count
+            if name == self._name:
+                return int(first)
         return count
 
     def write(self, step: int, values: Mapping[str, float]) -> None:
@@ -93,7 +96,8 @@ def _signature_of(path: Path) -> Path:
 
 
 def _rewrite(path: Path, columns: list[str], rows: list[dict[str, str]]) -> None:
-    writer = csv.DictWriter(text := io.StringIO(), columns)
+    text = io.StringIO()
+    writer = csv.DictWriter(text, columns)
     writer.writeheader()
     writer.writerows(rows)
     write_whole(path, text.getvalue().encode())
@@ -101,6 +105,8 @@ def _rewrite(path: Path, columns: list[str], rows: list[dict[str, str]]) -> None
 
 def _read(path: Path) -> tuple[list[str], list[dict[str, str]]]:
     """A log's columns and rows. A file in any other form is left alone, not guessed at."""
+    if not path.exists():
+        return ["step"], []
     with path.open(newline="", encoding="utf-8-sig") as file:
         table = [row for row in csv.reader(file) if any(row)]
     columns, *rows = table or [["step"]]

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import os
+import re
 import uuid
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 
 from purestep._checkpoint.checkpoint import PathLike
-from purestep.hooks._hook import Cadence, Every, Run
+from purestep.hooks._hook import Every, Run, Trigger
 
 
 class Logger:
@@ -30,7 +31,7 @@ class Logger:
     _needs_run_dir = False
 
     def __init__(self, every: Every | int = 50) -> None:
-        self.every = Cadence(every).every
+        self.every = Trigger(every).every
 
     def open(self, run: Run, saved: dict[str, Any] | None) -> None:
         """When `fit` begins. ``saved`` is from `state_dict`, if the run is resuming.
@@ -81,3 +82,49 @@ class FileLogger(Logger):
 def run_name(saved: dict[str, Any] | None) -> str:
     """By which a logger knows what it has written itself, where other runs may write too."""
     return (saved or {}).get("run") or uuid.uuid4().hex[:12]
+
+
+T = TypeVar("T")
+
+# Elsewhere, brackets and question marks are a class's number or the user's own words.
+_HAS_GLOB = re.compile(r"\*|(^|/)lr/.*[?\[]")
+_IN_WORDS = (
+    (r"(?<![^/])\*(?![^/])", "rest"),  # of a partition, in which the first match wins
+    (r"(?<=[^\W_])\*", "_*"),
+    (r"\*(?=[^\W_])", "*_"),
+    (r"\*+", "any"),
+    (r"\?", "x"),
+    (r"\[!", "not-"),
+    (r"[\[\]]", ""),
+    (r",", "+"),
+)
+
+
+class Tags:
+    """Spells out globs, which dashboards would take for patterns. No two names get one tag."""
+
+    def __init__(self) -> None:
+        self._tags: dict[str, str] = {}
+
+    def __call__(self, values: Mapping[str, T]) -> dict[str, T]:
+        new = [name for name in values if name not in self._tags]
+        if new:
+            taken = set(self._tags.values())
+            # A name without a glob has the first claim to itself.
+            for name in sorted(new, key=lambda name: (_in_words(name) != name, name)):
+                tag = _in_words(name)
+                number = 2
+                while tag in taken:
+                    tag = f"{_in_words(name)}_{number}"
+                    number += 1
+                self._tags[name] = tag
+                taken.add(tag)
+        return {self._tags[name]: value for name, value in values.items()}
+
+
+def _in_words(name: str) -> str:
+    if not _HAS_GLOB.search(name):
+        return name
+    for pattern, words in _IN_WORDS:
+        name = re.sub(pattern, words, name)
+    return name

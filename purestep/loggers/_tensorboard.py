@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import io
 import json
 import math
 import os
 import struct
 import time
-import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -21,10 +21,9 @@ from purestep._checkpoint.storage import write_whole
 from purestep._module.gathering import placement_of
 from purestep._values import checks, globs
 from purestep._values.plain import flattened
-from purestep.hooks._hook import Cadence, Every, Run
-from purestep.loggers._logger import FileLogger, run_name
-from purestep.loggers._tags import Tags
-from purestep.metrics import BinnedAUC, ExactAUC
+from purestep.hooks._hook import Every, Run, Trigger
+from purestep.loggers._logger import FileLogger, Tags, run_name
+from purestep.metrics._binary import BinnedAUC, ExactAUC
 
 _SUFFIX = ".purestep"
 # Readers keep the first HParams that they meet. So these have a file that a resume can replace.
@@ -39,22 +38,17 @@ def image_grid(images: Tensor) -> Tensor:
     columns = math.ceil(math.sqrt(count))
     gap = int(count > 1)
     missing = -count % columns
-    tiles = F.pad(images.expand(-1, 3, -1, -1), (0, gap, 0, gap, 0, 0, 0, missing))
-    grid = tiles.unflatten(0, (-1, columns)).permute(0, 3, 1, 4, 2).flatten(2, 3).flatten(0, 1)
+    padded = F.pad(images.expand(-1, 3, -1, -1), (0, gap, 0, gap, 0, 0, 0, missing))
+    grid = padded.unflatten(0, (-1, columns)).permute(0, 3, 1, 4, 2).flatten(2, 3).flatten(0, 1)
     return (grid * 255).round().to(torch.uint8)
 
 
 def _png(pixels: Tensor) -> bytes:
-    # tensorboardX would need Pillow for this.
-    def chunk(kind: bytes, body: bytes) -> bytes:
-        length = struct.pack(">I", len(body))
-        checksum = struct.pack(">I", zlib.crc32(kind + body))
-        return length + kind + body + checksum
+    from PIL import Image  # few runs log images
 
-    header = struct.pack(">IIBBBBB", pixels.shape[1], pixels.shape[0], 8, 2, 0, 0, 0)
-    rows = zlib.compress(F.pad(pixels.flatten(1), (1, 0)).numpy().tobytes())
-    chunks = chunk(b"IHDR", header) + chunk(b"IDAT", rows) + chunk(b"IEND", b"")
-    return b"\x89PNG\r\n\x1a\n" + chunks
+    file = io.BytesIO()
+    Image.fromarray(pixels.numpy()).save(file, "PNG")
+    return file.getvalue()
 
 
 def _hparam(value: Any) -> tuple[str, Any]:
@@ -104,10 +98,9 @@ class TensorBoard(FileLogger):
     ) -> None:
         super().__init__(path, every)
         self._exclude = globs.as_globs(exclude)
-        if histograms is None:
-            self._histograms = None
-        else:
-            self._histograms = Cadence(histograms, "histograms")
+        self._histograms = None
+        if histograms is not None:
+            self._histograms = Trigger(histograms, "histograms")
         self._file: Any = None
 
     def open(self, run: Run, saved: dict[str, Any] | None) -> None:

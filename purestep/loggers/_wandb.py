@@ -9,8 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from purestep.hooks._hook import Every, Run
-from purestep.loggers._logger import Logger
-from purestep.loggers._tags import Tags
+from purestep.loggers._logger import Logger, Tags
 from purestep.loggers._tensorboard import image_grid
 
 
@@ -26,13 +25,12 @@ class WandB(Logger):
     >>> logger = ps.loggers.WandB(project="digits")  # doctest: +SKIP
     """
 
-    _fit: Any = None
-
     def __init__(self, every: Every | int = 50, **options: Any) -> None:
         if importlib.util.find_spec("wandb") is None:
-            raise ImportError("The WandB logger needs its client: pip install wandb pillow.")
+            raise ImportError("The WandB logger needs its client: pip install wandb.")
         super().__init__(every)
         self._options = options
+        self._fit: Any = None
         self._run: Any = None
         self._saved: dict[str, Any] = {}
 

@@ -7,7 +7,6 @@ import functools
 import hashlib
 import math
 import operator
-import sys
 import types
 from collections.abc import Callable, Mapping
 from typing import Any, Self
@@ -39,11 +38,11 @@ class Extreme(Meter):
 
     def merge(self, other: Self) -> Self:
         def chosen(flag: Tensor, one: Tensor, otherwise: Tensor) -> Tensor:
-            return torch.where(
-                flag.reshape(flag.shape + (1,) * (one.ndim - flag.ndim)), one, otherwise
-            )
+            flag = flag.reshape(flag.shape + (1,) * (one.ndim - flag.ndim))
+            return torch.where(flag, one, otherwise)
 
-        both = (torch.maximum if self.is_max else torch.minimum)(self.value, other.value)
+        extreme = torch.maximum if self.is_max else torch.minimum
+        both = extreme(self.value, other.value)
         value = chosen(self.count == 0, other.value, chosen(other.count == 0, self.value, both))
         return type(self)(value, self.count + other.count, self.is_max)
 
@@ -66,7 +65,8 @@ class Torchmetric(Meter):
 
     def compute(self) -> Any:
         first = next(iter(self.states.values()), None)
-        if first is not None and first.count.ndim > isinstance(first, Kept):
+        own_axes = 1 if isinstance(first, Kept) else 0
+        if first is not None and first.count.ndim > own_axes:
             return self._each(first.count)
         if first is None or not first.count.any():
             return torch.tensor(math.nan)
@@ -82,11 +82,10 @@ class Torchmetric(Meter):
             if isinstance(state, Kept):
                 rows = state.value.movedim(-1, 0)[state.count]
                 value = [rows] if isinstance(value, list) else torch.cat([value, rows])
+            elif isinstance(state, Summed):
+                value = state.value + value
             elif state is not None:
-                if isinstance(state, Summed):
-                    value = state.value + value
-                else:
-                    value = state.value
+                value = state.value
             setattr(metric, name, value)
         metric._update_count = 1
         return metric.compute()
@@ -202,8 +201,10 @@ class _WithoutReads(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if func is torch.device and sys._getframe(1).f_code.co_name == "normalize_logits_if_needed":
-            return None  # it compares with the CPU to take an `if`, and else uses torch.where
+        if func is torch.device and args == ("cpu",):
+            # To tell logits from probabilities, it takes an `if` on a tensor whose device equals
+            # this one, and else uses torch.where. With an index it is the same CPU, but unequal.
+            return func("cpu", 0)
         # The number of bins is known, but bincount's shape depends on the values.
         if func is not torch.bincount or len(args) != 1 or set(kwargs or ()) != {"minlength"}:
             return func(*args, **(kwargs or {}))
@@ -237,7 +238,8 @@ class _Converted:
         }
         states = {name: state for name, state in states.items() if state is not None}
         adds_up = {"sum", "mean"}.issuperset(self._kinds.values())
-        return (Torchmetric if adds_up else MergedTorchmetric)(states, self._key)
+        meter = Torchmetric if adds_up else MergedTorchmetric
+        return meter(states, self._key)
 
     def _update(self, metric: Any, args: Any, kwargs: Any) -> None:
         constants = {n: getattr(metric, n) for n, kind in self._kinds.items() if kind == "mean"}

@@ -1,4 +1,4 @@
-"""Adafactor. It is no chain of pieces, as its step is not proportional to its rate."""
+"""Adafactor. It is no chain of parts, as its step is not proportional to its rate."""
 
 from __future__ import annotations
 
@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from purestep._values import checks
-from purestep.optim._custom import Tensors, WholeTensors
+from purestep.optim._custom import FullTensors, Tensors
 from purestep.optim._formula import Slot, blend
 from purestep.optim._hyperparams import Setting, Settings
-from purestep.optim._pieces import norm
+from purestep.optim._parts import norm
 from purestep.optim._transform import Transform
 
 
@@ -57,7 +57,7 @@ def adafactor(
     else:
         floors = {"eps1": eps[0], "eps2": eps[1]}
     settings = Settings(lr=lr, beta2_decay=beta2_decay, **floors, d=d, weight_decay=weight_decay)
-    return WholeTensors("adafactor", settings, rule, _first_slot).transform()
+    return FullTensors("adafactor", settings, rule, _first_slot).transform()
 
 
 def _first_slot(param: Tensor) -> Slot:

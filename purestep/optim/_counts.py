@@ -29,7 +29,9 @@ class Counts:
         self._names = sorted(state.slots)
         self._factors_for = factors_for
         self._before: Any = state.counts
-        self.after: Any = None if state.counts is None else self._advanced(moving)
+        self.after: Any = None
+        if state.counts is not None:
+            self.after = self._advanced(moving)
         self._factors: dict[str, Factors] = {}
 
     @staticmethod
@@ -40,16 +42,17 @@ class Counts:
 
     def _advanced(self, moving: Collection[str]) -> Tensor:
         moved = self._before + 1
-        pieces = []
-        start = 0
         if len(moving) == len(self._names):
             return moved
         # Slices, as a mask would have to be copied from the host.
+        slices = []
+        start = 0
         for moves, run in itertools.groupby(self._names, moving.__contains__):
-            length = len(list(run))
-            pieces.append((moved if moves else self._before)[start : start + length])
-            start += length
-        return torch.cat(pieces)
+            end = start + len(list(run))
+            source = moved if moves else self._before
+            slices.append(source[start:end])
+            start = end
+        return torch.cat(slices)
 
     @functools.cached_property
     def _steps(self) -> dict[str, Tensor]:
@@ -74,7 +77,8 @@ class Counts:
             return itertools.repeat(())
         counts = known(self._before)
         if isinstance(counts, list):  # mostly all equal
-            return map({n: self._factors_for(h, n) for n in set(counts)}.__getitem__, counts)
+            by_count = {count: self._factors_for(h, count) for count in set(counts)}
+            return [by_count[count] for count in counts]
         columns = [
             factor.unbind() if getattr(factor, "ndim", 0) else [factor] * len(self._names)
             for factor in self._factors_for(h, counts.to(wide_float(counts.device)))

@@ -1,4 +1,4 @@
-"""Turns a function of whole tensors into a transform, for users and for purestep's own."""
+"""Turns a function of full tensors into a transform, for users and for purestep's own."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from purestep._module.gathering import in_turn, wholes
+from purestep._module.gathering import full_tensors, in_turn
 from purestep._tracing.context import tracer
 from purestep._values import tree
 from purestep._values.checks import WarnOnce
@@ -61,14 +61,14 @@ def custom(
         raise ValueError("with_hyperparams has its own group=, so give that number another name.")
     if "betas" in hyperparams:
         hyperparams |= named_betas(hyperparams.pop("betas"))
-    return WholeTensors("custom", UsersSettings(**hyperparams), update, init).transform()
+    return FullTensors("custom", UsersSettings(**hyperparams), update, init).transform()
 
 
 @dataclasses.dataclass(frozen=True)
-class WholeTensors:
+class FullTensors:
     """A transform that is not elementwise. `custom` says what ``rule`` and ``first_slot`` get.
 
-    The rule sees dense gradients and whole slots, even where ranks keep shards of them. On a mesh,
+    The rule sees dense gradients and full slots, even where ranks keep shards of them. On a mesh,
     purestep's own rules get a few parameters at a time, as they treat each by itself.
     """
 
@@ -91,13 +91,13 @@ class WholeTensors:
         if self.first_slot is None:
             slot = {}
         else:
-            slot = self.first_slot(wholes(placement, {name: param})[name])
+            slot = self.first_slot(full_tensors(placement, {name: param})[name])
         if not isinstance(slot, Mapping) or not all(isinstance(v, Tensor) for v in slot.values()):
             raise TypeError(
                 f"The init of {self.title} must give a dict of tensors, such as "
                 f"{{'mean': torch.zeros_like(param)}}, but gave {slot!r:.60} for {name}."
             )
-        if placement is not None and name in placement.cuts:
+        if placement is not None and name in placement.specs:
             size, rank, _ = placement.grid.world
             return {k: Shard.of(v, rank, size) if v.ndim else v.clone() for k, v in slot.items()}  # type: ignore[misc]
         # Copies, as a donated state may not hold one tensor twice.
@@ -117,17 +117,20 @@ class WholeTensors:
         placement = in_force()
         updates: Tensors = {}
         slots = dict(state.slots)
+        # A user's rule may relate the parameters to each other, so it gets them all at once.
         for names in in_turn(None if self.settings.is_users else placement, grads):
             dense = {name: densified(self.title, grads[name], self.warn_once) for name in names}
             own, new = self._applied(
-                wholes(placement, dense),
-                whole_slots({name: slots[name] for name in names}),
-                wholes(placement, {name: params[name] for name in names}),
+                full_tensors(placement, dense),
+                full_slots({name: slots[name] for name in names}),
+                full_tensors(placement, {name: params[name] for name in names}),
                 h,
                 {name: counts[name] for name in names},
             )
-            updates |= placement.pieces(own) if placement else own
-            slots |= {name: cut_like(slots[name], new[name]) for name in names}
+            if placement is not None:
+                own = placement.shards(own)
+            updates |= own
+            slots |= {name: sharded_like(slots[name], new[name]) for name in names}
         updates = {name: updates[name] for name in grads}
         return updates, TransformState(hyper, slots, Counts(state, grads, None).after)
 
@@ -166,7 +169,8 @@ class WholeTensors:
         raise ValueError(f"The update of {self.title} gave {found} as {path}. Give {expected}.")
 
 
-def whole_slots(slots: dict[str, Any]) -> dict[str, Slot]:
+def full_slots(slots: dict[str, Any]) -> dict[str, Slot]:
+    """Slots with their shards all-gathered."""
     shards = [value for slot in slots.values() for value in slot.values() if is_shard(value)]
     if not shards:
         return slots
@@ -178,9 +182,9 @@ def whole_slots(slots: dict[str, Any]) -> dict[str, Slot]:
     return {n: {k: joined.get(id(v), v) for k, v in slot.items()} for n, slot in slots.items()}
 
 
-def cut_like(old: dict[str, Any], new: Slot) -> dict[str, Any]:
-    # A copy, as a view would keep the whole alive.
+def sharded_like(old: dict[str, Any], new: Slot) -> dict[str, Any]:
+    """A slot that is sharded as ``old`` is. They are copies: a view would keep the rest alive."""
     return {
-        key: was.holding(was.cut(new[key]).clone()) if is_shard(was) else new[key]
+        key: was.holding(was.part_of(new[key]).clone()) if is_shard(was) else new[key]
         for key, was in old.items()
     }

@@ -50,8 +50,9 @@ def _checked(name: str, value: object, label: str = "", *, is_users: bool = Fals
 
 def _check_if_known(name: str, values: Tensor, label: str = "", *, is_users: bool) -> None:
     numbers = known(values.flatten())
-    for number in numbers if isinstance(numbers, list) else ():
-        _checked(name, number, label, is_users=is_users)
+    if isinstance(numbers, list):
+        for number in numbers:
+            _checked(name, number, label, is_users=is_users)
 
 
 def named_betas(betas: tuple[Setting, Setting]) -> dict[str, Setting]:
@@ -92,9 +93,12 @@ class Settings:
             for name, value in settings.items()
             if name not in self.schedules
         }
-        stateful = {n: x for n, x in self.schedules.items() if isinstance(x, StatefulSchedule)}
-        firsts = {n: first for n, x in stateful.items() if (first := x.first_value()) is not None}
-        self.given = tuple(sorted((self.constants | firsts).items()))
+        given = dict(self.constants)
+        for name, schedule in self.schedules.items():
+            first = schedule.first_value() if isinstance(schedule, StatefulSchedule) else None
+            if first is not None:
+                given[name] = first
+        self.given = tuple(sorted(given.items()))
         self.may_draw = _has_users_code(list(self.schedules.values()))
 
     def init(self, params: Mapping[str, Tensor]) -> Hyperparams:
@@ -167,7 +171,9 @@ def with_settings(state: Hyperparams, changed: Mapping[str, float], given: Any) 
     for name, value in changed.items():
         if name in constants:
             constants[name] = _filled(constants[name], value)
-        elif isinstance(plateau := memory.get(name), PlateauState):
+            continue
+        plateau = memory.get(name)
+        if isinstance(plateau, PlateauState):
             memory[name] = dataclasses.replace(plateau, value=_filled(plateau.value, value))
     return dataclasses.replace(state, constants=constants, memory=memory, given=given)
 
@@ -252,8 +258,9 @@ def with_hyperparams(state: T, group: str | None = None, **values: Any) -> T:
     0.5
     """
     if isinstance(state, TrainState):
-        own = with_hyperparams((state.opt_state, state.grads_state), group, **values)
-        return state.replace(opt_state=own[0], grads_state=own[1])  # type: ignore[return-value]
+        both = state.opt_state, state.grads_state
+        opt_state, grads_state = with_hyperparams(both, group, **values)
+        return state.replace(opt_state=opt_state, grads_state=grads_state)  # type: ignore[return-value]
     if "betas" in values:
         values["beta1"], values["beta2"] = values.pop("betas")
     found = list(_transform_states(state))

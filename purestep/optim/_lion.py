@@ -7,8 +7,8 @@ from torch import Tensor
 from purestep.optim._counts import Factors
 from purestep.optim._formula import Formula, Moved, Slot, blend
 from purestep.optim._hyperparams import Scalar, Setting, Settings, named_betas
+from purestep.optim._parts import add_decayed_weights
 from purestep.optim._per_parameter import PerParameter
-from purestep.optim._pieces import add_decayed_weights
 from purestep.optim._scaling import scale_by_learning_rate
 from purestep.optim._transform import Transform, chain
 

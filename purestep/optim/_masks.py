@@ -9,9 +9,8 @@ from typing import Any
 from torch import Tensor
 
 from purestep._values import checks, globs
-from purestep._values.context import Context
+from purestep._values.context import Context, Window
 from purestep._values.tree import Tree
-from purestep._values.window import Window
 from purestep.optim._transform import (
     Named,
     Transform,
@@ -52,9 +51,8 @@ def masked(transform: Transform, mask: Any) -> Transform:
         part = chosen(params)
         own = {name: grad for name, grad in grads.items() if name in part}
         own, inner = transform.update(own, state[label], part, context)
-        return {name: grad for name, grad in grads.items() if name not in part} | own, {
-            label: inner
-        }
+        others = {name: grad for name, grad in grads.items() if name not in part}
+        return others | own, {label: inner}
 
     def keeps_sign(params: Named) -> set[str]:
         part = chosen(params)

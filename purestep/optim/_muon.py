@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from purestep import _torch
-from purestep._module.gathering import in_turn, wholes
+from purestep._module.gathering import full_tensors, in_turn
 from purestep._module.layout import ModuleLayout, held
 from purestep._values import checks, globs
 from purestep._values.context import Context
 from purestep._values.placement import in_force
 from purestep._values.transform_state import TransformState
-from purestep.optim import _pieces
+from purestep.optim import _parts
 from purestep.optim._formula import Slot
 from purestep.optim._hyperparams import Scalar, Setting, Settings
 from purestep.optim._per_parameter import densified
@@ -58,9 +58,9 @@ def muon(
     if isinstance(momentum, int | float):
         checks.real_number("momentum", momentum, most=1, below=True)
     return chain(
-        _pieces.momentum(momentum, nesterov, average=True),
+        _parts.momentum(momentum, nesterov, average=True),
         orthogonalize(ns_coefficients, eps, ns_steps, adjust_lr_fn, ns_dtype=ns_dtype),
-        _pieces.add_decayed_weights(weight_decay),
+        _parts.add_decayed_weights(weight_decay),
         scale_by_learning_rate(lr),
     )
 
@@ -86,8 +86,8 @@ def orthogonalize(
             ``"match_rms_adamw"`` is 0.2·√max(rows, columns), with which AdamW's rates carry over.
         ns_dtype: What the iteration rounds to. torch's is always bfloat16.
 
-    >>> piece, grads = optim.orthogonalize(), {"w": torch.tensor([[100.0, 0.0], [0.0, 1.0]])}
-    >>> piece.update(grads, piece.init(grads), grads)[0]["w"].round().abs()
+    >>> part, grads = optim.orthogonalize(), {"w": torch.tensor([[100.0, 0.0], [0.0, 1.0]])}
+    >>> part.update(grads, part.init(grads), grads)[0]["w"].round().abs()
     tensor([[1., 0.],
             [0., 1.]])
     """
@@ -124,10 +124,11 @@ def orthogonalize(
         updates: dict[str, Tensor] = {}
         placement = in_force()
         for names in in_turn(placement, grads):
-            dense = wholes(placement, {n: densified("Muon", grads[n], warn_once) for n in names})
+            dense = {name: densified("Muon", grads[name], warn_once) for name in names}
+            dense = full_tensors(placement, dense)
             done = map_stacked(iterated, {name: {"grad": grad} for name, grad in dense.items()})
-            whole = {name: slot["grad"] for name, slot in done.items()}
-            updates |= placement.pieces(whole) if placement else whole
+            full = {name: slot["grad"] for name, slot in done.items()}
+            updates |= placement.shards(full) if placement else full
         return {name: updates[name] for name in grads}, TransformState(hyper, {})
 
     return keeping_sign(named_transform(init, update, draws=settings.may_draw))
@@ -140,8 +141,12 @@ def _newton_schulz(
         return _newton_schulz(x.mT, coefficients, steps, eps, dtype).mT
     a, b, c = coefficients
     rounds_by_hand = dtype is torch.bfloat16 and x.is_cpu
-    rounded = _rounded_to_bfloat16 if rounds_by_hand else _unchanged
-    x = rounded(x.to(torch.float32 if rounds_by_hand else dtype))
+    if rounds_by_hand:
+        rounded = _rounded_to_bfloat16
+        x = rounded(x.float())
+    else:
+        rounded = _unchanged
+        x = x.to(dtype)
     norm = rounded(torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True))
     x = rounded(x / norm.clamp(min=eps))
     # A bfloat16 product sums in float32 and rounds once. A CPU without instructions for that gets
@@ -151,7 +156,8 @@ def _newton_schulz(
         rounded = _unchanged
     for _ in range(steps):
         gram = rounded(x @ x.mT)
-        x = rounded(x.baddbmm(rounded(gram.baddbmm(gram, gram, beta=b, alpha=c)), x, beta=a))
+        polynomial = rounded(gram.baddbmm(gram, gram, beta=b, alpha=c))
+        x = rounded(x.baddbmm(polynomial, x, beta=a))
     return x
 
 

@@ -45,7 +45,9 @@ def sgd(
         descent = -h["lr"]
 
         def formula(grad: Tensor, param: Tensor, slot: Slot, factors: Factors) -> Moved:
-            grad = add_scaled(-grad if maximize else grad, h["weight_decay"], param)
+            if maximize:
+                grad = -grad
+            grad = add_scaled(grad, h["weight_decay"], param)
             if not heavy:
                 return grad * descent, slot
             (share,) = factors
@@ -57,13 +59,16 @@ def sgd(
 
         return formula
 
+    if heavy:
+        settings = Settings(lr=lr, weight_decay=weight_decay, **inertia)
+        moments = {"velocity": 0.0}
+        return PerParameter("sgd", settings, moments, formula_for, _gradient_share).transform()
     return PerParameter(
         "sgd",
-        Settings(lr=lr, weight_decay=weight_decay, **(inertia if heavy else {})),
-        {"velocity": 0.0} if heavy else {},
+        Settings(lr=lr, weight_decay=weight_decay),
+        {},
         formula_for,
-        factors_for=_gradient_share if heavy else None,
-        sparse="rows" if not heavy and is_zero(weight_decay) else "densify",
+        sparse="rows" if is_zero(weight_decay) else "densify",
     ).transform()
 
 
@@ -117,21 +122,27 @@ def adam(
             }
             squares = new["exp_avg_sq"]
             if amsgrad:
-                squares = new["max_exp_avg_sq"] = slot["max_exp_avg_sq"].maximum(squares)
+                squares = slot["max_exp_avg_sq"].maximum(squares)
+                new["max_exp_avg_sq"] = squares
             size, eps = factors
             update = new["exp_avg"] / (root(squares) + eps) * size
-            return add_scaled(update, shrink, param) if decoupled_weight_decay else update, new
+            if decoupled_weight_decay:
+                update = add_scaled(update, shrink, param)
+            return update, new
 
         return formula
 
-    moments = ["exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * amsgrad
-    settings = Settings(lr=lr, **named_betas(betas), eps=eps, weight_decay=weight_decay)
-    title = "adamw" if decoupled_weight_decay else "adam"
-    kernel = functools.partial(_fused_adam, decoupled_weight_decay, maximize)
-    zeros = dict.fromkeys(moments, 0.0)
-    factors_for = _small_moments.with_dither(_bias_corrected) if moment_dtype else _bias_corrected
+    moments = {"exp_avg": 0.0, "exp_avg_sq": 0.0}
+    if amsgrad:
+        moments["max_exp_avg_sq"] = 0.0
     return PerParameter(
-        title, settings, zeros, formula_for, factors_for, kernel=kernel, moment_dtype=moment_dtype
+        "adamw" if decoupled_weight_decay else "adam",
+        Settings(lr=lr, **named_betas(betas), eps=eps, weight_decay=weight_decay),
+        moments,
+        formula_for,
+        _small_moments.with_dither(_bias_corrected) if moment_dtype else _bias_corrected,
+        kernel=functools.partial(_fused_adam, decoupled_weight_decay, maximize),
+        moment_dtype=moment_dtype,
     ).transform()
 
 
@@ -149,9 +160,9 @@ def _fused_adam(
     decay = h["weight_decay"]
     first = param.tensors[0]
     tensors = {name: value for name, value in h.items() if type(value) is not float}
-    if tensors.keys() - {"lr", "weight_decay"} or not all(
-        map(bundles.can_bundle, tensors.values())
-    ):
+    if tensors.keys() - {"lr", "weight_decay"}:  # the kernel takes the others only as numbers
+        return None
+    if not all(map(bundles.can_bundle, tensors.values())):
         return None
     if "lr" in tensors:  # the kernel reads it as float32
         lr = lr.float()
@@ -230,7 +241,7 @@ def sparse_adam(
         def formula(grad: Tensor, param: Tensor, slot: Slot, factors: Factors) -> Moved:
             mean = blend(slot["exp_avg"], -grad if maximize else grad, rate1)
             squares = blend_square(slot["exp_avg_sq"], grad, rate2)
-            (size, _) = factors
+            size, _ = factors
             new = {"exp_avg": mean, "exp_avg_sq": squares}
             return mean / (root(squares) + h["eps"]) * size, new
 
@@ -261,7 +272,9 @@ def adagrad(
 
     def formula_for(h: dict[str, Scalar]) -> Formula:
         def formula(grad: Tensor, param: Tensor, slot: Slot, factors: Factors) -> Moved:
-            grad = add_scaled(-grad if maximize else grad, h["weight_decay"], param)
+            if maximize:
+                grad = -grad
+            grad = add_scaled(grad, h["weight_decay"], param)
             squares = slot["sum"].addcmul(grad, grad)
             (size,) = factors
             return grad / (root(squares) + h["eps"]) * size, {"sum": squares}
@@ -279,7 +292,9 @@ def adagrad(
 
 
 def _decayed_rate(h: dict[str, Scalar], count: Scalar) -> Factors:
-    return (-h["lr"] if is_zero(h["lr_decay"]) else -h["lr"] / (1 + count * h["lr_decay"]),)
+    if is_zero(h["lr_decay"]):
+        return (-h["lr"],)
+    return (-h["lr"] / (1 + count * h["lr_decay"]),)
 
 
 def rmsprop(
@@ -307,24 +322,32 @@ def rmsprop(
         descent = -h["lr"]
 
         def formula(grad: Tensor, param: Tensor, slot: Slot, factors: Factors) -> Moved:
-            grad = add_scaled(-grad if maximize else grad, h["weight_decay"], param)
+            if maximize:
+                grad = -grad
+            grad = add_scaled(grad, h["weight_decay"], param)
             squares = blend_square(slot["square_avg"], grad, rate)
             new = {"square_avg": squares}
             if centered:
-                mean = new["grad_avg"] = blend(slot["grad_avg"], grad, rate)
+                mean = blend(slot["grad_avg"], grad, rate)
+                new["grad_avg"] = mean
                 # Rounding can take the variance of a steady gradient below 0.
                 squares = (squares - mean * mean).clamp_min(0)
             direction = grad / (root(squares) + h["eps"])
             if heavy:
-                direction = new["velocity"] = add_scaled(direction, h["momentum"], slot["velocity"])
+                direction = add_scaled(direction, h["momentum"], slot["velocity"])
+                new["velocity"] = direction
             return direction * descent, new
 
         return formula
 
     inertia = {"momentum": momentum} if heavy else {}
     settings = Settings(lr=lr, alpha=alpha, eps=eps, weight_decay=weight_decay, **inertia)
-    moments = ["square_avg"] + ["grad_avg"] * centered + ["velocity"] * heavy
-    return PerParameter("rmsprop", settings, dict.fromkeys(moments, 0.0), formula_for).transform()
+    moments = {"square_avg": 0.0}
+    if centered:
+        moments["grad_avg"] = 0.0
+    if heavy:
+        moments["velocity"] = 0.0
+    return PerParameter("rmsprop", settings, moments, formula_for).transform()
 
 
 def norms_and_biases(name: str, param: Tensor) -> bool:

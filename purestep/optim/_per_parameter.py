@@ -70,10 +70,12 @@ class PerParameter:
         h, hyper = self.settings.advance(state.hyper, context)
         counts = Counts(state, grads, self.factors_for)
         slots = state.slots
+
         on_gpu = bundles.has_foreach_kernels(next(iter(params.values()), None))
         if on_gpu:
             h |= as_numbers(hyper.constants)
             grads = {name: _laid_out_like(params[name], grad) for name, grad in grads.items()}
+
         done: Done = {}
         can_group = self.sparse != "only" and self.moment_dtype is None
         if (on_gpu or self.kernel) and can_group and not _torch.is_observed():
@@ -84,18 +86,15 @@ class PerParameter:
             if self.moment_dtype is not None:
                 formula = _small_moments.on_stored_moments(formula, self.moment_dtype)
             done |= self._one_by_one(formula, left, params, slots, counts.factors(h))
+
         slots = slots | {name: slot for name, (_, slot) in done.items()}
         return {name: done[name][0] for name in grads}, TransformState(hyper, slots, counts.after)
 
     def _require_own_dtype(self, state: TransformState, params: Named) -> None:
         name = next(iter(state.slots), None)
-        if (
-            name is None
-            or name not in params
-            or (moment := state.slots[name].get("exp_avg")) is None
-        ):
+        if name is None or name not in params or "exp_avg" not in state.slots[name]:
             return
-        dtype = moment.dtype
+        dtype = state.slots[name]["exp_avg"].dtype
         is_small = dtype in _small_moments.DTYPES and dtype is not params[name].dtype
         if dtype is not self.moment_dtype and (is_small or self.moment_dtype is not None):
             raise ValueError(
@@ -131,17 +130,21 @@ class PerParameter:
         shards: dict[str, Shard] = {}
         for name, grad in grads.items():
             own = params[name], slots[name], factors[name]
+            moment = next(iter(slots[name].values()), None)
             if isinstance(grad, Rows) and self.sparse != "densify":
                 done[name] = _on_rows(formula, grad, *own)
-            elif isinstance(first := next(iter(slots[name].values()), None), Shard):
+            elif isinstance(moment, Shard):
                 done[name] = _on_shard(formula, self._dense(name, grad), *own)
-                shards[name] = first
+                shards[name] = moment
             else:
                 done[name] = _on_dense(formula, self._dense(name, grad), *own)
+
         if shards:  # each rank has worked out its own part of these updates
-            wholes = gathered([done[name][0] for name in shards], next(iter(shards.values())).size)
-            for name, whole in zip(shards, wholes, strict=True):
-                done[name] = whole[: params[name].numel()].view(params[name].shape), done[name][1]
+            ranks = next(iter(shards.values())).size
+            updates = gathered([done[name][0] for name in shards], ranks)
+            for name, padded in zip(shards, updates, strict=True):
+                update = padded[: params[name].numel()].view(params[name].shape)
+                done[name] = update, done[name][1]
         return done
 
     def _dense(self, name: str, grad: Gradient) -> Tensor:
@@ -162,6 +165,7 @@ def require_slots(title: str, grads: Named, state: TransformState) -> None:
 
 
 def densified(title: str, grad: Gradient, warn_once: WarnOnce) -> Tensor:
+    """A gradient as a dense tensor, with a warning if that costs a sparse table its speed."""
     if not isinstance(grad, Rows):
         return grad
     warn_once(
@@ -210,7 +214,7 @@ def _on_dense(formula: Formula, grad: Tensor, param: Tensor, slot: Slot, factors
 def _on_shard(formula: Formula, grad: Tensor, param: Tensor, slot: Any, factors: Factors) -> Any:
     shard = next(iter(slot.values()))
     own = {key: moment.values for key, moment in slot.items()}
-    update, new = formula(shard.cut(grad), shard.cut(param), own, factors)
+    update, new = formula(shard.part_of(grad), shard.part_of(param), own, factors)
     return update, {key: slot[key].holding(values) for key, values in new.items()}
 
 

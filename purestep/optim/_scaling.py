@@ -8,13 +8,12 @@ import torch
 from torch import Tensor
 
 from purestep import _torch
-from purestep._values.context import Context
+from purestep._values.context import Context, Window
 from purestep._values.placement import Placement, in_force
 from purestep._values.rows import Rows, times_each
 from purestep._values.selection import known
 from purestep._values.transform_state import TransformState
 from purestep._values.tree import Tree
-from purestep._values.window import Window
 from purestep.optim._hyperparams import Scalar, Setting, Settings
 from purestep.optim._transform import Named, Transform, by_name, keeping_sign, named_transform
 from purestep.parallel._collectives import summed
@@ -37,8 +36,8 @@ def global_norm(grads: Tree) -> Tensor:
     return torch.linalg.vector_norm(torch.stack(list(norms)))
 
 
-def whole_norm(grads: Named, placement: Placement | None, *, but_replicas: bool = False) -> Tensor:
-    """`global_norm` of the tensors that these are a rank's pieces of. It is the same on all ranks.
+def full_norm(grads: Named, placement: Placement | None, *, but_replicas: bool = False) -> Tensor:
+    """`global_norm` of the tensors that these are a rank's shards of. It is the same on all ranks.
 
     With ``but_replicas``, the replicas may differ, and it is that of this rank's own.
     """
@@ -95,7 +94,7 @@ def clip_by_global_norm(max_norm: Setting, *, window: Window | None = None) -> T
         if measured and measured[0] is grads:
             norm = measured[1]
         else:
-            norm = whole_norm(grads, in_force())
+            norm = full_norm(grads, in_force())
         factor = h["max_norm"] / (known(norm) + 1e-6)
         if isinstance(factor, Tensor):
             factor = factor.clamp(max=1.0)
@@ -122,7 +121,7 @@ def scale(factor: Setting) -> Transform:
 
 
 def scale_by_learning_rate(lr: Setting) -> Transform:
-    """u ← −lr·u. It ends a chain of pieces, and turns their direction into a step downhill.
+    """u ← −lr·u. It ends a chain of parts, and turns their direction into a step downhill.
 
     >>> sgd, params = optim.scale_by_learning_rate(0.5), {"w": torch.zeros(1)}
     >>> sgd.update({"w": torch.ones(1)}, sgd.init(params), params)[0]

@@ -15,8 +15,8 @@ from purestep._values.transform_state import EVALUATED, Hyperparams, TransformSt
 from purestep.optim._counts import Factors
 from purestep.optim._formula import Formula, Moved, Slot, add_scaled
 from purestep.optim._hyperparams import Scalar, Setting, Settings, is_zero, named_betas
+from purestep.optim._parts import add_decayed_weights, scale_by_adam
 from purestep.optim._per_parameter import PerParameter
-from purestep.optim._pieces import add_decayed_weights, scale_by_adam
 from purestep.optim._transform import Named, Transform, chain
 
 
@@ -99,7 +99,10 @@ class _Averaging(Settings):
 
 
 def _is_first(h: dict[str, Scalar], count: Scalar) -> Factors:
-    return ((1 - count).clamp_min(0) if isinstance(count, Tensor) else max(1 - count, 0),)
+    """1 at a parameter's first update, and then 0."""
+    if isinstance(count, Tensor):
+        return ((1 - count).clamp_min(0),)
+    return (max(1 - count, 0),)
 
 
 def _formula_for(h: dict[str, Scalar]) -> Formula:

@@ -100,7 +100,8 @@ def _in_blocks(
     update, moments = formula(_blocks(grad), _blocks(param), old, factors)
     new = {}
     for name in names:
-        codes, new[name + SCALES] = _encoded(name, moments[name].float(), dither)
+        codes, scales = _encoded(name, moments[name].float(), dither)
+        new[name + SCALES] = scales
         new[name] = _shaped_like(param, codes)
     return _shaped_like(param, update), {name: new[name] for name in slot}
 

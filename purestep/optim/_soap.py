@@ -18,7 +18,7 @@ from purestep._values.placement import in_force
 from purestep._values.selection import known
 from purestep._values.transform_state import REFRESHED, TransformState
 from purestep.optim._counts import Factors
-from purestep.optim._custom import Tensors, WholeTensors, cut_like, whole_slots
+from purestep.optim._custom import FullTensors, Tensors, full_slots, sharded_like
 from purestep.optim._formula import Formula, Moved, Slot, add_scaled, blend, blend_square, root
 from purestep.optim._hyperparams import Scalar, Setting, Settings, named_betas
 from purestep.optim._per_parameter import PerParameter
@@ -104,9 +104,11 @@ def scale_by_soap(
     settings = Settings(**named_betas(betas), eps=eps, **own_decay)
 
     def first_slot(param: Tensor) -> Slot:
-        return _first_slot(param, max_precondition_dim if precondition_1d or param.ndim > 1 else 0)
+        if precondition_1d or param.ndim > 1:
+            return _first_slot(param, max_precondition_dim)
+        return _first_slot(param, 0)
 
-    rotated_adam = WholeTensors("SOAP", settings, _rotated_adam, first_slot).transform()
+    rotated_adam = FullTensors("SOAP", settings, _rotated_adam, first_slot).transform()
 
     def init(params: Named) -> TransformState:
         refuse("SOAP", [n for n, p in params.items() if p.is_complex()], "complex parameters")
@@ -121,12 +123,11 @@ def scale_by_soap(
             return updates, new
         fresh = {}
         for names in in_turn(in_force(), rotated):
-            whole = whole_slots({name: rotated[name] for name in names})
-            for name, views in map_stacked(_refreshed, whole).items():
+            full = full_slots({name: rotated[name] for name in names})
+            for name, views in map_stacked(_refreshed, full).items():
+                old = {key: rotated[name][key] for key in views}
                 changed = {key: _copied(view) for key, view in views.items()}
-                fresh[name] = rotated[name] | cut_like(
-                    {k: rotated[name][k] for k in views}, changed
-                )
+                fresh[name] = rotated[name] | sharded_like(old, changed)
         return updates, dataclasses.replace(new, slots=new.slots | fresh)
 
     return keeping_sign(named_transform(init, update, draws=settings.may_draw))
@@ -185,7 +186,8 @@ def _rotated_adam(
         slot["exp_avg_sq"] = blend_square(slot["exp_avg_sq"], seen, rate2)
         slot |= {key: blend(slot[key], gram, gram_rate) for key, gram in products[name].items()}
         directions[name] = slot["exp_avg"] / (root(slot["exp_avg_sq"]) + eps) * size
-    return {n: out["x"] for n, out in _with_bases(_out_of_bases, directions, slots).items()}, slots
+    rotated_back = _with_bases(_out_of_bases, directions, slots)
+    return {name: result["x"] for name, result in rotated_back.items()}, slots
 
 
 def _with_bases(

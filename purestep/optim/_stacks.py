@@ -33,8 +33,8 @@ def map_stacked(function: Callable[[Slot], Slot], slots: Mapping[str, Slot]) -> 
 def _stacks(slots: Mapping[str, Slot]) -> Iterator[list[str]]:
     alike = collections.defaultdict(list)
     for name in sorted(slots):  # a stack's size can change the rounding, so no other order counts
-        forms = ((key, x.shape, x.dtype, x.device) for key, x in slots[name].items())
-        alike[frozenset(forms)].append(name)
+        metadata = ((key, x.shape, x.dtype, x.device) for key, x in slots[name].items())
+        alike[frozenset(metadata)].append(name)
     for names in alike.values():
         tensors = list(slots[names[0]].values())
         most = _MOST_ON_A_CPU if tensors[0].is_cpu else _MOST_ELSEWHERE

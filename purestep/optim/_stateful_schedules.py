@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch import Tensor
 
+from purestep import pickled
 from purestep._tracing.context import tracer
 from purestep._values import checks, tree
 from purestep._values.context import Context
@@ -20,6 +21,8 @@ T = TypeVar("T")
 
 
 class StatefulSchedule:
+    """A schedule with a memory in the state, and a sight of the `Context`."""
+
     def init(self, zero: Tensor) -> tuple[Tensor | float, Tree]:
         """The first value, and the schedule's memory."""
         raise NotImplementedError
@@ -65,6 +68,7 @@ def by_epoch(schedule: Callable[[Tensor], Tensor | float], *, start: int = 0) ->
     return _ByEpoch(schedule, checks.whole_number("start", start, least=0))
 
 
+@pickled.by_name
 @dataclasses.dataclass(frozen=True)
 class _PlateauRule:
     monitor: str | None
@@ -101,6 +105,7 @@ class PlateauState:
         return dataclasses.replace(seen, trained=torch.zeros_like(self.trained))
 
     def seeing(self, signal: Tensor | float) -> PlateauState:
+        """The state after one reading of the signal."""
         rule = self.rule
         # Times the sign, lower is always better.
         signal = (torch.zeros_like(self.best) + signal) * (1 if rule.mode == "min" else -1)
@@ -128,11 +133,18 @@ class _Plateau(StatefulSchedule):
         return self.peak
 
     def init(self, zero: Tensor) -> tuple[Tensor | float, Tree]:
-        misses, resting, warming = (zero.long() + n for n in (0, 0, self.rule.warmup))
         memory = PlateauState(
-            zero + self.peak, zero + math.inf, misses, resting, warming, zero > 0, self.rule
+            value=zero + self.peak,
+            best=zero + math.inf,
+            misses=zero.long(),
+            resting=zero.long(),
+            warming=zero.long() + self.rule.warmup,
+            trained=zero > 0,
+            rule=self.rule,
         )
-        return self.start if self.rule.warmup else self.peak, memory
+        if self.rule.warmup:
+            return self.start, memory
+        return self.peak, memory
 
     def advance(self, count: Tensor, memory: Any, context: Context) -> tuple[Tensor | float, Tree]:
         if getattr(memory, "rule", None) != self.rule:

@@ -50,12 +50,12 @@ class Transform(NamedTuple):
         if isinstance(self.update, FunctionType):
             rising = _UPHILL.get(self.update)
         functions = by_value((self.init, self.update, rising))
-        return _unpickled, (functions, may_draw(self), takes_pieces(self))
+        return _unpickled, (functions, may_draw(self), takes_shards(self))
 
 
-def _unpickled(functions: Any, draws: bool, pieces: bool) -> Transform:
+def _unpickled(functions: Any, draws: bool, shards: bool) -> Transform:
     init, update, rising = functions
-    transform = _declared(Transform(init, update), draws, pieces)
+    transform = _declared(Transform(init, update), draws, shards)
     if rising is None:
         return transform
     return keeping_sign(transform, rising)
@@ -63,7 +63,7 @@ def _unpickled(functions: Any, draws: bool, pieces: bool) -> Transform:
 
 # By identity, as functools.wraps would copy an attribute to a user's wrapper.
 _DRAW_NOTHING: weakref.WeakValueDictionary[int, Update] = weakref.WeakValueDictionary()
-_TAKE_PIECES: weakref.WeakValueDictionary[int, Update] = weakref.WeakValueDictionary()
+_TAKE_SHARDS: weakref.WeakValueDictionary[int, Update] = weakref.WeakValueDictionary()
 
 
 def may_draw(transform: Transform) -> bool:
@@ -71,22 +71,22 @@ def may_draw(transform: Transform) -> bool:
     return id(transform.update) not in _DRAW_NOTHING
 
 
-def takes_pieces(transform: Transform) -> bool:
-    """Whether it gives the same updates when a rank has only pieces of the parameters."""
-    return id(transform.update) in _TAKE_PIECES
+def takes_shards(transform: Transform) -> bool:
+    """Whether it gives the same updates when a rank has only shards of the parameters."""
+    return id(transform.update) in _TAKE_SHARDS
 
 
-def _declared(transform: Transform, draws: bool, pieces: bool) -> Transform:
+def _declared(transform: Transform, draws: bool, shards: bool) -> Transform:
     if not draws:
         _DRAW_NOTHING[id(transform.update)] = transform.update
-    if pieces:
-        _TAKE_PIECES[id(transform.update)] = transform.update
+    if shards:
+        _TAKE_SHARDS[id(transform.update)] = transform.update
     return transform
 
 
 def inherited(*parts: Transform) -> dict[str, bool]:
     """What to declare of a transform that only calls others."""
-    return {"draws": any(map(may_draw, parts)), "pieces": all(map(takes_pieces, parts))}
+    return {"draws": any(map(may_draw, parts)), "shards": all(map(takes_shards, parts))}
 
 
 _UPHILL: weakref.WeakKeyDictionary[Any, Callable[[Named], set[str]]] = weakref.WeakKeyDictionary()
@@ -148,11 +148,11 @@ def named_transform(
     update: Callable[[Named, Any, Named, Context | None], tuple[Named, Tree]],
     *,
     draws: bool = True,
-    pieces: bool = True,
+    shards: bool = True,
 ) -> Transform:
     """A transform of any tree, from functions of flat mappings.
 
-    ``draws`` is for `may_draw`, and ``pieces`` for `takes_pieces`.
+    ``draws`` is for `may_draw`, and ``shards`` for `takes_shards`.
     """
 
     def update_tree(
@@ -160,9 +160,11 @@ def named_transform(
     ) -> tuple[Tree, Tree]:
         named = by_name(grads)
         updates, state = update(named, state, by_name(params), context)
-        return updates if named is grads else shaped_like(grads, updates), state
+        if named is not grads:
+            return shaped_like(grads, updates), state
+        return updates, state
 
-    return _declared(Transform(lambda params: init(by_name(params)), update_tree), draws, pieces)
+    return _declared(Transform(lambda params: init(by_name(params)), update_tree), draws, shards)
 
 
 def apply_updates(params: T, updates: Tree) -> T:
@@ -300,6 +302,7 @@ def _warn_of_empty(label: str, key: Any, params: Named) -> None:
 
 
 def label_of(key: Any) -> str:
+    """The name of a key's group, in the state and in metrics."""
     if callable(key):
         return getattr(key, "__name__", "group")
     return ",".join(globs.as_globs(key))
@@ -331,6 +334,7 @@ def with_own_parameters(find: Callable[[], Named], function: Callable[..., T], *
 
 
 def taker_of(key: Any) -> Callable[[str, Tensor], bool]:
+    """Whether a key of `partition` takes a parameter, as a function that remembers its answers."""
     taken: dict[str, bool] = {}
 
     def matches(name: str, param: Tensor) -> bool:
@@ -340,12 +344,13 @@ def taker_of(key: Any) -> Callable[[str, Tensor], bool]:
 
     def by_rule(name: str, param: Tensor) -> bool:
         owner = _owner()
-        if owner is not None and (own := owner.get(name)) is not None:
+        own = None if owner is None else owner.get(name)
+        if own is not None:
             taken[name] = bool(key(name, own))
         # A hand-written step calls update by itself, and gets the answer from its init_state.
         if name in taken:
             return taken[name]
-        return key(name, _shaped_whole(name, param))
+        return key(name, _full_shaped(name, param))
 
     return by_rule if callable(key) else matches
 
@@ -354,9 +359,9 @@ def _owner() -> _Own | None:
     return _OWN.get()  # in a function of its own, as a closure that is pickled must not hold it
 
 
-def _shaped_whole(name: str, param: Tensor) -> Tensor:
-    """A rule that goes by shape must not see that of a piece. It can read no values then."""
+def _full_shaped(name: str, param: Tensor) -> Tensor:
+    """A rule that goes by shape must not see that of a shard. It can read no values then."""
     placement = in_force()
-    if placement is None or name not in placement.cuts:
+    if placement is None or name not in placement.specs:
         return param
-    return torch.empty(placement.cuts[name].shape, dtype=param.dtype, device="meta")
+    return torch.empty(placement.specs[name].shape, dtype=param.dtype, device="meta")

@@ -44,7 +44,7 @@ def data_parallel(
     When it joins, it also makes the rank's GPU the current device.
 
     Args:
-        shard_optimizer: Each rank keeps and updates 1/N of the optimizer's moments.
+        shard_optimizer: Each rank keeps and updates 1/N of the optimizer's moments: ZeRO-1.
         exchange: ``torch.bfloat16`` or ``torch.float16``, to send gradients in half the bytes.
         sync_batch_norm: BatchNorm layers normalise with all ranks' examples.
         timeout: Seconds that a rank waits for another before it raises. It must cover compiling.
@@ -69,7 +69,7 @@ def mesh(
     sync_batch_norm: bool = False,
     timeout: float = 600.0,
 ) -> Mesh:
-    """A value for ``make_step(parallel=...)`` that cuts the model over the processes.
+    """A value for ``make_step(parallel=...)`` that shards the model: FSDP, and TP.
 
     The sizes multiply to the number of processes, and one may be -1 for what is left. It joins the
     process group as `data_parallel` does, and takes that function's last three options. Beside
@@ -78,8 +78,8 @@ def mesh(
 
     Args:
         replicas: Copies of the whole state, each with other examples.
-        shards: Ranks with other examples that hold a piece each of the parameters, the gradients,
-            the moments and the average. They gather a layer when they need it.
+        shards: Ranks with other examples that hold a shard each of the parameters, the gradients,
+            the moments and the EMA, as in ZeRO-3. They all-gather a layer when they need it.
         tensor: Ranks with the same examples that each compute a slice of some layers.
         plan: For ``tensor``, a style for each glob of modules' names, such as ``"colwise"`` and
             ``"rowwise"``. By default it is a Hugging Face model's own ``tp_plan``.
@@ -97,7 +97,10 @@ def mesh(
         raise ValueError("sync_batch_norm does not combine with tensor=. Use shards= or replicas=.")
     rank, size, device = _joined(timeout)
     sizes = _sizes(asked, size)
-    grid = Grid.of(sizes, rank, _groups_for(sizes, device) if size > 1 else (None,) * 4)
+    groups: tuple[str | None, ...] = (None,) * 4
+    if size > 1:
+        groups = _groups_for(sizes, device)
+    grid = Grid.of(sizes, rank, groups)
     return Mesh(rank, size, device, False, exchange, sync_batch_norm, grid, rules, gather)
 
 
@@ -120,6 +123,7 @@ def _require_half(**dtypes: object) -> None:
 
 
 def _sizes(asked: tuple[int, ...], processes: int) -> tuple[int, ...]:
+    """The sizes of a mesh, with any -1 worked out."""
     named = dict(zip(_AXES, asked, strict=True))
     known = math.prod(checks.whole_number(name, n) for name, n in named.items() if n != -1)
     if asked.count(-1) > 1:
@@ -138,12 +142,13 @@ def _sizes(asked: tuple[int, ...], processes: int) -> tuple[int, ...]:
 
 
 def _groups_for(sizes: tuple[int, ...], device: torch.device) -> tuple[str | None, ...]:
+    """The names of this rank's process groups, for each axis and then for the world."""
     known = _groups.setdefault(dist.group.WORLD, {})
     if sizes not in known:
         kind = device.type if "nccl" in dist.get_backend_config() else "cpu"
         axes = init_device_mesh(kind, sizes, mesh_dim_names=_AXES)
         groups = list(map(axes.get_group, _AXES))
-        patience = _torch.exchange_timeout(torch.device(kind))
+        patience = _torch.collective_timeout(torch.device(kind))
         for group in groups:
             group.set_timeout(patience)
         known[sizes] = (*(group.group_name for group in groups), None)
@@ -160,12 +165,13 @@ def _joined(timeout: float) -> tuple[int, int, torch.device]:
         if torch.cuda.is_initialized():
             current = torch.cuda.current_device()
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", current)))
-    if dist.is_available() and (dist.is_initialized() or int(os.environ.get("WORLD_SIZE", 1)) > 1):
-        if not dist.is_initialized():
-            _join(device, patience)
-        wait_at_most(patience)
-        return dist.get_rank(), dist.get_world_size(), device
-    return 0, 1, device
+    is_launched = int(os.environ.get("WORLD_SIZE", 1)) > 1
+    if not (dist.is_available() and (dist.is_initialized() or is_launched)):
+        return 0, 1, device
+    if not dist.is_initialized():
+        _join(device, patience)
+    wait_at_most(patience)
+    return dist.get_rank(), dist.get_world_size(), device
 
 
 def _join(device: torch.device, patience: datetime.timedelta) -> None:
@@ -195,6 +201,6 @@ def _leave(device: torch.device) -> None:
         return
     # To destroy NCCL's groups is a collective, in which a rank that has failed would wait for ever.
     has_raised = hasattr(sys, "last_value")
-    if torch.cuda.is_initialized() and not has_raised:  # the others may need its last exchanges
+    if torch.cuda.is_initialized() and not has_raised:  # others may need its last collectives
         finishes(torch.device("cuda", torch.cuda.current_device()), _TIME_TO_FINISH)
     _torch.abort_process_groups()

@@ -50,12 +50,16 @@ class SharedBatchNorm(TorchFunctionMode):
         count = totals[-1].clamp(min=1)
         mean, squares = (totals[:-1] / count).chunk(2)
         variance = (squares - mean.square()).clamp(min=0)
+
         if running_mean is not None and running_var is not None:
             with torch.no_grad():
                 unbiased = variance * count / (count - 1).clamp(min=1)
                 running_mean.copy_(running_mean + momentum * (mean - running_mean))
                 running_var.copy_(running_var + momentum * (unbiased - running_var))
+
         x = (x - mean.to(x.dtype)) * (variance + eps).rsqrt().to(x.dtype)
         if weight is not None:
             x = x * weight
-        return (x if bias is None else x + bias).movedim(-1, 1).contiguous().to(inputs.dtype)
+        if bias is not None:
+            x = x + bias
+        return x.movedim(-1, 1).contiguous().to(inputs.dtype)

@@ -1,15 +1,17 @@
-"""Exchanges between ranks, as pure functions that compile."""
+"""All-reduce and all-gather, as pure functions that compile."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from purestep import _torch
-from purestep._tracing.context import Exchange, tracer
+from purestep._tracing.context import Collective, tracer
 from purestep._values import tree
 from purestep._values.bundles import bits_of
 from purestep._values.placement import Axis, in_force
@@ -46,13 +48,19 @@ def start_summing(
     if over is not None and over.size == 1:
         return lambda: values
     own, structure = tree.flatten(values)
-    sent = [_reals(value) if via is None else _reals(value).to(via) for value in own]
-    started = [
-        (some, _torch.start_sum(torch.cat([sent[at].reshape(-1) for at in some]), _group(over)))
-        for some in _buckets(sent)
-    ]
-    for some, pending in started if early else ():
-        tracer().note_exchange(pending, Exchange.SUM, tuple(structure.paths()[at] for at in some))
+    sent = list(map(_reals, own))
+    if via is not None:
+        sent = [value.to(via) for value in sent]
+    started = []
+    for bucket in _buckets(sent):
+        flat = torch.cat([sent[at].reshape(-1) for at in bucket])
+        pending = _torch.start_sum(flat, _group(over))
+        started.append((bucket, pending))
+        if early:
+            paths = tuple(structure.paths()[at] for at in bucket)
+            tracer().note_collective(pending, Collective.SUM, paths)
+
+    # Only these are kept for the wait, so that the tensors themselves can be freed.
     shapes = [value.shape for value in sent]
     reals = [_reals(value).dtype for value in own]
     are_complex = [value.is_complex() for value in own]
@@ -63,7 +71,9 @@ def start_summing(
             parts = _torch.wait(pending).split([shapes[at].numel() for at in bucket])
             for at, part in zip(bucket, parts, strict=True):
                 part = part.view(shapes[at]).to(reals[at])
-                sums[at] = torch.complex(*part.unbind(-1)) if are_complex[at] else part
+                if are_complex[at]:
+                    part = torch.complex(*part.unbind(-1))
+                sums[at] = part
         return structure.unflatten(sums[at] for at in range(len(sums)))  # type: ignore[return-value]
 
     return wait
@@ -105,7 +115,9 @@ def as_bits(value: Tensor) -> Tensor:
         return value.to(torch.uint8)
     reals = _reals(value.detach())
     bits = reals.view(bits_of(reals.dtype))
-    return bits.int() if bits.dtype is torch.int16 else bits  # which no back end can add
+    if bits.dtype is torch.int16:  # which no back end can add
+        return bits.int()
+    return bits
 
 
 def from_bits(bits: Tensor, like: Tensor) -> Tensor:
@@ -123,9 +135,8 @@ def gathered(parts: Sequence[Tensor], size: int) -> list[Tensor]:
     placement = in_force()
     group = placement.grid.world.group if placement else None
     for bucket in _buckets(parts):
-        rows = _torch.wait(
-            _torch.start_gather(torch.cat([parts[at] for at in bucket]), size, group)
-        )
+        flat = torch.cat([parts[at] for at in bucket])
+        rows = _torch.wait(_torch.start_gather(flat, size, group))
         columns = rows.view(size, -1).split([len(parts[at]) for at in bucket], dim=1)
         for at, column in zip(bucket, columns, strict=True):
             joined[at] = column.reshape(-1)
@@ -145,3 +156,40 @@ class _SharedSum(torch.autograd.Function):
 def differentiable_sum(value: Tensor) -> Tensor:
     """The sum over ranks. Its gradient is that of the sum of all ranks' losses."""
     return _SharedSum.apply(value)
+
+
+def summed_rows(table: Tensor, used: Tensor, over: Axis) -> tuple[Tensor, Tensor]:
+    """The sum of tables that are zero but for the ``used`` rows, and the rows that any rank used.
+
+    Ranks use different numbers of rows, which no graph can know. So it is one operator.
+    """
+    if over.size == 1:
+        return table, used
+    return _sum_of_rows_operator()(table, used, over.size, over.group)
+
+
+def _sum_of_rows(
+    table: Tensor, used: Tensor, size: int, group: str | None
+) -> tuple[Tensor, Tensor]:
+    def of_all_ranks(own: Tensor) -> Tensor:
+        return _torch.wait(_torch.start_gather(own, size, group))
+
+    own = used.nonzero().flatten()
+    total = torch.zeros_like(table)
+    anywhere = torch.zeros_like(used)
+    most = int(of_all_ranks(own.new_full((1,), len(own))).max())
+    if most:
+        rows = of_all_ranks(F.pad(own, (0, most - len(own)), value=-1)).unique()
+        rows = rows[rows >= 0]
+        total[rows] = _torch.wait(_torch.start_sum(table[rows], group))
+        anywhere[rows] = True
+    return total, anywhere
+
+
+@functools.cache
+def _sum_of_rows_operator() -> Any:
+    operator = torch.library.custom_op(_torch.SUM_OF_ROWS, _sum_of_rows, mutates_args=())
+    operator.register_fake(
+        lambda table, used, *_: (torch.empty_like(table), torch.empty_like(used))
+    )
+    return operator

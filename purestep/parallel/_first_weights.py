@@ -21,8 +21,7 @@ from purestep._tracing.following import Origin, origin
 from purestep._values import checks, tree
 from purestep._values.placement import padded
 from purestep._values.randomness import Seeded, derive_key
-from purestep._values.roles import frozen_names
-from purestep._values.state import TrainState
+from purestep._values.state import TrainState, frozen_names
 from purestep.parallel import _peft
 from purestep.parallel._pretrained import Files, Weights
 
@@ -34,7 +33,7 @@ def with_first_weights(
 ) -> TrainState:
     """A placed state with what the files have, and with values for all else that is on meta.
 
-    No more than one layer is ever whole, and the values do not depend on the mesh.
+    No more than one layer is ever held in full, and the values do not depend on the mesh.
     """
     tensors = {**state.params, **state.buffers}
     placement = placement_of(state)
@@ -43,29 +42,36 @@ def with_first_weights(
         device = home
     else:
         device = next(real, torch.device("cpu"))
-    found = {} if weights is None else _read(state, layout, weights, device)
-    if weights is None and (frozen := [n for n in frozen_names(state) if tensors[n].is_meta]):
-        _warn(state, f"The frozen {tree.listing(frozen, 3)} will stay random. Pass init weights=.")
+    found = {}
+    if weights is not None:
+        found = _read(state, layout, weights, device)
+    else:
+        frozen = [name for name in frozen_names(state) if tensors[name].is_meta]
+        if frozen:
+            names = tree.listing(frozen, 3)
+            _warn(state, f"The frozen {names} will stay random. Pass init weights=.")
+
     missing = [name for name, x in tensors.items() if x.is_meta and name not in found]
     if missing:
         with LOCK:
             _refuse_lost_attributes(layout)
-            for name, whole in _initialised(layout, missing, int(state.seed), device):
-                piece = placement.pieces({name: whole})[name] if placement else whole
-                found[name] = piece.to(tensors[name].dtype)
-    params, buffers = (
-        {n: found.get(n, x).to(device) for n, x in own.items()}
-        for own in (state.params, state.buffers)
+            for name, value in _initialised(layout, missing, int(state.seed), device):
+                if placement is not None:
+                    value = placement.shards({name: value})[name]
+                found[name] = value.to(tensors[name].dtype)
+
+    return state.replace(
+        params={name: found.get(name, x).to(device) for name, x in state.params.items()},
+        buffers={name: found.get(name, x).to(device) for name, x in state.buffers.items()},
+        samples=torch.zeros_like(state.samples, device=device),
+        ranks=tree.map_tensors(lambda x: torch.ones_like(x, device=device), state.ranks),
     )
-    state = state.replace(params=params, buffers=buffers)
-    made = tree.map_tensors(lambda x: torch.ones_like(x, device=device), state.ranks)
-    return state.replace(samples=torch.zeros_like(state.samples, device=device), ranks=made)
 
 
 def _read(
     state: TrainState, layout: ModuleLayout, weights: Weights, device: torch.device
 ) -> dict[str, Tensor]:
-    """This rank's pieces of all that the files have."""
+    """This rank's shards of all that the files have."""
     tensors = {**state.params, **state.buffers}
     placement = placement_of(state)
     found = {}
@@ -73,13 +79,13 @@ def _read(
     _tell_of_misfits(state, layout, files)
     wanted: dict[str, Any] = {name: (tuple(tensors[name].shape), None) for name in files.found}
     if placement is not None:
-        cuts = {name: cut for name, cut in placement.cuts.items() if name in wanted}
-        wanted |= {name: (cut.shape, cut.box(placement.grid)) for name, cut in cuts.items()}
+        for name in wanted.keys() & placement.specs.keys():
+            spec = placement.specs[name]
+            wanted[name] = spec.shape, spec.box(placement.grid)
     for name, part in files.read(wanted):
         like = tensors[name]
-        if part.dtype != like.dtype and not all(
-            x.is_floating_point() and x.itemsize > 1 for x in (part, like)
-        ):
+        can_cast = all(x.is_floating_point() and x.itemsize > 1 for x in (part, like))
+        if part.dtype != like.dtype and not can_cast:
             raise ValueError(
                 f"{name} is {part.dtype} in {files.title}, but {like.dtype} in the model. "
                 "Quantized weights would lose their scales: use files that are not quantized."
@@ -101,11 +107,13 @@ def _same_on_all_ranks(hosts: Hosts, weights: Weights, layout: ModuleLayout) -> 
 
 
 def _tell_of_misfits(state: TrainState, layout: ModuleLayout, files: Files) -> None:
+    """Raises if the files leave much of the model random, and warns if they leave a little."""
     params = held(layout.params)
     frozen = frozen_names(state)
-    passing = layout.non_persistent()
+    non_persistent = layout.non_persistent()
     absent = [name for name in (*params, *state.buffers) if name not in files.found]
-    absent = [name for name in absent if not (name in passing or _peft.needs_no_weights(name))]
+    absent = [name for name in absent if name not in non_persistent]
+    absent = [name for name in absent if not _peft.needs_no_weights(name)]
     spare = f"has {tree.listing(files.unused, 3)}, which the model has not."
     also = f" It {spare}" if files.unused else ""
     lacking = sum(params[name].numel() for name in absent if name in params)
@@ -155,8 +163,10 @@ def _initialised(
         prefix = prefixes[id(place.module)]
         if place.name in names and place.name == joined(prefix, place.key):
             by_layer.setdefault(prefix, []).append(place)
+
     for prefix, places in by_layer.items():
         blank = held(places)
+        # NaN shows the elements that no initialiser sets.
         for name, _, store, key in places:
             unset = math.nan if blank[name].is_floating_point() else 0
             store[key] = _like(blank[name], torch.full_like(blank[name], unset, device=device))
@@ -166,10 +176,14 @@ def _initialised(
         for name, _, store, key in places:
             value = store[key]
             store[key] = blank[name]
-            is_untouched = value is given[name][0] and _torch.version(value) == given[name][1]
-            if value.is_meta or (
-                value.isnan().any() if value.is_floating_point() else is_untouched
-            ):
+            tensor, version = given[name]
+            if value.is_meta:
+                is_unset = True
+            elif value.is_floating_point():
+                is_unset = bool(value.isnan().any())
+            else:
+                is_unset = value is tensor and _torch.version(value) == version
+            if is_unset:
                 raise ValueError(
                     f"{name} is on the meta device, and no initialiser sets it. Set it in a method "
                     "reset_parameters() of its module, give the module a tensor with values in "
@@ -177,7 +191,7 @@ def _initialised(
                 )
             # A tensor on the meta device still counts the writes to it.
             was_set = _torch.version(own[name]) > _torch.version(value)
-            if (value is given[name][0] and was_set) or _may_set_data(layout, prefix):
+            if (value is tensor and was_set) or _may_set_data(layout, prefix):
                 unrepeated.append(name)
             yield name, value.detach().to(device)
     if unrepeated:
@@ -228,5 +242,6 @@ def _run_initialisers(model: ModuleLayout, prefix: str) -> None:
         initialise = next(filter(None, found), None)
         if initialise:
             initialise(module)
-    for module in around if _peft.is_of_lora(prefix) else ():
-        _peft.reset_lora(module, model.model)
+    if _peft.is_of_lora(prefix):
+        for module in around:
+            _peft.reset_lora(module, model.model)

@@ -1,7 +1,7 @@
 """A step on several ranks. Data parallelism is the mesh that has only replicas.
 
-Each batch's gradient is summed over the shards at once, so that only pieces wait in the state. The
-replicas add theirs up when an update is due.
+Each batch's gradient is reduce-scattered over the shards at once, so that only shards wait in the
+state. The replicas all-reduce theirs when an update is due.
 """
 
 from __future__ import annotations
@@ -19,19 +19,18 @@ from purestep._hosts import Hosts
 from purestep._module.layout import ModuleLayout, held
 from purestep._module.lookups import sparse_tables
 from purestep._tracing.context import tracer
-from purestep._values import checks, seals, tree
+from purestep._values import checks, checksums, tree
 from purestep._values.meters import Mean, is_additive
 from purestep._values.pending import Pending
 from purestep._values.placement import Grid, Placement, in_buckets
 from purestep._values.ranks import Ranks, Shard
-from purestep._values.roles import frozen_names
 from purestep._values.rows import Gradient, times, times_each
 from purestep._values.scalars import divisor, widen
 from purestep._values.selection import zero_unless
-from purestep._values.state import TrainState
+from purestep._values.state import TrainState, frozen_names
 from purestep._values.transform_state import BLOCK, EVALUATED, SCALES, is_transform_state
 from purestep._values.tree import FrozenMap, Tree
-from purestep.parallel._batch_check import compare_batches
+from purestep.parallel._agreement import SameNames, compare_batches
 from purestep.parallel._batch_norm import SharedBatchNorm
 from purestep.parallel._collectives import (
     BUCKET_BYTES,
@@ -40,9 +39,8 @@ from purestep.parallel._collectives import (
     start_summing,
     summed,
     summed_exactly,
+    summed_rows,
 )
-from purestep.parallel._metric_names import SameNames
-from purestep.parallel._rows import summed_rows
 from purestep.parallel._shards import scattered
 from purestep.parallel._strategy import Share, Strategy
 from purestep.parallel._tensor import check_borders
@@ -51,14 +49,14 @@ if TYPE_CHECKING:
     from purestep.parallel._data_parallel import DataParallel
 
 _LEAST_BUCKET_BYTES = 2**20
-_SMALL = 2**16
-_SMALL_BUFFER = 2**10
+_SMALL = 2**16  # elements of a model that is summed in one collective
+_SMALL_BUFFER = 2**10  # elements of a buffer that travels with the counts
 
 
 class OnMesh(Strategy):
     """One of several ranks. After `reduce` all hold the same verdict, so they agree unasked."""
 
-    exchanges = True
+    has_collectives = True
 
     def __init__(
         self,
@@ -88,7 +86,9 @@ class OnMesh(Strategy):
         self._tables = sparse_tables(layout)
         self._check_names = SameNames(hosts)
         self._buckets = in_buckets(held(layout.params), _LEAST_BUCKET_BYTES, BUCKET_BYTES)
-        self._has_seen_a_batch = self._has_seen_a_loss = grid.tensor.size == 1
+        # What is checked or said once. Each starts as true where it does not apply.
+        self._has_seen_a_batch = grid.tensor.size == 1
+        self._has_seen_a_loss = grid.tensor.size == 1
         self._has_run_eagerly = grid.shards.size == 1 or not hosts.is_first
 
     def check_batch(self, batch: Tree) -> None:
@@ -102,38 +102,38 @@ class OnMesh(Strategy):
                 "also with backend='eager', a rank holds only a few layers at a time."
             )
 
-    def check_loss(self, loss: Tensor, lent: Mapping[str, Tensor]) -> None:
+    def check_loss(self, loss: Tensor, params: Mapping[str, Tensor]) -> None:
         if self.placement is not None and (tracer().makes_graph or not self._has_seen_a_loss):
             if self.placement.styles:
-                check_borders(self.placement, self._layout.modules, loss, lent)
+                check_borders(self.placement, self._layout.modules, loss, params)
             self._has_seen_a_loss = True
 
     def home(self) -> torch.device | None:
         return self._parallel.home()
 
     def place(self, state: TrainState) -> TrainState:
-        """Every rank starts from rank 0's weights and seed. Only one tensor at a time is whole."""
-        seed, equal = self._compared(state) if self._hosts.size > 1 else (state.seed, ())
-        cuts = self.placement.cuts if self.placement else {}
+        """Every rank starts from rank 0's weights and seed. It holds one full tensor at a time."""
+        seed: Any = state.seed
+        equal: set[str] = set()
+        if self._hosts.size > 1:
+            seed, equal = self._compared(state)
+        specs = self.placement.specs if self.placement else {}
         frozen = set(frozen_names(state))
 
         def own(name: str, tensor: Tensor) -> Tensor:
             if not (name in equal or tensor.is_meta):
-                # Those are the module's own memory, where the others are fresh copies.
-                tensor = _from_the_first_rank(
-                    tensor.clone() if name in frozen or name in cuts else tensor
-                )
-            if name not in cuts:
+                if name in frozen or name in specs:  # the module's own memory; the rest are copies
+                    tensor = tensor.clone()
+                tensor = _from_the_first_rank(tensor)
+            if name not in specs:
                 return tensor
-            piece = cuts[name].piece(tensor, self._grid)
-            if piece.itemsize < 4 and name in self._layout.trainable():
-                return piece.float()
-            return piece
+            shard = specs[name].shard(tensor, self._grid)
+            if shard.itemsize < 4 and name in self._layout.trainable():
+                return shard.float()  # a master weight
+            return shard
 
-        params, buffers = (
-            {name: own(name, tensor) for name, tensor in weights.items()}
-            for weights in (state.params, state.buffers)
-        )
+        params = {name: own(name, tensor) for name, tensor in state.params.items()}
+        buffers = {name: own(name, tensor) for name, tensor in state.buffers.items()}
         active = torch.ones((), dtype=torch.bool, device=state.device)
         ranks = Ranks(active, self._parallel.rank, self._parallel.size, self.placement)
         return state.replace(params=params, buffers=buffers, seed=seed, ranks=ranks)
@@ -142,7 +142,7 @@ class OnMesh(Strategy):
         """Rank 0's seed, and the frozen weights that need not travel, as all ranks have them."""
         weights = state.params | state.buffers
         shapes = {(name, (*x.shape, x.dtype, x.is_meta)) for name, x in weights.items()}
-        digests = {(name, seals.digest(weights[name])) for name in frozen_names(state)}
+        digests = {(name, checksums.digest(weights[name])) for name in frozen_names(state)}
         everyone: list[Any] = [None] * self._parallel.size
         torch.distributed.all_gather_object(everyone, (shapes, int(state.seed), digests))
         for other, (theirs, *_) in enumerate(everyone):
@@ -157,14 +157,15 @@ class OnMesh(Strategy):
             return opt_state
         parts, structure = tree.flatten(opt_state, is_transform_state)
         for part in filter(is_transform_state, parts):
-            for name in part.slots:  # fresh, so ours to change: each whole is freed once it is cut
+            # In place, as it is fresh. So each full moment is freed once it is sharded.
+            for name in part.slots:
                 part.slots[name] = self._own_slot(name, part.slots[name], params)
         moments = structure.unflatten(p.slots if is_transform_state(p) else p for p in parts)
         left = tree.named_leaves(moments, lambda leaf: isinstance(leaf, Shard)).items()
-        whole = [name for name, leaf in left if isinstance(leaf, Tensor) and leaf.ndim]
-        if whole:
+        full = [name for name, leaf in left if isinstance(leaf, Tensor) and leaf.ndim]
+        if full:
             checks.warn(
-                f"Every rank keeps the whole of {tree.listing(whole, 3)}. shard_optimizer splits "
+                f"Every rank keeps the whole of {tree.listing(full, 3)}. shard_optimizer splits "
                 "the state of purestep.optim's own optimizers, except for sparse tables, factored "
                 "moments and averaged weights."
             )
@@ -186,8 +187,7 @@ class OnMesh(Strategy):
 
     def forward(self, state: TrainState) -> contextlib.AbstractContextManager[object]:
         assert state.ranks is not None
-        shares = self._parallel.sync_batch_norm
-        if shares:
+        if self._parallel.sync_batch_norm:
             return SharedBatchNorm(state.ranks)
         return contextlib.nullcontext()
 
@@ -199,7 +199,9 @@ class OnMesh(Strategy):
             return loss, scale
         # Shared statistics add the ranks' backward passes together, so those need one unit.
         share = loss.weight / summed(loss.weight.double()).clamp(min=1e-30)
-        return loss, share if scale is None else share * scale
+        if scale is None:
+            return loss, share
+        return loss, share * scale
 
     def scatter(
         self, grads: dict[str, Gradient], weight: Tensor, trained: Mapping[str, Tensor]
@@ -223,7 +225,7 @@ class OnMesh(Strategy):
     def reduce(self, share: Share) -> Share:
         pending = share.pending
         buffers = share.buffers
-        # Calls that only accumulate exchange nothing, so then all calls' meters stay local.
+        # Calls that only accumulate have no collective, so then all calls' meters stay local.
         meters = {n: m for n, m in share.meters.items() if is_additive(m) and not self._accumulates}
         self._check_names(meters)
         meters = tree.map_tensors(widen, meters)  # as when they merge
@@ -233,35 +235,36 @@ class OnMesh(Strategy):
         counts = loss, examples, pending.spoiled, pending.lost_statistics
         statistics = pending.statistics if share.has_statistics else None
 
-        exact, means, rows, (large, statistics) = self._exchanged(
+        exact, means, rows, (large, statistics) = self._all_reduced(
             share, (counts, flags, small, meters), (large, statistics)
         )
         (loss, examples, spoiled, lost), flags, small, meters = exact
         inverse = divisor(loss.weight).reciprocal()
 
-        buffers = buffers | {
-            name: torch.where(loss.weight == 0, buffers[name], (total * inverse).to(buffers[name]))
-            if name in self._averaged
-            else from_bits(total, buffers[name])
-            for name, total in (small | large).items()
-        }
+        changed = {}
+        for name, total in (small | large).items():
+            old = buffers[name]
+            if name in self._averaged:
+                changed[name] = torch.where(loss.weight == 0, old, (total * inverse).to(old))
+            else:
+                changed[name] = from_bits(total, old)
         statistics = tree.map_tensors(lambda total: times(total, inverse), statistics)
-        return share._replace(
+        reduced = share._replace(
             pending=Pending(means, flags | rows, loss, spoiled, examples, statistics, lost),
-            buffers=buffers,
-            meters=share.meters
-            if self._accumulates
-            else zero_unless(share.meters | meters, ~spoiled),
-            # Earlier calls have let them drift apart, which even a skipped update must end.
-            buffers_if_skipped=buffers if self._accumulates else None,
+            buffers=buffers | changed,
+            buffers_if_skipped=None,
             uncounted=examples,
         )
+        if self._accumulates:
+            # Earlier calls have let the buffers drift apart, which even a skipped update must end.
+            return reduced._replace(buffers_if_skipped=reduced.buffers)
+        return reduced._replace(meters=zero_unless(share.meters | meters, ~spoiled))
 
     def _once(self, values: Tree) -> Tree:
         """Of what the ranks of a ``tensor`` group all have, what this one adds to a sum."""
         return zero_unless(values, self._grid.tensor.place == 0)
 
-    def _exchanged(self, share: Share, exact: Tree, rest: Tree) -> tuple[Any, ...]:
+    def _all_reduced(self, share: Share, exact: Tree, rest: Tree) -> tuple[Any, ...]:
         """All ranks' ``exact``; the mean gradients; the used rows of sparse tables; ``rest``."""
         sums = share.pending.sums
         half = self._parallel.exchange
@@ -271,8 +274,10 @@ class OnMesh(Strategy):
         is_small = sum(map(Tensor.numel, tree.tensors((sums, rows, rest)))) <= _SMALL
         if is_small and half is None and self.placement is None:
             exact, sums, rows, rest = summed_exactly((exact, sums, rows, rest), world)
-            inverse = divisor(exact[0][0].weight).reciprocal()
+            (loss, *_), *_ = exact
+            inverse = divisor(loss.weight).reciprocal()
             return exact, times_each(sums, inverse), rows, rest
+
         weight = start_summing(self._once(share.weight), over=world, early=True)()
         inverse = divisor(weight).reciprocal()
         # Divided first, so that a gradient fits half precision whenever one batch's would.
@@ -285,6 +290,7 @@ class OnMesh(Strategy):
         waits = [start_summing(some, over=replicas, via=half, early=True) for some in dense[::-1]]
         for name in rows:
             means[name], rows[name] = summed_rows(means[name], rows[name], replicas)
+
         exact = summed_exactly(exact, world)
         rest = summed(rest, over=world)
         for wait in waits:
@@ -293,9 +299,11 @@ class OnMesh(Strategy):
 
     def _of_the_first_slice(self, means: dict[str, Tensor], rows: Tree) -> dict[str, Tensor]:
         """A GPU's sums come in any order, so weights that are not sliced would drift apart."""
-        if self.placement is None or (ranks := self._grid.tensor).size == 1:
+        ranks = self._grid.tensor
+        if self.placement is None or ranks.size == 1:
             return {}
-        sliced = {name for name, cut in self.placement.cuts.items() if cut.tensor_axis is not None}
+        specs = self.placement.specs
+        sliced = {name for name, spec in specs.items() if spec.tensor_axis is not None}
         own = self._once({name: mean for name, mean in means.items() if name not in sliced})
         tables = {name: summed_rows(own.pop(name), rows[name], ranks)[0] for name in rows}
         return tables | summed(own, over=ranks)
@@ -320,7 +328,7 @@ class OnMesh(Strategy):
 
 
 def _from_the_first_rank(tensor: Tensor) -> Tensor:
-    whole = tensor.contiguous()
+    dense = tensor.contiguous()
     # As bytes, since a back end knows only some dtypes.
-    torch.distributed.broadcast(whole.as_strided([whole.numel()], [1]).view(torch.uint8), 0)
-    return tensor.copy_(whole)
+    torch.distributed.broadcast(dense.as_strided([dense.numel()], [1]).view(torch.uint8), 0)
+    return tensor.copy_(dense)

@@ -1,4 +1,4 @@
-"""Folders of safetensors files in Hugging Face's layout, read and written a piece at a time."""
+"""Folders of safetensors files in Hugging Face's layout, read and written a tensor at a time."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from torch import Tensor, nn
 
 from purestep._hosts import hosts_of
 from purestep._module.export import weights
-from purestep._module.gathering import in_turn, placement_of, wholes
+from purestep._module.gathering import full_tensors, in_turn, placement_of
 from purestep._module.layout import ModuleLayout, held
 from purestep._module.lock import LOCK
 from purestep._module.snapshot import joined
@@ -52,6 +52,7 @@ class Files:
         """A few values of each tensor, to compare. No rank has the time to read them all."""
         for path in map(checks.as_path, paths):
             self._add(path, layout.model)
+
         prefixes = {id(module): prefix for prefix, module in layout.modules.items()}
         places = layout.params + layout.buffers
         names = {joined(prefixes[id(x.module)], x.key): x.name for x in places}
@@ -60,11 +61,15 @@ class Files:
         for own, name in names.items():
             keys = [key for key in _spellings(own, layout.model) if key in self.keys]
             used |= set(keys)
-            if keys and self.samples[self.found.setdefault(name, keys[0])] != self.samples[keys[0]]:
+            if not keys:
+                continue
+            first = self.found.setdefault(name, keys[0])
+            if self.samples[first] != self.samples[keys[0]]:
                 raise ValueError(
                     f"The model ties {self.found[name]} to {keys[0]}, but {self.title} has other "
                     "values for each. Untie them, as with tie_word_embeddings=False."
                 )
+
         for own, name in names.items():  # PEFT's copy of a layer, which may be a tied one
             original = names.get(_peft.original_of(own))
             if original in self.found:
@@ -91,7 +96,7 @@ class Files:
     def read(
         self, wanted: Mapping[str, tuple[tuple[int, ...], Box | None]]
     ) -> Iterator[tuple[str, Tensor]]:
-        """For each name with its whole shape, the part that lies in a box."""
+        """For each name with its full shape, the part that lies in a box."""
         by_file = sorted(wanted, key=lambda name: self.keys[self.found[name]][0])
         with contextlib.ExitStack() as stack:
             current = None
@@ -179,6 +184,7 @@ def _opened(file: Path) -> Any:
 
 
 def _files(path: Path) -> list[Path]:
+    """The safetensors files that a path stands for."""
     if path.is_file():
         return [path]
     if (path / _peft.ADAPTER).is_file():
@@ -234,7 +240,7 @@ def export(folder: PathLike, model: nn.Module, state: TrainState, *, ema: bool =
             "This model's train() or eval() rewrites its weights, which export cannot follow. Save "
             "ps.to_module(model, state) instead."
         )
-    hosts.meet_in("ps.parallel.export")
+    hosts.sync_for("ps.parallel.export")
     if _peft.is_adapted(model):
         return _export_adapter(folder, layout, state, ema)
     hosts.on_first(lambda: partial.mkdir(parents=True, exist_ok=True))
@@ -246,13 +252,12 @@ def export(folder: PathLike, model: nn.Module, state: TrainState, *, ema: bool =
 
 
 def _export_adapter(folder: PathLike, layout: ModuleLayout, state: TrainState, ema: bool) -> None:
-    (params, buffers) = weights(state, ema)
+    params, buffers = weights(state, ema)
     own = held(layout.params)
     model = layout.model
     trained = {name: params[name].detach().to(own[name].dtype) for name in layout.trainable()}
-    tensors = {
-        name: x.cpu() for name, x in (wholes(placement_of(state), trained) | dict(buffers)).items()
-    }
+    full = full_tensors(placement_of(state), trained) | dict(buffers)
+    tensors = {name: tensor.cpu() for name, tensor in full.items()}
     hosts_of(state).on_first(lambda: model.save_pretrained(str(folder), state_dict=tensors))  # type: ignore[operator]
 
 
@@ -260,31 +265,30 @@ def _by_file(
     layout: ModuleLayout, own: Mapping[str, Tensor], state: TrainState, ema: bool
 ) -> Iterator[dict[str, Tensor]]:
     """Each file's tensors. Only rank 0 keeps them, and only until it is asked for the next."""
-    (params, buffers) = weights(state, ema)
+    params, buffers = weights(state, ema)
     placement = placement_of(state)
     hosts = hosts_of(state)
-    cuts = placement.cuts if placement else {}
-    shaped = {name: torch.empty(cut.shape, device="meta") for name, cut in cuts.items()}
+    specs = placement.specs if placement else {}
+    shaped = {name: torch.empty(spec.shape, device="meta") for name, spec in specs.items()}
     layout.check_state({**params, **shaped}, buffers)
-    passing = layout.non_persistent()
-    pieces = {**params, **{name: x for name, x in buffers.items() if name not in passing}}
-    share = sum(own[name].nbytes for name in pieces) // hosts.size
+    non_persistent = layout.non_persistent()
+    shards = {**params, **{name: x for name, x in buffers.items() if name not in non_persistent}}
+    share = sum(own[name].nbytes for name in shards) // hosts.size
     limit = min(max(share, _LEAST_FILE_BYTES), _MOST_FILE_BYTES)
+
     size = 0
     tensors: dict[str, Tensor] = {}
-    for names in in_turn(placement, pieces):
-        some = wholes(
-            placement, {name: pieces[name].detach().to(own[name].dtype) for name in names}
-        )
-        for name, whole in some.items():
-            if tensors and size + whole.nbytes > limit:
+    for names in in_turn(placement, shards):
+        bucket = {name: shards[name].detach().to(own[name].dtype) for name in names}
+        for name, full in full_tensors(placement, bucket).items():
+            if tensors and size + full.nbytes > limit:
                 yield tensors
                 tensors.clear()
                 size = 0
-            size += whole.nbytes
+            size += full.nbytes
             if hosts.is_first:
-                tensors[name] = whole.to("cpu", copy=True).contiguous()
-            else:
+                tensors[name] = full.to("cpu", copy=True).contiguous()
+            else:  # the others need only the names
                 tensors[name] = own[name]
     yield tensors
 
@@ -292,6 +296,7 @@ def _by_file(
 def _publish(
     partial: Path, model: nn.Module, names: list[list[str]], own: Mapping[str, Tensor]
 ) -> None:
+    """Moves the finished files into place, and writes the index and the configuration."""
     folder = partial.parent
     count = len(names)
     files = [f"model-{number + 1:05d}-of-{count:05d}.safetensors" for number in range(count)]
@@ -302,12 +307,14 @@ def _publish(
         index = {"metadata": {"total_size": size}, "weight_map": where}
         (partial / _INDEX).write_text(json.dumps(index, indent=2), encoding="ascii")
         written[_INDEX] = _INDEX
+
     for name, file in written.items():
         (partial / name).replace(folder / file)
     shutil.rmtree(partial)
     for old in folder.iterdir():  # from_pretrained would prefer a single file to the index
         if _WEIGHTS.fullmatch(old.name) and old.name not in written.values():
             old.unlink()
+
     config = getattr(model, "config", None)
     if hasattr(config, "save_pretrained"):
         described: Any = copy.deepcopy(config)

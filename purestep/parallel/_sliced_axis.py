@@ -30,16 +30,18 @@ def _hints(shape: Any) -> list[int]:
 
 
 class SlicedAxis:
-    """An axis is counted from the end. ``slicer`` names a leaf that is cut along its outputs."""
+    """An axis is counted from the end. ``slicer`` names a leaf that is sliced along its outputs."""
 
     def __init__(self, slicer: Callable[[Any], str | None]) -> None:
         self._slicer = slicer
         self._known: dict[Any, tuple[int, str] | None] = {}
 
     def crossed_by(self, node: Any) -> tuple[str, str] | None:
-        """If a node works along the sliced axis: its operation, and the weight that has cut it."""
+        """If a node works along the sliced axis: its operation, and the weight that sliced it."""
         kind = _kind(node)
-        for parent, shape in _torch.operands(node) if kind in _ALONG_AN_AXIS + _NORMS else ():
+        if kind not in _ALONG_AN_AXIS + _NORMS:
+            return None
+        for parent, shape in _torch.operands(node):
             found = self._of(parent)
             if found is None or _hints(shape)[found[0]] == 1:
                 continue
@@ -58,6 +60,7 @@ class SlicedAxis:
         return [axis % ndim - ndim for axis in axes]
 
     def _of(self, node: Any) -> tuple[int, str] | None:
+        """The sliced axis of a node's result, and the weight that sliced it. None without one."""
         if node not in self._known:
             self._known[node] = None if hasattr(node, "border_of") else self._found(node)
         return self._known[node]

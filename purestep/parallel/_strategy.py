@@ -43,19 +43,20 @@ class Share(NamedTuple):
 class Strategy:
     """A value for ``parallel=``. This class itself is one process, for which little is to do."""
 
-    exchanges = False
+    has_collectives = False
     """Whether every update needs `reduce`, also one of a single batch."""
     fills_meta = False
     """Whether a model on the meta device gets weights even if `init` is given none."""
     placement: Placement | None = None
-    """Which pieces of the parameters a state holds, if not the whole."""
+    """Which shards of the parameters a state holds, if not the full tensors."""
 
     def applied_to(self, layout: ModuleLayout, accumulates: bool) -> Strategy:
         """The strategy for one model. The stages call the other methods on the result."""
         return self
 
     def check(self, state: TrainState) -> None:
-        if (state.ranks is not None) != self.exchanges:
+        """Refuses a state that was made for another strategy."""
+        if (state.ranks is not None) != self.has_collectives:
             raise ValueError("Of this step and this state, only one was made with parallel=.")
         if state.ranks is not None and state.ranks.placement != self.placement:
             raise ValueError(
@@ -66,7 +67,7 @@ class Strategy:
     def check_batch(self, batch: Tree) -> None:
         """Before a forward pass."""
 
-    def check_loss(self, loss: Tensor, lent: Mapping[str, Tensor]) -> None:
+    def check_loss(self, loss: Tensor, params: Mapping[str, Tensor]) -> None:
         """After it."""
 
     # Place
@@ -80,6 +81,7 @@ class Strategy:
         return state
 
     def place_optimizer(self, opt_state: Tree, params: Mapping[str, Tensor]) -> Tree:
+        """This process's part of the optimizer's first state."""
         return opt_state
 
     # Differentiate
@@ -117,4 +119,5 @@ class Strategy:
         return numbers
 
     def reduce(self, share: Share) -> Share:
+        """All processes' shares as one, with means in place of sums."""
         return share._replace(pending=share.pending.averaged(share.has_statistics))

@@ -18,7 +18,7 @@ from purestep import _torch
 from purestep._values import tree
 from purestep._values.placement import Axis, Placement
 from purestep.parallel._sliced_axis import SlicedAxis
-from purestep.parallel._tensor_plan import COLUMNS, COLUMNS_JOINED, ROWS, ROWS_OF_WHOLE, SHARED
+from purestep.parallel._tensor_plan import COLUMNS, COLUMNS_JOINED, ROWS, ROWS_OF_FULL, SHARED
 
 Way = Callable[[Tensor, Axis], Tensor]
 
@@ -44,17 +44,17 @@ def _own_slice(x: Tensor, ranks: Axis) -> Tensor:
 _FORKS: dict[str, tuple[Way, Way]] = {
     COLUMNS: (_same, _sum),
     COLUMNS_JOINED: (_same, _sum),
-    ROWS_OF_WHOLE: (_own_slice, _concatenated),
+    ROWS_OF_FULL: (_own_slice, _concatenated),
 }
 _JOINS: dict[str, tuple[Way, Way]] = {
     ROWS: (_sum, _same),
-    ROWS_OF_WHOLE: (_sum, _same),
+    ROWS_OF_FULL: (_sum, _same),
     COLUMNS_JOINED: (_concatenated, _own_slice),
 }
 
 
 class _Border(torch.autograd.Function):
-    """Where whole activations become slices, or the reverse."""
+    """Where full activations become slices, or the reverse."""
 
     @staticmethod
     def forward(
@@ -84,12 +84,12 @@ def sliced_layers(
 def _hooked(
     styles: Mapping[str, str], ranks: Axis, modules: Mapping[str, nn.Module]
 ) -> Iterator[None]:
-    latest: list[Any] = [None, None, None]
+    latest: list[Any] = [None, None, None]  # the last fork's input, its occasion, and its output
 
     def fork(name: str, module: nn.Module, inputs: tuple[Tensor]) -> Tensor:
         (x,) = inputs
         ways = _FORKS[styles[name]]
-        # Layers with one input, such as query, key and value, exchange its gradient once.
+        # Layers with one input, such as query, key and value, all-reduce its gradient once.
         occasion = ways, _torch.version(x), torch.is_grad_enabled()
         if latest[0] is not x or latest[1] != occasion:
             latest[:] = x, occasion, _Border.apply(x, ways, ranks, name, False)
@@ -117,7 +117,12 @@ def _hooked(
 
 
 def _fit(name: str, module: Any, inputs: tuple[Tensor, ...]) -> None:
-    if inputs and (given := inputs[0].shape[-1]) != (taken := module.weight.shape[1]):
+    """Explains a mismatch of sizes, before torch reports one."""
+    if not inputs:
+        return
+    given = inputs[0].shape[-1]
+    taken = module.weight.shape[1]
+    if given != taken:
         raise ValueError(
             f"Under tensor=, {name} gets {given} features, but takes {taken}. A {COLUMNS!r} layer "
             f"gives a slice of its outputs, and only a {ROWS!r} one takes such a slice. Pair them "
@@ -131,15 +136,18 @@ def _shared(styles: Mapping[str, str], modules: Mapping[str, nn.Module]) -> dict
 
 
 def check_borders(
-    placement: Placement, modules: Mapping[str, nn.Module], loss: Tensor, lent: Mapping[str, Tensor]
+    placement: Placement,
+    modules: Mapping[str, nn.Module],
+    loss: Tensor,
+    params: Mapping[str, Tensor],
 ) -> None:
     """Follows the loss back to the parameters. A plan with a gap would give wrong gradients."""
-    names = {id(param): name for name, param in lent.items()}
-    expected = {name for name, cut in placement.cuts.items() if cut.tensor_axis is not None}
+    names = {id(param): name for name, param in params.items()}
+    expected = {name for name, spec in placement.specs.items() if spec.tensor_axis is not None}
     shared = {names[at] for at in _shared(placement.styles, modules) if at in names}
-    inside: dict[str, None] = {}
-    outside: dict[str, None] = {}
-    by_outputs = {name for name in expected if placement.cuts[name].tensor_axis == 0}
+    inside: dict[str, None] = {}  # used on slices, where it should not be
+    outside: dict[str, None] = {}  # sliced, but used on full activations
+    by_outputs = {name for name in expected if placement.specs[name].tensor_axis == 0}
 
     def slicer(node: Any) -> str | None:
         name = names.get(id(getattr(node, "variable", None)))
@@ -149,7 +157,8 @@ def check_borders(
     waiting: list[tuple[Any, bool]] = [(loss.grad_fn, False)]
     seen = set()
     while waiting:
-        node, is_sliced = visit = waiting.pop()
+        visit = waiting.pop()
+        node, is_sliced = visit
         if node is None or visit in seen:
             continue
         seen.add(visit)
@@ -158,12 +167,14 @@ def check_borders(
                 "A checkpoint with use_reentrant=True hides its layers, so the plan of tensor= "
                 "cannot be checked. Pass use_reentrant=False."
             )
-        if is_sliced and (crossing := sliced_axis.crossed_by(node)) is not None:
+        crossing = sliced_axis.crossed_by(node) if is_sliced else None
+        if crossing is not None:
             raise ValueError(
                 f"The plan slices the outputs of {crossing[1]}, but a {crossing[0]} works across "
                 "them, so each rank would compute it on its own slice. In plan=, make that layer "
-                f"{COLUMNS_JOINED!r}, and the next one {ROWS_OF_WHOLE!r}."
+                f"{COLUMNS_JOINED!r}, and the next one {ROWS_OF_FULL!r}."
             )
+
         name = names.get(id(getattr(node, "variable", None)))
         belongs_inside = False
         if hasattr(node, "border_of"):
@@ -172,9 +183,11 @@ def check_borders(
         elif name is not None:
             belongs_inside = name in expected or name in shared or name in placement.once
         if name is not None and is_sliced != belongs_inside:
-            (inside if is_sliced else outside)[name] = None
+            misplaced = inside if is_sliced else outside
+            misplaced[name] = None
         is_sliced = getattr(node, "joins", is_sliced)
         waiting += [(source, is_sliced) for source, _ in node.next_functions]
+
     if outside:
         raise ValueError(
             f"The plan slices {tree.listing(outside)}, but that reaches the loss without passing a "

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -15,10 +15,10 @@ from purestep.parallel import _peft
 COLUMNS = "colwise"
 COLUMNS_JOINED = "colwise_gather_output"
 ROWS = "rowwise"
-ROWS_OF_WHOLE = "rowwise_split_input"
+ROWS_OF_FULL = "rowwise_split_input"
 SHARED = "replicated_with_grad_allreduce"
 _TABLE = "embedding_rowwise"  # stays whole on this axis, which gives the same numbers
-_WEIGHT_AXES = {COLUMNS: 0, COLUMNS_JOINED: 0, ROWS: 1, ROWS_OF_WHOLE: 1}
+_WEIGHT_AXES = {COLUMNS: 0, COLUMNS_JOINED: 0, ROWS: 1, ROWS_OF_FULL: 1}
 _STYLES = (*_WEIGHT_AXES, SHARED, _TABLE)
 
 
@@ -31,9 +31,7 @@ class Resolved(NamedTuple):
 
 
 def checked(plan: object) -> dict[str, str]:
-    if not isinstance(plan, Mapping) or not all(
-        isinstance(x, str) for x in (*plan, *plan.values())
-    ):
+    if not (isinstance(plan, Mapping) and all(isinstance(x, str) for x in (*plan, *plan.values()))):
         raise TypeError(
             "plan must be a dict from globs of modules' names to styles, such as "
             f"{{'*.up': 'colwise', '*.down': 'rowwise'}}, not {plan!r:.80}."
@@ -86,13 +84,16 @@ def resolved(layout: ModuleLayout, plan: Mapping[str, str] | None, size: int) ->
 def _obstacle(
     module: nn.Module, own: Mapping[str, str], axis: int, size: int, is_tied: bool
 ) -> str | None:
+    """Why a module cannot be sliced, or None if it can."""
     if type(module).forward is not nn.Linear.forward or "weight" not in own:
         kind = f"{type(module).__module__}.{type(module).__name__}"
         return f"it is a {kind}, and only a plain nn.Linear can be sliced"
     if is_tied:
         return "it shares a parameter with another layer"
-    features = module.in_features if axis else module.out_features
-    return f"tensor={size} does not divide its {features} features" if features % size else None  # type: ignore[operator]
+    features: Any = module.in_features if axis else module.out_features
+    if features % size:
+        return f"tensor={size} does not divide its {features} features"
+    return None
 
 
 def _styles(layout: ModuleLayout, plan: Mapping[str, str] | None, size: int) -> dict[str, str]:
@@ -108,11 +109,14 @@ def _styles(layout: ModuleLayout, plan: Mapping[str, str] | None, size: int) -> 
     styles: dict[str, str] = {}
     for name, module in layout.modules.items():
         matching = [glob for glob in rules if _matches(name, glob)]
-        if matching:
-            style = rules[matching[0]]
-            axis = _WEIGHT_AXES.get(style)
-            for part in [name] if axis is None else _peft.linear_parts(name, module, axis):
-                styles.setdefault(part, style)
+        if not matching:
+            continue
+        style = rules[matching[0]]
+        parts = [name]
+        if style in _WEIGHT_AXES:
+            parts = _peft.linear_parts(name, module, _WEIGHT_AXES[style])
+        for part in parts:
+            styles.setdefault(part, style)
     return styles
 
 

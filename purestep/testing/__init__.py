@@ -1,5 +1,7 @@
 """Property tests for steps and optimizers. The strategies need the extra ``testing``."""
 
+# Each check has a file. _laws has what they share, and _trees the assertions.
+
 from purestep.testing._laws import LawViolation
 from purestep.testing._parity import check_parity
 from purestep.testing._step import check_step

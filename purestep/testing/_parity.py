@@ -91,7 +91,9 @@ def check_parity(
     if first is built():
         raise ValueError("build_model gave the same model twice. It must make a new one each time.")
     reasons: dict[str, None] = {}
-    backends = {"step": None} | ({"compiled step": backend} if backend else {})
+    backends: dict[str, str | None] = {"step": None}
+    if backend:
+        backends["compiled step"] = backend
     for title, chosen in backends.items():
         ours, keyed = _with_steps(built(), loss_fn, batches, chosen, reasons)
         theirs = _by_hand(built(), loss_fn, batches, keyed)
@@ -110,9 +112,7 @@ def _with_steps(
     """It also says which batches ran compiled, as those draw other random numbers."""
     optimizer = optim.chain(optim.clip_by_global_norm(_MOST_NORM), optim.sgd(_RATE, _MOMENTUM))
     init, step = make_step(model.train(), loss_fn, optimizer)
-    fast = None
-    if backend is not None:
-        fast = jit(step, backend=backend, strict=True)
+    fast = None if backend is None else jit(step, backend=backend, strict=True)
     state = init()
     losses = []
     keyed = []
@@ -132,7 +132,8 @@ def _with_steps(
 
 
 def _require_known_draws(step: Callable[..., Any], state: TrainState, batch: Tree) -> None:
-    with tracing(replay := _Keyed()):
+    replay = _Keyed()
+    with tracing(replay):
         step(state, batch)
     if any(mode.needs_generator for mode in replay.modes):
         raise TraceError(
@@ -152,7 +153,8 @@ def _by_hand(model: nn.Module, loss_fn: LossFn, batches: list[Tree], keyed: list
         else:
             context = []
         optimizer.zero_grad()
-        with tracing(Replay(keyed=True) if keyed[number] else Tracer()), randomness(now, "train/"):
+        tracer = Replay(keyed=True) if keyed[number] else Tracer()
+        with tracing(tracer), randomness(now, "train/"):
             loss = _scalar(loss_fn(model, copy.deepcopy(batch), *context))
             if loss.requires_grad:
                 loss.backward()
@@ -184,15 +186,15 @@ def _compare(first: nn.Module, ours: _Trained, theirs: _Trained, rtol: float) ->
     floor = 0.01 * max((moves[name] for name, _ in first.named_parameters()), default=0.0)
     for name, tensor in wanted.items():
         if not _is_like(tensor, found.get(name)):
-            forms = tree.describe(found.get(name)), tree.describe(tensor)
-            raise AssertionError(f"{name} is {forms[0]}, and by hand {forms[1]}.")
+            described = tree.describe(found.get(name))
+            raise AssertionError(f"{name} is {described}, and by hand {tree.describe(tensor)}.")
         gap = _largest(found[name], tensor)
         move = moves.get(name, 0.0)
-        is_exact = not (tensor.is_floating_point() or tensor.is_complex())
-        rounding = 0.0
-        if not is_exact:
+        allowed = 0.0
+        if tensor.is_floating_point() or tensor.is_complex():
             rounding = 8 * torch.finfo(tensor.dtype).eps * _largest(tensor, 0)
-        if not gap <= (0.0 if is_exact else rtol * (move + floor) + rounding):
+            allowed = rtol * (move + floor) + rounding
+        if not gap <= allowed:
             raise AssertionError(
                 f"{name} is {gap:.3g} from the loop's, where training has moved it by {move:.3g}."
             )

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from purestep._jit.jit import Jitted
-from purestep._module.lending import PureModule
+from purestep._module.functional_call import PureModule
 from purestep._step.gradient import Differentiator
 from purestep._step.plan import Plan
 from purestep._step.step import Step
@@ -99,21 +99,24 @@ class _Checker:
     def __post_init__(self) -> None:
         self._models = list(_modules(self.step, set()))
 
-    def _outside(self) -> Tree:
+    def _external(self) -> Tree:
         return {f"model{at or ''}": _contents(model) for at, model in enumerate(self._models)}
 
     def _call(self, state: TrainState, batch: Tree) -> dict[str, Any]:
         # A step that donates has given up the first law on purpose, for its first argument.
-        result = self.step(state.clone() if getattr(self.step, "donates", False) else state, batch)
+        if getattr(self.step, "donates", False):
+            state = state.clone()
+        result = self.step(state, batch)
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
             raise TypeError("step(state, batch) must return the next state and a dict of metrics.")
         return {"state": result[0], "metrics": result[1]}
 
     def __call__(self, batches: Sequence[Tree]) -> None:
-        state = first = laws.call_purely(lambda: self.init(seed=0), {}, self._outside)
+        first = laws.call_purely(lambda: self.init(seed=0), {}, self._external)
+        state = first
         require_state(state, "check_step")
         for batch in batches:
-            result = laws.call_purely(self._call, {"state": state, "batch": batch}, self._outside)
+            result = laws.call_purely(self._call, {"state": state, "batch": batch}, self._external)
             new, old = ({"state": _bare(one)} for one in (result["state"], state))
             laws.check_stable_shape(new, old, result)
             with law("determinism", "each step must draw other random numbers"):

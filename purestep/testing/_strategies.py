@@ -50,14 +50,21 @@ def batches_like(
     def specials(dtype: torch.dtype) -> list[float]:
         info = torch.finfo(dtype)
         large = [1e4, -1e4, math.sqrt(info.max), info.max, info.min]
-        return [0.0, info.tiny, *large] * extreme + [math.nan, math.inf, -math.inf] * non_finite
+        values = []
+        if extreme:
+            values += [0.0, info.tiny, *large]
+        if non_finite:
+            values += [math.nan, math.inf, -math.inf]
+        return values
 
     @st.composite
     def batches(draw: Any) -> Tree:
         rows = draw(st.lists(st.integers(0, count - 1), min_size=min_size, max_size=max_size))
         batch = tree.map_tensors(torch.clone, tree.take_rows(example, rows))
         floats = [leaf for leaf in tree.tensors(batch) if leaf.is_floating_point() and leaf.numel()]
-        for _ in range(draw(st.integers(0, 3)) if floats and (extreme or non_finite) else 0):
+        if not (floats and (extreme or non_finite)):
+            return batch
+        for _ in range(draw(st.integers(0, 3))):
             leaf = floats[draw(st.integers(0, len(floats) - 1))].detach()
             place = tuple(draw(st.integers(0, size - 1)) for size in leaf.shape)
             leaf[place] = draw(st.sampled_from(specials(leaf.dtype)))
@@ -77,10 +84,7 @@ def splits(batch: Tree, parts: int | None = None) -> SearchStrategy[list[Tree]]:
         raise ValueError(f"A batch of {count} examples cannot be cut into {parts} parts.")
     if count == 1:
         return st.just([batch])
-    if parts is None:
-        sizes = {}
-    else:
-        sizes = {"min_size": parts - 1, "max_size": parts - 1}
+    sizes = {} if parts is None else {"min_size": parts - 1, "max_size": parts - 1}
     return st.sets(st.integers(1, count - 1), **sizes).map(lambda cuts: cut(batch, sorted(cuts)))
 
 

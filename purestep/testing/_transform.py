@@ -58,7 +58,8 @@ def check_transform(
 
     # One for each set of gradients, as a single one would log that it compiles again.
     compiled_for = functools.cache(lambda names: laws.strictly_compiled(update, compiled))
-    state = first = laws.call_purely(init, {"params": params})
+    first = laws.call_purely(init, {"params": params})
+    state = first
     for step, size in enumerate((0.0, 1.0, 1.0, 100.0, 1.0)):
         grads = {name: size * noise(param) for name, param in params.items()}
         if step == 2 and len(grads) > 1:

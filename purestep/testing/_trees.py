@@ -44,9 +44,10 @@ def paired_leaves(actual: Tree, expected: Tree) -> Iterator[tuple[str, Any, Any]
         other = theirs[name]
         one, other = (torch.as_tensor(x) if isinstance(x, np.ndarray) else x for x in (one, other))
         if isinstance(one, Tensor) or isinstance(other, Tensor):
-            forms = tree.describe(one), tree.describe(other)
-            if forms[0] != forms[1]:
-                raise AssertionError(f"{_label(name)} is {forms[0]}, not {forms[1]}.")
+            found = tree.describe(one)
+            wanted = tree.describe(other)
+            if found != wanted:
+                raise AssertionError(f"{_label(name)} is {found}, not {wanted}.")
         yield _label(name), one, other
 
 
@@ -76,7 +77,7 @@ def assert_trees_equal(actual: Tree, expected: Tree) -> None:
     """
     for name, one, other in paired_leaves(actual, expected):
         if not isinstance(one, Tensor):
-            if one != other and (one == one or other == other):
+            if one != other and (one == one or other == other):  # NaN equals NaN
                 raise AssertionError(f"{name} is {one!r}, not {other!r}.")
         elif one.numel() and not one.is_meta:
             _refuse(name, (_bits(one) != _bits(other)).any(1), one, other)
@@ -114,6 +115,9 @@ def assert_finite(values: Tree) -> None:
     AssertionError: w has 1 of 2 values that are not finite.
     """
     for name, leaf in tree.named_leaves(values).items():
-        if isinstance(leaf, Tensor | float) and (wrong := ~torch.as_tensor(leaf).isfinite()).any():
+        if not isinstance(leaf, Tensor | float):
+            continue
+        wrong = ~torch.as_tensor(leaf).isfinite()
+        if wrong.any():
             count = f"{int(wrong.sum())} of {wrong.numel()}"
             raise AssertionError(f"{_label(name)} has {count} values that are not finite.")

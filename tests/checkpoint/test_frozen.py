@@ -14,7 +14,7 @@ from kit import assert_trees_equal
 from purestep._checkpoint import checkpoint, frozen, loading, tensor_file
 from purestep._checkpoint.run_directory import RunDirectory
 from purestep._hosts import ALONE
-from purestep._values.roles import with_roles
+from purestep._values.state import with_roles
 
 
 def state_of(base=0.0, *, dtype=torch.bfloat16, names=("base",), step=0, members=None):

@@ -15,12 +15,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import kit
 import purestep as ps
 from kit import assert_trees_equal
-from purestep._checkpoint import checkpoint, storage, tensor_file, volumes
+from purestep._checkpoint import checkpoint, segments, storage, tensor_file
 from purestep._checkpoint.run_directory import RunDirectory
 from purestep._hosts import ALONE
 from purestep._loop import resuming
 from purestep._values import tree
-from purestep.metrics import ExactAUC
+from purestep.metrics._binary import ExactAUC
 
 
 @pytest.fixture
@@ -109,7 +109,7 @@ def test_the_next_save_follows_a_change_to_the_history_or_its_files(tmp_path, wr
 
 
 def test_a_population_resumes_with_its_whole_history(tmp_path, written, monkeypatch):
-    monkeypatch.setattr(volumes, "FEWEST_EPOCHS", 2)
+    monkeypatch.setattr(segments, "FEWEST_EPOCHS", 2)
     init, step = kit.momentum_step()
 
     def train(epochs, run_dir):
@@ -207,7 +207,7 @@ def test_checkpoints_within_an_epoch_write_each_score_only_a_few_times(tmp_path,
 
 
 def test_a_run_resumes_within_an_epoch_with_every_score(tmp_path, written, monkeypatch):
-    monkeypatch.setattr(volumes, "FEWEST_EXAMPLES", 12)
+    monkeypatch.setattr(segments, "FEWEST_EXAMPLES", 12)
 
     def loss_fn(model, batch):
         auc = ps.metrics.roc_auc(batch[0][:, 0], batch[1] == 0)
@@ -238,7 +238,7 @@ def measure_memory(folder):
     for name in ("load", "weights"):
         ps.load(folder, init(), weights_only=name == "weights")
         peaks[name] = peak_megabytes()
-    resuming.start(RunDirectory(folder, 1, ALONE), init(), was_returned=False)
+    resuming.choose(RunDirectory(folder, 1, ALONE), init(), was_returned=False)
     print(json.dumps(peaks | {"resume": peak_megabytes()}))
 
 

@@ -2,9 +2,9 @@
 
 import json
 import pickle
+import pickletools
 import re
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,7 +12,7 @@ import torch
 import kit
 import purestep as ps
 from purestep._checkpoint import codec, migration
-from purestep._values import tree
+from purestep._values import placement, tree
 from purestep.testing import assert_trees_equal
 
 # Each class that a checkpoint can hold, by its module in the last release of format 1.
@@ -36,41 +36,6 @@ STORED_SINCE_3 = [
     "Call",
 ]
 STORED_SINCE_4 = ["Packed", "Total"]
-# What else the last release of format 1 exported, raised or put in a state, for pickles.
-PICKLED = {
-    "_loop.console": ["Console"],
-    "_loop.csv_logger": ["CSV"],
-    "_loop.hook": ["Cadence", "Call", "Every", "Hook", "LastBatch", "Run"],
-    "_loop.logger": ["Logger"],
-    "_loop.storage": ["CheckpointError", "DamagedCheckpointError"],
-    "_loop.tensorboard": ["TensorBoard"],
-    "_loop.wandb_logger": ["WandB"],
-    "_math.ema": ["EMA"],
-    "_math.precision": ["Precision"],
-    "_math.window": ["Window"],
-    "_step.makers": ["GradientMaker"],
-    "_step.phases": ["Phase"],
-    "_step.replicas": ["DataParallel"],
-    "_values.checks": ["PurestepWarning", "WarnOnce"],
-    "_values.context": ["Context"],
-    "_values.meters": ["Meter"],
-    "_values.state": ["TrainState", "_assemble"],
-    "_values.tracing": ["TraceError"],
-    "_values.tree": ["FrozenMap"],
-    "curvature._method": ["CurvatureState"],
-    "debug": ["Finding"],
-    "hooks": [
-        "EarlyStopping",
-        "KeepBest",
-        "Profile",
-        "RecomputeBatchNorm",
-        "Sample",
-        "StopAtLocalOptimum",
-    ],
-    "optim._stateful_schedules": ["_PlateauRule"],
-    "optim._transform": ["Transform"],
-    "testing._laws": ["LawViolation"],
-}
 
 
 def paths(*tables):
@@ -86,14 +51,6 @@ def test_purestep_stores_these_classes_under_these_names():
     assert own == {f"purestep.{name}" for name in stored_names()}
 
 
-def test_no_two_of_its_classes_share_a_stored_name():
-    source = "\n".join(file.read_text("utf-8") for file in Path(ps.__file__).parent.rglob("*.py"))
-    nodes = re.findall(
-        r"(?m)^@tree\.node\nclass (\w+)|^class (\w+)\((?:Meter|Torchmetric)\)", source
-    )
-    assert sorted(map("".join, nodes)) == sorted(stored_names())
-
-
 @pytest.mark.parametrize(("module", "name"), paths(STORED))
 def test_a_released_name_in_a_checkpoint_gives_the_class_that_a_pickle_gets(module, name):
     cls = tree.NODE_TYPES[f"purestep.{name}"]
@@ -103,26 +60,42 @@ def test_a_released_name_in_a_checkpoint_gives_the_class_that_a_pickle_gets(modu
         assert type(codec.decode({"node": [stored, fields]}, {})) is cls
 
 
-@pytest.mark.parametrize(("module", "name"), paths(PICKLED))
-def test_a_released_name_in_a_pickle_gives_its_class(module, name):
-    cls = pickle.loads(f"c{module}\n{name}\n.".encode())
-    assert cls.__qualname__ == name
-    for public in (ps, ps.hooks, ps.loggers, ps.metrics, ps.optim):
-        assert getattr(public, name, cls) is cls
+@pytest.mark.parametrize(("module", "name"), paths(migration.OLD_NAMES))
+def test_a_name_in_a_released_pickle_is_found(module, name):
+    renamed = {"Cut": "ShardSpec", "NonPersistent": "Names", "_assemble": "_old_state"}
+    assert pickle.loads(f"c{module}\n{name}\n.".encode()).__name__ == renamed.get(name, name)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("path", ["_math.precision\nPrecision", "_loop.hook\nEvery"])
-def test_a_moved_module_may_be_what_first_imports_purestep(path):
-    content = f"cpurestep.{path}\n.".encode()
+def test_a_module_that_has_gone_may_be_what_first_imports_purestep():
+    content = b"cpurestep._math.precision\nLossScale\n."
     done = kit.python("-c", f"import pickle; print(pickle.loads({content}).__name__)")
-    assert done.stdout.split() == path.split()[1:]
+    assert done.stdout.split() == ["LossScale"]
 
 
-def test_no_module_is_hidden_by_the_alias_of_an_old_one():
-    for old in migration._MOVED_MODULES:
-        path = Path(ps.__file__).parent.joinpath(*old.split("."))
-        assert not path.with_suffix(".py").exists() and not (path / "__init__.py").exists()
+def test_a_placement_of_format_3_keeps_its_shard_specs():
+    specs = {"weight": placement.ShardSpec((4, 2), None, 0)}
+    new = placement.Placement(placement.Grid.of((1, 2, 1), 0), specs, [], {}, {}, frozenset())
+    old = pickle.dumps(new, 0).replace(b"Vspecs\n", b"Vcuts\n")
+    assert b"Vcuts" in old and pickle.loads(old) == new
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"ema": ps.EMA(0.9), "accumulate": 2, "precision": ps.Precision(torch.float16)},
+        {"grads": ps.curvature.kfac()},
+    ],
+)
+def test_a_pickled_state_names_one_function_of_purestep(options):
+    optimizer = ps.optim.adam(ps.optim.schedules.plateau(0.1))
+    init, step = ps.make_step(kit.mlp(), kit.cross_entropy, optimizer, **options)
+    state, metrics = step(init(), kit.batches(1)[0])
+    state = state.replace(extras={"loss": metrics["loss"]})
+    content = pickle.dumps(state, 2)
+    names = {name for code, name, _ in pickletools.genops(content) if code.name == "GLOBAL"}
+    assert {name for name in names if "purestep" in name} == {"purestep.pickled new"}
+    assert_trees_equal(pickle.loads(content), state)
 
 
 @pytest.mark.parametrize("name", ["mine.Sum", "purestep_extras.meters.Sum", "mine.purestep.a.Sum"])

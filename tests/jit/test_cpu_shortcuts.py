@@ -13,7 +13,7 @@ import kit
 import purestep as ps
 from kit import assert_trees_close, assert_trees_equal
 from purestep import _torch, optim
-from purestep._jit.backends import cpu_replay, one_thread
+from purestep._jit.backends import buffer_pool, one_thread
 from purestep._jit.backends.cpu_formulas import FORMULAS
 from purestep._jit.passes import products
 
@@ -63,7 +63,7 @@ def test_channels_last_changes_no_value_and_no_stride_of_a_result(after, convert
 
     graphs = []  # the graph that Inductor would get runs as it is
     monkeypatch.setattr(
-        _torch.FakeWorld, "compile", lambda _, graph, *__: graphs.append(graph) or graph
+        _torch.FakeMode, "compile", lambda _, graph, *__: graphs.append(graph) or graph
     )
     inputs = torch.randn(2, 3, 4, 4), torch.randn(5, 3, 2, 2)
     found, expected = inductor(function, dynamic=False)(*inputs), function(*inputs)
@@ -143,9 +143,9 @@ def all_results(step, state, data):
 def test_replays_equal_the_eager_step_and_the_plain_kernels(convolutional, monkeypatch):
     init, step, data = convolutional
     fast = inductor(step, donate=True)
-    tapes, tape_of = [], cpu_replay._tape_of
+    tapes, tape_of = [], buffer_pool._pool_of
     monkeypatch.setattr(
-        cpu_replay, "_tape_of", lambda made: tapes.append(tape_of(made)) or tapes[0]
+        buffer_pool, "_pool_of", lambda made: tapes.append(tape_of(made)) or tapes[0]
     )
     replayed = all_results(fast, init(), data)
     assert any(kept is not None for kept in tapes[0])
@@ -192,10 +192,10 @@ def test_results_that_alias_each_other_keep_their_values():
 
 def test_a_graph_that_needs_much_memory_keeps_none_between_calls():
     def kept(*mebibytes):
-        notes = cpu_replay._Notes()
+        notes = buffer_pool._Notes()
         for size in mebibytes:
             notes.add(torch.empty(size * 2**20, dtype=torch.uint8), is_allocation=True)
-        return [tensor is not None for tensor in cpu_replay._tape_of(notes)]
+        return [tensor is not None for tensor in buffer_pool._pool_of(notes)]
 
     assert kept(40, 1, 2) == [False, True, True] and kept(130, 1, 2) == [False] * 3
 
@@ -219,3 +219,23 @@ def test_products_through_onednn_match_torchs(sizes, transposed, biased, monkeyp
     found = module(*given)
     assert found.is_contiguous()
     assert_trees_close(found, operator(*given), rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("operator", "shapes"),
+    [
+        (torch.mm, [(5, 64), (64, 3)]),
+        (functools.partial(torch.addmm, alpha=2), [(3,), (5, 64), (64, 3)]),
+        (torch.bmm, [(2, 5, 64), (2, 64, 3)]),
+    ],
+    ids=["mm", "addmm", "bmm"],
+)
+def test_without_kernels_for_bfloat16_a_product_is_in_float32(operator, shapes, monkeypatch):
+    monkeypatch.setattr(_torch, "has_bfloat16_kernels", lambda: False)
+    given = [torch.randn(shape).bfloat16() for shape in shapes]
+    module = make_fx(lambda *xs: operator(*xs), tracing_mode="fake")(*given)
+    products.widen_products(module.graph)
+    module.recompile()
+    assert module.code.count("torch.float32") == len(given)
+    exact = operator(*(x.double() for x in given))
+    assert_trees_equal(module(*given), exact.bfloat16())

@@ -90,13 +90,13 @@ def test_memory_is_reused_although_spent_tensors_are_kept():
 
 
 def interrupt_at(count):
-    """A profiler that raises where a signal would: as a function begins, or as one of C's ends."""
+    """A profiler that calls the signal's handler: as a function begins, or as one of C's ends."""
     events = itertools.count()
 
     def profiler(frame, event, _):
         is_outside = frame.f_code.co_name in ("_on_drop", "interrupted")
         if event in ("call", "c_return") and not is_outside and next(events) == count:
-            raise KeyboardInterrupt
+            signal.getsignal(signal.SIGINT)(signal.SIGINT, frame)
 
     return profiler
 

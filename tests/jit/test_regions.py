@@ -25,7 +25,7 @@ from kit import (
     transformer,
 )
 from purestep import optim
-from purestep._jit import notice
+from purestep._jit import programs
 from purestep._jit.backends import cpu, job
 from purestep._jit.regions.driver import Tuning
 from purestep._values import tree
@@ -277,8 +277,8 @@ def test_regions_through_inductor(monkeypatch):
 
 @pytest.mark.parametrize("level", [logging.WARNING, logging.ERROR])
 def test_a_long_compilation_is_announced_with_its_time(level, monkeypatch, capsys, caplog):
-    monkeypatch.setattr(notice, "QUIET_SECONDS", 0)
-    with caplog.at_level(level, "purestep"), notice.compiling("step"):
+    monkeypatch.setattr(programs, "QUIET_SECONDS", 0)
+    with caplog.at_level(level, "purestep"), programs.compiling("step"):
         time.sleep(0.3)
     said = re.fullmatch(r".*compiling step;.*\n.*step took \d+ s\.\n", capsys.readouterr().err)
     assert bool(said) is (level == logging.WARNING)

@@ -15,7 +15,7 @@ from kit import (
     traced,
     transformer,
 )
-from purestep._torch import FakeWorld
+from purestep._torch import FakeMode
 
 
 def test_a_recompilation_says_what_changed(caplog):
@@ -95,9 +95,9 @@ def test_kernels_that_are_wrong_for_a_call_are_made_again_whichever_call_came_fi
 
 @pytest.mark.slow
 def test_accumulating_and_updating_calls_share_the_kernels_of_both_passes(monkeypatch):
-    compiled, compile_region = [], FakeWorld.compile
+    compiled, compile_region = [], FakeMode.compile
     monkeypatch.setattr(
-        FakeWorld, "compile", lambda *a: (compiled.append(a[1].code), compile_region(*a))[1]
+        FakeMode, "compile", lambda *a: (compiled.append(a[1].code), compile_region(*a))[1]
     )
     init, step = momentum_step(reconstruction, transformer(), accumulate=2)
     fast = traced(step, backend="aot_eager", memory_budget=1, donate=True)

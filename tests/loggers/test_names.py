@@ -6,7 +6,7 @@ from torch import nn
 
 import kit
 import purestep as ps
-from purestep.loggers._tags import Tags
+from purestep.loggers._logger import Tags
 
 
 def fit(run_dir, steps, **options):

@@ -15,7 +15,7 @@ from endings_kit import DATA, Counter, Noisy, Stream, at_event, throw
 from torch.utils.data import DataLoader, DistributedSampler
 
 import purestep as ps
-from purestep._loop import waits
+from purestep._loop import signals
 
 EVENTS = ["on_start", "on_epoch_start", "on_step", "revise", "on_epoch_end", "on_end"]
 
@@ -120,7 +120,9 @@ def main(folder):
     torchrun = os.getppid()  # asked later, an orphan would name the system's first process
     parallel = ps.parallel.data_parallel(timeout=120)
     rank, numbers = parallel.rank, torch.arange(20)
-    with mock.patch.dict(waits._grace, {code: grace / 4 for code, grace in waits._grace.items()}):
+    with mock.patch.dict(
+        signals._grace, {code: grace / 4 for code, grace in signals._grace.items()}
+    ):
         found = failures(folder, rank)
     found["no folder"] = error_of(fit, DATA, lambda run: rank == 1 and throw(OSError("it broke")))
     found["per step"] = collectives(5, folder) - collectives(4, folder)

@@ -29,7 +29,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 import kit
 import purestep as ps
 from kit import assert_matches, assert_trees_equal
-from purestep._loop import position, waits
+from purestep._loop import position, signals
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:.*set_vital.*", "ignore:This DataLoader will create"),
@@ -49,8 +49,8 @@ def _handlers_and_timer_are_put_back():
 
 @pytest.fixture
 def impatient(monkeypatch):
-    for code, grace in waits._grace.items():
-        monkeypatch.setitem(waits._grace, code, grace / 1000)
+    for code, grace in signals._grace.items():
+        monkeypatch.setitem(signals._grace, code, grace / 1000)
 
 
 def broken():

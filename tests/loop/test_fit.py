@@ -22,7 +22,7 @@ from kit import (
     run,
 )
 from purestep import optim
-from purestep._loop.observers import timing
+from purestep._loop import timing
 from purestep.testing import assert_finite
 
 
@@ -152,9 +152,9 @@ def test_an_asynchronous_device_is_timed_by_its_own_events(monkeypatch):
     )
     stopwatch = timing.Stopwatch(torch.device("xpu"))
     for milliseconds in (100, 300):
-        stopwatch.mark()
+        stopwatch.start(fetch_time=0.0)
         queue.now += milliseconds
-        stopwatch.mark()
+        stopwatch.stop()
     assert float(stopwatch.read(2, 16)["step_time"][0]) == pytest.approx(0.2)
     assert queue.waits == 1
 

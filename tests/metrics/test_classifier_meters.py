@@ -10,7 +10,7 @@ from outputs_kit import CONVERTED, assert_reports, expected, loss_fn
 
 import kit
 import purestep as ps
-from purestep._checkpoint import volumes
+from purestep._checkpoint import segments
 from purestep._values.meters import results
 
 DATA = [kit.batch(size, seed) for seed, size in enumerate([8, 8, 8, 8, 3])]
@@ -75,7 +75,7 @@ def test_scan_gives_each_steps_value():
 
 
 def test_a_run_resumes_within_an_epoch(tmp_path, monkeypatch):
-    monkeypatch.setattr(volumes, "FEWEST_EXAMPLES", 4)  # so kept examples get files of their own
+    monkeypatch.setattr(segments, "FEWEST_EXAMPLES", 4)  # so kept examples get files of their own
     init, step = kit.momentum_step(loss_fn)
     _, unbroken = ps.fit(step, init(), DATA, epochs=1, loggers=[])
     ps.fit(step, init(), DATA, steps=2, run_dir=tmp_path, loggers=[])

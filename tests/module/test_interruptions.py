@@ -16,7 +16,7 @@ from torch import nn
 import purestep as ps
 from kit import assert_trees_equal, batch, cross_entropy, noisy_mlp, python, traced
 from purestep import optim
-from purestep._module.lock import LOCK, OWED
+from purestep._module.lock import LOCK, UNDO_STACK
 from purestep._tracing.context import tracer
 from purestep._values.randomness import host_generator_states
 
@@ -66,7 +66,7 @@ def world(model):
         torch.is_autocast_enabled("cpu"),
         torch.distributions.Distribution._validate_args,
         tracer(),
-        len(OWED),
+        len(UNDO_STACK),
         is_lock_free(),
     )
 
@@ -129,7 +129,7 @@ def test_an_interrupted_compiled_call_gives_back_the_generator():
         return cross_entropy(model, one) * torch.poisson(torch.ones(()))
 
     fast = traced(ps.make_step(model, loss_fn, optim.adam())[1])
-    sweep(model, lambda: fast(state, one), 7, lambda c: borrows(c) or c.co_name == "_outputs")
+    sweep(model, lambda: fast(state, one), 7, lambda c: borrows(c) or c.co_name == "_run_graph")
 
 
 def test_an_interrupted_evaluation_leaves_a_merged_model_as_it_was():

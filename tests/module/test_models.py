@@ -22,7 +22,7 @@ from kit import (
     traced,
 )
 from purestep import optim
-from purestep._jit import recurrent
+from purestep._jit.capture import recurrent
 from zoo import EAGER_ONLY, ZOO, Custom
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script.*")

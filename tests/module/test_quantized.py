@@ -16,7 +16,8 @@ import purestep as ps
 from architectures import ARCHITECTURES
 from kit import assert_trees_close, assert_trees_equal, run, traced
 from purestep import optim
-from purestep._values import roles, tree
+from purestep._values import tree
+from purestep._values.state import with_roles
 
 WIDTH = 64
 
@@ -185,7 +186,7 @@ def test_a_pickled_state_that_holds_a_wrapper_opens_with_its_parts(base):
     state = run(step, init(), data)
     own = dict(model.named_parameters())
     old = state.replace(params={name: state.params.get(name, own[name]) for name in own})
-    old = roles.with_roles(old, non_persistent=(), frozen=own.keys() - trained(model).keys())
+    old = with_roles(old, non_persistent=(), frozen=own.keys() - trained(model).keys())
     opened = pickle.loads(pickle.dumps(old))
     assert_trees_equal(opened, state)
     assert_follows(run(step, opened, data), by_hand(build(base), data * 2))

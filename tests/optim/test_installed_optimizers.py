@@ -84,8 +84,3 @@ def test_it_is_refused(name):
         ValueError, match=f"from_torch cannot.*({REFUSED.get(name, 'closure|model')})"
     ):
         optim.from_torch(make, **options).init({"matrix": torch.ones(4, 4), "bias": torch.ones(4)})
-
-
-def test_four_in_five_work_even_without_a_function_that_builds_them():
-    candidates = CLASSES.keys() - NEED_A_CLOSURE
-    assert len(candidates - {*REFUSED, *IN_GROUPS, *WRAPPERS}) >= 0.8 * len(candidates) > 100

@@ -144,15 +144,15 @@ def two_ranks(folder, found):
     )
     with pytest.raises(ps.TraceError, match="each rank would then hold the whole model"):
         ps.jit(step, backend="eager")(init(), texts(2))
-    with pytest.raises(ValueError, match="only one rank's pieces"):
+    with pytest.raises(ValueError, match="only one rank's shards"):
         ps.save(folder / "nested", {"state": init()})
-    with pytest.raises(ValueError, match="only one rank's pieces"):
+    with pytest.raises(ValueError, match="only one rank's shards"):
         ps.save(folder / "bare", init().params)
     with pytest.raises(RuntimeError, match="every rank must call"):
         ps.to_module(net(), init()) if parallel.rank else ps.load(folder / "narrow", init())
     with pytest.raises(ZeroDivisionError):
         ps.evaluate(lambda *_: {"loss": torch.tensor(1 / parallel.rank)}, init(), [texts(2)] * 2)
-    with pytest.raises(ValueError, match="needs whole moments"):
+    with pytest.raises(ValueError, match="needs full moments"):
         optim.export_state(init(), net(), torch.optim.SGD(net().parameters()))
     with pytest.raises(ValueError, match="needs 3 processes, but this run has 2"):
         ps.parallel.mesh(shards=3)

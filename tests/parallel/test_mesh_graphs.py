@@ -42,7 +42,7 @@ def in_order(model, loss, batch, parallel):
     trace = _estimate._traced(step, _estimate._untouched(init(), 1), batch)
     parts = planned(trace, None, 1)[1]
     assert all(
-        (part.kind is Kind.EXCHANGE) == bool(_torch.exchange_of(node))
+        (part.kind is Kind.COLLECTIVE) == bool(_torch.collective_of(node))
         for part in parts
         for node in part.operators
     )
@@ -50,7 +50,7 @@ def in_order(model, loss, batch, parallel):
 
 
 def starts_of(order):
-    return [node for node in order if _torch.exchange_of(node) and not _torch.is_wait(node)]
+    return [node for node in order if _torch.collective_of(node) and not _torch.is_wait(node)]
 
 
 def hidden(order, start):
@@ -76,7 +76,7 @@ def test_replicas_start_their_exchanges_during_the_backward_pass(monkeypatch):
 def test_the_order_of_collectives_does_not_depend_on_the_size_of_the_batch(monkeypatch):
     monkeypatch.setattr(ps.parallel._shards, "_LEAST_BYTES", 1)
     first, *others = (
-        [(x.target, x.args[1:], nodes.form(x).shape) for x in starts_of(order)]
+        [(x.target, x.args[1:], nodes.meta(x).shape) for x in starts_of(order)]
         for order in (in_order(net(), loss_fn, texts(n), mesh(2, 2)) for n in (1, 64))
     )
     assert len(first) > 20 and others == [first]
@@ -184,10 +184,10 @@ _OWN = optim.Transform(lambda params: (), lambda grads, state, params, context: 
         ({"grads": ps.curvature.kfac()}, "grads= needs whole parameters"),
         ({"grads": ps.per_example(clip=1.0)}, "grads= needs whole parameters"),
         ({"after_update": lambda params: params}, "after_update= needs whole"),
-        ({"optimizer": optim.from_torch(torch.optim.Rprop)}, "only pieces"),
+        ({"optimizer": optim.from_torch(torch.optim.Rprop)}, "only shards"),
         (
             {"optimizer": optim.partition({"*": optim.masked(optim.chain(_OWN), "*")})},
-            "only pieces",
+            "only shards",
         ),
         ({"parallel": mesh(tensor=2, plan=None)}, "has no tp_plan"),
         ({"parallel": mesh(tensor=5)}, "does not divide its 24 features"),

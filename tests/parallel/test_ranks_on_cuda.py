@@ -15,8 +15,8 @@ import purestep as ps
 from purestep import _hosts as group
 from purestep._checkpoint.run_directory import RunDirectory
 from purestep._hosts import ALONE
-from purestep._loop import survivor
-from purestep.hooks._hook import Run
+from purestep._loop import saving
+from purestep._loop.progress import Progress
 
 MINUTE = datetime.timedelta(minutes=1)
 
@@ -97,8 +97,12 @@ def test_a_rank_leaves_without_a_collective(cuda, monkeypatch, has_raised):
 def test_a_gpu_that_waits_in_an_exchange_is_not_read(tmp_path, monkeypatch):
     stuck = types.SimpleNamespace(query=lambda: False)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stuck)
-    monkeypatch.setattr(survivor, "_DEVICE_PATIENCE", 0.05)
-    run = Run(ps.init_state(kit.mlp(), ps.optim.adam()).replace(step=7), tmp_path)
-    note = survivor.save_alone(run, RunDirectory(tmp_path, 1, ALONE), 0, torch.device("cuda", 0))
+    monkeypatch.setattr(saving, "_DEVICE_PATIENCE", 0.05)
+    state = ps.init_state(kit.mlp(), ps.optim.adam()).replace(step=7)
+    progress, error = Progress(state, tmp_path, 1, 10), RuntimeError()
+    progress.device = torch.device("cuda", 0)
+    directory = RunDirectory(tmp_path, 1, ALONE)
+    saving.Checkpointer(progress, directory, None, None, {}).save_emergency(error)
+    (note,) = error.__notes__
     assert "step 7, restarts from the start" in note and "state is lost" in note
     assert not list(tmp_path.iterdir())

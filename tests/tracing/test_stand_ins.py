@@ -55,7 +55,9 @@ def test_a_backward_function_that_tells_them_apart(caplog):
     init, step = ps.make_step(nn.Linear(1, 1), lambda m, x: Scaling.apply(m(x)).sum(), optim.sgd())
     data = [torch.ones(5, 1), torch.ones(7, 1)]
     assert_trees_close(run(traced(step), init(), data), run(step, init(), data))
-    assert "test_stand_ins.py:" in caplog.text and "tells a stand-in from its value" in caplog.text
+    assert (
+        "test_stand_ins.py:" in caplog.text and "tells a dynamic size from its value" in caplog.text
+    )
 
 
 def test_a_test_of_another_values_type_leaves_the_size_free():

@@ -5,7 +5,7 @@ from __future__ import annotations
 from purestep import _torch
 from purestep._jit import passes
 from purestep._jit.backends import one_thread
-from purestep._jit.backends.cpu_replay import Tape
+from purestep._jit.backends.buffer_pool import BufferPool
 from purestep._jit.backends.job import Job
 from purestep._jit.compiler import Run
 from purestep._jit.passes.arithmetic import precondition_factors
@@ -31,12 +31,12 @@ def _kernels(job: Job) -> Run:
     run_heads_in_chunks(job)
     is_tiny = job.uses_inductor and one_thread.is_tiny(trace.graph)
     passes.apply(PASSES, trace)
-    tape = Tape()
+    pool = BufferPool()
     if job.stays_whole(is_tiny):
-        run = job.as_one_region({"cpp.threads": 1} if is_tiny else {}, tape.through)
+        run = job.as_one_region({"cpp.threads": 1} if is_tiny else {}, pool.through)
     else:
-        run = in_regions(trace, job.compiler, TUNING, tape.through)
-    run = tape.around(run, len(trace.sizes))
+        run = in_regions(trace, job.compiler, TUNING, pool.through)
+    run = pool.around(run, len(trace.sizes))
     if not is_tiny:
         return run
     return one_thread.with_serial_products(run)

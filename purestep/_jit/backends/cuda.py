@@ -56,6 +56,7 @@ def compiled(job: Job) -> Run:
 
 
 def _compiled(job: Job) -> Run:
+    """The graph in two parts: the host's counters, and the rest as a CUDA graph if it can be."""
     device = job.device
     inputs = job.trace.inputs
     count = len(inputs)
@@ -70,6 +71,7 @@ def _compiled(job: Job) -> Run:
     except HostNeedsDevice as reason:
         lose_graph(str(reason))
         return _beside_the_pool(_kernels(job), device)
+
     cause = obstacle(split.device.graph, job.uses_inductor)
     # A custom operator may keep a tensor, which a replay would then overwrite.
     is_plain = all(map(nodes.is_aten, nodes.work(split.device.graph)))
@@ -118,7 +120,7 @@ def _kernels(job: Job) -> Run:
     run_heads_in_chunks(job)
     is_cuda = job.device.type == "cuda"
     tuning = TUNING if is_cuda else Tuning()
-    if is_cuda and any(map(_torch.exchange_of, job.trace.graph.nodes)):
+    if is_cuda and any(map(_torch.collective_of, job.trace.graph.nodes)):
         tuning = dataclasses.replace(tuning, for_update=_FEW_LAUNCHES | _AS_ON_EVERY_RANK)
     if not job.stays_whole(is_tiny=False):
         return in_regions(job.trace, job.compiler, tuning)

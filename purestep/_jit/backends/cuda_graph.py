@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, fx
 
 from purestep import _torch
-from purestep._jit import nodes, schedules
+from purestep._jit import nodes
 from purestep._jit.arguments import picker
 from purestep._jit.backends.cuda_pool import Pool, is_too_much, measured, pool_for
 from purestep._jit.backends.job import Say
+from purestep._jit.capture import schedules
 from purestep._jit.compiler import Run
 from purestep._jit.regions.driver import NothingWritten
 from purestep._tracing.costs import spent
@@ -39,8 +40,8 @@ _MOST_AS_BYTES = 2**17
 def obstacle(graph: fx.Graph, uses_inductor: bool = False) -> str | None:
     """Why a graph cannot be recorded, as a clause; or None."""
     for node in nodes.work(graph):
-        if _torch.exchange_of(node):
-            return "it exchanges tensors with other ranks"
+        if _torch.collective_of(node):
+            return "it has collectives"
         name = str(node.target)
         if nodes.has_tag(node, torch.Tag.cudagraph_unsafe):
             return f"{name} is tagged cudagraph_unsafe"
@@ -91,7 +92,10 @@ class _Recording:
 
     def replay(self, values: Sequence[Tensor]) -> list[Any]:
         for at, buffer in self._from_host:
-            buffer.copy_(values[at]) if buffer.ndim else buffer.fill_(values[at])
+            if buffer.ndim:
+                buffer.copy_(values[at])
+            else:  # a copy would wait for the device
+                buffer.fill_(values[at])
         self._inputs.fill(self._on_device(values))
         self._graph.replay()
         spent.replays += 1
@@ -139,7 +143,7 @@ def _bytes(tensor: Tensor) -> Tensor:
 class CudaGraphed:
     """A function of CUDA tensors that is recorded, and then replayed, when a call repeats.
 
-    It takes inputs, so many ``constants``, and then the free sizes; a recording is for one value of
+    It takes inputs, so many ``constants``, and then dynamic sizes. A recording is for one value of
     each size. A CUDA graph reads and writes fixed addresses. The ``resident`` inputs, such as a
     donated state, are used where they lie: a recording is for their addresses, and holds none of
     them alive. Others are copied in. Outputs are copied out, so that they keep their values.
@@ -221,6 +225,7 @@ class CudaGraphed:
         return self._run(values)
 
     def _record(self, key: Hashable, inputs: list[Any], pool: Pool) -> _Recording | None:
+        """Records a call that has come before. None if it is new, or is not to be recorded."""
         if key not in self._seen:
             self._note_new_call(key)
             return None
@@ -273,9 +278,10 @@ class CudaGraphed:
 
 def _first_line(error: BaseException) -> str:
     """Of the first error, as a failed recording raises another when it ends."""
-    while (earlier := error.__cause__ or error.__context__) is not None:
+    while earlier := error.__cause__ or error.__context__:
         error = earlier
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200].rstrip('.')}"
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line[:200].rstrip('.')}"
 
 
 def on_device(inputs: Sequence[Any], device: torch.device) -> list[Any]:

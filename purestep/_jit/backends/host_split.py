@@ -12,8 +12,8 @@ from torch import Tensor, fx
 
 from purestep import _torch
 from purestep._jit import nodes
+from purestep._jit.capture.trace import Trace
 from purestep._jit.regions.region import whole
-from purestep._jit.trace import Trace
 
 aten = torch.ops.aten
 _HOST = torch.device("cpu")
@@ -25,7 +25,7 @@ class HostNeedsDevice(Exception):
 
 @dataclasses.dataclass
 class Split:
-    """Two graphs that give one's outputs between them. Both end their inputs with the free sizes.
+    """Two graphs that give one's outputs between them. Both take the dynamic sizes last.
 
     Attributes:
         host: Takes the inputs at ``host_inputs``, and gives the next counters.
@@ -53,7 +53,7 @@ def split_off_host(trace: Trace, place: torch.device) -> Split:
     late = [node for node, by_host in zip(results, given_by_host, strict=True) if not by_host]
     host, host_inputs = _part(trace, early, on_host)
     device, device_inputs = _part(trace, late, set(trace.graph.nodes))
-    constants = _move(device, trace.world, place)
+    constants = _move(device, trace.fake_mode, place)
     counting = whole(host, trace.sizes).module.forward
     on_device = dataclasses.replace(trace, module=device)
     return Split(counting, host_inputs, on_device, device_inputs, constants, given_by_host)
@@ -64,6 +64,7 @@ def _devices(node: fx.Node) -> set[torch.device]:
 
 
 def _on_host(graph: fx.Graph, place: torch.device) -> set[fx.Node]:
+    """The nodes that need nothing from the device. Raises if the host's work cannot be parted."""
     found: set[fx.Node] = set()
     for node in graph.nodes:
         others = _devices(node) - {_HOST, place}
@@ -105,7 +106,7 @@ def _part(
     return fx.GraphModule(trace.module, graph), inputs
 
 
-def _move(module: fx.GraphModule, world: _torch.FakeWorld, place: torch.device) -> list[Tensor]:
+def _move(module: fx.GraphModule, fake_mode: _torch.FakeMode, place: torch.device) -> list[Tensor]:
     """Puts all of a graph on the device. Returns its constants, which become inputs."""
     graph = module.graph
     constants: dict[Any, tuple[Tensor, fx.Node]] = {}
@@ -116,17 +117,17 @@ def _move(module: fx.GraphModule, world: _torch.FakeWorld, place: torch.device) 
         if node.kwargs.get("pin_memory"):
             node.update_kwarg("pin_memory", False)
         if node.op == "placeholder" and node in moved:
-            with world.inferring():
+            with fake_mode.inferring():
                 node.meta["val"] = nodes.value(node).to(place)
         elif node.op == "get_attr" and nodes.tensors(node):
             key = nodes.fingerprint(module, node)
             if key not in constants:
                 constant = operator.attrgetter(node.target)(module).to(place)
                 name = f"constant_{len(constants)}"
-                example = world.mode.from_tensor(constant)
+                example = fake_mode.mode.from_tensor(constant)
                 constants[key] = constant, nodes.add_input(graph, name, example)
             nodes.replace(node, constants[key][1])
         elif node.target is aten.lift_fresh_copy.default:
             node.target = aten.clone.default
-    nodes.infer_values(graph, world, moved)
+    nodes.infer_values(graph, fake_mode, moved)
     return [constant for constant, _ in constants.values()]

@@ -10,9 +10,9 @@ import torch
 
 from purestep import _torch
 from purestep._jit import costs, nodes
+from purestep._jit.capture.trace import Trace
 from purestep._jit.compiler import Compiler, Run, Wrap
 from purestep._jit.regions.region import whole
-from purestep._jit.trace import Trace
 
 aten = torch.ops.aten
 Say = Callable[[str], None]
@@ -61,19 +61,22 @@ class Job:
         has_budget = self.compiler.memory_budget is not None
         if has_budget and not trace.can_be_cut:
             self.say("ignores memory_budget, as it resizes a tensor in place")
-        if has_budget or self.compiler.keeps_sections_apart or not trace.can_be_cut:
-            return not trace.can_be_cut
+        if not trace.can_be_cut:
+            return True
+        if has_budget or self.compiler.keeps_sections_apart:
+            return False
         if trace.is_scheduled and self.uses_inductor:
             return False
         if self.may_fail and not callable(self.compiler.backend):  # regions leave the state valid
             return False
         if is_tiny or callable(self.compiler.backend):  # a user's own backend expects one graph
             return True
+
         # A sparse table's cost does not follow its size, and regions would share none of its work.
         puts = trace.graph.find_nodes(op="call_function", target=aten.index_put.default)
         tables = {put.args[0] for put in puts}.intersection(trace.inputs)
         dense = [n for n in nodes.work(trace.graph) if tables.isdisjoint(n.all_input_nodes)]
-        sizes = (form.elements(trace.sizes) for node in dense for form in nodes.forms(node))
+        sizes = (meta.elements(trace.sizes) for node in dense for meta in nodes.metas(node))
         if any(size > MOST_ELEMENTS for size in sizes):
             return False
         tensors = [x for x in set(trace.inputs) - tables if x.users and not nodes.is_scalar(x)]

@@ -11,12 +11,12 @@ from torch import fx
 
 from purestep._jit import nodes
 from purestep._jit.backends.job import Job
-from purestep._jit.causes import gist
-from purestep._jit.checks import FailedCheck
+from purestep._jit.capture.causes import gist
+from purestep._jit.capture.checks import FailedCheck
+from purestep._jit.capture.trace import Trace
 from purestep._jit.compiler import Run
 from purestep._jit.regions.driver import NothingWritten
 from purestep._jit.regions.region import uncompiled_part
-from purestep._jit.trace import Trace
 
 MOST_EARLY_OPERATORS = 12
 """A check of the batch takes few. It runs first, so that no kernel meets a label out of range."""
@@ -30,6 +30,7 @@ def verified(job: Job, compiled: Callable[[Job], Run]) -> Run:
         return compiled(job)
     outputs: Any = trace.graph.output_node().args[0]
     flags = outputs[-1].args[0]  # the verdicts are a stack of them
+    # A check runs before the graph if it can. Any other is one of the graph's outputs.
     needs = [_early_work(trace, flag) for flag in flags]
     early = [at for at, work in enumerate(needs) if work]
     ahead = uncompiled_part(trace, [flags[at] for at in early]).forward

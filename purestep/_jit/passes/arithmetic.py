@@ -8,8 +8,8 @@ import torch
 from torch import fx
 
 from purestep import _torch
-from purestep._jit.nodes import Writes, form, has_tag, insert, is_one_of, is_scalar, value
-from purestep._jit.trace import Trace
+from purestep._jit.capture.trace import Trace
+from purestep._jit.nodes import Writes, has_tag, insert, is_one_of, is_scalar, meta, value
 
 aten = torch.ops.aten
 _CHEAP = (aten.add, aten.sub, aten.rsub, aten.mul, aten.neg)
@@ -47,7 +47,7 @@ def _picks_scalars(node: Any) -> bool:
     if node.target not in (aten.unbind.int, aten.select.int) or not _computes_scalars(node.args[0]):
         return False
     vector = value(node.args[0])
-    return vector.ndim <= 2 and form(node.args[0]).is_fixed and vector.is_contiguous()
+    return vector.ndim <= 2 and meta(node.args[0]).is_fixed and vector.is_contiguous()
 
 
 def _is_dear(node: Any) -> bool:
@@ -107,15 +107,17 @@ def precondition_factors(trace: Trace) -> None:
         if inner.target is not aten.mm.default or len(inner.users) > 1:
             continue
         result = value(outer)
-        (middle, right) = inner.args
+        middle, right = inner.args
         static = all(type(size) is int for x in (left, middle, right) for size in value(x).shape)
-        if not static or result.itemsize < 4 or (found := _factors(middle)) is None:
+        found = _factors(middle) if static and result.itemsize >= 4 else None
+        if found is None:
             continue
-        (product, flipped) = found
-        (rows, columns) = result.shape
+        product, flipped = found
+        rows, columns = result.shape
         thin = value(product.args[0]).shape[1]
         if type(thin) is not int or value(middle).shape != result.shape:
             continue
+        # The multiplications after the rewrite, and before it.
         if thin * (rows**2 + columns**2 + rows * columns) >= rows * columns * (rows + columns):
             continue
         parts: Any = product.args
@@ -145,11 +147,10 @@ def join_small_norms(trace: Trace) -> None:
         if not all(n.target is norm and len(n.args) == 1 and not n.kwargs for n in norms):
             continue
         parts = [inner.args[0] for inner in norms[1:]]
-        if (
-            all(x.is_fixed and x.dtype is value(outer).dtype for x in map(form, parts))
-            and sum(value(part).numel() for part in parts) <= MOST_JOINED_ELEMENTS
-            and writes.spare([stack, *norms[1:], *parts], min(norms), outer)
-        ):
+        are_alike = all(x.is_fixed and x.dtype is value(outer).dtype for x in map(meta, parts))
+        if not are_alike or sum(value(part).numel() for part in parts) > MOST_JOINED_ELEMENTS:
+            continue
+        if writes.spare([stack, *norms[1:], *parts], min(norms), outer):
             flat = [insert(outer, aten.reshape.default, part, [-1]) for part in parts]
             outer.update_arg(0, insert(outer, aten.cat.default, flat))
     graph.eliminate_dead_code(_torch.has_effect)

@@ -13,7 +13,7 @@ from torch import fx
 
 from purestep._jit import nodes
 from purestep._jit.arguments import memory_format
-from purestep._jit.trace import Trace
+from purestep._jit.capture.trace import Trace
 from purestep._tracing.context import Section
 
 aten = torch.ops.aten
@@ -57,24 +57,25 @@ def keep_channels_last(trace: Trace) -> None:
     for node in convolutions:
         for at in _IMAGES[node.target]:
             node.update_arg(at, _laid_out(node.args[at], torch.channels_last, before=node))
-    nodes.infer_values(graph, trace.world)
+    nodes.infer_values(graph, trace.fake_mode)
     for node, was in traced.items():
         if _ndim(node) > 1 and nodes.value(node).stride() != was.stride():
             _restore_layout(node, memory_format(was), is_settled=nodes.base(node) not in changed)
 
 
-def _restore_layout(node: fx.Node, form: torch.memory_format, is_settled: bool) -> None:
+def _restore_layout(node: fx.Node, layout: torch.memory_format, is_settled: bool) -> None:
     """The next call must see the strides that it expects, and the update a parameter's own."""
     is_gradient = is_settled and nodes.section(node) is Section.BACKWARD
-    in_update = (user for user in node.users if nodes.section(user) is Section.UPDATE)
-    updaters = set(in_update) if is_gradient else ()
+    updaters = set()
+    if is_gradient:
+        updaters = {user for user in node.users if nodes.section(user) is Section.UPDATE}
     users = [user for user in node.users if user.op == "output" or user in updaters]
     if users:
-        copy = _laid_out(node, form, before=node.next if is_gradient else users[0])
+        copy = _laid_out(node, layout, before=node.next if is_gradient else users[0])
         copy.meta["section"] = nodes.section(node if is_gradient else users[0])
         for user in users:
             user.replace_input_with(node, copy)
 
 
-def _laid_out(node: Any, form: torch.memory_format, before: fx.Node) -> fx.Node:
-    return nodes.insert(before, aten.clone.default, node, memory_format=form)
+def _laid_out(node: Any, layout: torch.memory_format, before: fx.Node) -> fx.Node:
+    return nodes.insert(before, aten.clone.default, node, memory_format=layout)

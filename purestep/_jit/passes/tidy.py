@@ -10,7 +10,7 @@ from torch import Tensor, fx
 
 from purestep import _torch
 from purestep._jit import nodes
-from purestep._jit.trace import Trace
+from purestep._jit.capture.trace import Trace
 from purestep._tracing.context import TraceError
 
 aten = torch.ops.aten
@@ -54,7 +54,7 @@ def select_rows_not_tables(trace: Trace) -> None:
         if not writes.spare([new, *new.all_input_nodes], new, node):
             continue
         _, index, rows = new.args
-        if nodes.form(new) != nodes.form(node) or writes.to(node):
+        if nodes.meta(new) != nodes.meta(node) or writes.to(node):
             continue
         before = nodes.insert(node, aten.index.Tensor, old, index)
         chosen = nodes.insert(node, aten.where.self, condition, rows, before)
@@ -72,7 +72,7 @@ def fill_like_the_destination(trace: Trace) -> None:
         destination, source = node.args[:2]
         if destination.op != "placeholder" or getattr(source, "target", None) not in _FILLED_LIKE:
             continue
-        if nodes.forms(source.args[0]) == nodes.forms(destination):
+        if nodes.metas(source.args[0]) == nodes.metas(destination):
             source.update_arg(0, destination)
 
 
@@ -97,7 +97,7 @@ def lift_captured_tensors(trace: Trace) -> None:
                 "it uses a tensor that an earlier trace left behind in a Python variable"
             )
         if id(tensor) not in inputs:
-            example = trace.world.mode.from_tensor(tensor.detach())
+            example = trace.fake_mode.mode.from_tensor(tensor.detach())
             inputs[id(tensor)] = nodes.add_input(trace.graph, f"captured_{len(inputs)}", example)
             trace.captured.append(tensor)
         nodes.replace(node, inputs[id(tensor)])
@@ -113,12 +113,12 @@ def lift_numbers(trace: Trace) -> None:
         number = None
         if isinstance(node.args[0], fx.Node):
             number = nodes.value(node.args[0])
-        if trace.world.numbers.isdisjoint(_torch.symbols_of(number)):
+        if trace.fake_mode.numbers.isdisjoint(_torch.symbols_of(number)):
             continue
         scalar = nodes.value(node)
         key = _torch.formula(number), scalar.dtype
         if key not in inputs:
-            with trace.world.inferring():
+            with trace.fake_mode.inferring():
                 example = torch.empty((), dtype=scalar.dtype, device="cpu")
             inputs[key] = nodes.add_input(trace.graph, f"number_{len(inputs)}", example)
             trace.scalars.append(key)
@@ -152,7 +152,7 @@ def make_dropout_pure(trace: Trace) -> None:
         if blank.target is not aten.empty_like.default or len(blank.users) > 1:
             continue
         dtype = nodes.value(blank).dtype
-        if nodes.form(mask)._replace(dtype=dtype) == nodes.form(blank):
+        if nodes.meta(mask)._replace(dtype=dtype) == nodes.meta(blank):
             filled.target = aten._to_copy.default
             filled.args = (mask,)
             filled.kwargs = {"dtype": dtype}
@@ -168,15 +168,18 @@ def make_writes_pure(trace: Trace) -> None:
     node: Any
     for node in nodes.work(trace.graph):
         pure = _without_the_write(node)
-        if pure is None or nodes.maker(written := node.args[0]).op != "call_function":
+        if pure is None:
+            continue
+        written = node.args[0]
+        if nodes.maker(written).op != "call_function":  # an input's write is a result
             continue
         later = [user for user in written.users if node < user]
         if not _is_read_only_through(written, node):
             continue
-        with trace.world.inferring():
+        with trace.fake_mode.inferring():
             args, kwargs = fx.map_arg((node.args, node.kwargs), nodes.value)
             result = pure(*args, **kwargs)
-        if nodes.Form.of(result) == nodes.form(written):
+        if nodes.TensorMeta.of(result) == nodes.meta(written):
             node.target = pure
             node.meta["val"] = result
             for user in later:
@@ -186,7 +189,9 @@ def make_writes_pure(trace: Trace) -> None:
 def _is_read_only_through(written: fx.Node, write: fx.Node) -> bool:
     """Whether all that reads some memory after a write takes the written tensor, or a new view."""
     for reader in nodes.readers(nodes.base(written)):
-        for source in reader.all_input_nodes if write < reader else ():
+        if not write < reader:
+            continue
+        for source in reader.all_input_nodes:
             if nodes.base(source) is nodes.base(written):
                 chain = [source, *_viewed(source)]
                 if written not in chain or any(x < write for x in chain[: chain.index(written)]):
@@ -202,6 +207,7 @@ def _viewed(node: Any) -> list[fx.Node]:
 
 
 def _without_the_write(node: Any) -> Any:
+    """The operator that gives what an elementwise one writes in place, or None."""
     if not nodes.is_aten(node) or nodes.has_tag(node, torch.Tag.nondeterministic_seeded):
         return None
     name, overload = node.target.__name__.split(".")
@@ -227,10 +233,9 @@ def name_written_tensors_once(trace: Trace) -> None:
         name, overload = node.target.__name__.split(".")  # type: ignore[union-attr]
         written = list(_torch.written_arguments(node.target, node.args, dict(node.kwargs)))
         if name in ("t_", "transpose_", "squeeze_", "unsqueeze_", "as_strided_"):
-            node.target = getattr(
-                getattr(aten, name[:-1]), "int" if name == "transpose_" else overload
-            )
-        elif name != "set_" and [nodes.forms(node)] == list(map(nodes.forms, written)):
+            overload = "int" if name == "transpose_" else overload
+            node.target = getattr(getattr(aten, name[:-1]), overload)
+        elif name != "set_" and [nodes.metas(node)] == list(map(nodes.metas, written)):
             node.replace_all_uses_with(written[0])
         elif isinstance(nodes.value(node), tuple) and _returns_each(node, written):
             item: Any
@@ -242,4 +247,4 @@ def name_written_tensors_once(trace: Trace) -> None:
 
 def _returns_each(node: fx.Node, written: list[fx.Node]) -> bool:
     """As an operator with several ``out=`` tensors does."""
-    return list(nodes.forms(node)) == list(map(nodes.form, written))
+    return list(nodes.metas(node)) == list(map(nodes.meta, written))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx
 
 from purestep._jit import nodes
-from purestep._jit.nodes import Form
+from purestep._jit.nodes import TensorMeta
 from purestep._jit.regions.region import Copier, Region
 
 aten = torch.ops.aten
@@ -21,17 +21,17 @@ _FILLS = {aten.zeros_like, aten.ones_like, aten.full_like, aten.masked_fill}
 _ALSO_ELEMENTWISE = {aten._to_copy, aten.copy_, *_FILLS}  # they lack the tag
 
 
-def memory_order(form: Form) -> tuple[int, ...] | None:
+def memory_order(meta: TensorMeta) -> tuple[int, ...] | None:
     """The axes from the slowest to the quickest. None unless the elements lie without gaps."""
-    if not form.is_fixed or not 0 < math.prod(form.shape) < 2**31:
+    if not meta.is_fixed or not 0 < math.prod(meta.shape) < 2**31:
         return None
-    long = [axis for axis, size in enumerate(form.shape) if size > 1]
-    long.sort(key=lambda axis: -form.stride[axis])
-    sizes = [form.shape[axis] for axis in long]
-    if any(form.stride[axis] != math.prod(sizes[at + 1 :]) for at, axis in enumerate(long)):
+    long = [axis for axis, size in enumerate(meta.shape) if size > 1]
+    long.sort(key=lambda axis: -meta.stride[axis])
+    sizes = [meta.shape[axis] for axis in long]
+    if any(meta.stride[axis] != math.prod(sizes[at + 1 :]) for at, axis in enumerate(long)):
         return None
     moved = iter(long)
-    return tuple(next(moved) if size > 1 else axis for axis, size in enumerate(form.shape))
+    return tuple(next(moved) if size > 1 else axis for axis, size in enumerate(meta.shape))
 
 
 def is_elementwise(node: fx.Node) -> bool:
@@ -40,8 +40,8 @@ def is_elementwise(node: fx.Node) -> bool:
         return False
     if not all(isinstance(nodes.value(x), Tensor) for x in (node, *node.all_input_nodes)):
         return False
-    own = nodes.form(node)
-    others = list(map(nodes.form, node.all_input_nodes))
+    own = nodes.meta(node)
+    others = list(map(nodes.meta, node.all_input_nodes))
     order = memory_order(own)
     if order is None or node.kwargs.get("memory_format") not in (None, torch.preserve_format):
         return False
@@ -72,15 +72,16 @@ class Chain:
         return nodes.written(self.members)
 
     @functools.cached_property
-    def form(self) -> Form:
-        return max(map(nodes.form, self.members), key=lambda form: len(form.shape))
+    def meta(self) -> TensorMeta:
+        return max(map(nodes.meta, self.members), key=lambda meta: len(meta.shape))
 
     @property
     def length(self) -> int:
-        return math.prod(self.form.shape)
+        return math.prod(self.meta.shape)
 
     @property
     def multiple(self) -> int:
+        """What its length is known to be a multiple of."""
         if self.length % self.lanes != 0:
             return 1
         return self.lanes
@@ -101,19 +102,19 @@ class Chain:
         kinds = [self.flat(source, 0) for source in self.inputs]
         return repr((steps, kinds, [numbers[node] for node in self.outputs]))
 
-    def flat(self, node: fx.Node, number: int) -> Form:
+    def flat(self, node: fx.Node, number: int) -> TensorMeta:
         """An input's form, in the kernel's ``number``-th chain."""
-        form = nodes.form(node)
+        meta = nodes.meta(node)
         # CUDA's kernels copy an input that they were promised is aligned, and is not.
-        is_aligned = form.offset * form.dtype.itemsize % 16 == 0
-        is_item = not form.shape and nodes.is_view(node)
+        is_aligned = meta.offset * meta.dtype.itemsize % 16 == 0
+        is_item = not meta.shape and nodes.is_view(node)
         offset = int(is_item or not is_aligned)
-        if not form.shape:
-            return form._replace(offset=offset)
+        if not meta.shape:
+            return meta._replace(offset=offset)
         import sympy  # slow to import, and only compiling needs it
 
         length = self.multiple * sympy.Symbol(f"length{number}", positive=True, integer=True)
-        return form._replace(shape=(length,), stride=(1,), offset=offset)
+        return meta._replace(shape=(length,), stride=(1,), offset=offset)
 
 
 class Kernel:
@@ -129,19 +130,19 @@ class Kernel:
         self._own = [at for at, node in enumerate(first.inputs) if node not in shared]
         self.inputs = shared + [chain.inputs[at] for chain in chains for at in self._own]
         self.outputs = [node for chain in chains for node in chain.outputs]
-        self._forms = [first.flat(first.inputs[at], 0) for at in self._own]
+        self._metas = [first.flat(first.inputs[at], 0) for at in self._own]
 
         copier = Copier(first.module, shared)
         results = []
-        forms = [first.flat(node, 0) for node in shared]
+        metas = [first.flat(node, 0) for node in shared]
         for number in range(width):
             for at in self._own:
                 copier.add_input(first.inputs[at])
-                forms.append(first.flat(first.inputs[at], number))
+                metas.append(first.flat(first.inputs[at], number))
             for node in first.members:
                 copier.add(node)
             results += [copier.take(node) for node in first.outputs]
-        self.region: Region = copier.finish(results, forms)
+        self.region: Region = copier.finish(results, metas)
 
     @property
     def typical_sizes(self) -> dict[Any, int]:
@@ -154,14 +155,16 @@ class Kernel:
         width = self._width
         shared = len(self.inputs) - count * len(self._chains)
         each = len(first.outputs)
+
+        # All that can be is worked out here, as the function below runs for every parameter.
         written = [nodes.base(first.inputs[at]) in first.written for at in self._own]
         # A view raises where a reshape would copy, and so lose the write.
         ways = [Tensor.view if is_written else Tensor.reshape for is_written in written]
-        flatten = [(at, way) for at, way in enumerate(ways) if self._forms[at].shape]
+        flatten = [(at, way) for at, way in enumerate(ways) if self._metas[at].shape]
         shaped = [not nodes.is_scalar(node) for node in first.outputs]
-        layouts = [(c.form, _permutation(c.form), c.length // c.multiple) for c in self._chains]
+        layouts = [(c.meta, _permutation(c.meta), c.length // c.multiple) for c in self._chains]
         batches = [layouts[at : at + width] for at in range(0, len(layouts), width)]
-        forms = self._forms
+        metas = self._metas
         multiple = first.multiple
         has_length = bool(self.region.symbols)
 
@@ -171,21 +174,25 @@ class Kernel:
             del values[:shared]
             for batch in batches:
                 arguments = common.copy()
-                for form, order, _ in batch:
+                for meta, order, _ in batch:
                     own = values[:count]
                     values[:count] = ()
-                    for at, flat in flatten if len(form.shape) > 1 else ():
-                        own[at] = flat(own[at] if order is None else own[at].permute(order), -1)
+                    if len(meta.shape) > 1:
+                        for at, flat in flatten:
+                            in_order = own[at] if order is None else own[at].permute(order)
+                            own[at] = flat(in_order, -1)
                     arguments += own
                 for _ in range(width - len(batch)):
-                    arguments += [_filler(one, 2 * multiple) for one in forms]
+                    arguments += [_filler(one, 2 * multiple) for one in metas]
                 if has_length:
                     arguments += [length for *_, length in batch] + [2] * (width - len(batch))
                 results = run(arguments)
-                for number, (form, *_) in enumerate(batch if each else ()):
+                if not each:  # it only writes in place
+                    continue
+                for number, (meta, *_) in enumerate(batch):
                     flats = results[number * each : (number + 1) * each]
                     outputs += [
-                        result.as_strided(form.shape, form.stride) if is_shaped else result
+                        result.as_strided(meta.shape, meta.stride) if is_shaped else result
                         for result, is_shaped in zip(flats, shaped, strict=True)
                     ]
             return outputs
@@ -193,13 +200,13 @@ class Kernel:
         return update_each
 
 
-def _permutation(form: Form) -> tuple[int, ...] | None:
-    order = memory_order(form)
-    if order == tuple(range(len(form.shape))):
+def _permutation(meta: TensorMeta) -> tuple[int, ...] | None:
+    order = memory_order(meta)
+    if order == tuple(range(len(meta.shape))):
         return None
     return order
 
 
-def _filler(form: Form, length: int) -> Tensor:
+def _filler(meta: TensorMeta, length: int) -> Tensor:
     """An input for a place in the kernel that no chain needs."""
-    return torch.empty([length] * len(form.shape), dtype=form.dtype, device=form.device)
+    return torch.empty([length] * len(meta.shape), dtype=meta.dtype, device=meta.device)

@@ -14,13 +14,13 @@ from torch import fx
 
 from purestep import _torch
 from purestep._jit import costs, nodes
+from purestep._jit.capture.trace import Trace
 from purestep._jit.compiler import Compiler, Run, Wrap
 from purestep._jit.regions import prepare, repeats, update
 from purestep._jit.regions.chains import Kernel
 from purestep._jit.regions.recompute import recompute
 from purestep._jit.regions.region import Copier
 from purestep._jit.regions.update import Kind, Part
-from purestep._jit.trace import Trace
 from purestep._tracing.context import Section
 
 Nodes = Sequence[fx.Node]
@@ -58,7 +58,8 @@ def in_regions(trace: Trace, compiler: Compiler, tuning: Tuning, wrap: Wrap = la
     _drop_garbage(trace)
     driver = _Driver(trace, compiler, tuning, wrap)
     for part in parts:
-        for piece in _by_section(part) if compiler.keeps_sections_apart else [part]:
+        pieces = _by_section(part) if compiler.keeps_sections_apart else [part]
+        for piece in pieces:
             driver.add(piece)
     forward = driver.finish()
     return lambda inputs: forward(*inputs[:count], *salts, *inputs[count:])
@@ -100,7 +101,7 @@ def _plan(trace: Trace, budget: float | None, lanes: int) -> list[Part]:
     for section, span in _spans(trace):  # anew, as recomputing has added and dropped nodes
         if section is Section.UPDATE:
             plan.append(Part(Kind.FUSED, unfinished))
-            for _, stretch in _between_exchanges(trace, span):
+            for _, stretch in _between_collectives(trace, span):
                 plan += update.parts(trace, stretch, lanes)
             unfinished = []
             continue
@@ -111,20 +112,20 @@ def _plan(trace: Trace, budget: float | None, lanes: int) -> list[Part]:
         *finished, unfinished = [unfinished + blocks[0], *blocks[1:]]
         plan += [Part(Kind.FUSED, block) for block in finished]
     plan.append(Part(Kind.FUSED, unfinished))
-    return [piece for part in plan if part.units for piece in _with_exchanges_apart(trace, part)]
+    return [piece for part in plan if part.units for piece in _with_collectives_apart(trace, part)]
 
 
-def _between_exchanges(trace: Trace, span: Nodes) -> list[tuple[bool, list[fx.Node]]]:
-    """Stretches of operators in turn, each with whether they are exchanges that must stay put."""
-    stays = itertools.groupby(span, lambda x: trace.is_scheduled and bool(_torch.exchange_of(x)))
-    return [(are_exchanges, list(stretch)) for are_exchanges, stretch in stays]
+def _between_collectives(trace: Trace, span: Nodes) -> list[tuple[bool, list[fx.Node]]]:
+    """Stretches of operators in turn, each with whether they are collectives that must stay put."""
+    stays = itertools.groupby(span, lambda x: trace.is_scheduled and bool(_torch.collective_of(x)))
+    return [(are_collectives, list(stretch)) for are_collectives, stretch in stays]
 
 
-def _with_exchanges_apart(trace: Trace, part: Part) -> list[Part]:
+def _with_collectives_apart(trace: Trace, part: Part) -> list[Part]:
     if part.kind is not Kind.FUSED:
         return [part]
-    stretches = _between_exchanges(trace, part.units)
-    return [Part(Kind.EXCHANGE if stays else Kind.FUSED, units) for stays, units in stretches]
+    stretches = _between_collectives(trace, part.units)
+    return [Part(Kind.COLLECTIVE if stays else Kind.FUSED, units) for stays, units in stretches]
 
 
 def _same_blocks(span: list[fx.Node], apart: list[list[fx.Node]]) -> list[list[fx.Node]]:
@@ -168,7 +169,7 @@ class _Driver:
             Kind.BLOCKS: self._add_blocks,
             Kind.NORMS: self._add_norms,
             Kind.JOIN: self._add_join,
-            Kind.EXCHANGE: self._add_exchanges,
+            Kind.COLLECTIVE: self._add_collectives,
         }
         adders[part.kind](part.units)
 
@@ -179,7 +180,7 @@ class _Driver:
         made = [result for node in operators for result in copier.add(node)]
         return copier, [n for n in made if nodes.tensors(n) and _is_read_outside(n, own)]
 
-    def _add_exchanges(self, operators: Nodes) -> None:
+    def _add_collectives(self, operators: Nodes) -> None:
         copier, outputs = self._copied(operators)
         region = copier.finish(list(map(copier.take, outputs)))
         run = _torch.emptying_its_inputs(region.module)
@@ -187,11 +188,7 @@ class _Driver:
 
     def _add_region(self, operators: Nodes) -> None:
         copier, outputs = self._copied(operators)
-        if self._compiler.backend == "inductor":
-            result = copier.laid_out
-        else:
-            result = copier.take
-        region = copier.finish(list(map(result, outputs)))
+        region = copier.finish(self._results(copier, outputs))
         is_update = nodes.section(operators[0]) is Section.UPDATE
         settings = self._tuning.for_update if is_update else {}
         if len(operators) < self._tuning.fewest_compiled:
@@ -199,6 +196,11 @@ class _Driver:
         else:
             run = self._compiler.compiled(region, self._trace, settings | _NO_SHARED_MEMORY)
         self._call(self._wrap(run), copier.inputs, outputs, region.symbols)
+
+    def _results(self, copier: Copier, outputs: Nodes) -> list[fx.Node]:
+        if self._compiler.backend == "inductor":
+            return list(map(copier.laid_out, outputs))
+        return list(map(copier.take, outputs))
 
     def _add_chains(self, chains: Sequence[Any]) -> None:
         kernel = Kernel(chains, self._tuning.width)
@@ -214,13 +216,9 @@ class _Driver:
             sources = dict.fromkeys(x for node in blocks.members for x in node.all_input_nodes)
             items = [x for x in sources if nodes.is_scalar(x) and nodes.is_view(x)]
             copier, outputs = self._copied(blocks.members, items)
-            forms = [nodes.form(node) for node in copier.inputs]
-            forms[: len(items)] = [form._replace(offset=1) for form in forms[: len(items)]]
-            if self._compiler.backend == "inductor":
-                result = copier.laid_out
-            else:
-                result = copier.take
-            region = copier.finish(list(map(result, outputs)), forms)
+            metas = [nodes.meta(node) for node in copier.inputs]
+            metas[: len(items)] = [meta._replace(offset=1) for meta in metas[: len(items)]]
+            region = copier.finish(self._results(copier, outputs), metas)
             run = self._compiler.compiled(region, self._trace, settings)
             self._call(self._wrap(run), copier.inputs, outputs, region.symbols)
 
@@ -260,7 +258,7 @@ class _Driver:
 def _plainest(node: fx.Node) -> fx.Node:
     """The tensor itself in the place of a view that changes nothing, such as a gradient's x.T.T"""
     base = nodes.base(node)
-    if nodes.forms(base) == nodes.forms(node) and _only_turns(node):
+    if nodes.metas(base) == nodes.metas(node) and _only_turns(node):
         return base
     return node
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from purestep._jit import nodes
-from purestep._jit.trace import Trace
+from purestep._jit.capture.trace import Trace
 from purestep._tracing.context import Section
 
 aten = torch.ops.aten

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, fx
 
 from purestep import _torch
-from purestep._jit import fusion, nodes
-from purestep._jit.trace import Trace
+from purestep._jit import nodes
+from purestep._jit.capture.trace import Trace
 from purestep._tracing.context import Section
 from purestep._tracing.keyed_random import draws_numbers
 from purestep._values import tree
@@ -47,14 +47,15 @@ def recompute(trace: Trace, blocks: Sequence[Sequence[fx.Node]], budget: float) 
         )
 
     @functools.cache
-    def examples(form: nodes.Form) -> Tensor:
-        with trace.world.inferring():
-            return form.example(trace.sizes)
+    def examples(meta: nodes.TensorMeta) -> Tensor:
+        with trace.fake_mode.inferring():
+            return meta.example(trace.sizes)
 
     values: dict[fx.Node, list[fx.Node]] = {}
     for node in order:
         values.setdefault(nodes.maker(node), []).append(node)
-    for block in reversed(blocks):  # what a later block recomputes may read an earlier one's values
+    # What a later block recomputes may read an earlier one's values.
+    for block in reversed(blocks):
         own = sorted((node for maker in block for node in values[maker]), key=order.__getitem__)
         inside = set(own)
         kept = {node for node in own if not nodes.is_view(node) and not can_run_again(node)}
@@ -77,8 +78,8 @@ def _draws_numbers(node: Any) -> bool:
 
 
 def _is_cheap(node: fx.Node) -> bool:
-    """Reading an exchange's result is not: it would keep a whole bucket of weights."""
-    return fusion.is_generated(node) and not any(map(_torch.is_wait, nodes.reads(node)))
+    """Reading a collective's result is not: it would keep a whole bucket of weights."""
+    return nodes.is_generated(node) and not any(map(_torch.is_wait, nodes.reads(node)))
 
 
 def _is_cast_input(node: Any) -> bool:
@@ -104,7 +105,8 @@ def _backward_readers(own: Sequence[fx.Node], leaving: set[fx.Node]) -> list[fx.
         for user in waiting.pop().users:
             if user not in inside and user not in found and not nodes.is_size(user):
                 found.add(user)
-                waiting += [user] * nodes.is_view(user)
+                if nodes.is_view(user):
+                    waiting.append(user)
     return sorted(found)
 
 
@@ -114,7 +116,7 @@ def _worth_saving(
     readers: list[fx.Node],
     kept: set[fx.Node],
     budget: float,
-    examples: Callable[[nodes.Form], Tensor],
+    examples: Callable[[nodes.TensorMeta], Tensor],
 ) -> set[fx.Node]:
     """Shows the partitioner one block and its readers, at the typical sizes.
 
@@ -126,8 +128,9 @@ def _worth_saving(
     present = {*own, *readers}
 
     def typical(node: fx.Node) -> Any:
-        return tree.map_tensors(lambda x: examples(nodes.Form.of(x)), nodes.value(node))
+        return tree.map_tensors(lambda x: examples(nodes.TensorMeta.of(x)), nodes.value(node))
 
+    # The partitioner tells the two passes' inputs apart by their names.
     for kind, users in (("primals", own), ("tangents", readers)):
         for source in (source for user in users for source in user.all_input_nodes):
             if nodes.is_size(source):
@@ -135,16 +138,19 @@ def _worth_saving(
             elif source not in present and source not in copies:
                 copies[source] = joint.placeholder(f"{kind}_{len(copies)}")
                 copies[source].meta["val"] = typical(source)
-                primals += [source] * (kind == "primals")
+                if kind == "primals":
+                    primals.append(source)
     for notes, part in (({}, own), (_torch.IN_BACKWARD, readers)):
         for node in part:
             copies[node] = joint.node_copy(node, copies.__getitem__)
             copies[node].meta = {"val": typical(node), **notes}
-            copies[node].meta |= _torch.NEVER_RECOMPUTED if node in kept else {}
+            if node in kept:
+                copies[node].meta |= _torch.NEVER_RECOMPUTED
     joint.output([copies[node] for node in (*own, *readers)])
+
     lasting = [at for at, node in enumerate(primals) if nodes.base(node).op == "placeholder"]
     module = fx.GraphModule({}, joint)
-    with trace.world.inferring():
+    with trace.fake_mode.inferring():
         saved = set(_torch.worth_saving(module, len(own), lasting, budget, trace.is_lean))
     return {nodes.base(node) for node in own if copies[node] in saved}
 

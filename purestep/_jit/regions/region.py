@@ -13,25 +13,25 @@ from torch import fx
 
 from purestep import _torch
 from purestep._jit import nodes
-from purestep._jit.nodes import Form
-from purestep._jit.trace import Trace
+from purestep._jit.capture.trace import Trace
+from purestep._jit.nodes import TensorMeta
 
 aten = torch.ops.aten
 
 
 @dataclasses.dataclass(frozen=True)
 class Region:
-    """``module`` takes tensors of these ``forms``, and then the free sizes, ``symbols``."""
+    """``module`` takes tensors of these ``metas``, and then the dynamic sizes, ``symbols``."""
 
     module: fx.GraphModule
-    forms: tuple[Form, ...]
+    metas: tuple[TensorMeta, ...]
     symbols: tuple[Any, ...]
     constants: tuple[Hashable, ...] = ()
 
     @property
     def key(self) -> Hashable:
         """Equal for regions that one compiled function can serve."""
-        return self.module.code, self.forms, self.symbols, self.constants
+        return self.module.code, self.metas, self.symbols, self.constants
 
     def copy(self) -> Region:
         """Compiling uses a region up."""
@@ -117,11 +117,11 @@ class Copier:
 
     def laid_out(self, node: fx.Node) -> fx.Node:
         """A node's value with the strides that it was traced with. Inductor might choose others."""
-        (form,) = nodes.forms(node)
-        if len(form.shape) < 2:
+        (meta,) = nodes.metas(node)
+        if len(meta.shape) < 2:
             return self.take(node)
-        geometry = [list(map(self.size, sizes)) for sizes in (form.shape, form.stride)]
-        place: dict[str, Any] = {"dtype": form.dtype, "device": form.device}
+        geometry = [list(map(self.size, sizes)) for sizes in (meta.shape, meta.stride)]
+        place: dict[str, Any] = {"dtype": meta.dtype, "device": meta.device}
         empty = self.graph.call_function(aten.empty_strided.default, tuple(geometry), place)
         return self.graph.call_function(aten.copy_.default, (empty, self.take(node)))
 
@@ -130,16 +130,16 @@ class Copier:
         listed = self.graph.call_function(_listed, tuple(arguments))
         return self.graph.call_function(function, (listed,))
 
-    def finish(self, results: Sequence[Any], forms: Sequence[Form] | None = None) -> Region:
-        if forms is None:
-            forms = list(map(nodes.form, self.inputs))
-        for symbol in _symbols_in(x for form in forms for x in (*form.shape, *form.stride)):
+    def finish(self, results: Sequence[Any], metas: Sequence[TensorMeta] | None = None) -> Region:
+        if metas is None:
+            metas = list(map(nodes.meta, self.inputs))
+        for symbol in _symbols_in(x for meta in metas for x in (*meta.shape, *meta.stride)):
             self.symbol(symbol)
         self.graph.erase_node(self._tensors_end)
         self.graph.erase_node(self._sizes_end)
         self.graph.output(list(results))
         module = fx.GraphModule(self._attributes, self.graph)
-        return Region(module, tuple(forms), tuple(self._symbols), tuple(self._constants))
+        return Region(module, tuple(metas), tuple(self._symbols), tuple(self._constants))
 
 
 def _listed(*values: Any) -> list[Any]:

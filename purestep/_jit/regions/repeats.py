@@ -12,7 +12,7 @@ from torch import fx
 
 from purestep import _torch
 from purestep._jit import nodes
-from purestep._jit.trace import Trace
+from purestep._jit.capture.trace import Trace
 
 aten = torch.ops.aten
 SHORTEST = 8
@@ -37,6 +37,8 @@ def cuts(trace: Trace, span: Sequence[fx.Node]) -> list[int]:
         if repeat:
             first, length, period = repeat
             first += start
+            # A stretch may start anywhere in the repeat's slack. It does where the least must be
+            # stored.
             first += int(crossing[first + period : first + period + length % period + 1].argmin())
             last = first + length // period * period
             found.update(range(first, last + 1, period))
@@ -54,7 +56,7 @@ def _kind(trace: Trace, node: fx.Node) -> Hashable:
             return nodes.fingerprint(trace.module, source)
         if nodes.is_view(source):
             return _kind(trace, source)
-        return nodes.forms(source)
+        return nodes.metas(source)
 
     return repr((node.target, fx.map_arg((node.args, node.kwargs), described)))
 
@@ -67,12 +69,14 @@ def _best_repeat(kinds: np.ndarray, products: np.ndarray) -> tuple[int, int, int
     best = None
     most = LEAST_SAVED - 1
     for period in range(SHORTEST, len(kinds) // 2 + 1):
+        # Where the sequence differs from itself one period later.
         breaks = np.flatnonzero(np.r_[True, kinds[:-period] != kinds[period:], True])
         starts = breaks[:-1]
         matches = np.diff(breaks) - 1
         has_product = products[starts + period] > products[starts]
         saved = matches // period * period * has_product
-        if saved[at := saved.argmax()] > most:
+        at = saved.argmax()
+        if saved[at] > most:
             best = (int(starts[at]), int(matches[at]) + period, period)
             most = saved[at]
     return best
@@ -86,7 +90,7 @@ def _crossing_bytes(trace: Trace, span: Sequence[fx.Node]) -> np.ndarray:
     for source, at in last_read.items():
         made = places.get(nodes.maker(source))
         if made is not None:
-            size = sum(x.elements(trace.sizes) * x.dtype.itemsize for x in nodes.forms(source))
+            size = sum(x.elements(trace.sizes) * x.dtype.itemsize for x in nodes.metas(source))
             changes[made + 1] += size
             changes[at + 1] -= size
     return np.array(list(itertools.accumulate(changes)))

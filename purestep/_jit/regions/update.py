@@ -14,8 +14,8 @@ from torch import fx
 
 from purestep import _torch
 from purestep._jit import nodes
+from purestep._jit.capture.trace import Trace
 from purestep._jit.regions.chains import Chain, is_elementwise
-from purestep._jit.trace import Trace
 
 aten = torch.ops.aten
 T = TypeVar("T")
@@ -35,7 +35,7 @@ class Kind(enum.Enum):
     """Norms, for torch's kernel that takes many tensors."""
     JOIN = enum.auto()
     """One concatenation of many tensors. torch's own is as quick, and needs no compiling."""
-    EXCHANGE = enum.auto()
+    COLLECTIVE = enum.auto()
     """The start of a collective, or the wait for one, where no compiler can move it."""
 
 
@@ -65,12 +65,15 @@ def parts(trace: Trace, span: Sequence[fx.Node], lanes: int) -> list[Part]:
     found = (sorted(members, key=place.__getitem__) for members in chained)
     chains = [Chain(trace.module, members, lanes) for members in found]
     counts = collections.Counter(chain.key for chain in chains if chain.is_sound)
+
+    # Each operator belongs to a unit: a chain, the blocks of a parameter, or else itself.
     unit: dict[fx.Node, Any] = {node: node for node in span}
     for chain in chains:
         if chain.is_sound and counts[chain.key] >= FEWEST:
             unit |= dict.fromkeys(chain.members, chain)
     for members in in_blocks:
         unit |= dict.fromkeys(members, Blocks(members))
+
     between: dict[Any, set[Any]] = {one: set() for one in unit.values()}
     for node in span:
         between[unit[node]] |= {unit[later] for later in after[node]} - {unit[node]}
@@ -103,9 +106,9 @@ def _is_norm(node: Any) -> bool:
 
 def _is_wide_join(node: Any) -> bool:
     is_join = node.target in (aten.cat.default, aten.stack.default)
-    # An exchange between ranks works in place on a tensor that its own region made.
-    is_exchanged = any(map(_torch.exchange_of, node.users))
-    return is_join and not is_exchanged and len(set(nodes.reads(node))) >= FEWEST
+    # A collective works in place on a tensor that its own region made.
+    is_sent = any(map(_torch.collective_of, node.users))
+    return is_join and not is_sent and len(set(nodes.reads(node))) >= FEWEST
 
 
 def _successors(span: Sequence[fx.Node]) -> Edges:
@@ -117,16 +120,16 @@ def _successors(span: Sequence[fx.Node]) -> Edges:
         reads = nodes.reads(node)
         writes = nodes.writes(node)
         draws = nodes.has_tag(node, torch.Tag.nondeterministic_seeded)
-        is_ordered = draws or not nodes.is_aten(node)
-        world: list[Any] = [None] * is_ordered  # exchanges and draws keep their order
-        earlier = [*map(nodes.maker, reads), *map(writer.get, reads + world)]
+        # Collectives and draws keep their order, as if each wrote to one more place.
+        order: list[Any] = [None] if draws or not nodes.is_aten(node) else []
+        earlier = [*map(nodes.maker, reads), *map(writer.get, reads + order)]
         earlier += [reader for base in writes for reader in readers.pop(base, ())]
         for one in earlier:
             if one in after and one is not node:
                 after[one].add(node)
         for base in reads:
             readers[base].append(node)
-        writer |= dict.fromkeys(writes + world, node)
+        writer |= dict.fromkeys(writes + order, node)
     return after
 
 
@@ -156,20 +159,22 @@ def _rounds_from_the_end(
 
 def _chained(trace: Trace, span: Sequence[fx.Node], after: Edges) -> list[set[fx.Node]]:
     """Sets of elementwise operators that could each be one pass over one tensor of the state."""
-    shapes = {form.shape for node in trace.inputs for form in nodes.forms(node)}
+    shapes = {meta.shape for node in trace.inputs for meta in nodes.metas(node)}
     elementwise = {node for node in filter(is_elementwise, span) if not _stores_result(node, after)}
     scalars = set(filter(nodes.is_scalar, elementwise))
-    seeds = {node for node in elementwise - scalars if nodes.form(node).shape in shapes}
+    seeds = {node for node in elementwise - scalars if nodes.meta(node).shape in shapes}
     seeds.update(filter(nodes.writes, scalars))
     found: list[set[fx.Node]] = []
     units: list[fx.Node]
     for is_seed, units in _rounds_from_the_end(after, lambda x: x in seeds or None, joined=True):
-        found += _connected(units) if is_seed else []
+        if is_seed:
+            found += _connected(units)
     owner = {node: at for at, members in enumerate(found) for node in members}
     for node in reversed(span):  # a scalar that only one chain reads is part of it
         if node in scalars and node not in owner:
             owners = {owner.get(user) for user in node.users}
-            if len(owners) == 1 and (at := owners.pop()) is not None:
+            at = owners.pop() if len(owners) == 1 else None
+            if at is not None:
                 found[at].add(node)
                 owner[node] = at
     return found
@@ -187,7 +192,8 @@ def _in_blocks(span: Sequence[fx.Node], after: Edges) -> list[set[fx.Node]]:
     found: list[set[fx.Node]] = []
     units: list[fx.Node]
     for is_seed, units in _rounds_from_the_end(after, lambda x: x in seeds or None, joined=True):
-        found += _connected(units, nodes.base) if is_seed else []
+        if is_seed:
+            found += _connected(units, nodes.base)
     return [members for members in found if any(map(gives_codes, members))]
 
 

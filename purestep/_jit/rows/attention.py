@@ -38,7 +38,6 @@ class _Group(NamedTuple):
 
 
 def _sides(places: Tensor, length: int) -> dict[int, _Side]:
-    """By the number of each sequence that has any rows."""
     sequences, counts = (places // length).unique_consecutive(return_counts=True)
     tokens = places % length
     ends = counts.cumsum(0)
@@ -88,12 +87,13 @@ def _masking(group: _Group, bias: Tensor | None, is_causal: bool, like: Tensor) 
         return bias, is_causal
     is_later = _as_index(keys) > _as_index(queries)[:, None]
     causal = like.new_zeros(is_later.shape).masked_fill_(is_later, -math.inf)
-    return causal if bias is None else bias + causal, False
+    if bias is not None:
+        causal = bias + causal
+    return causal, False
 
 
 def _as_index(tokens: Any) -> Tensor:
-    is_slice = type(tokens) is slice
-    if not is_slice:
+    if type(tokens) is not slice:
         return tokens
     return torch.arange(tokens.start, tokens.stop, device="cpu")
 
@@ -106,6 +106,7 @@ def _calls(
     lengths: Sequence[int],
     is_causal: bool,
 ) -> Iterator[tuple[_Group, Tensor | None, bool]]:
+    """The kernel's calls: each with its group, its mask, and whether it is causal."""
     groups = _groups(at_queries, at_keys, lengths)
     if bias is not None and groups:
         bias = bias[(None,) * (4 - bias.ndim)]
@@ -168,7 +169,8 @@ def _backward(
         given = [side.of(tensor, count) for side, tensor in zip(sides, tensors, strict=True)]
         if query.itemsize == 2 and given[2].shape[2] < _FEWEST_KEYS_IN_16_BITS:
             given = [tensor.float() for tensor in given]
-            mask = None if mask is None else mask.float()
+            if mask is not None:
+                mask = mask.float()
         found = aten._scaled_dot_product_flash_attention_for_cpu_backward.default(
             *given, 0.0, causal, attn_mask=mask, scale=scale
         )

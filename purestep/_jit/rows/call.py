@@ -11,7 +11,8 @@ from torch import Tensor, fx
 from purestep import _torch
 from purestep._jit import costs, nodes, passes
 from purestep._jit.backends.job import Job
-from purestep._jit.causes import gist
+from purestep._jit.capture.causes import gist
+from purestep._jit.capture.trace import Trace
 from purestep._jit.compiler import Run
 from purestep._jit.passes.tidy import make_writes_pure
 from purestep._jit.regions.driver import NothingWritten
@@ -21,7 +22,6 @@ from purestep._jit.rows.chunks import give_meters_their_own_logits
 from purestep._jit.rows.liveness import Liveness
 from purestep._jit.rows.packing import Packer
 from purestep._jit.rows.rules import aten
-from purestep._jit.trace import Trace
 from purestep._values.host_copies import on_the_host
 
 FEWEST_MULTIPLICATIONS = {"cpu": 2**28, "cuda": 2**39}
@@ -62,6 +62,7 @@ def on_live_rows(job: Job, back_end: Callable[[Job], Run]) -> Run:
 
 
 def _would_pay(some: Any, job: Job) -> bool:
+    """Whether the products among some nodes are enough work to pack."""
     products = [node for node in some if nodes.is_one_of(node, (aten.mm, aten.addmm))]
     if not products or job.device.type not in FEWEST_MULTIPLICATIONS:
         return False
@@ -70,11 +71,12 @@ def _would_pay(some: Any, job: Job) -> bool:
 
 
 def _multiplications(node: Any, trace: Trace) -> int:
-    terms_in_each = _torch.evaluate(nodes.form(node.args[-1]).shape[0], trace.sizes)
-    return int(nodes.form(node).elements(trace.sizes) * terms_in_each)
+    terms_in_each = _torch.evaluate(nodes.meta(node.args[-1]).shape[0], trace.sizes)
+    return int(nodes.meta(node).elements(trace.sizes) * terms_in_each)
 
 
 def _packed(job: Job, liveness: Liveness, compiled: Callable[[Job], Run]) -> Run:
+    """Packs the trace, and gives a graph that works out its rows before each run."""
     trace = job.trace
     device = job.device
     tensor_count = len(trace.inputs)
@@ -88,6 +90,7 @@ def _packed(job: Job, liveness: Liveness, compiled: Callable[[Job], Run]) -> Run
     run = compiled(job)
 
     def add_rows(inputs: list[Any]) -> None:
+        """The packed graph takes the indices after its tensors, and the counts after its sizes."""
         values = dict(zip(known, find_known(inputs), strict=True))
         sizes = dict(zip(own_symbols, inputs[tensor_count:], strict=True))
         host = terms.Host(values, sizes, in_use, BUCKETS[device.type])

@@ -1,6 +1,6 @@
 """Running a head, its loss and their gradients on a few rows at a time.
 
-The logits then never exist whole. Packed operators treat each row alone and take any number of
+The logits then never exist in full. Packed operators treat each row alone and take any number of
 rows, so one compiled region serves every chunk.
 """
 
@@ -20,13 +20,13 @@ from purestep import _torch
 from purestep._jit import nodes
 from purestep._jit.arguments import ambient
 from purestep._jit.backends.job import Job
+from purestep._jit.capture.trace import Trace
 from purestep._jit.compiler import Run
-from purestep._jit.nodes import Form
+from purestep._jit.nodes import TensorMeta
 from purestep._jit.regions.region import Copier
 from purestep._jit.rows import rules
 from purestep._jit.rows.masks import Mask
 from purestep._jit.rows.rules import aten
-from purestep._jit.trace import Trace
 from purestep._tracing.context import Section
 
 FEWEST_CLASSES = 4096
@@ -57,9 +57,9 @@ class Loop:
         self.inputs = copier.inputs
         self.symbols = region.symbols
         self._count_at = self.symbols.index(head.count)
-        self._is_cut = [head.has_rows(node) for node in self.inputs]
+        self._is_split = [head.has_rows(node) for node in self.inputs]
         self._are_rows = [head.has_rows(node) for node in self.outputs]
-        self._forms: list[Form] = list(map(nodes.form, self.outputs))
+        self._metas: list[TensorMeta] = list(map(nodes.meta, self.outputs))
         self._rows = max(FEWEST_ROWS[job.device.type], LOGITS_IN_A_CHUNK // head.classes)
         identity = region.key, self._rows, job.compiler.backend, ambient(), job.trace.sizes
         self.name = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
@@ -67,33 +67,34 @@ class Loop:
         self._run: Run = job.compiler.for_any_sizes(region, typical, {})
 
     def empty_results(self, sizes: Sequence[Any]) -> list[Tensor]:
-        return [form.example(dict(zip(self.symbols, sizes, strict=True))) for form in self._forms]
+        return [meta.example(dict(zip(self.symbols, sizes, strict=True))) for meta in self._metas]
 
     def __call__(self, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
         count = sizes[self._count_at]
-        chunks = min(-(-count // self._rows), count // 2)
+        chunks = min(-(-count // self._rows), count // 2)  # a kernel takes 2 rows or more
         if chunks == 1:
             return list(self._run([*tensors, *sizes]))
         sizes = list(sizes)
         totals: dict[int, Tensor] = {}
-        pieces: list[list[Tensor]] = [[] for _ in self._forms]
+        by_chunk: list[list[Tensor]] = [[] for _ in self._metas]
         for chunk in range(chunks):
             start = count * chunk // chunks
             end = count * (chunk + 1) // chunks
             sizes[self._count_at] = end - start
-            pairs = zip(tensors, self._is_cut, strict=True)
-            found = list(self._run([*(x[start:end] if cut else x for x, cut in pairs), *sizes]))
+            pairs = zip(tensors, self._is_split, strict=True)
+            given = [tensor[start:end] if is_split else tensor for tensor, is_split in pairs]
+            found = list(self._run([*given, *sizes]))
             for at, are_rows in enumerate(self._are_rows):
                 if are_rows:
-                    pieces[at].append(found[at])
+                    by_chunk[at].append(found[at])
                 elif at in totals:
                     totals[at] += found[at]
                 else:
                     totals[at] = found[at].to(torch.promote_types(found[at].dtype, torch.float32))
             del found  # or the weight's gradient would exist three times
         return [
-            totals[at].to(form.dtype) if at in totals else torch.cat(pieces[at])
-            for at, form in enumerate(self._forms)
+            totals[at].to(meta.dtype) if at in totals else torch.cat(by_chunk[at])
+            for at, meta in enumerate(self._metas)
         ]
 
 
@@ -115,10 +116,10 @@ class Head:
         self.classes = classes
 
     def has_rows(self, node: fx.Node) -> bool:
-        return any(self.count in form.shape for form in nodes.forms(node))
+        return any(self.count in meta.shape for meta in nodes.metas(node))
 
     def is_wide(self, node: fx.Node) -> bool:
-        return any({self.count, self.classes} <= {*form.shape} for form in nodes.forms(node))
+        return any({self.count, self.classes} <= {*meta.shape} for meta in nodes.metas(node))
 
     def around(self, start: fx.Node) -> list[fx.Node]:
         """All that makes or reads the wide values that are linked to one."""
@@ -144,10 +145,10 @@ class Head:
         return self.has_rows(node) or nodes.is_one_of(node, _SUMS)
 
     def can_cross(self, node: fx.Node) -> bool:
-        """Whether a value can be cut into chunks, or put together from them."""
+        """Whether a value can be split into chunks, or put together from them."""
         if not self.has_rows(node):
             return True
-        return nodes.form(node).shape[0] == self.count and nodes.value(node).is_contiguous()
+        return nodes.meta(node).shape[0] == self.count and nodes.value(node).is_contiguous()
 
 
 def _outputs(inside: list[fx.Node]) -> list[fx.Node]:
@@ -170,7 +171,7 @@ def give_meters_their_own_logits(graph: fx.Graph, packed: Mapping[fx.Node, Mask]
         chain = [node.args[0]]  # back to the head's product
         while chain[-1] in packed and not nodes.is_one_of(chain[-1], (aten.mm, aten.addmm)):
             chain.append(rules.operands(chain[-1])[0])
-        classes = nodes.form(chain[0]).shape[-1]
+        classes = nodes.meta(chain[0]).shape[-1]
         is_wide = type(classes) is int and classes >= FEWEST_CLASSES
         if not is_wide or all(len(rows) == 1 for rows in packed.get(chain[-1], {}).values()):
             continue
@@ -190,7 +191,10 @@ def run_heads_in_chunks(job: Job) -> None:
     if not trace.row_counts or callable(job.compiler.backend):  # a user's own expects one graph
         return
     done: set[fx.Node] = set()
-    while (found := _next_head(trace.graph, trace.row_counts, done)) is not None:
+    while True:
+        found = _next_head(trace.graph, trace.row_counts, done)
+        if found is None:
+            break
         head, start = found
         done.add(start)
         _loosen(trace, head, head.around(start))
@@ -212,10 +216,11 @@ def run_heads_in_chunks(job: Job) -> None:
 
 
 def _next_head(graph: fx.Graph, counts: Any, done: set[fx.Node]) -> tuple[Head, fx.Node] | None:
+    """A softmax or a ranking over many classes, on packed rows, that is not yet ``done``."""
     node: Any
     for node in graph.nodes:
         if node not in done and nodes.is_one_of(node, _OVER_CLASSES):
-            sizes = nodes.form(node.args[0]).shape
+            sizes = nodes.meta(node.args[0]).shape
             is_wide = sizes and type(sizes[-1]) is int and sizes[-1] >= FEWEST_CLASSES
             if is_wide and sizes[0] in counts:
                 return Head(sizes[0], sizes[-1]), node
@@ -235,7 +240,7 @@ def _loosen(trace: Trace, head: Head, inside: list[fx.Node]) -> None:
             node.args = ([], 1)
             node.kwargs = place
     trace.graph.eliminate_dead_code(_torch.has_effect)
-    nodes.infer_values(trace.graph, trace.world)
+    nodes.infer_values(trace.graph, trace.fake_mode)
 
 
 def _count_labels_apart(loss: Any) -> None:
@@ -302,6 +307,7 @@ def _in_two_passes(trace: Trace, head: Head, inside: list[fx.Node]) -> list[list
 
 
 def _replace(job: Job, head: Head, inside: list[fx.Node], at: fx.Node, moving: list[Any]) -> Loop:
+    """Puts a `Loop` of some nodes before the node ``at``, and gives their readers its results."""
     loop = Loop(job, head, inside)
     section = nodes.section(at)
     trace = job.trace
@@ -310,7 +316,7 @@ def _replace(job: Job, head: Head, inside: list[fx.Node], at: fx.Node, moving: l
         node.meta["section"] = section
         for size in filter(nodes.is_size, node.all_input_nodes):
             node.replace_input_with(size, nodes.insert_size(node, nodes.value(size)))
-    symbols = {_torch.formula(symbol): symbol for symbol in trace.world.symbols}
+    symbols = {_torch.formula(symbol): symbol for symbol in trace.fake_mode.symbols}
     sizes = [nodes.insert_size(at, symbols[symbol]) for symbol in loop.symbols]
     call = nodes.insert(at, _operator(), loop.name, loop.inputs, sizes)
     call.meta.update(val=list(map(nodes.value, loop.outputs)), section=section)

@@ -65,6 +65,7 @@ class Known:
         return self._firsts.get(node, nodes.value(node))  # a size is its formula
 
     def _follows(self, node: fx.Node) -> bool:
+        """Whether the host can work out a node from those that it knows."""
         value = nodes.value(node)
         if not isinstance(value, torch.Tensor):
             return False
@@ -168,10 +169,10 @@ def _undoes_padding(node: Any) -> bool:
     padded = node.args[0]
     if not nodes.is_one_of(padded, [aten.constant_pad_nd]) or padded.args[1][:-1] != [0]:
         return False
-    is_same_shape = nodes.form(node).shape == nodes.form(padded.args[0]).shape
+    is_same_shape = nodes.meta(node).shape == nodes.meta(padded.args[0]).shape
     return is_same_shape and rules.named(node)["step"] == 1
 
 
 def _varies(node: fx.Node, axis: int) -> bool:
-    form = nodes.form(node)
-    return len(form.shape) >= -axis and form.shape[axis] != 1 and form.stride[axis] != 0
+    meta = nodes.meta(node)
+    return len(meta.shape) >= -axis and meta.shape[axis] != 1 and meta.stride[axis] != 0

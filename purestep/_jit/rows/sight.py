@@ -1,7 +1,7 @@
 """Which keys an attention's queries may see. To name too many is always safe.
 
 A mask is taken apart into the conditions that it joins. Causal, windowed and padding masks then
-take time in proportion to the length, and only a mask of another kind is looked at whole.
+take time in proportion to the length, and only a mask of another kind is looked at in full.
 """
 
 from __future__ import annotations
@@ -89,7 +89,9 @@ class View:
             key = torch.arange(keys, device="cpu").view(1, 1, 1, -1)
             query = torch.arange(queries, device="cpu").view(1, 1, -1, 1)
             self._orders.append((key, operator.le, query))
-        self._may_be_blind = self._blind(queries) if sight.is_soft else None
+        self._may_be_blind = None
+        if sight.is_soft:
+            self._may_be_blind = self._blind(queries)
 
     def _blind(self, queries: int) -> Tensor:
         """The queries for which no key is sure to show."""

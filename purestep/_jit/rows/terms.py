@@ -17,11 +17,11 @@ from purestep import _torch
 from purestep._jit.rows.sight import Sight, View
 
 FEWEST_ROWS = 2
-"""Kernels for a free size do not take 0 or 1."""
+"""Kernels for a dynamic size do not take 0 or 1."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Cut:
+class TokenSlice:
     """A slice of each sequence's tokens, as in ``logits[:, :-1]``."""
 
     batch: Any
@@ -83,15 +83,15 @@ def tests_in(rows: Rows) -> frozenset[Test]:
 class Spread(Term):
     """Some rows of a cut, or with None all of them, among all tokens."""
 
-    cut: Cut
+    cut: TokenSlice
     rows: Rows | None
 
     def flags(self, host: Host) -> Tensor:
         batch, length = host.numbers(self.cut.batch, self.cut.length)
-        whole = torch.zeros(batch, length, dtype=torch.bool, device="cpu")
+        flags = torch.zeros(batch, length, dtype=torch.bool, device="cpu")
         part = host.flags(self.rows).view(batch, -1) if self.rows is not None else True
-        whole[:, self.cut.tokens] = part
-        return whole.flatten()
+        flags[:, self.cut.tokens] = part
+        return flags.flatten()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -188,12 +188,15 @@ class Host:
             parts += [self.flags(fewer) for fewer in self._in_use if fewer < rows]
             views = [self.view(term.sight) for term in rows if type(term) is Closure]
             flags = _closed(torch.stack(parts).any(0), views)
-            while missing := self._missing(rows, flags):
+            missing = self._missing(rows, flags)
+            while missing:
                 flags = _closed(_with_more(flags, missing, bool(views)), views)
+                missing = self._missing(rows, flags)
             self._flags[rows] = flags
         return self._flags[rows]
 
     def _missing(self, rows: Rows, flags: Tensor) -> int:
+        """How many dead rows would make the count round."""
         count = int(flags.sum())
         wanted = max(count, FEWEST_ROWS)
         follows_the_data = any(nodes_in(rows))
@@ -215,7 +218,9 @@ class Host:
         size, stride = self.numbers(size, stride)
         return self.index(rows) // stride % size
 
-    def places(self, source: Rows, target: Rows | None, cut: Cut | None, pastes: bool) -> Tensor:
+    def places(
+        self, source: Rows, target: Rows | None, cut: TokenSlice | None, pastes: bool
+    ) -> Tensor:
         """Where each of the target's rows lies among the packed source's, or -1.
 
         The target is a ``cut`` of the source's tokens; or, if it ``pastes``, the other way round.
@@ -246,6 +251,7 @@ def _with_more(flags: Tensor, count: int, are_closed: bool) -> Tensor:
 
 
 def _closed(flags: Tensor, views: list[View]) -> Tensor:
+    """With all the rows that these see, and that those see in turn."""
     while views:
         more = torch.stack([flags, *(view.seen_by(flags) for view in views)]).any(0)
         if more.equal(flags):
