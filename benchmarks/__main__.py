@@ -12,6 +12,7 @@ from benchmarks.processes import REPEATS
 from benchmarks.workloads import AVAILABLE, CPU, OTHER_MODELS
 
 ON_GPU = [name for name, workload in AVAILABLE.items() if workload.device == "cuda"]
+CHARTED = ("padding", "sft", "dpo")
 # name: (module, function, arguments)
 BENCHMARKS = {name: ("steps", "main", name) for name in CPU} | {
     **{name: ("gpu", "main", name) for name in ON_GPU},
@@ -55,7 +56,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"of {', '.join(BENCHMARKS)}; by default all")
     parser.add_argument(
-        "--chart", type=Path, default="runs/speed.png", help="where to draw the step times"
+        "--chart", type=Path, default="runs/speed.png", help="where to draw padding, sft and dpo"
     )
     parser.add_argument(
         "--repeats", type=int, default=REPEATS, help="of each figure that takes a new process"
@@ -75,16 +76,16 @@ def main() -> None:
     print(
         f"torch {torch.__version__}, {platform.machine()}, {torch.get_num_threads()} threads{gpu}"
     )
-    speeds = {}
+    charted = {}
     for name in args.names or BENCHMARKS:
         module, function, *arguments = BENCHMARKS[name]
         run = getattr(importlib.import_module(f"benchmarks.{module}"), function)
         taken = {"repeats", "compiled"} & set(inspect.signature(run).parameters)
         result = run(*arguments, **{option: getattr(args, option) for option in taken})
-        if name in AVAILABLE:
-            speeds[AVAILABLE[name].title] = result
-            importlib.import_module("benchmarks.chart").draw(speeds, args.chart)
-    if speeds:
+        if name in CHARTED:
+            charted[name] = result
+            importlib.import_module("benchmarks.chart").draw(charted, args.chart)
+    if charted:
         print(f"\nThe chart is in {args.chart}.")
 
 

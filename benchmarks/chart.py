@@ -1,35 +1,29 @@
-"""The README's chart: each contender's speed on each workload."""
+"""The README's chart: seconds a step to fine-tune SmolLM2-135M."""
 
-import statistics
-import textwrap
 from collections.abc import Mapping
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from benchmarks import timing
+TITLES = {"padding": "Batches with 60% padding", "sft": "SFT on chats", "dpo": "DPO"}
+"""By the name of the benchmark that a panel shows."""
 
 
-def draw(speeds: Mapping[str, timing.Times], path: Path) -> None:
-    """``speeds`` has, for each workload and contender, the relative speed in each round."""
-    labels = list(dict.fromkeys(label for own in speeds.values() for label in own))
-    figure = Figure((3.4 + 2.1 * len(speeds), 1.2 + 0.3 * len(labels)), layout="constrained")
-    panels = figure.subplots(1, len(speeds), sharey=True, squeeze=False)[0]
-    for panel, (title, own) in zip(panels, speeds.items(), strict=True):
-        for label, rounds in own.items():
-            row = labels.index(label)
-            (low, median, high) = statistics.quantiles(rounds)
-            colour = "#d9480f" if label.startswith("`") else "#adb5bd"  # purestep's are code
-            panel.barh(row, median, xerr=[[median - low], [high - median]], color=colour)
-            panel.annotate(f"{median:.2f}", (high, row), (3, -3), textcoords="offset points")
-        panel.axvline(1, color="black", linewidth=0.6, zorder=0)
-        panel.set_title(textwrap.fill(title, 22), fontsize=10)
-        panel.margins(x=0.25)
-        panel.spines[["top", "right"]].set_visible(False)
-    panels[0].set_yticks(range(len(labels)), [label.replace("`", "") for label in labels])
-    panels[0].invert_yaxis()
-    figure.supxlabel(
-        "Steps a second, relative to the fastest hand-written loop (median and quartiles)", size=10
-    )
+def draw(results: Mapping[str, Mapping[str, float]], path: Path) -> None:
+    """``results`` has each benchmark's seconds by contender, with purestep's last."""
+    figure = Figure((8, 0.6 + 1.35 * len(results)), layout="constrained")
+    panels = figure.subplots(len(results), 1, squeeze=False)[:, 0]
+    for panel, (name, seconds) in zip(panels, results.items(), strict=True):
+        *peers, _ = seconds
+        labels = [label.replace("`", "") for label in peers] + ["purestep"]
+        colours = ["#adb5bd"] * len(peers) + ["#d9480f"]
+        bars = panel.barh(labels, list(seconds.values()), color=colours)
+        panel.bar_label(bars, fmt="%.2f s", padding=3)
+        panel.set_title(TITLES[name], fontsize=10, fontweight="bold", loc="left")
+        panel.margins(x=0.12)
+        panel.set_xticks([])
+        panel.invert_yaxis()
+        panel.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.suptitle("Seconds a step: SmolLM2-135M with LoRA, in float32 on a CPU", size=11)
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=110)

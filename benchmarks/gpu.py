@@ -91,7 +91,7 @@ def _cold_and_warm(name: str, label: str) -> list[dict[str, float]]:
         return [processes.in_new_process(_alone, name, label, **empty) for _ in range(2)]
 
 
-def main(name: str, repeats: int = processes.REPEATS) -> dict[str, list[float]]:
+def main(name: str, repeats: int = processes.REPEATS) -> None:
     workload = GPU[name]
     labels = [*PEERS, EAGER, JITTED]
     if name == "gpu_mlp":
@@ -101,7 +101,7 @@ def main(name: str, repeats: int = processes.REPEATS) -> dict[str, list[float]]:
             print("\nJAX is left out, as it sees no GPU. Run: pip install 'jax[cuda13]'")
         labels.append(steps.SCANNED)
     together = processes.in_new_process(_side_by_side, name, labels)
-    speeds = timing.report(
+    timing.report(
         workload.title,
         together["times"],
         PEERS,
@@ -114,7 +114,6 @@ def main(name: str, repeats: int = processes.REPEATS) -> dict[str, list[float]]:
     for difference in timing.differences(together["losses"], workload.tolerance):
         print(f"\nCheck that the work is the same. {difference}")
     _report_starts(name, [label for label in labels if label != steps.SCANNED], repeats)
-    return speeds
 
 
 def _report_starts(name: str, labels: list[str], repeats: int) -> None:

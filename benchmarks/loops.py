@@ -100,7 +100,7 @@ def _mean_loss(train: timing.Contender) -> timing.Contender:
     return lambda batches: [torch.stack(train(batches)).mean()]
 
 
-def main(name: str) -> dict[str, list[float]]:
+def main(name: str) -> None:
     workload = AVAILABLE[name]
     model, batches = workload.build()
     torch.compiler.reset()
@@ -112,4 +112,4 @@ def main(name: str) -> dict[str, list[float]]:
     everyone |= {LIGHTNING: with_lightning(model, workload.device), FIT: with_fit(model)}
     timing.check_losses(everyone, timing.learnable(batches))
     times = timing.interleaved(everyone, batches, STEPS, rounds=7)
-    return timing.report(f"{workload.title}, {STEPS:,} steps through the loop", times, peers)
+    timing.report(f"{workload.title}, {STEPS:,} steps through the loop", times, peers)

@@ -115,13 +115,17 @@ def _run(label: str, lora: bool, dtype: str, shares: list[float]) -> list[Any]:
     return results
 
 
-def main(compiled: bool = False) -> None:
+def main(compiled: bool = False) -> dict[str, float]:
+    """Returns the seconds for the chart: with LoRA, in float32, on 40% real tokens."""
+    charted = {}
     shares = [0.4, 0.65, 1.0]
     labels = [PLAIN, *[COMPILED] * compiled, PACKED, JITTED]
     for lora, dtype in itertools.product((True, False), timing.DTYPES):
         runs = {x: processes.in_new_process(_run, x, lora, dtype, shares) for x in labels}
         losses = {label: run[0][2] for label, run in runs.items()}
         timing.require_same(losses, 1e-3 if dtype == "float32" else 2e-2)
+        if lora and dtype == "float32":
+            charted = {label: run[0][0] for label, run in runs.items()}
         title = f"{'LoRA' if lora else 'All weights'}, {dtype}"
         timing.table(
             [title, *(f"Seconds, {share:.0%} real" for share in shares), "Peak MiB, 40% real"],
@@ -130,6 +134,7 @@ def main(compiled: bool = False) -> None:
                 for label, run in runs.items()
             ),
         )
+    return charted
 
 
 def _head_peak(label: str, rows: int) -> float:

@@ -21,7 +21,7 @@ def _each(members: list[timing.Contender]) -> timing.Contender:
     return lambda batches: [train(batches)[-1] for train in members]
 
 
-def main() -> dict[str, list[float]]:
+def main() -> None:
     workload = CPU["mlp"]
     model, batches = workload.build()
     init, step = contenders.pure(model)
@@ -44,4 +44,4 @@ def main() -> dict[str, list[float]]:
     }
     timing.check_losses(everyone, timing.learnable(batches))
     times = timing.interleaved(everyone, batches, steps=20)
-    return timing.report(f"{MEMBERS} of the {workload.title}", times, [BY_HAND])
+    timing.report(f"{MEMBERS} of the {workload.title}", times, [BY_HAND])

@@ -136,16 +136,20 @@ def _theirs(kind: str, bf16: bool, label: str) -> Result:
     return losses, seconds, processes.peak_mebibytes("cpu")
 
 
-def _table(title: str, runs: dict[str, Result], tolerance: float) -> None:
+def _seconds(run: Result) -> float:
     """The first two steps are left out, as they compile and warm up."""
+    return statistics.mean(run[1][2:])
+
+
+def _table(title: str, runs: dict[str, Result], tolerance: float) -> None:
     expected = next(iter(runs.values()))[0]
     rows = []
-    for label, (losses, seconds, peak) in runs.items():
+    for label, (losses, _, peak) in runs.items():
         gap = max(abs(ours - theirs) for ours, theirs in zip(losses, expected, strict=True))
         rows.append(
             [
                 label,
-                f"{statistics.mean(seconds[2:]):.2f}",
+                f"{_seconds(runs[label]):.2f}",
                 f"{peak:.0f}",
                 f"{losses[-1]:.4f}",
                 f"{gap:.1e}",
@@ -155,12 +159,16 @@ def _table(title: str, runs: dict[str, Result], tolerance: float) -> None:
     timing.require_same({label: run[0] for label, run in runs.items()}, tolerance)
 
 
-def beside_trl(kind: str) -> None:
+def beside_trl(kind: str) -> dict[str, float]:
+    """Returns the seconds in float32, for the chart."""
+    seconds = {}
     for dtype in timing.DTYPES:
         bf16 = dtype == "bfloat16"
         runs = {label: processes.in_new_process(_theirs, kind, bf16, label) for label in TRL[kind]}
         runs[OURS] = processes.in_new_process(_ours, kind, bf16)
         _table(f"{kind}, {dtype}", runs, 5e-2 if bf16 else 1e-3)
+        seconds[dtype] = {label: _seconds(run) for label, run in runs.items()}
+    return seconds["float32"]
 
 
 def _qlora(label: str) -> Result:

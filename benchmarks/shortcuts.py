@@ -6,14 +6,14 @@ from unittest import mock
 
 from benchmarks import contenders, timing
 from benchmarks.workloads import CPU
-from purestep._jit import search
 from purestep._jit.backends import cpu, job, one_thread
+from purestep._jit.capture import search
 
 ALL = "With all"
 WITHOUT = {
     ALL: contextlib.nullcontext,
     "Formulas": lambda: mock.patch.object(search, "FORMULAS", {}),
-    "Kept buffers": lambda: mock.patch.object(cpu.Tape, "through", lambda _, code: code),
+    "Kept buffers": lambda: mock.patch.object(cpu.BufferPool, "through", lambda _, code: code),
     "One thread": lambda: mock.patch.object(one_thread, "is_tiny", lambda graph: False),
     "Channels last": lambda: mock.patch.object(cpu, "INDUCTOR_PASSES", ()),
     "Regions": lambda: mock.patch.object(job.Job, "stays_whole", lambda *_: True),

@@ -41,7 +41,7 @@ def hand_written_labels(workload: Workload) -> list[str]:
     return [*HAND_WRITTEN, *[COMPILED_LOSS, CUDA_GRAPH] * (workload.device == "cuda")]
 
 
-def main(name: str) -> dict[str, list[float]]:
+def main(name: str) -> None:
     workload = CPU[name]
     model, batches = workload.build()
     torch.compiler.reset()  # or an earlier workload would make the peers' sizes free
@@ -52,7 +52,7 @@ def main(name: str) -> dict[str, list[float]]:
     everyone = {label: contender(label, workload, model, batches) for label in labels}
     timing.check_losses(everyone, timing.learnable(batches), workload.tolerance)
     times = timing.interleaved(everyone, batches, workload.steps, rounds=41)
-    return timing.report(workload.title, times, peers)
+    timing.report(workload.title, times, peers)
 
 
 def beside_a_plain_loop(name: str) -> None:

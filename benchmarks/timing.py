@@ -95,10 +95,8 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
         print(f"| {' | '.join(row)} |", flush=True)
 
 
-def report(
-    title: str, times: Times, peers: Iterable[str], **columns: Mapping[str, str]
-) -> dict[str, list[float]]:
-    """Prints a table. Returns each round's speed, relative to the fastest peer's median."""
+def report(title: str, times: Times, peers: Iterable[str], **columns: Mapping[str, str]) -> None:
+    """Prints a table. A speed is relative to the fastest peer's median."""
     best = min(statistics.median(times[name]) for name in peers)
     table(
         [title, "ms a step", "Speed", *columns],
@@ -112,4 +110,3 @@ def report(
             for name, own in times.items()
         ),
     )
-    return {name: [best / one for one in own] for name, own in times.items()}
