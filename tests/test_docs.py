@@ -2,9 +2,9 @@
 
 import doctest
 import importlib
+import inspect
 import pkgutil
 import re
-import runpy
 import tomllib
 
 import pytest
@@ -16,7 +16,8 @@ from purestep.parallel._strategy import Strategy
 
 ROOT = TESTS.parent
 DOCS = ROOT / "docs"
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(DOCS.rglob("*.md"))]
+API = DOCS / "reference/api"
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(DOCS.rglob("*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 FENCED = re.compile(r"^```.*?^```", re.DOTALL | re.MULTILINE)
 MODULES = [module.name for module in pkgutil.walk_packages(ps.__path__, "purestep.")]
@@ -37,14 +38,20 @@ def name_of(page):
 
 def table_under(heading):
     """The rows of the first table after a heading of architecture.md: each cell's `names`."""
-    section = prose_of(DOCS / "architecture.md").partition(f"# {heading}\n")[2]
+    section = prose_of(DOCS / "internals/architecture.md").partition(f"# {heading}\n")[2]
     rows = re.search(r"(^\|.*\n)+", section, re.MULTILINE)[0].splitlines()[2:]
     return [[re.findall(r"`([\w.]+)/?`", cell) for cell in row.split("|")[1:-1]] for row in rows]
 
 
-@pytest.fixture(scope="module")
-def writer():
-    return runpy.run_path(str(DOCS / "write_api.py"))
+def exports(module=ps):
+    """All that a module exports, by full name. Its modules are there, with their own exports."""
+    found = {}
+    for key in module.__all__:
+        value = getattr(module, key)
+        found[f"{module.__name__}.{key}"] = value
+        if inspect.ismodule(value):
+            found |= exports(value)
+    return found
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search(text_of(p))], ids=name_of)
@@ -63,22 +70,19 @@ def test_docstring_examples(tmp_path):
     assert sum(result.attempted for result in results) > 100
 
 
-def test_every_export_has_a_docstring(writer):
-    assert [name for name, value in writer["exports"]().items() if not value.__doc__] == []
+def test_every_export_has_a_docstring():
+    assert [name for name, value in exports().items() if not value.__doc__] == []
 
 
-def test_the_api_reference_is_current(writer):
-    written = {page.name: text_of(page) for page in writer["FOLDER"].glob("*.md")}
-    wanted = writer["pages"]()
-    stale = [name for name in written | wanted if written.get(name) != wanted.get(name)]
-    assert stale == [], "Run: make api"
-
-
-def test_an_export_without_a_subject_is_an_error(writer, monkeypatch):
-    monkeypatch.setattr(ps, "novelty", ps.fit, raising=False)
-    monkeypatch.setattr(ps, "__all__", [*ps.__all__, "novelty"])
-    with pytest.raises(LookupError, match="Give ps.novelty one subject"):
-        writer["pages"]()
+def test_every_export_has_one_place_in_the_api_reference():
+    """A line `::: name` places one export, or a module with all its functions and classes."""
+    public, placed = exports(), []
+    for page in API.glob("*.md"):
+        placed += re.findall(r"^::: (.*)", text_of(page), re.MULTILINE)
+    for name, value in public.items():
+        if name.rpartition(".")[0] in placed and not inspect.ismodule(value):
+            placed.append(name)
+    assert sorted(placed) == sorted(public), "Give each export a line in docs/reference/api/"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
@@ -93,7 +97,14 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_guide():
     readme = text_of(ROOT / "README.md")
-    assert [page.name for page in DOCS.glob("*.md") if f"]({name_of(page)})" not in readme] == []
+    guides = [name_of(page) for page in DOCS.rglob("*.md") if page.parent != API]
+    assert [name for name in guides if f"]({name})" not in readme] == []
+
+
+def test_the_site_lists_every_page():
+    listed = re.findall(r"\S+\.md$", text_of(ROOT / "mkdocs.yml"), re.MULTILINE)
+    pages = [page.relative_to(DOCS).as_posix() for page in DOCS.rglob("*.md")]
+    assert [name for name in pages if name not in listed] == []
 
 
 def test_the_table_of_folders_is_the_import_contract():

@@ -134,7 +134,8 @@ def test_the_docs_sharpness_aware_minimisation_matches_a_hand_written_loop(wrap)
     from test_docs import BLOCK
 
     scope = {}
-    exec("\n".join(BLOCK.findall((kit.TESTS.parent / "docs/curvature.md").read_text())), scope)
+    page = (kit.TESTS.parent / "docs/how-to/second-order.md").read_text(encoding="utf-8")
+    exec("\n".join(BLOCK.findall(page)), scope)
     model, data = mlp(), batches(3)
     init, step = ps.make_step(
         model, cross_entropy, optim.sgd(0.1), grads=scope["SharpnessAware"](0.5)

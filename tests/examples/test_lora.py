@@ -92,7 +92,7 @@ def test_lora_trains_as_by_hand_with_small_checkpoints_and_loads_in_peft(llama, 
 @pytest.mark.slow
 def test_the_two_sides_of_the_docs_job_train_the_same_adapter(tmp_path, monkeypatch):
     pytest.importorskip("accelerate")
-    page = (kit.TESTS.parent / "docs" / "hugging-face.md").read_text(encoding="utf-8")
+    page = (kit.TESTS.parent / "docs/start/hugging-face.md").read_text(encoding="utf-8")
     setup, theirs, ours = re.findall(r"^```\w+\n(.*?)^```", page, re.DOTALL | re.MULTILINE)[:3]
     start = {}
     exec(setup, start)

@@ -12,7 +12,7 @@ from architectures import ARCHITECTURES, text
 from kit import assert_matches, assert_trees_close, assert_trees_equal, by_hand, run, traced
 from purestep import optim
 
-PAGE = (kit.TESTS.parent / "docs/models.md").read_text()
+PAGE = (kit.TESTS.parent / "docs/reference/models.md").read_text(encoding="utf-8")
 ROW = r"^\| `(\w+)` \| ([\w -]+) \| (yes|no) \| (yes|no) \|(?: (\d+)%)?"
 TABLE = {name: tuple(cells) for name, *cells in re.findall(ROW, PAGE.split("## Hugging")[1], re.M)}
 PADDED = "input_ids", "attention_mask", "labels"

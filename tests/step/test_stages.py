@@ -15,8 +15,8 @@ from purestep.testing import assert_trees_close, assert_trees_equal
 
 
 def documented():
-    """The names that the first block of docs/stages.md defines."""
-    page = (kit.TESTS.parent / "docs" / "stages.md").read_text(encoding="utf-8")
+    """The names that the first block of docs/how-to/own-step.md defines."""
+    page = (kit.TESTS.parent / "docs/how-to/own-step.md").read_text(encoding="utf-8")
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], scope := {})
     return scope
 
