@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q -n 2 --dist loadgroup --durations=15
 QUICK := not slow or smoke
 
-.PHONY: demo test test-slow test-all test-libraries lint bench api
+.PHONY: demo test test-slow test-all test-libraries lint bench docs docs-serve
 
 demo: $(VENV)/.examples
 	$(BIN)/python -m purestep.examples.digits
@@ -35,8 +35,11 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.$(if $(shell command -v nvidia-smi),bench-gpu,bench)
 	$(BIN)/python -m benchmarks
 
-api: $(VENV)/.dev
-	$(BIN)/python docs/write_api.py
+docs: $(VENV)/.docs
+	$(BIN)/mkdocs build --strict
+
+docs-serve: $(VENV)/.docs
+	$(BIN)/mkdocs serve
 
 $(VENV)/.%: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
