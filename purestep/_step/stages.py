@@ -373,7 +373,7 @@ def _report(part: Part, norm: Tensor, skipped: Flag, bad: Flag) -> Metrics:
 def finish(plan: Plan, state: TrainState, *outcomes: Outcome) -> tuple[TrainState, Metrics]:
     """The state and the metrics after `hold` or `commit`, of one plan or of several in turn.
 
-    If any of them kept an update, the average moves: once, however many they are.
+    If any of them kept an update, the EMA moves: once, however many they are.
     """
     for outcome in outcomes:
         _require("finish", outcome, Outcome, "hold or commit")

@@ -211,7 +211,7 @@ def _files(path: Path) -> list[Path]:
 
 
 def export(folder: PathLike, model: nn.Module, state: TrainState, *, ema: bool = False) -> None:
-    """Write a state's weights, or their averages, to a folder that ``from_pretrained`` reads.
+    """Write a state's weights, or their EMA, to a folder that ``from_pretrained`` reads.
 
     The files are safetensors, in the model's dtypes, with tied weights once. They replace those of
     an earlier export. A Hugging Face model's configuration goes with them, and of a PEFT model only

@@ -186,3 +186,8 @@ def test_the_profiler_covers_its_steps(tmp_path):
     fit(hooks.Profile(start=1, steps=2), steps=5, run_dir=tmp_path)
     trace = json.loads((tmp_path / "trace.json").read_text())
     assert sum(event.get("name") == "aten::tanh" for event in trace["traceEvents"]) == 2
+
+
+def test_a_profile_that_would_start_after_the_run_says_so(tmp_path):
+    with pytest.warns(ps.PurestepWarning, match="starts at step 5, but the run ends at step 3"):
+        fit(hooks.Profile(), steps=3, run_dir=tmp_path)

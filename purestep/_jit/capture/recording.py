@@ -282,9 +282,10 @@ class Recording(_torch.DispatchMode, Tracer):
 
     def constant(self, tensor: Tensor) -> Tensor | None:
         """The real tensor behind a copy of one that the model holds, until that is written."""
-        if self.is_written(tensor):
+        real = self._constants.get(id(_torch.traced_as(tensor)))
+        if real is None or self.is_written(tensor):
             return None
-        return self._constants.get(id(_torch.traced_as(tensor)))
+        return real
 
     def _decide(self, op: Any, tensor: Tensor) -> bool:
         """Takes the branch that the real call would, and notes it as a guard."""
