@@ -31,7 +31,7 @@ BENCHMARKS = {name: ("steps", "main", name) for name in CPU} | {
     **{kind.lower(): ("post_training", "beside_trl", kind) for kind in ("SFT", "DPO")},
     **{name: ("post_training", name) for name in ("qlora", "generation")},
     "moments": ("moments", "main"),
-    **({"gpu_padding": ("padding", "on_a_gpu")} if ON_GPU else {}),
+    **({"gpu_padding": ("gpu_padding", "main")} if ON_GPU else {}),
     **({"gpu_instruct": ("instruct", "memory_on_a_gpu")} if ON_GPU else {}),
     **{name: ("meshes", name) for name in ("mesh_speed", "mesh_memory", "llama_estimates")},
     "tensors": ("scaling", "main"),

@@ -5,7 +5,6 @@ import statistics
 import time
 from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import peft
 import torch
@@ -13,8 +12,7 @@ import torch.nn.functional as F
 import transformers
 
 import purestep as ps
-from benchmarks import contenders, processes, real_models, timing
-from purestep.examples import _chats, instruct
+from benchmarks import contenders, processes, timing
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 ROWS = 8
@@ -25,6 +23,7 @@ WARM_UP = 2
 TIMED = 4
 PLAIN = "Padded"
 COMPILED = "Padded, compiled model"
+GRAPHED = "Padded, compiled model, with CUDA graphs"
 PACKED = "Packed by hand"
 JITTED = "`ps.jit(step, donate=True)`"
 Batch = dict[str, torch.Tensor]
@@ -72,7 +71,7 @@ def _packed_loss(model: Any, batch: Batch) -> torch.Tensor:
     return F.cross_entropy(logits.float(), labels[counts])
 
 
-def _contender(label: str, model: Any, dtype: torch.dtype | None) -> Callable[[Batch], Any]:
+def contender(label: str, model: Any, dtype: torch.dtype | None) -> Callable[[Batch], Any]:
     if label == JITTED:
         precision = dtype and ps.Precision(dtype)
         init, step = ps.make_step(model, _padded_loss, ps.optim.adamw(LR), precision=precision)
@@ -87,6 +86,8 @@ def _by_hand(label: str, model: Any, dtype: torch.dtype | None) -> Callable[[Bat
     loss_fn = _packed_loss if label == PACKED else _padded_loss
     if label == COMPILED:
         model = torch.compile(model)
+    if label == GRAPHED:
+        model = torch.compile(model, mode="reduce-overhead")
 
     def by_hand(batch: Batch) -> torch.Tensor:
         with torch.autocast(batch["labels"].device.type, dtype, enabled=dtype is not None):
@@ -94,14 +95,14 @@ def _by_hand(label: str, model: Any, dtype: torch.dtype | None) -> Callable[[Bat
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        return loss.detach()
+        return loss.detach().clone()  # the next replay of a CUDA graph overwrites its outputs
 
     return by_hand
 
 
 def _run(label: str, lora: bool, dtype: str, shares: list[float]) -> list[Any]:
     """For each share of real tokens: seconds a step, the peak of memory so far, and the losses."""
-    train = _contender(label, _model(lora), None if dtype == "float32" else getattr(torch, dtype))
+    train = contender(label, _model(lora), None if dtype == "float32" else getattr(torch, dtype))
     results = []
     for real in shares:
         times = []
@@ -162,33 +163,3 @@ def head() -> None:
             for label in (contenders.FUSED, JITTED)
         ),
     )
-
-
-def on_a_gpu(layers: int = 16, count: int = 500) -> None:
-    """LoRA on a Llama of 1.2B, on the `instruct` example's chats, padded to multiples of 64."""
-    args = instruct.parsed([])
-    tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
-    loader, _ = instruct.loaders(args, _chats.docstring_chats(), tokenizer)
-    torch.manual_seed(0)
-    batches = [_padded_further(x) for x in itertools.islice(itertools.chain(loader, loader), count)]
-    with torch.device("cuda"):
-        model = real_models.llama_with_lora(layers).model
-    precision = ps.Precision(torch.bfloat16)
-    init, step = ps.make_step(model, _padded_loss, ps.optim.adamw(LR), precision=precision)
-    loops = {
-        JITTED: timing.carrying(contenders.jitted(step), init()),
-        COMPILED: timing.in_turn(_by_hand(COMPILED, model, torch.bfloat16)),
-    }
-    rows = []
-    for label, train in loops.items():
-        replays = mock.Mock(wraps=torch.cuda.CUDAGraph.replay)
-        with mock.patch.object(torch.cuda.CUDAGraph, "replay", lambda x, own=replays: own(x)):
-            train(ps.data.prefetch(batches, "cuda"))
-        times = timing.interleaved({label: train}, ps.data.prefetch(batches, "cuda"), 16)
-        rows.append([label, str(replays.call_count), timing.spread(times[label])])
-    timing.table(["Loop", f"Replays in the first {count} steps", "ms a step, after those"], rows)
-
-
-def _padded_further(batch: Batch) -> Batch:
-    more = 0, -batch["labels"].shape[1] % 64
-    return {name: F.pad(x, more, value=IGNORED * (name == "labels")) for name, x in batch.items()}
