@@ -12,10 +12,10 @@ import transformers
 
 import purestep as ps
 from benchmarks import padding, processes, real_models, timing
-from benchmarks.padding import COMPILED, GRAPHED, IGNORED, JITTED, PLAIN, Batch
+from benchmarks.padding import COMPILED, DYNAMIC, GRAPHED, IGNORED, Batch
 from purestep.examples import _chats, instruct
 
-PEERS = [PLAIN, COMPILED, GRAPHED]
+PEERS = [COMPILED, GRAPHED]
 LAYERS = 16
 # Chats in a batch, and batches before the timing. The first is bound by launches, the second not.
 SIZES = {4: 500, 32: 60}
@@ -69,10 +69,10 @@ def _report(size: int, runs: dict[str, dict[str, Any]]) -> None:
         "Replays in those": {x: str(run["replays"]) for x, run in runs.items()},
         "Peak MiB reserved": {x: f"{run['peak']:.0f}" for x, run in runs.items()},
     }
-    title = f"{size} chats, {runs[JITTED]['real']:.0%} real"
+    title = f"{size} chats, {runs[DYNAMIC]['real']:.0%} real"
     timing.report(title, {label: run["times"] for label, run in runs.items()}, PEERS, **columns)
 
 
 def main() -> None:
     for size in SIZES:
-        _report(size, {x: processes.in_new_process(_run, x, size) for x in (*PEERS, JITTED)})
+        _report(size, {x: processes.in_new_process(_run, x, size) for x in (*PEERS, DYNAMIC)})

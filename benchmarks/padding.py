@@ -26,6 +26,7 @@ COMPILED = "Padded, compiled model"
 GRAPHED = "Padded, compiled model, with CUDA graphs"
 PACKED = "Packed by hand"
 JITTED = "`ps.jit(step, donate=True)`"
+DYNAMIC = "`ps.jit(step, donate=True, dynamic=True)`"
 Batch = dict[str, torch.Tensor]
 
 
@@ -72,10 +73,11 @@ def _packed_loss(model: Any, batch: Batch) -> torch.Tensor:
 
 
 def contender(label: str, model: Any, dtype: torch.dtype | None) -> Callable[[Batch], Any]:
-    if label == JITTED:
+    if label in (JITTED, DYNAMIC):
         precision = dtype and ps.Precision(dtype)
         init, step = ps.make_step(model, _padded_loss, ps.optim.adamw(LR), precision=precision)
-        train = timing.carrying(ps.jit(step, donate=True, strict=True), init(donate=True))
+        fast = ps.jit(step, donate=True, strict=True, dynamic=True if label == DYNAMIC else None)
+        train = timing.carrying(fast, init(donate=True))
         return lambda batch: train([batch])[0]
     return _by_hand(label, model, dtype)
 

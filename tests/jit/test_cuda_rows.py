@@ -47,6 +47,16 @@ def test_the_same_results_with_less_work(kind):
     assert saved > 0.25
 
 
+def test_the_same_results_in_16_bits():
+    """From Hopper on, torch then picks cuDNN's attention, whose results have other shapes."""
+    precision = ps.Precision(torch.bfloat16)
+    init, step = training(transformers.LlamaForCausalLM, precision, use_cache=False, head_dim=64)
+    data = chats("left", "none", "right", length=64)
+    ours, theirs, saved = kit.with_and_without_dead_rows(step, init(), data, cuda_graphs=False)
+    kit.assert_trees_close(ours, theirs, atol=2e-3)
+    assert saved > 0.1
+
+
 @pytest.mark.parametrize("precision", [None, ps.Precision(torch.bfloat16)])
 def test_other_counts_of_rows_share_a_recording(precision, replays):
     init, step = training(transformers.LlamaForCausalLM, precision, use_cache=False)
