@@ -87,6 +87,18 @@ def test_a_query_that_a_finite_bias_blinds_attends_to_all(kernel):
     share_saved([(kernel, padded.causal)], padded.first_token, ["left", "holes"])
 
 
+def test_the_bias_that_cudnn_gets_saves_as_much_as_a_boolean_mask(monkeypatch):
+    def as_for_cudnn(query, key, value, shown):
+        return padded.fused(query, key, value, torch.where(shown, 0, -65504).to(query.dtype))
+
+    monkeypatch.setitem(call.BUCKETS, "cpu", 8)  # so that padding fills the count up
+    with_a_bias, with_a_mask = (
+        share_saved([(kernel, padded.causal)] * 3, padded.shifted, ["right"], size=8)
+        for kernel in (as_for_cudnn, padded.fused)
+    )
+    assert with_a_bias == with_a_mask
+
+
 def test_recomputing_keeps_the_results():
     assert share_saved(DECODER, padded.shifted, ["right", "one token"], memory_budget=0) > 0.5
 

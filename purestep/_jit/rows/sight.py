@@ -14,8 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-HIDING = -1e9
-"""With such a bias, a key's weight is exactly 0. That takes the scores to be far smaller."""
+HIDING = torch.finfo(torch.float16).min
+"""With such a bias, a key's weight is exactly 0. That takes the scores to be far smaller.
+
+For cuDNN's attention, torch turns a boolean mask into this number, whatever the dtype.
+"""
 HEADS = 1
 QUERIES = 2
 KEYS = 3
@@ -95,20 +98,30 @@ class View:
 
     def _blind(self, queries: int) -> Tensor:
         """The queries for which no key is sure to show."""
-        shown = torch.ones(self._batch, 1, 1, 1, dtype=torch.bool, device="cpu")
         if not self._orders and all(mask.shape[QUERIES] == 1 for mask in self._masks):
+            shown = torch.ones(self._batch, 1, 1, 1, dtype=torch.bool, device="cpu")
             for mask in self._masks:
                 shown = shown & mask
             return ~shown.any(KEYS, keepdim=True).all(HEADS, keepdim=True)
-        if queries != self._keys:
-            return shown
-        # Nearly every mask lets a token see itself, and that is quick to tell.
+        # Nearly every mask lets a token see itself, and padding on the right see the first token.
+        sees_one = self._shows(torch.zeros(queries, dtype=torch.int64, device="cpu"))
+        if queries == self._keys:
+            sees_one = sees_one | self._shows(torch.arange(queries, device="cpu"))
+        return ~sees_one.all(HEADS, keepdim=True)
+
+    def _shows(self, own_keys: Tensor) -> Tensor:
+        """Whether each query sees the one key that is named for it."""
+        queries = torch.arange(len(own_keys), device="cpu")
+
+        def picked(value: Tensor) -> Tensor:
+            return value.expand(-1, -1, len(queries), self._keys)[..., queries, own_keys, None]
+
+        shown = torch.ones(self._batch, 1, 1, 1, dtype=torch.bool, device="cpu")
         for mask in self._masks:
-            square = mask.expand(-1, -1, queries, queries)
-            shown = shown & square.diagonal(0, QUERIES, KEYS)[..., None]
+            shown = shown & picked(mask)
         for key, compare, query in self._orders:
-            shown = shown & compare(key.transpose(QUERIES, KEYS), query)
-        return ~shown.all(HEADS, keepdim=True)
+            shown = shown & compare(picked(key), query)
+        return shown
 
     def seen_by(self, flags: Tensor) -> Tensor:
         """The keys that pass each condition for one of some queries."""
