@@ -155,7 +155,7 @@ def test_no_public_module_is_left_out():
     found = {".".join(("ps", *file.parts)) for file in files}
     public = {name.removesuffix(".__init__") for name in found}
     public = {name for name in public if "._" not in name and "ps.examples" not in name}
-    assert public == dict(modules("ps", ps)).keys()
+    assert public - {"ps.pickled"} == dict(modules("ps", ps)).keys()
 
 
 if __name__ == "__main__":

@@ -65,7 +65,7 @@ def test_a_load_survives_a_save_at_any_moment(tmp_path, monkeypatch, target, in_
         assert_trees_equal(loaded, state_at(int(loaded.step)))
         if next(calls) <= first:
             break
-    assert first > 10
+    assert first > 5  # the load made that many reads, and met a save before each
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -278,7 +278,7 @@ def test_regions_through_inductor(monkeypatch):
 @pytest.mark.parametrize("level", [logging.WARNING, logging.ERROR])
 def test_a_long_compilation_is_announced_with_its_time(level, monkeypatch, capsys, caplog):
     monkeypatch.setattr(programs, "QUIET_SECONDS", 0)
-    with caplog.at_level(level, "purestep"), programs.compiling("step"):
+    with caplog.at_level(level, "purestep"), programs.announcing("step"):
         time.sleep(0.3)
     said = re.fullmatch(r".*compiling step;.*\n.*step took \d+ s\.\n", capsys.readouterr().err)
     assert bool(said) is (level == logging.WARNING)

@@ -17,7 +17,7 @@ from architectures import ARCHITECTURES
 from kit import assert_trees_close, assert_trees_equal, run, traced
 from purestep import optim
 from purestep._values import tree
-from purestep._values.state import with_roles
+from purestep._values.state import FIELDS
 
 WIDTH = 64
 
@@ -186,8 +186,10 @@ def test_a_pickled_state_that_holds_a_wrapper_opens_with_its_parts(base):
     state = run(step, init(), data)
     own = dict(model.named_parameters())
     old = state.replace(params={name: state.params.get(name, own[name]) for name in own})
-    old = with_roles(old, non_persistent=(), frozen=own.keys() - trained(model).keys())
-    opened = pickle.loads(pickle.dumps(old))
+    fields = [getattr(old, name) for name in FIELDS]
+    frozen = own.keys() - trained(model).keys()
+    assemble = pickle.loads(b"cpurestep._values.state\n_assemble\n.")
+    opened = assemble((), fields, frozen)
     assert_trees_equal(opened, state)
     assert_follows(run(step, opened, data), by_hand(build(base), data * 2))
 

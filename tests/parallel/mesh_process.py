@@ -95,7 +95,7 @@ class Traffic(TorchDispatchMode):
         if "sum_of_rows" not in str(op):
             return op(*args, **(kwargs or {}))
         with self:
-            return ps.parallel._rows._sum(*args)
+            return ps.parallel._collectives._sum_of_rows(*args)
 
 
 def two_ranks(folder, found):

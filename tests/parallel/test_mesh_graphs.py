@@ -181,9 +181,9 @@ _OWN = optim.Transform(lambda params: (), lambda grads, state, params, context: 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"grads": ps.curvature.kfac()}, "grads= needs whole parameters"),
-        ({"grads": ps.per_example(clip=1.0)}, "grads= needs whole parameters"),
-        ({"after_update": lambda params: params}, "after_update= needs whole"),
+        ({"grads": ps.curvature.kfac()}, "grads= needs full parameters"),
+        ({"grads": ps.per_example(clip=1.0)}, "grads= needs full parameters"),
+        ({"after_update": lambda params: params}, "after_update= needs full"),
         ({"optimizer": optim.from_torch(torch.optim.Rprop)}, "only shards"),
         (
             {"optimizer": optim.partition({"*": optim.masked(optim.chain(_OWN), "*")})},

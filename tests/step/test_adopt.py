@@ -199,7 +199,7 @@ def test_a_state_cannot_be_pickled_while_a_call_overwrites_it():
     for one in batches(2):
         seen.append(fast(seen[-1], one)[0])
     # What a queue's thread has taken to send stays as it was.
-    _, (_, fields, _) = seen[-1].__reduce__()
-    before = fields[0]["0.weight"].clone()
+    _, _, fields = seen[-1].__reduce__()
+    before = fields["params"]["0.weight"].clone()
     fast(seen[-1], batch())
-    assert_trees_equal(fields[0]["0.weight"], before)
+    assert_trees_equal(fields["params"]["0.weight"], before)

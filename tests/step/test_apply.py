@@ -74,7 +74,7 @@ def test_mistakes_are_named():
         ps.make_apply(model, "generate")
     with pytest.raises(TypeError, match="ema must be True or False"):
         ps.make_apply(model, ema=0.99)
-    with pytest.raises(ValueError, match="a state with an average"):
+    with pytest.raises(ValueError, match="a state with an EMA"):
         ps.make_apply(model, ema=True)(ps.TrainState({}), X)
     with pytest.raises(TypeError, match="returned an iterator"):
         ps.make_apply(model, lambda model, x: map(model, x))(ps.TrainState({}), X)

@@ -84,7 +84,7 @@ CASES = {
     "a training step will not do": lambda: ps.evaluate(STEP, INIT(), batches(1)),
     "no backend 'indcutor'": lambda: ps.jit(STEP, backend="indcutor"),
     "equally many examples": lambda: ps.data.batches((torch.ones(3), torch.ones(4)), 2),
-    "needs a state with an average": lambda: ps.to_module(mlp(), INIT(), ema=True),
+    "needs a state with an EMA": lambda: ps.to_module(mlp(), INIT(), ema=True),
     r"labels must have the shape \[3\]": lambda: ps.metrics.roc_auc(
         torch.ones(3), torch.ones(3, 3)
     ),

@@ -70,23 +70,23 @@ FAULTS = {
     ),
     "unused parameters decay": Fault(
         Pending.gradients,
-        "if not surely(used[name], False)\n    }\n",
-        "}\n    used = dict.fromkeys(used, True)\n",
+        "flags.any() if flags.ndim else flags",
+        "True",
         IDLE,
     ),
     "unused parameters decay where the host cannot tell": Fault(
         stages.optimize, "if total.unsure:", "if False:", IDLE
     ),
-    "the average is stale": Fault(
+    "the EMA is stale": Fault(
         stages.finish,
-        "next_average(plan.ema, state, plan.module.trainable, when)",
+        "next_ema(plan.ema, state, plan.module.trainable, when)",
         "state.ema",
         STEP,
     ),
-    "the average moves on a skipped update": Fault(
+    "the EMA moves on a skipped update": Fault(
         stages.finish, "functools.reduce(operator.or_, tried)", "True", STEP
     ),
-    "the average ignores every=": Fault(stages.finish, "if since != 0:", "if False:", STEP),
+    "the EMA ignores every=": Fault(stages.finish, "if since != 0:", "if False:", STEP),
     "a bad batch stays in the meters": Fault(
         stages._judged, "**found.metrics}, counts)", "**found.metrics}, True)", STEP
     ),

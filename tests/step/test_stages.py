@@ -279,7 +279,7 @@ def test_a_plans_gradient_maker_cannot_be_left_out():
 def test_a_state_without_the_plans_average_or_scale_is_named():
     model, batch = kit.mlp(torch.float32), kit.batch(dtype=torch.float32)
     state = stages.init(sgd_plan(model))
-    with pytest.raises(ValueError, match="has no average"):
+    with pytest.raises(ValueError, match="has no EMA"):
         composed(sgd_plan(model, ema=0.5))(state, batch)
     with pytest.raises(ValueError, match="no loss scale"):
         composed(sgd_plan(model, precision=ps.Precision(torch.float16)))(state, batch)

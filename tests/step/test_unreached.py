@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import purestep as ps
 from kit import assert_matches, batch, by_hand, cross_entropy, mlp, run
 from purestep import optim, stages
-from purestep._step import reach
+from purestep._step import unused
 
 pytestmark = pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
 PATIENCE = 6
@@ -20,8 +20,8 @@ PATIENCE = 6
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(reach, "PATIENCE", PATIENCE)
-    monkeypatch.setattr(reach, "PATIENCE_WITH_CONTEXT", 3 * PATIENCE)
+    monkeypatch.setattr(unused, "PATIENCE", PATIENCE)
+    monkeypatch.setattr(unused, "PATIENCE_WITH_CONTEXT", 3 * PATIENCE)
 
 
 class Adapted(nn.Module):
