@@ -280,6 +280,11 @@ def unmark_parameter(tensor: Tensor) -> bool:
     return vars(tensor).pop("_is_param", False)
 
 
+def signature(op: Any) -> str:
+    """An operator's schema without its name, as `torch.library.define` takes it."""
+    return str(op._schema).removeprefix(op.name())
+
+
 def argument_names(op: Any) -> list[str]:
     return [argument.name for argument in op._schema.arguments]
 

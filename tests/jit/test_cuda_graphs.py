@@ -364,3 +364,30 @@ def test_an_uncompiled_step_on_a_side_stream_copies_nothing_on_write():
     stream.synchronize()
     assert not any(lazy) and found.params["0.weight"] is state.params["0.weight"]
     assert_trees_equal(found, run(step, state, data))
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_convolutions_of_images_with_one_pixel_or_one_channel(layout):
+    """cuDNN lays their gradients out in another way than torch's fake kernel says."""
+
+    def network():
+        torch.manual_seed(0)
+        layers = nn.Sequential(
+            nn.Conv2d(1, 8, 3, padding=1),
+            nn.ConvTranspose2d(8, 1, 1),
+            nn.Conv2d(1, 8, 3),
+            nn.Tanh(),
+            nn.Conv2d(8, 1, 2),  # as a GAN's discriminator ends
+            nn.Conv2d(1, 8, 1),
+            nn.Tanh(),
+            nn.Conv2d(8, 8, 3, padding=1),  # as a ResNet ends on small images
+        )
+        return layers.cuda().to(memory_format=layout)
+
+    def loss_fn(model, images):
+        return model(images).square().sum()
+
+    data = [torch.randn(8, 1, 4, 4, device="cuda") for _ in range(3)]
+    init, step = ps.make_step(network(), loss_fn, optim.sgd(0.1))
+    found = run(ps.jit(step, donate=True, strict=True), init(), data)
+    assert_trees_close(found.params, run(step, init(), data).params, atol=1e-3)

@@ -19,6 +19,7 @@ from purestep._jit.backends.one_thread import is_tiny
 from purestep._jit.compiler import Run
 from purestep._jit.passes.arithmetic import join_small_norms
 from purestep._jit.passes.channels_last import keep_channels_last
+from purestep._jit.passes.thin_images import settle_thin_layouts
 from purestep._jit.regions.driver import Tuning, in_regions
 from purestep._jit.rows.call import on_live_rows
 from purestep._jit.rows.chunks import run_heads_in_chunks
@@ -119,6 +120,8 @@ def _beside_the_pool(run: Run, device: torch.device) -> Run:
 def _kernels(job: Job) -> Run:
     run_heads_in_chunks(job)
     is_cuda = job.device.type == "cuda"
+    if is_cuda and job.uses_inductor:
+        settle_thin_layouts(job.trace)
     tuning = TUNING if is_cuda else Tuning()
     if is_cuda and any(map(_torch.collective_of, job.trace.graph.nodes)):
         tuning = dataclasses.replace(tuning, for_update=_FEW_LAUNCHES | _AS_ON_EVERY_RANK)

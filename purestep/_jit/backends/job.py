@@ -51,8 +51,7 @@ class Job:
         """The whole graph, compiled with some of Inductor's settings."""
         region = whole(self.trace.module, self.trace.sizes)
         settings = settings | (_torch.KEEP_THE_ORDER if self.trace.is_scheduled else {})
-        # The key of a call already holds every size and stride.
-        run = self.compiler.compiled(region, self.trace, {"size_asserts": False} | settings)
+        run = self.compiler.compiled(region, self.trace, settings)
         return costs.labelled(costs.label_of(nodes.work(self.trace.graph)), wrap(run))
 
     def stays_whole(self, is_tiny: bool) -> bool:
