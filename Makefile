@@ -4,19 +4,14 @@ TORCH ?= torch==2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q -n 2 --dist loadgroup --durations=15
-QUICK := not slow or smoke
 
-.PHONY: demo test test-slow test-all test-libraries lint bench docs docs-serve
+.PHONY: demo test test-all test-libraries lint bench docs docs-serve
 
 demo: $(VENV)/.examples
 	$(BIN)/python -m purestep.examples.digits
 
 test: $(VENV)/.dev
-	$(PYTEST) -m '$(QUICK)'
-
-# All that `make test` leaves out.
-test-slow: $(VENV)/.dev
-	$(PYTEST) -m 'not ($(QUICK))'
+	$(PYTEST) -m 'not slow or smoke'
 
 test-all: $(VENV)/.dev
 	$(PYTEST)

@@ -167,6 +167,7 @@ def test_a_compiled_step_preconditions_the_thin_factors_of_a_gradient(name):
     assert_trees_close(ours, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ps.curvature.__all__)
 def test_a_traced_float32_step_keeps_the_dtypes_of_its_curvature(method, tmp_path):
     maker = getattr(ps.curvature, method)()

@@ -319,6 +319,7 @@ def test_finetune_refuses_a_held_out_fraction_outside_its_range(fraction, capsys
     assert "--held-out must be" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:shampoo leaves the plain")
 @pytest.mark.parametrize("method", second_order.METHODS)
 def test_second_order_learns_with_each_method(tmp_path, method):

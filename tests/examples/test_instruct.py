@@ -124,6 +124,7 @@ def test_an_adapter_follows_the_loop_resumes_and_loads_in_peft(llama, tmp_path, 
     kit.assert_trees_close(loaded(**batches[0]).logits, expected(**batches[0]).logits, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_with_jits_defaults_only_a_power_of_two_adds_a_graph(llama):
     model = transformers.AutoModelForCausalLM.from_pretrained(llama).train()
     init, step = instruct.build(model, 0.01, accumulate=1)

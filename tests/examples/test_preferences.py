@@ -69,6 +69,7 @@ def grpo_flags(llama, folder):
     return [f"--model={llama}", f"--run-dir={folder}", *options, "--checkpoint-every=3"]
 
 
+@pytest.mark.slow
 def test_grpo_raises_its_reward(llama, tmp_path, monkeypatch):
     # A random model would hardly ever find the right sum. An adapter cannot sharpen its head.
     monkeypatch.setattr(grpo, "reward", lambda answer, _: sum(map(str.isupper, answer)))

@@ -215,6 +215,7 @@ def test_a_step_that_would_be_traced_for_every_call_runs_uncompiled():
             assert_trees_equal(fast(X), X * number)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:ps.jit cannot compile")
 @pytest.mark.parametrize("stop", [4, 9, 13])
 def test_a_resumed_run_turns_to_uncompiled_at_the_same_step(tmp_path, stop):

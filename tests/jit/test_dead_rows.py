@@ -72,6 +72,7 @@ def test_generated_models_with_free_sizes(parts, loss_fn, kinds):
     share_saved(parts, loss_fn, kinds, size=5, dynamic=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss_fn", LOSSES[:-1])
 def test_each_loss_saves_work_and_runs_in_chunks(loss_fn, small_chunks):
     assert share_saved(DECODER, loss_fn, ["none", "left", "one token"]) > 0.5

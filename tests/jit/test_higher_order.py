@@ -143,6 +143,7 @@ def test_flex_attention_trains_on_cuda(backend):
     assert_matches(state, kit.by_hand(Documents(False).cuda(), square, sgd, data), atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "form",
     [

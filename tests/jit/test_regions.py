@@ -204,6 +204,7 @@ def peak_bytes(step, state):
     return peak.most
 
 
+@pytest.mark.slow
 def test_a_smaller_budget_takes_less_memory():
     init, step = training(transformer(8))
     none, half, full = (peak_bytes(cut(step, memory_budget=x), init()) for x in (0, 0.5, 1))
@@ -211,6 +212,7 @@ def test_a_smaller_budget_takes_less_memory():
     assert full <= peak_bytes(step, init())
 
 
+@pytest.mark.slow
 def test_checkpointing_saves_what_it_saves_eagerly():
     init, plain = training(transformer(8, 0.1))
     _, step = training(transformer(8, 0.1, checkpointed=True))

@@ -52,6 +52,7 @@ def test_each_habit(name):
     check([name], "Pair", compiles=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(HABITS.keys() - UNCOMPILED))
 def test_each_habit_compiles(name):
     check([name], "Pair", compiles=True)

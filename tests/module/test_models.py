@@ -58,6 +58,7 @@ def test_eager(name):
     check_against_hand_written_loop(name, lambda step: step)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ZOO)
 def test_jitted(name):
     cause = EAGER_ONLY.get(name)
@@ -90,6 +91,7 @@ def test_recurrent_layers_as_one_operator(name, monkeypatch):
     assert "recurrence_backward" in graphs[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in ZOO if name not in EAGER_ONLY][::3])
 def test_cut_into_regions_with_everything_recomputed(name):
     check_against_hand_written_loop(name, lambda step: traced(step, donate=True, memory_budget=0))

@@ -142,7 +142,7 @@ def two_ranks(folder, found):
     init, step = ps.make_step(
         net(), lambda m, b: m(b[0]).sum() * m.heat.item(), optim.sgd(), parallel=parallel
     )
-    with pytest.raises(ps.TraceError, match="each rank would then hold the whole model"):
+    with pytest.raises(ps.TraceError, match="each rank would then hold the full model"):
         ps.jit(step, backend="eager")(init(), texts(2))
     with pytest.raises(ValueError, match="only one rank's shards"):
         ps.save(folder / "nested", {"state": init()})

@@ -59,6 +59,7 @@ def hidden(order, start):
     return any(nodes.is_one_of(node, PRODUCTS) for node in between)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sizes", [(1, 4), (2, 2)])
 def test_most_collectives_travel_while_the_rank_multiplies(sizes):
     order = in_order(stack(32), squares, torch.ones(4, 128), mesh(*sizes))

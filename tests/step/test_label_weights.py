@@ -236,6 +236,7 @@ def cases(names, compiled):
     return [*plain, *(pytest.param(name, kit.traced, id=f"{name}, traced") for name in compiled)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "wrap"), cases(LOSSES, TRACED))
 def test_a_bare_loss_weighs_what_its_mean_counted(name, wrap):
     model, loss_fn, parts = tagger(), LOSSES[name], halves(padded())
