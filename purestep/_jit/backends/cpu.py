@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from purestep import _torch
-from purestep._jit import passes
+from purestep._jit import nodes, passes
 from purestep._jit.backends import one_thread
 from purestep._jit.backends.buffer_pool import BufferPool
 from purestep._jit.backends.job import Job
@@ -33,10 +35,17 @@ def _kernels(job: Job) -> Run:
     passes.apply(PASSES, trace)
     pool = BufferPool()
     if job.stays_whole(is_tiny):
-        run = job.as_one_region({"cpp.threads": 1} if is_tiny else {}, pool.through)
+        run = job.as_one_region(_for_a_tiny_graph(job) if is_tiny else {}, pool.through)
     else:
         run = in_regions(trace, job.compiler, TUNING, pool.through)
     run = pool.around(run, len(trace.sizes))
     if not is_tiny:
         return run
     return one_thread.with_serial_products(run)
+
+
+def _for_a_tiny_graph(job: Job) -> dict[str, Any]:
+    # Checking strides takes a twentieth of such a step, and a call's key holds those of the inputs.
+    # But a custom operator may give other strides than its fake kernel says.
+    is_plain = all(map(nodes.is_aten, nodes.work(job.trace.graph)))
+    return {"cpp.threads": 1, "size_asserts": not is_plain}
