@@ -40,6 +40,7 @@ JOBS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("job", JOBS)
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_report_has_the_flops_that_torch_counts(job, compiled, capsys):

@@ -43,7 +43,7 @@ def test_shards_go_from_one_mesh_to_another(shape, data):
     assert torch.equal(new.shard(whole, grid), expected) and torch.equal(tiled.load(), whole)
     with mock.patch.object(tensor_file, "BLOCK_BYTES", data.draw(st.sampled_from([4, 20, 1000]))):
         part = cropped(tiled, new.box(grid), expected.shape)
-        assert torch.equal(fill(torch.empty(expected.shape), [part]), expected)
+        assert torch.equal(fill(torch.empty(expected.shape), part), expected)
         start = data.draw(st.integers(0, whole.numel() - 1))
         assert torch.equal(
             fill(whole.flatten()[start:].clone().zero_(), [tiled], start), whole.flatten()[start:]

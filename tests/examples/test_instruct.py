@@ -52,12 +52,13 @@ def by_hand(model, batches, lr):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("device", "backend"),
     [
         ("cpu", "eager"),
-        pytest.param("cpu", "inductor", marks=pytest.mark.slow),
-        pytest.param("cuda", "inductor", marks=[ON_A_GPU, pytest.mark.slow]),
+        ("cpu", "inductor"),
+        pytest.param("cuda", "inductor", marks=ON_A_GPU),
     ],
 )
 def test_it_follows_the_hand_written_loop_and_resumes_to_the_same_bits(

@@ -48,6 +48,7 @@ def dpo_by_hand(llama, batches):
     return kit.by_hand(policy, loss_fn, adamw, batches, clip=1.0)
 
 
+@pytest.mark.slow
 def test_dpo_follows_a_loop_with_a_separate_reference(llama, tmp_path, monkeypatch):
     seen, padded = [], _chats.padded
     monkeypatch.setattr(_chats, "padded", lambda *a: (seen.append(padded(*a)), seen[-1])[1])

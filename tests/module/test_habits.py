@@ -82,6 +82,7 @@ def test_generated_models(names, kind, stop):
     check(names, kind, compiles=False, stop=stop)
 
 
+@pytest.mark.slow
 @settings(max_examples=4)
 @given(names.filter(UNCOMPILED.isdisjoint), st.sampled_from(sorted(BATCHES)), st.integers(0, 4))
 def test_generated_models_compiled(names, kind, stop):
