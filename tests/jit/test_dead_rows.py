@@ -36,9 +36,9 @@ def built(parts, loss_fn, **options):
     return ps.make_step(Tokens(parts), loss_fn, ps.optim.sgd(0.1, 0.9), **options)
 
 
-def share_saved(parts, loss_fn, kinds, size=4, dynamic=False, **options):
+def share_saved(parts, loss_fn, kinds, size=4, length=7, dynamic=False, **options):
     init, step = built(parts, loss_fn)
-    data = [padded_batch(kind, size, seed=seed) for seed, kind in enumerate(kinds)]
+    data = [padded_batch(kind, size, length, seed) for seed, kind in enumerate(kinds)]
     ours, theirs, saved = kit.with_and_without_dead_rows(
         step, init(), data, dynamic=dynamic, **options
     )
@@ -58,10 +58,19 @@ def test_generated_models_and_masks(parts, loss_fn, kinds, size, buckets):
         share_saved(parts, loss_fn, kinds, size)
 
 
-@pytest.mark.parametrize("loss_fn", [padded.labelled, padded.shifted, padded.preference])
-def test_rows_that_fill_a_bucket_are_computed_like_any_other(loss_fn, monkeypatch):
+@pytest.mark.parametrize(
+    ("loss_fn", "kernel"),
+    [
+        (padded.labelled, padded.fused),
+        (padded.shifted, padded.fused),
+        (padded.preference, padded.fused),
+        (padded.shifted, padded.fused_with_a_bias),
+        (padded.labelled, padded.fused_with_a_bias),
+    ],
+)
+def test_rows_that_fill_a_bucket_are_computed_like_any_other(loss_fn, kernel, monkeypatch):
     monkeypatch.setitem(call.BUCKETS, "cpu", 4)
-    parts = [(padded.fused, padded.causal), "unit length"] * 2  # which makes NaN of zeros
+    parts = [(kernel, padded.causal), "unit length"] * 2  # which makes NaN of zeros
     assert share_saved(parts, loss_fn, ["left", "holes", "right", "one token"]) > 0.2
 
 
@@ -88,13 +97,14 @@ def test_a_query_that_a_finite_bias_blinds_attends_to_all(kernel):
     share_saved([(kernel, padded.causal)], padded.first_token, ["left", "holes"])
 
 
-def test_the_bias_that_cudnn_gets_saves_as_much_as_a_boolean_mask(monkeypatch):
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_the_bias_that_cudnn_gets_saves_as_much_as_a_boolean_mask(side, monkeypatch):
     def as_for_cudnn(query, key, value, shown):
         return padded.fused(query, key, value, torch.where(shown, 0, -65504).to(query.dtype))
 
     monkeypatch.setitem(call.BUCKETS, "cpu", 8)  # so that padding fills the count up
     with_a_bias, with_a_mask = (
-        share_saved([(kernel, padded.causal)] * 3, padded.shifted, ["right"], size=8)
+        share_saved([(kernel, padded.causal)] * 3, padded.labelled, [side], size=8, length=64)
         for kernel in (as_for_cudnn, padded.fused)
     )
     assert with_a_bias == with_a_mask

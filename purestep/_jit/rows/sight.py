@@ -92,9 +92,10 @@ class View:
             key = torch.arange(keys, device="cpu").view(1, 1, 1, -1)
             query = torch.arange(queries, device="cpu").view(1, 1, -1, 1)
             self._orders.append((key, operator.le, query))
-        self._may_be_blind = None
+        self.has_blind_queries = False
         if sight.is_soft:
             self._may_be_blind = self._blind(queries)
+            self.has_blind_queries = bool(self._may_be_blind.any())
 
     def _blind(self, queries: int) -> Tensor:
         """The queries for which no key is sure to show."""
@@ -124,6 +125,15 @@ class View:
         return shown
 
     def seen_by(self, flags: Tensor) -> Tensor:
+        """The keys that some queries attend to. A blind one attends to its whole sequence."""
+        shown = self.shown_to(flags)
+        if not self.has_blind_queries:
+            return shown
+        asking = flags.view(self._batch, 1, -1, 1)
+        has_one = (self._may_be_blind & asking).any(QUERIES)
+        return shown | has_one.repeat_interleave(self._keys)
+
+    def shown_to(self, flags: Tensor) -> Tensor:
         """The keys that pass each condition for one of some queries."""
         asking = flags.view(self._batch, 1, -1, 1)
         seen = asking.any(QUERIES, keepdim=True)
@@ -137,6 +147,4 @@ class View:
             else:
                 furthest = torch.where(asking, query, query.max()).amin(QUERIES, keepdim=True)
             seen = seen & compare(key, furthest).any(HEADS, keepdim=True)
-        if self._may_be_blind is not None:
-            seen = seen | (self._may_be_blind & asking).any(QUERIES, keepdim=True)
         return seen.expand(self._batch, 1, 1, self._keys).flatten()

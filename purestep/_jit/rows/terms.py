@@ -6,6 +6,7 @@ A set is a flat vector of flags. For tokens it has batch × length of them.
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
@@ -164,11 +165,13 @@ class Host:
         sizes: Mapping[Any, int],
         in_use: Collection[Rows],
         buckets: int | None,
+        fills: bool = True,
     ) -> None:
         self.values = values
         self._sizes = sizes
         self._in_use = in_use
         self._buckets = buckets
+        self._fills = fills
         self._views: dict[Sight, View] = {}
         self._flags: dict[Rows, Tensor] = {}
         self._indices: dict[Rows, Tensor] = {}
@@ -187,13 +190,31 @@ class Host:
             parts = [term.flags(self) for term in rows if type(term) is not Closure]
             parts += [self.flags(fewer) for fewer in self._in_use if fewer < rows]
             views = [self.view(term.sight) for term in rows if type(term) is Closure]
-            flags = _closed(torch.stack(parts).any(0), views)
-            missing = self._missing(rows, flags)
-            while missing:
-                flags = _closed(_with_more(flags, missing, bool(views)), views)
-                missing = self._missing(rows, flags)
-            self._flags[rows] = flags
+            flags = torch.stack(parts).any(0)
+            if self._fills:
+                self._flags[rows] = self._filled(rows, flags, views)
+            else:
+                self._flags[rows] = _closed(flags, [view.seen_by for view in views])
         return self._flags[rows]
+
+    def _filled(self, rows: Rows, flags: Tensor, views: list[View]) -> Tensor:
+        # A blind query brings its whole sequence. One that only fills up must not, or each round
+        # count would be overshot. It attends to itself among others, so it stays finite.
+        if any(view.has_blind_queries for view in views):
+            flags = flags | self._without_filling.flags(rows)
+        looks = [view.shown_to for view in views]
+        flags = _closed(flags, looks)
+        missing = self._missing(rows, flags)
+        while missing:
+            flags = _closed(_with_more(flags, missing, bool(views)), looks)
+            missing = self._missing(rows, flags)
+        return flags
+
+    @functools.cached_property
+    def _without_filling(self) -> Host:
+        other = Host(self.values, self._sizes, self._in_use, None, fills=False)
+        other._views = self._views
+        return other
 
     def _missing(self, rows: Rows, flags: Tensor) -> int:
         """How many dead rows would make the count round."""
@@ -250,10 +271,10 @@ def _with_more(flags: Tensor, count: int, are_closed: bool) -> Tensor:
     return flags.index_fill(0, dead[:count], True)
 
 
-def _closed(flags: Tensor, views: list[View]) -> Tensor:
+def _closed(flags: Tensor, looks: list[Callable[[Tensor], Tensor]]) -> Tensor:
     """With all the rows that these see, and that those see in turn."""
-    while views:
-        more = torch.stack([flags, *(view.seen_by(flags) for view in views)]).any(0)
+    while looks:
+        more = torch.stack([flags, *(look(flags) for look in looks)]).any(0)
         if more.equal(flags):
             break
         flags = more
