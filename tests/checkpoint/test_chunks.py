@@ -46,5 +46,5 @@ def test_shards_go_from_one_mesh_to_another(shape, data):
         assert torch.equal(fill(torch.empty(expected.shape), part), expected)
         start = data.draw(st.integers(0, whole.numel() - 1))
         assert torch.equal(
-            fill(whole.flatten()[start:].clone().zero_(), [tiled], start), whole.flatten()[start:]
+            fill(whole.flatten()[start:].clone().zero_(), tiled, start), whole.flatten()[start:]
         )
