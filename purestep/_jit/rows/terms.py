@@ -271,7 +271,7 @@ def _with_more(flags: Tensor, count: int, are_closed: bool) -> Tensor:
     return flags.index_fill(0, dead[:count], True)
 
 
-def _closed(flags: Tensor, looks: list[Callable[[Tensor], Tensor]]) -> Tensor:
+def _closed(flags: Tensor, looks: Collection[Callable[[Tensor], Tensor]]) -> Tensor:
     """With all the rows that these see, and that those see in turn."""
     while looks:
         more = torch.stack([flags, *(look(flags) for look in looks)]).any(0)
