@@ -115,6 +115,11 @@ def work(graph: fx.Graph) -> list[fx.Node]:
     return list(filter(is_work, graph.nodes))
 
 
+def has_only_aten(graph: fx.Graph) -> bool:
+    """Whether all its work is torch's own, with no custom operator."""
+    return all(map(is_aten, work(graph)))
+
+
 def base(node: Any) -> fx.Node:
     """The node that owns a view's memory."""
     while is_view(node):

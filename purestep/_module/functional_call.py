@@ -86,9 +86,8 @@ class PureModule:
         else:  # refused after the pass, which shows what the model writes to whenever it is called
             self.edited = layout.edits.lost(lambda: tree.named_leaves(state))
 
-        if (
-            layout.edits.open_calls
-        ):  # the module has another call's tensors, whose flags say nothing
+        # During another call the module has that one's tensors, whose flags say nothing.
+        if layout.edits.open_calls:
             return ()
         now = layout.trainable()
         if now == self.trainable:

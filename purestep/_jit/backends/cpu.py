@@ -45,7 +45,6 @@ def _kernels(job: Job) -> Run:
 
 
 def _for_a_tiny_graph(job: Job) -> dict[str, Any]:
-    # Checking strides takes a twentieth of such a step, and a call's key holds those of the inputs.
+    # Checking strides takes a seventh of such a step, and a call's key holds those of the inputs.
     # But a custom operator may give other strides than its fake kernel says.
-    is_plain = all(map(nodes.is_aten, nodes.work(job.trace.graph)))
-    return {"cpp.threads": 1, "size_asserts": not is_plain}
+    return {"cpp.threads": 1, "size_asserts": not nodes.has_only_aten(job.trace.graph)}

@@ -75,7 +75,7 @@ def _compiled(job: Job) -> Run:
 
     cause = obstacle(split.device.graph, job.uses_inductor)
     # A custom operator may keep a tensor, which a replay would then overwrite.
-    is_plain = all(map(nodes.is_aten, nodes.work(split.device.graph)))
+    is_plain = nodes.has_only_aten(split.device.graph)
     plain = _kernels(dataclasses.replace(job, trace=split.device))
     if cause is None and wants_graph:
         staying = {at for at in job.resident if not nodes.value(inputs[at]).is_cpu}

@@ -6,7 +6,7 @@ memory only after `tidy.name_written_tensors_once`, and only in a trace that ``c
 other trace, `apply` runs no pass but those that a back end cannot do without.
 
 - ``tidy``: what every trace needs.
-- ``thin_images``: what Inductor needs to read cuDNN's gradients rightly.
+- ``thin_images``: what Inductor needs to read cuDNN's convolutions rightly.
 - ``collectives``: moves all-gathers and reduce-scatters to where they overlap with computing.
 - ``arithmetic``, ``channels_last``, ``products``: speed-ups, which the back ends choose from.
 """

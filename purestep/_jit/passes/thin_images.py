@@ -48,12 +48,10 @@ def _has_a_thin_image(node: Any) -> bool:
 
 
 def _keep_layout(result: fx.Node) -> None:
-    users = list(result.users)
     layout = memory_format(nodes.value(result))
     copy = nodes.insert(result.next, aten.clone.default, result, memory_format=layout)
     copy.meta["section"] = nodes.section(result)
-    for user in users:
-        user.replace_input_with(result, copy)
+    result.replace_all_uses_with(copy, lambda user: user is not copy)
 
 
 def _plainly_contiguous(value: Any) -> Any:
