@@ -261,11 +261,11 @@ class Carrier:
 
     def has_same_tensors(self) -> bool:
         """Whether each parameter and buffer is still in its place, with its own attributes."""
-        now = self._dicts
-        before = self._dicts_before
-        if list(map(len, now)) != list(map(len, before)):
+        if list(map(len, self._dicts)) != list(map(len, self._dicts_before)):
             return False
-        news, olds = (chain.from_iterable(map(dict.values, dicts)) for dicts in (now, before))
+        # Most of these dicts are empty.
+        news = chain.from_iterable(map(dict.values, filter(None, self._dicts)))
+        olds = chain.from_iterable(map(dict.values, filter(None, self._dicts_before)))
         return all(map(operator.is_, news, olds))
 
     def changes(
@@ -278,10 +278,14 @@ class Carrier:
         self._replaced = replacements.replaced
         self._refuse_what_cannot_be_carried()
 
-        given = [copy for _, copy, _ in self._carried.values() if copy is not None]
-        read = {id(copy.source) for copy in given if tracer().was_read(copy.tensor)}
         values = {name: x.get_extra_state() for name, x in self._places.with_extra_state.items()}
         self._is_untouched = self._snapshot.is_current() and self.has_same_tensors()
+        has_values = self._given or values or self._contents or self._snapshot.sources
+        if self._is_untouched and not has_values:  # as with most models
+            return self._places.hooks.settled({}, self._hooks_before, self._given)
+
+        given = [copy for _, copy, _ in self._carried.values() if copy is not None]
+        read = {id(copy.source) for copy in given if tracer().was_read(copy.tensor)}
         if self._given or not self._is_untouched:
             values |= self._changed_values(replacements)
 

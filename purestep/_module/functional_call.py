@@ -191,7 +191,7 @@ class FunctionalCall:
     def _copies_of(self, params: Mapping[str, Tensor], trained: Collection[str]) -> dict[str, Copy]:
         own = self._own
         parts = self._parts
-        quantized = {*parts.tensors, *parts.layers}.intersection(params)
+        quantized = {*parts.tensors, *parts.layers}
         plain = (name for name in self._module.frozen if name in params and name not in quantized)
         lazy = lazy_copies({n: params[n] for n in plain if params[n].dtype is own[n].dtype})
         found = {}

@@ -7,7 +7,7 @@ flag that says that it is there, and the next call installs it anew.
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import nn
 
@@ -19,9 +19,8 @@ Position = tuple[str, int, int]
 """A module's name, which of its kinds of hooks, and which hook of that kind."""
 
 
-class Installed(NamedTuple):
-    counts: list[int]
-    copies: dict[int, dict[int, Any]]
+Installed = dict[int, dict[int, Any]]
+"""A copy of each store that has hooks, by the store's id."""
 
 
 class Hooks:
@@ -39,21 +38,20 @@ class Hooks:
         self._stores = list(self._by_place.values())
 
     def now(self) -> Installed:
-        copies = {id(store): store.copy() for store in filter(None, self._stores)}
-        return Installed(list(map(len, self._stores)), copies)
+        return {id(store): store.copy() for store in filter(None, self._stores)}
 
     def _have_changed(self, before: Installed) -> bool:
-        if list(map(len, self._stores)) != before.counts:
-            return True
-        used = filter(None, self._stores) if before.copies else ()
-        return any(store.keys() != before.copies[id(store)].keys() for store in used)
+        if not before:
+            return any(self._stores)
+        now = {id(store): store.keys() for store in filter(None, self._stores)}
+        return now != {key: store.keys() for key, store in before.items()}
 
     def restore(self, before: Installed) -> None:
         if not self._have_changed(before):
             return
         for store in self._stores:
             store.clear()
-            store.update(before.copies.get(id(store), ()))
+            store.update(before.get(id(store), ()))
 
     def remove(self, positions: Iterable[Position]) -> None:
         for prefix, kind, at in sorted(positions, reverse=True):
@@ -70,7 +68,7 @@ class Hooks:
         removed = []
         has_new = False
         for (prefix, kind), store in self._by_place.items():
-            old = before.copies.get(id(store), {})
+            old = before.get(id(store), {})
             removed += [(prefix, kind, at) for at, key in enumerate(old) if key not in store]
             has_new |= any(key not in old for key in store)
         if removed:

@@ -181,10 +181,10 @@ def _is_in_step(row: Sequence[Any]) -> bool:
     """Whether one kernel can go through the memory of all of a row's tensors together."""
     if not _PLAIN.issuperset(map(type, row)):
         return False
-    kinds = set(map(_metadata, row))
-    if len(kinds) > 1:
+    kinds = list(map(_metadata, row))
+    if kinds.count(kinds[0]) < len(kinds):
         return False
-    layout, requires_grad, dtype, shape, _ = kinds.pop()
+    layout, requires_grad, dtype, shape, _ = kinds[0]
     if layout is not torch.strided or requires_grad or dtype.is_complex or 0 in shape:
         return False
     if all(map(Tensor.is_contiguous, row)):

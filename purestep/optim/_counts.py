@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
@@ -33,6 +32,7 @@ class Counts:
         if state.counts is not None:
             self.after = self._advanced(moving)
         self._factors: dict[str, Factors] = {}
+        self._steps: dict[str, Tensor] = {}
 
     @staticmethod
     def first(params: Mapping[str, Tensor]) -> Tensor | None:
@@ -54,8 +54,7 @@ class Counts:
             start = end
         return torch.cat(slices)
 
-    @functools.cached_property
-    def _steps(self) -> dict[str, Tensor]:
+    def _as_scalars(self) -> dict[str, Tensor]:
         counts = known(self.after)
         if isinstance(counts, Tensor):
             return dict(zip(self._names, counts.float().unbind(), strict=True))
@@ -64,6 +63,8 @@ class Counts:
 
     def steps(self, names: Sequence[str]) -> list[Tensor]:
         """Some parameters' counts after the update, as a fused kernel takes them."""
+        if not self._steps:
+            self._steps = self._as_scalars()
         return [self._steps[name] for name in names]
 
     def factors(self, h: dict[str, Scalar]) -> dict[str, Factors]:
