@@ -11,7 +11,8 @@ from mkdocs.structure.pages import Page
 
 ROOT = Path(__file__).parents[1]
 ROOT_PAGES = ("CONTRIBUTING.md", "CHANGELOG.md")
-DIRECTIVE = re.compile(r"^::: purestep\.([\w.]+)$", re.MULTILINE)
+# A line that names a private module brings its own heading, and is left as it is.
+DIRECTIVE = re.compile(r"^::: purestep\.(?!_)([\w.]+)$", re.MULTILINE)
 INTRODUCTION = """::: purestep.{name}
     options:
       members: false

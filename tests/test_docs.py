@@ -78,7 +78,7 @@ def test_every_export_has_one_place_in_the_api_reference():
     """A line `::: name` places one export, or a module with all its functions and classes."""
     public, placed = exports(), []
     for page in API.glob("*.md"):
-        placed += re.findall(r"^::: (.*)", text_of(page), re.MULTILINE)
+        placed += re.findall(r"^::: (?!purestep\._)(.*)", text_of(page), re.MULTILINE)
     for name, value in public.items():
         if name.rpartition(".")[0] in placed and not inspect.ismodule(value):
             placed.append(name)

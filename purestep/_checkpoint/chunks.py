@@ -116,7 +116,7 @@ def _read_box(source: Stored, box: Box) -> Tensor:
 
 
 def parameter_of(path: str) -> str | None:
-    """The parameter whose shape a leaf may have: as itself, its average, a moment or a sum."""
+    """The parameter whose shape a leaf may have: as itself, its EMA, a moment or a sum."""
     if path.startswith("opt_state/") and path.endswith(SCALES):
         return None
     match = _LIKE_A_PARAMETER.fullmatch(path)

@@ -152,7 +152,7 @@ def _misfits(found: Saved, like: Any) -> list[str]:
     wanted = parts.saved_leaves(like)
     saved = found.leaves(hosts_of(like))
     forms = {name: form(leaf) for name, leaf in saved.items()}
-    # Formats 1 and 2 have the average of a frozen weight in float32, whatever the weight's dtype.
+    # Formats 1 and 2 have the EMA of a frozen weight in float32, whatever the weight's dtype.
     for name in map(frozen.ema_of, frozen.paths(like)):
         if name in saved and name in wanted:
             forms[name] = form(saved[name], wanted[name].dtype)

@@ -202,17 +202,17 @@ class Match:
         self._take(f"ema/{name}" for name in kept)
         if bool(there) != bool(here):
             lists = self.found.new if here else self.found.dropped
-            lists["the average"].append("")
+            lists["the EMA"].append("")
             return
 
-        # A weight that was frozen, and still is, is its own average.
+        # A weight that was frozen, and still is, is its own EMA.
         kept |= (self._frozen & self._loaded) - self._optimizer.was_trained
         for names, lists in ((here, self.found.new), (there, self.found.dropped)):
             for name in names:
                 if name not in kept and name.startswith("."):
-                    lists["the schedule of the average's decay"].append("")
+                    lists["the schedule of the EMA's decay"].append("")
                 elif name not in kept:
-                    lists["the average of"].append(name)
+                    lists["the EMA of"].append(name)
 
     def _match_maker(self, has_same_weights: bool) -> bool:
         """Its factors belong together, so it is kept whole or not at all."""

@@ -27,8 +27,8 @@ class EMA:
     """average ← decay·average + (1 − decay)·value, on one updating call in ``every``.
 
     Parameters and float buffers are averaged, in float32 or better; other buffers are copied. In a
-    step, a frozen parameter stands for its own average. ``decay`` may be a schedule of the number
-    of times that the average has moved, which the average then keeps under the name ``".count"``.
+    step, a frozen parameter stands for its own EMA. ``decay`` may be a schedule of the number of
+    times that the EMA has moved, which it then keeps under the name ``".count"``.
 
     >>> ema = ps.EMA(0.75)
     >>> ema.update(ema.init({"w": torch.zeros(1)}), {"w": torch.ones(1)})["w"]
@@ -45,7 +45,7 @@ class EMA:
         if isinstance(self.decay, StatefulSchedule):
             raise TypeError(
                 "The decay of ema cannot follow by_epoch or plateau. Give it a function of the "
-                "number of times that the average has moved, such as schedules.linear."
+                "number of times that the EMA has moved, such as schedules.linear."
             )
         if callable(self.decay):
             first = self.decay(torch.zeros((), dtype=torch.float64))
@@ -55,19 +55,19 @@ class EMA:
         checks.whole_number("every", self.every)
 
     def init(self, values: Mapping[str, Tensor]) -> FrozenMap:
-        """An average that starts at the values."""
+        """An EMA that starts at the values."""
         average = {name: x.to(_ema_dtype(x), copy=True) for name, x in values.items()}
         if callable(self.decay):
             average[COUNT] = next(iter(values.values())).new_zeros((), dtype=torch.int64)
         return FrozenMap(average)
 
     def update(self, average: FrozenMap, values: Mapping[str, Tensor]) -> FrozenMap:
-        """The average after seeing the values. Names that they lack stay as they are."""
+        """The EMA after seeing the values. Names that they lack stay as they are."""
         rows = {name: (average[name], new) for name, new in values.items()}
         if not callable(self.decay):
             return average | bundles.map_rows(functools.partial(_blend, 1 - self.decay), rows)
         if COUNT not in average:
-            raise ValueError("This average has no count for its decay. Use the step's own init().")
+            raise ValueError("This EMA has no count for its decay. Use the step's own init().")
         count = average[COUNT]
         decay = tracer().scheduled(self.decay, count.to(wide_float(count.device)))
         decay = as_scalar(decay, count.device)

@@ -69,7 +69,7 @@ def sample(model: nn.Module, labels: Tensor) -> Tensor:
 
 
 def decay(count: Any) -> Tensor:
-    """Low at first, so that the average soon forgets the random weights that it starts from."""
+    """Low at first, so that the EMA soon forgets the random weights that it starts from."""
     return torch.clamp((1 + count) / (10 + count), max=TOP_DECAY)
 
 

@@ -147,7 +147,7 @@ def test_frozen_layers_stay_as_trained_and_the_module_is_not_written(tmp_path):
     fit(tmp_path, 3, ema=0.5)
     module = model_with(0)
     state, message = told(fit, tmp_path, 6, model=module, ema=0.5)
-    assert "Dropped: the moments of 0.*; the average of 0.*." in message
+    assert "Dropped: the moments of 0.*; the EMA of 0.*." in message
     model, optimizer = begun()
     model[0].requires_grad_(False)
     by_hand(model, optimizer, DATA[3:])
@@ -180,14 +180,14 @@ def test_a_16_bit_layer_gets_a_master_and_loses_it(tmp_path):
 def test_an_average_or_its_schedule_is_added(tmp_path, before):
     saved = fit(tmp_path, 3, ema=before)
     state, message = told(fit, tmp_path, 6, ema=lambda count: (1 + count) / (3 + count))
-    assert ("New: the schedule of the average's" if before else "New: the average.") in message
+    assert ("New: the schedule of the EMA's" if before else "New: the EMA.") in message
     (model, optimizer), average = begun(), dict(saved.ema or saved.params)
     for count, batch in enumerate(DATA[3:]):
         by_hand(model, optimizer, [batch])
         for name, param in model.named_parameters():
             average[name] = average[name].lerp(param.detach(), 2 / (3 + count))
     kit.assert_trees_close(dict(state.ema), average | {".count": torch.tensor(3)})
-    assert "Dropped: the average." in told(fit, tmp_path, 6)[1]
+    assert "Dropped: the EMA." in told(fit, tmp_path, 6)[1]
 
 
 @pytest.mark.parametrize(
@@ -273,7 +273,7 @@ def test_earlier_formats_resume_with_another_step(tmp_path, version, kind):
     state, message = told(
         lambda: ps.fit(step, init(), DATA, steps=int(saved.step), run_dir=folder, loggers=[])[0]
     )
-    assert all(words in message for words in ("max_norm", "grads=", "loss scale", "the average"))
+    assert all(words in message for words in ("max_norm", "grads=", "loss scale", "the EMA"))
     old = saved.opt_state[1]
     kit.assert_trees_equal(dict(state.params), dict(saved.params))
     kit.assert_trees_equal(
