@@ -60,14 +60,16 @@ class Run:
 
     def __init__(self, state: TrainState, run_dir: Path | None) -> None:
         self._state = state
+        # Asked once, as to read a field after a compiled step would unpack the state, and that
+        # doubles a small step's time.
+        self._sharing_hosts = hosts_of(state) if placement_of(state) else None
         self._loggers: list[Callable[..., None]] = []
         self._stopping = False
         self._has_failed = False
         self._stop_reason: str | None = None
         self._validate_every = 1
-        self._follows_epochs = (
-            True  # whether the history has an entry for each epoch, or for each validation
-        )
+        # Whether the history has an entry for each epoch, or else for each validation.
+        self._follows_epochs = True
         self._is_resumed = False
         self._is_final = False  # in the validation at the run's end, which no checkpoint has
         self._last_epoch: Mapping[str, float] = {}
@@ -212,8 +214,8 @@ class Trigger:
             due = self.samples + run.examples > every.samples
         elif every.seconds is not None:
             due = time.monotonic() - self._last >= every.seconds
-            if placement_of(run._state):  # to read a sharded state takes all ranks
-                (due,) = hosts_of(run._state).agree(due)
+            if run._sharing_hosts is not None:  # to read a sharded state takes all ranks
+                (due,) = run._sharing_hosts.agree(due)
         else:
             return False
         if due:
