@@ -347,7 +347,7 @@ class _Announcer:
 
 
 def _why_early(loop: Loop, seconds: float) -> str | None:
-    """What has ended the run short of its epochs and steps, unless it was a hook of the user's."""
+    """What has ended the run short of its epochs and steps, unless a hook gave no reason."""
     run = loop.progress.run
     if loop.progress.is_finished():
         return None

@@ -96,9 +96,13 @@ class Run:
     def state(self, value: TrainState) -> None:
         raise AttributeError(_ONLY_OBSERVE)
 
-    def stop(self) -> None:
-        """End the run before its next step. It is saved as usual."""
+    def stop(self, reason: str | None = None) -> None:
+        """End the run before its next step. It is saved as usual.
+
+        With a ``reason``, `fit` says "Stopped at step N: " and those words.
+        """
         self._stopping = True
+        self._stop_reason = reason or self._stop_reason
 
     def log(self, values: Mapping[str, Any]) -> None:
         """Send every logger numbers, text, or images of [C, H, W] or [N, C, H, W] in [0, 1].

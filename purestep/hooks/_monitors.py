@@ -115,8 +115,7 @@ class _Stopper(_Monitor):
     def _follow(self, run: Run) -> None:
         # The last validation is in no checkpoint, and something else has ended the run by then.
         if self._is_over(self._costs(run)) and not run._is_final:
-            run._stop_reason = f"{type(self).__name__} found that {self._monitor} {self._finding()}"
-            run.stop()
+            run.stop(f"{type(self).__name__} found that {self._monitor} {self._finding()}")
 
     def on_start(self, run: Run) -> None:
         # A run that has stopped early stays stopped.

@@ -43,6 +43,11 @@ def test_a_stopped_run_says_why_also_when_run_again(tmp_path, capsys, hook, find
         assert endings(capsys) == [line]
 
 
+def test_a_hook_of_the_users_can_say_why_it_stops(capsys):
+    fit(epochs=9, hooks=[lambda run: run.stop("the budget is spent"), lambda run: True])
+    assert endings(capsys) == ["Stopped at step 1: the budget is spent."]
+
+
 def test_a_run_says_that_its_time_is_up(capsys):
     state, _ = fit(seconds=1e-9)
     assert endings(capsys) == [
