@@ -1,7 +1,9 @@
 import pytest
 import torch
 
+import purestep as ps
 from kit import assert_trees_close, assert_trees_equal, batch, batches, momentum_step, run, traced
+from purestep._values.state import packed_leaves
 
 
 def test_donation_reuses_the_states_memory():
@@ -13,6 +15,22 @@ def test_donation_reuses_the_states_memory():
     assert third.params["0.weight"].data_ptr() == address
     assert_trees_close(third, run(step, init(), [batch()] * 2))
     assert_trees_close(first_metrics, step(init(), batch())[1])
+
+
+@pytest.mark.parametrize("every", [None, 99, ps.hooks.Every(seconds=999)])
+def test_fit_leaves_the_state_packed_between_steps(tmp_path, every):
+    """To unpack it and take it apart again costs a small model as much as its step."""
+    init, step = momentum_step()
+    fast = traced(step, donate=True)
+    were_packed = []
+
+    def watched(state, batch):
+        were_packed.append(packed_leaves(state) is not None)
+        return fast(state, batch)
+
+    loggers = [ps.loggers.TensorBoard()]
+    ps.fit(watched, init(), batches(6), run_dir=tmp_path, checkpoint_every=every, loggers=loggers)
+    assert were_packed[2:] == [True] * 4
 
 
 def test_any_use_of_what_was_donated_raises():
