@@ -104,7 +104,7 @@ def _columns(variables: list[Variable]) -> list[tuple[Any, ...]]:
     return list(zip(*(one.read.args for one in variables), strict=True)) or [()] * 4
 
 
-class Guards:
+class GuardSet:
     """Some variables, attributes and containers, with the values that they had."""
 
     def __init__(self) -> None:

@@ -35,7 +35,7 @@ from purestep._tracing.cells import (
     put_item,
 )
 from purestep._tracing.following import Names, Origin, names_by_line, origin, strings
-from purestep._tracing.guards import Guards, Variable, attribute_of_item
+from purestep._tracing.guards import GuardSet, Variable, attribute_of_item
 
 BUILT_IN = frozenset(vars(nn.Module()))
 """The attributes that every module has."""
@@ -96,7 +96,7 @@ class Watcher:
     """
 
     def __init__(self) -> None:
-        self.guards = Guards()
+        self.guards = GuardSet()
         self._seen: dict[Hashable, object] = {}  # holds each, so that its id stays its own
         self._queue: collections.deque[tuple[_Trail, Any]] = collections.deque()
         self._heard: set[Hashable] = {"forward", "training", "__call__"}

@@ -123,8 +123,10 @@ def test_adafactor_keeps_a_row_and_a_column():
         optim.schedule_free_adamw(weight_decay=0.1, warmup_steps=2),
     ],
 )
-def test_each_keeps_the_contract(transform):
+def test_each_keeps_the_contract(transform, as_on_a_gpu):
     check_transform(transform)
+    as_on_a_gpu()  # a formula now gets bundles
+    check_transform(transform, compiled=False)
 
 
 def test_a_trust_ratio_leaves_an_update_alone_where_a_norm_is_zero():

@@ -260,7 +260,7 @@ class Search:
                 return made
             _tidy(made)
             if made.failure is not None:
-                self.setback = causes.without_repair(str(made.failure))
+                self.setback = _fault_of_a_pass(made.failure)
                 return None
             stuck = _stuck_numbers(made, call)
             if stuck:
@@ -280,6 +280,12 @@ def _tidy(made: Attempt) -> None:
         made.tidy()
     except Exception as failure:  # whatever a pass cannot do, running eagerly still works
         made.failure = failure
+
+
+def _fault_of_a_pass(failure: Exception) -> str:
+    if isinstance(failure, TraceError):
+        return causes.without_repair(str(failure))
+    return f"a pass over its trace raised {causes.gist(failure)}"
 
 
 def _difference(made: Attempt, real: Attempt) -> str | None:
