@@ -24,9 +24,9 @@ from purestep._jit.rows.packing import Packer
 from purestep._jit.rows.rules import aten
 from purestep._values.host_copies import on_the_host
 
-FEWEST_MULTIPLICATIONS = {"cpu": 2**28, "cuda": 2**39}
-"""In the products that could be packed: some milliseconds' worth. With fewer, finding the rows
-takes the time that they would save."""
+FEWEST_MULTIPLICATIONS = {"cpu": 2**30, "cuda": 2**39}
+"""In the products that could be packed: some milliseconds' worth. With fewer, what dead rows save
+does not make up for finding them and for compiling longer, which batches with none pay too."""
 BUCKETS = {"cpu": None, "cuda": 8}
 """A CUDA graph is recorded for one count of rows, so there the counts are rounded up."""
 
