@@ -2,6 +2,8 @@
 
 import contextlib
 import statistics
+from collections.abc import Callable, Sequence
+from typing import Any, SupportsFloat
 from unittest import mock
 
 from benchmarks import contenders, timing
@@ -20,17 +22,25 @@ WITHOUT = {
 }
 
 
+def _within(context: Callable[[], Any], train: timing.Contender) -> timing.Contender:
+    """For every call, as a compiled step is traced again now and then, to check its graph."""
+
+    def train_within(batches: Sequence[Any]) -> Sequence[SupportsFloat]:
+        with context():
+            return train(batches)
+
+    return train_within
+
+
 def _slowdowns(name: str) -> list[str]:
     workload = CPU[name]
     model, batches = workload.build()
     init, step = contenders.pure(model)
-    everyone = {}
-    losses = {}
-    for label, without in WITHOUT.items():
-        everyone[label] = timing.carrying(contenders.jitted(step), init())
-        with without():  # the first call compiles
-            losses[label] = everyone[label](timing.learnable(batches))
-    timing.require_same(losses)
+    everyone = {
+        label: _within(without, timing.carrying(contenders.jitted(step), init()))
+        for label, without in WITHOUT.items()
+    }
+    timing.check_losses(everyone, timing.learnable(batches))
     times = timing.interleaved(everyone, batches, workload.steps, rounds=61)
     # Round by round, as the machine drifts by more than most of these differences.
     ratios = ([a / b for a, b in zip(own, times[ALL], strict=True)] for own in times.values())

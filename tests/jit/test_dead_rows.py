@@ -12,6 +12,8 @@ import kit
 import padded
 import purestep as ps
 from padded import KERNELS, LOSSES, MASKS, MIXERS, PADDINGS, Tokens, padded_batch
+from purestep._jit import passes
+from purestep._jit.passes.channels_last import keep_channels_last
 from purestep._jit.rows import call, chunks
 from purestep._jit.rows.terms import Host
 
@@ -90,6 +92,33 @@ def test_each_loss_saves_work_and_runs_in_chunks(loss_fn, small_chunks):
 @pytest.mark.parametrize("mixer", ["batch norm", "mean of all", "running sum"])
 def test_padding_that_matters_is_computed(mixer):
     assert 0 < share_saved(["gate", mixer], padded.labelled, ["right", "one token"]) < 0.6
+
+
+class Patches(torch.nn.Module):
+    """A vision transformer that classifies by its first token."""
+
+    def __init__(self):
+        super().__init__()
+        self.patches = torch.nn.Conv2d(3, 8, 2, stride=2)
+        self.block = torch.nn.TransformerEncoderLayer(8, 2, 32, dropout=0.0, batch_first=True)
+        self.head = torch.nn.Linear(8, 3)
+
+    def forward(self, images):
+        return self.head(self.block(self.patches(images).flatten(2).mT)[:, 0])
+
+
+@pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_rows_are_dead_after_a_convolution_with_its_channels_last(backend, monkeypatch):
+    if backend == "eager":
+        with_layouts = (*passes.FOR_EVERY_BACKEND, keep_channels_last)
+        monkeypatch.setattr(passes, "FOR_EVERY_BACKEND", with_layouts)
+    torch.manual_seed(0)
+    init, step = ps.make_step(Patches().double(), kit.cross_entropy, ps.optim.sgd(0.1))
+    data = [(torch.randn(4, 3, 6, 6).double(), torch.randint(3, (4,))) for _ in range(2)]
+    options = {"backend": backend, "dynamic": False}
+    (ours, _), _, saved = kit.with_and_without_dead_rows(step, init(), data, **options)
+    kit.assert_trees_close(ours, kit.run(step, init(), data), atol=1e-10, rtol=1e-9)
+    assert saved > 0.3
 
 
 @pytest.mark.parametrize("kernel", [padded.fused_with_a_bias, padded.filled])
