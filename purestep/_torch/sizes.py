@@ -41,7 +41,27 @@ def shape_environment() -> Any:
         def guard_or_defer_runtime_assert(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
             return is_tuning() or super().guard_or_defer_runtime_assert(*args, **kwargs)
 
+        def _maybe_guard_rel(self, expr: Any) -> None:  # type: ignore[override]
+            super()._maybe_guard_rel(_cancelled(expr))
+
     return Shapes
+
+
+def _cancelled(relation: Any) -> Any:
+    """b·n = b·m → n - m = 0, from which torch makes one symbol of the two.
+
+    It solves only for the symbol with the largest value. So without this, two calls that share a
+    graph could give different ones, depending on which came first.
+    """
+    import sympy
+
+    if not isinstance(relation, sympy.Eq):
+        return relation
+    difference = sympy.factor_terms(sympy.expand(relation.lhs - relation.rhs))
+    sizes = [x for x in sympy.Mul.make_args(difference) if x.is_Symbol and x.is_positive]
+    if not sizes:
+        return relation
+    return sympy.Eq(difference / sympy.Mul(*sizes), 0)
 
 
 def remember_arithmetic_on_sizes() -> None:

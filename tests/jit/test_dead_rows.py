@@ -89,6 +89,17 @@ def test_each_loss_saves_work_and_runs_in_chunks(loss_fn, small_chunks):
     assert share_saved(DECODER, loss_fn, ["none", "left", "one token"]) > 0.5
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [5, 9])  # fewer rows than tokens in each, and more
+@pytest.mark.parametrize("loss_fn", LOSSES)
+def test_dynamic_sizes_save_as_much_as_fixed_ones(loss_fn, size):
+    fixed, free = (
+        share_saved(DECODER[:2], loss_fn, ["right"], size=size, dynamic=dynamic)
+        for dynamic in (False, True)
+    )
+    assert free == pytest.approx(fixed)
+
+
 @pytest.mark.parametrize("mixer", ["batch norm", "mean of all", "running sum"])
 def test_padding_that_matters_is_computed(mixer):
     assert 0 < share_saved(["gate", mixer], padded.labelled, ["right", "one token"]) < 0.6
@@ -176,7 +187,8 @@ class Largest(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("loss_fn", [x for x in LOSSES[:-1] if x is not padded.first_token])
-def test_the_logits_never_exist_whole(loss_fn, packs, small_chunks, monkeypatch):
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_logits_never_exist_whole(loss_fn, dynamic, packs, small_chunks, monkeypatch):
     rows, whole_loop = [], chunks.Loop.__call__
 
     def noting(loop, *arguments):
@@ -187,7 +199,7 @@ def test_the_logits_never_exist_whole(loss_fn, packs, small_chunks, monkeypatch)
 
     monkeypatch.setattr(chunks.Loop, "__call__", noting)
     init, step = built(["gate"], loss_fn)
-    fast, state, batch = kit.traced(step, dynamic=False), init(), padded_batch("none", 8)
+    fast, state, batch = kit.traced(step, dynamic=dynamic), init(), padded_batch("none", 8)
     fast(state, batch)
     with Largest(lambda x: x.shape[-1:] == (padded.WORDS,)) as outside:
         fast(state, batch)

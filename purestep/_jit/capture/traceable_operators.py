@@ -31,6 +31,7 @@ class TraceableOperators(_torch.DispatchMode):
             _torch.GROUPED_MM: fixed_shapes.grouped_mm,
             _torch.READ_SCALAR: self._truth,
             aten.bincount.default: self._bincount,
+            aten.gather.default: _match_sizes,
             aten.nonzero.default: self._nonzero,
         }
 
@@ -93,6 +94,17 @@ class TraceableOperators(_torch.DispatchMode):
         )
         self._checks.assume(mask, cause)
         return torch.arange(mask.shape[0], device=mask.device).unsqueeze(1)
+
+
+def _match_sizes(source: Tensor, dim: int, index: Tensor, **_: Any) -> Any:
+    """An index may be shorter than its source, so ``gather`` leaves their dynamic sizes apart.
+
+    To compare them makes equal ones one symbol. Only then can dead rows be followed through it.
+    """
+    for axis, (one, other) in enumerate(zip(source.shape, index.shape, strict=False)):
+        if axis != dim % source.ndim and _torch.symbols_of(one) and _torch.symbols_of(other):
+            bool(one == other)  # a guard, whichever way it goes
+    return NotImplemented
 
 
 def _if_all_is_finite(node: Any) -> bool | None:
