@@ -14,7 +14,7 @@ from benchmarks import processes, timing
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 BY_HAND = "Hand-written PEFT loop"
-FIT = "`ps.fit`, with an average and checkpoints"
+FIT = "`ps.fit`, with an EMA and checkpoints"
 JITTED_FIT = f"{FIT}, under `ps.jit`"
 STEPS, TOKENS, LR = 4, 32, 1e-3  # few and short, as most CPUs are slow in the model's bfloat16
 
