@@ -100,6 +100,15 @@ def test_dynamic_sizes_save_as_much_as_fixed_ones(loss_fn, size):
     assert free == pytest.approx(fixed)
 
 
+def test_dropout_in_attention_saves_as_much_with_dynamic_sizes():
+    parts = ["gate", (padded.with_dropout, padded.causal)]
+    fixed, free = (
+        share_saved(parts, padded.labelled, ["right"], size=5, dynamic=dynamic)
+        for dynamic in (False, True)
+    )
+    assert free == pytest.approx(fixed)
+
+
 @pytest.mark.parametrize("mixer", ["batch norm", "mean of all", "running sum"])
 def test_padding_that_matters_is_computed(mixer):
     assert 0 < share_saved(["gate", mixer], padded.labelled, ["right", "one token"]) < 0.6
