@@ -186,6 +186,32 @@ class FakeMode:
             return lookup_backend(backend)(graph, list(inputs))
 
 
+@functools.cache
+def xorshift() -> Any:
+    """An operator for ``bits ^ (bits >> places)`` on int64, which Inductor fuses like its own."""
+    from torch._inductor.lowering import make_pointwise, register_lowering
+    from torch._inductor.virtualized import ops
+
+    def run(bits: Tensor, places: int) -> Tensor:
+        return bits ^ (bits >> places)
+
+    def lower(bits: Any, places: int) -> Any:
+        def formula(own: Any) -> Any:
+            shifted = ops.bitwise_right_shift(own, ops.constant(places, torch.int64))
+            return ops.bitwise_xor(own, shifted)
+
+        return make_pointwise(formula)(bits)
+
+    name = "purestep::xorshift"
+    tags = torch.Tag.pointwise, torch.Tag.flexible_layout
+    torch.library.define(name, "(Tensor bits, int places) -> Tensor", tags=tags)
+    torch.library.impl(name, "default", run)
+    torch.library.register_fake(name, run)
+    operator = torch.ops.purestep.xorshift.default
+    register_lowering(operator, type_promotion_kind=None)(lower)
+    return operator
+
+
 # In the code that Inductor writes:
 ALLOCATE = "empty_strided_cpu"
 VIEW = "reinterpret_tensor"

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from scipy import stats
 
 import purestep as ps
-from kit import traced
+from kit import assert_trees_equal, traced
 
 DRAWS = {
     "rand": (lambda x: torch.rand_like(x), stats.uniform()),
@@ -40,3 +40,22 @@ def test_compiled_random_numbers_have_their_distribution_and_follow_the_state(na
         assert stats.kstest(first, distribution.cdf).pvalue > 1e-3
     for other in (second, later, first.roll(1)):
         assert abs(np.corrcoef(first, other)[0, 1]) < 0.03
+
+
+@pytest.mark.slow
+@pytest.mark.smoke
+def test_inductor_gives_the_bits_of_a_hash_and_of_its_lookalikes():
+    def function(state, x):
+        own = x + 1
+        before = own >> 3
+        own.mul_(5)
+        shared = x >> 7
+        with ps.randomness(state):
+            drawn = torch.randint_like(x, 2**40)
+        return drawn, x ^ (x >> 9), own ^ before, x ^ shared, shared, x ^ (own >> 2)
+
+    numbers = torch.randint(-(2**50), 2**50, (7, 37), generator=torch.Generator().manual_seed(0))
+    state = ps.TrainState({})
+    found = ps.jit(function, strict=True)(state, numbers.T)
+    assert_trees_equal(found[0], traced(function)(state, numbers.T)[0])
+    assert_trees_equal(found[1:], function(state, numbers.T)[1:])

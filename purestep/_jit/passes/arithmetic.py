@@ -80,6 +80,25 @@ def hoist_scalars(graph: fx.Graph) -> None:
                 user.replace_input_with(node, stored)
 
 
+def join_xorshifts(graph: fx.Graph) -> None:
+    """x ^ (x >> n) → one operator, from which Inductor makes the same kernel in far less time.
+
+    It writes a value's formula out again for each use. So its work on the hash behind dropout
+    would double with each of these steps.
+
+    Writes: the two reads of x must follow each other directly.
+    """
+    for node in graph.find_nodes(op="call_function", target=aten.bitwise_xor.Tensor):
+        bits, shifted = node.args
+        is_a_shift = shifted is node.prev and shifted.target is aten.__rshift__.Scalar
+        if not is_a_shift or shifted.args[0] is not bits or len(shifted.users) > 1:
+            continue
+        if type(shifted.args[1]) is int and value(bits).dtype is torch.int64:
+            node.target = _torch.xorshift()
+            node.args = shifted.args
+            graph.erase_node(shifted)
+
+
 def _factors(node: fx.Node) -> tuple[fx.Node, bool] | None:
     """The product that a matrix is, behind transposes and idle views; and whether transposed."""
     flipped = False
