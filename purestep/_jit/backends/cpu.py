@@ -34,10 +34,11 @@ def _kernels(job: Job) -> Run:
     is_tiny = job.uses_inductor and one_thread.is_tiny(trace.graph)
     passes.apply(PASSES, trace)
     pool = BufferPool()
+    wrap = (lambda code: code) if trace.is_lean else pool.through  # idle buffers add to the peak
     if job.stays_whole(is_tiny):
-        run = job.as_one_region(_for_a_tiny_graph(job) if is_tiny else {}, pool.through)
+        run = job.as_one_region(_for_a_tiny_graph(job) if is_tiny else {}, wrap)
     else:
-        run = in_regions(trace, job.compiler, TUNING, pool.through)
+        run = in_regions(trace, job.compiler, TUNING, wrap)
     run = pool.around(run, len(trace.sizes))
     if not is_tiny:
         return run

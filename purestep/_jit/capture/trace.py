@@ -119,7 +119,6 @@ def trace(
     function: Function, call: Call, given: ExampleInputs, recording: Recording, donate: bool
 ) -> Trace:
     """Runs a function once, on the example inputs that are ``given``, and records its graph."""
-    """Runs a function once, on the example inputs that are ``given``, and records its graph."""
     _refuse_what_no_graph_takes(call)
     collected: list[_Collector] = []
     checks = Checks()
